@@ -1,0 +1,44 @@
+"""What a call returns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Completion:
+    """One row's output."""
+
+    prompt_token_ids: list[int]
+    token_ids: list[int]
+    """Never empty. The token that stopped the completion is kept."""
+    logprobs: list[float]
+    """One for each token, under the distribution that it was drawn from."""
+    finish_reason: FinishReason
+    support: Sequence[list[int]] | None = None
+    """Under top-k, top-p or min-p, the token ids that each token was drawn among. Otherwise None."""
+    _decode: Callable[[list[int]], Any] = field(default=str, repr=False, compare=False)
+
+    @cached_property
+    def text(self) -> str:
+        """The completion without special tokens, decoded on first use."""
+        return self._decode(self.token_ids)
+
+
+@dataclass
+class Stats:
+    """What the last call did."""
+
+    rows: int = 0
+    unique_prompts: int = 0
+    decoder: str = ""
+    prompt_tokens: int = 0
+    """Summed over all rows, as if nothing were shared."""
+    prefill_tokens: int = 0
+    """The prompt tokens that really went through the model."""
+    completion_tokens: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """By phase. A sync made since the call before counts here."""

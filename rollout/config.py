@@ -1,0 +1,130 @@
+"""The settings of a sampler and of one call, checked when they are made."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+DECODERS = ("auto", "resident", "engine", "transformers")
+
+# These bounds are vLLM's. Every decoder keeps to them, so that a setting means one thing everywhere.
+MIN_TEMPERATURE = 0.01
+MAX_BIAS = 100
+MAX_BIASED_TOKENS = 1024
+
+# vLLM sampling options that would change the number, order or form of what a call returns.
+_SAMPLER_OWNED = {"n", "seed", "logprobs", "flat_logprobs", "logprob_token_ids", "prompt_logprobs", "output_kind"}
+
+
+def is_whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def check_whole(name: str, value: Any, least: int) -> None:
+    if not is_whole(value) or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above_low: bool = False) -> None:
+    real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not real or not low <= value <= high or (above_low and value == low):
+        bounds = f"{'above' if above_low else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
+        raise ValueError(f"`{name}` must be a number {bounds}, not {value!r}.")
+
+
+def _as_dict(name: str, value: object) -> dict[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise ValueError(f"`{name}` must be a dict, not {value!r}.")
+    return dict(value or {})
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset | range) else (value,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How one call draws its tokens. Applied in order: bias, penalty, temperature, min-p, top-k, top-p."""
+
+    max_tokens: int = 256
+    temperature: float = 1.0
+    """0 is greedy, and reports logprobs at temperature 1."""
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 or -1 is off."""
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    """Falls on every token that is in the prompt or the completion so far."""
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    """A completion ends with the token that completes one of these strings."""
+    stop_token_ids: Sequence[int] = ()
+    """Added to the model's own end-of-sequence ids."""
+    ignore_eos: bool = False
+    """Go on past the model's own end-of-sequence ids. `stop` and `stop_token_ids` still hold."""
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """Any other vLLM sampling option. A call that has one takes the engine decoder."""
+
+    def __post_init__(self) -> None:
+        for name in ("stop", "stop_token_ids"):
+            object.__setattr__(self, name, _as_tuple(getattr(self, name)))
+        for name in ("logit_bias", "extra"):
+            object.__setattr__(self, name, _as_dict(name, getattr(self, name)))
+        check_whole("max_tokens", self.max_tokens, 1)
+        check_number("temperature", self.temperature, 0)
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise ValueError(f"`temperature` must be 0 (greedy) or at least {MIN_TEMPERATURE}, not {self.temperature}.")
+        check_number("top_p", self.top_p, 0, 1, above_low=True)
+        check_whole("top_k", self.top_k, -1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0, above_low=True)
+        if len(self.logit_bias) > MAX_BIASED_TOKENS:
+            raise ValueError(f"`logit_bias` holds {len(self.logit_bias)} tokens. The limit is {MAX_BIASED_TOKENS}.")
+        for token, bias in self.logit_bias.items():
+            check_whole("logit_bias (token id)", token, 0)
+            check_number(f"logit_bias[{token}]", bias, -MAX_BIAS, MAX_BIAS)
+        for token in self.stop_token_ids:
+            check_whole("stop_token_ids", token, 0)
+        if not all(isinstance(text, str) and text for text in self.stop):
+            raise ValueError(f"`stop` must hold non-empty strings, not {self.stop!r}.")
+        if not isinstance(self.ignore_eos, bool):
+            raise ValueError(f"`ignore_eos` must be True or False, not {self.ignore_eos!r}.")
+        own_fields = {own.name for own in fields(self)}
+        for key in self.extra:
+            if key in own_fields:
+                raise ValueError(f"`extra` cannot hold {key!r}: pass it as `Sampling({key}=...)`.")
+            if key in _SAMPLER_OWNED:
+                raise ValueError(f"`extra` cannot hold {key!r}: the sampler sets it.")
+
+
+def is_filtered(sampling: Sampling) -> bool:
+    """Whether draws come from a part of the vocabulary only, and so carry their support."""
+    return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutConfig:
+    """What stays fixed for a sampler's life."""
+
+    decoder: str = "auto"
+    """"resident", "engine", "transformers", or "auto" for the first of these that can serve."""
+    seed: int = 0
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Arguments for `vllm.LLM`, laid over the sampler's own."""
+
+    def __post_init__(self) -> None:
+        for name in ("chat_template_kwargs", "engine_kwargs"):
+            object.__setattr__(self, name, _as_dict(name, getattr(self, name)))
+        if self.decoder not in DECODERS:
+            raise ValueError(f"`decoder` must be one of {', '.join(DECODERS)}, not {self.decoder!r}.")
+        check_whole("seed", self.seed, 0)
+        if self.max_model_len is not None:
+            check_whole("max_model_len", self.max_model_len, 2)
+        if self.engine_kwargs and self.decoder == "transformers":
+            raise ValueError('`engine_kwargs` cannot be honoured with `decoder="transformers"`, which has no engine.')

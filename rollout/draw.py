@@ -1,0 +1,78 @@
+"""Drawing a token from logits, in plain PyTorch. The sampling kernels are tested against this file."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from rollout.config import Sampling, is_filtered
+from rollout.support import pack
+
+# A draw first picks a block of the vocabulary by its mass, then a token inside it. That is exact, and needs
+# about two thousand random numbers where a race between all tokens needs one for each.
+BLOCK = 2048
+
+# The constants of the SplitMix64 generator, as signed integers.
+GAMMA, MIX_1, MIX_2 = (c - (1 << 64) for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
+
+class Draws(NamedTuple):
+    tokens: torch.Tensor
+    logprobs: torch.Tensor
+    support: torch.Tensor | None  # a bitmask for each row, if the sampling is filtered
+
+
+def draw(
+    logits: torch.Tensor, sampling: Sampling, seeds: torch.Tensor, positions: torch.Tensor, seen: torch.Tensor | None
+) -> Draws:
+    """One token for each row. Its noise depends on the row's seed and position alone.
+
+    `seen` marks the tokens that the repetition penalty falls on.
+    """
+    scores = logits.to(torch.float32, copy=True)
+    if sampling.logit_bias:
+        scores[:, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+    if seen is not None:
+        penalty = sampling.repetition_penalty
+        scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    support = None
+    if sampling.temperature == 0:
+        tokens = scores.argmax(-1)
+    else:
+        scores *= 1 / sampling.temperature
+        if is_filtered(sampling):
+            scores = _filter(scores, sampling)
+            support = pack(scores > -math.inf)
+        blocks = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf).unflatten(1, (-1, BLOCK))
+        noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])
+        block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).argmax(-1)
+        inside = blocks[torch.arange(len(block), device=block.device), block]
+        tokens = block * BLOCK + (inside + noise[:, :BLOCK]).argmax(-1)
+    return Draws(tokens, scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1), support)
+
+
+def _filter(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """Each filter is a cutoff on the score, so tokens that tie with the last one kept are kept too."""
+
+    def cut(cutoff: torch.Tensor) -> torch.Tensor:
+        return scores.masked_fill(scores < cutoff, -math.inf)
+
+    if sampling.min_p > 0:
+        scores = cut(scores.amax(-1, keepdim=True) + math.log(sampling.min_p))
+    if 0 < sampling.top_k < scores.shape[1]:
+        scores = cut(scores.topk(sampling.top_k).values[:, -1:])
+    if sampling.top_p < 1:
+        ranked = scores.sort(descending=True).values
+        last = (ranked.softmax(-1).cumsum(-1) < sampling.top_p).sum(-1, keepdim=True)
+        scores = cut(ranked.gather(1, last.clamp(max=ranked.shape[1] - 1)))
+    return scores
+
+
+def _gumbel(seeds: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
+    counters = (positions.long()[:, None] << 16) + torch.arange(count, device=seeds.device)
+    state = seeds[:, None] + counters * GAMMA
+    state = (state ^ (state >> 30 & (1 << 34) - 1)) * MIX_1  # the masks make torch's signed shifts logical ones
+    state = (state ^ (state >> 27 & (1 << 37) - 1)) * MIX_2
+    # Floats are dense near 0, so small uniforms are made the winners: a rare token keeps its true chance.
+    uniform = ((state >> 24 & (1 << 40) - 1).float() + 0.5) * 2.0**-40
+    return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2.0**-24)))

@@ -1,0 +1,106 @@
+"""The life of one vLLM engine in the trainer's process: start, sleep, wake, close."""
+
+import gc
+import tempfile
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rollout.engine import internals
+from rollout.engine.process import quiet_logs, starting_engine
+from rollout.errors import RolloutError
+
+# What the sampler's results rest on. vLLM's defaults for several of these have changed between releases.
+_FIXED = {
+    "load_format": "dummy",  # weights come from the live policy alone
+    "distributed_executor_backend": "external_launcher",  # in this process, so tensors pass without a copy
+    "logprobs_mode": "processed_logprobs",  # after temperature and filters: what was really drawn from
+    "generation_config": "vllm",  # no sampling defaults from the checkpoint
+    "max_logprobs": -1,
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "data_parallel_size": 1,
+}
+_SET_ELSEWHERE = {"model": "`model`", "tokenizer": "`processing_class`", "seed": "`seed`", "max_model_len": "`max_model_len`"}
+_DEFAULTS = {
+    "enable_prefix_caching": True,  # a group's rows share their prompt through it
+    "enable_chunked_prefill": True,
+    "enable_sleep_mode": False,
+    "gpu_memory_utilization": 0.01,  # unused when the cache is sized in bytes, yet checked against free memory
+    "disable_log_stats": True,
+    "use_tqdm_on_load": False,
+}
+
+_live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def check_engine_kwargs(engine_kwargs: Mapping[str, Any]) -> None:
+    for name, value in engine_kwargs.items():
+        if name in _SET_ELSEWHERE:
+            raise ValueError(f"`engine_kwargs` cannot hold {name!r}: it comes from the sampler's {_SET_ELSEWHERE[name]}.")
+        if name in _FIXED and value != _FIXED[name]:
+            raise ValueError(f"`engine_kwargs` cannot change {name!r}: the sampler needs it to be {_FIXED[name]!r}.")
+
+
+class Engine:
+    def __init__(self, config: Any, processing_class: Any, device: torch.device, options: Mapping[str, Any]) -> None:
+        if _live:
+            gc.collect()  # a dropped sampler may only be waiting for the collector
+        if _live:
+            raise RolloutError("This process already has a live engine. Call `close()` on its sampler first.")
+        self.device = device
+        self._asleep: set[str] = set()
+        folder = tempfile.TemporaryDirectory(prefix="volley-")
+        config.save_pretrained(folder.name)
+        processing_class.save_pretrained(folder.name)
+        quiet_logs()
+        # The finalizer owns the `LLM`, so that it runs in order, whether at `close`, collection or exit.
+        self._held: list[Any] = []
+        self.close = weakref.finalize(self, _release, self._held, folder, not dist.is_initialized())
+        try:
+            with starting_engine(device):
+                self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED}))
+        except BaseException:
+            self.close()
+            raise
+        internals.keep_process_group(self.llm)
+        _live.add(self)
+
+    @property
+    def llm(self) -> Any:
+        return self._held[0]
+
+    @property
+    def can_sleep(self) -> bool:
+        return internals.config_of(self.llm).model_config.enable_sleep_mode
+
+    def sleep(self) -> None:
+        """Drop the weights and the KV cache. Their addresses stay reserved, so captured graphs stay valid."""
+        if len(self._asleep) < 2:
+            self.wake("weights", "kv_cache")  # vLLM ignores a sleep while any part is still asleep
+            self.llm.sleep(level=2)
+            self._asleep = {"weights", "kv_cache"}
+
+    def wake(self, *tags: str) -> None:
+        # Asked for a part that is awake, vLLM wakes nothing at all.
+        if asleep := [tag for tag in tags if tag in self._asleep]:
+            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
+            self.llm.wake_up(tags=asleep)
+            self._asleep -= set(asleep)
+
+    def reset_caches(self) -> None:
+        """Forget everything that was computed with the weights so far."""
+        if not self.llm.reset_prefix_cache():
+            raise RolloutError("vLLM could not reset its prefix cache, because requests are still running in it.")
+        self.llm.llm_engine.reset_encoder_cache()
+
+
+def _release(held: list[Any], folder: tempfile.TemporaryDirectory[str], owns_process_group: bool) -> None:
+    _live.clear()
+    internals.shut_down(held.pop() if held else None, owns_process_group)
+    folder.cleanup()
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,97 @@
+"""Every private vLLM name that Volley leans on, and the differences between releases."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import vllm
+from packaging.version import Version
+
+from rollout.errors import RolloutError
+
+OLDEST, NEWEST = (0, 26), (0, 35)
+
+
+def version_error(problem: str) -> RolloutError:
+    supported = " to ".join(".".join(map(str, release)) for release in (OLDEST, NEWEST))
+    return RolloutError(f"vLLM {vllm.__version__} {problem}. Volley supports vLLM {supported}.")
+
+
+if not OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST:
+    raise version_error("is installed")
+try:
+    from vllm import LLM, SamplingParams
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
+    from vllm.envs import disable_envs_cache
+    from vllm.model_executor.model_loader import reload
+    from vllm.platforms import current_platform
+except ImportError as error:
+    raise version_error(f"lacks something that Volley needs ({error})") from error
+
+__all__ = ["LLM", "SamplingParams"]
+
+
+def device_type() -> str:
+    """What this build of vLLM runs on."""
+    return current_platform.device_type
+
+
+def model_of(llm: Any) -> Any:
+    return llm.apply_model(lambda model: model)[0]  # in one process, this returns the object itself
+
+
+def config_of(llm: Any) -> Any:
+    return llm.llm_engine.vllm_config
+
+
+def kv_caches(llm: Any) -> list[torch.Tensor]:
+    layers = config_of(llm).compilation_config.static_forward_context.values()
+    return [layer.kv_cache for layer in layers if hasattr(layer, "kv_cache")]
+
+
+@contextmanager
+def reloading(llm: Any) -> Iterator[None]:
+    """Inside, `load_weights` takes the checkpoint layout, and each layer is repacked for its kernel when complete.
+
+    This is what vLLM's `reload_weights` call does, but that only logs which weights were loaded.
+    """
+    model, config = model_of(llm), config_of(llm)
+    with set_current_vllm_config(config):
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
+        try:
+            yield
+        finally:
+            if hasattr(reload, "finish_reload"):
+                reload.finish_reload(model, config.model_config, torch.device(config.device_config.device))
+            else:
+                reload.finalize_layerwise_reload(model, config.model_config)
+        # On a CPU a tied head keeps a packed copy of the embeddings, which a reload leaves stale.
+        if device_type() == "cpu" and config.model_config.hf_text_config.tie_word_embeddings:
+            for module in model.modules():
+                if type(module).__name__ == "ParallelLMHead":
+                    module.quant_method.process_weights_after_loading(module)
+
+
+def abort_requests(llm: Any) -> None:
+    engine = llm.llm_engine
+    engine.abort_request(list(engine.output_processor.request_states), internal=True)
+
+
+def keep_process_group(llm: Any) -> None:
+    """Newer releases destroy the default process group, which is the trainer's, when an `LLM` is collected."""
+    if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
+        finalizer.detach()
+
+
+def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
+    """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
+    if llm is not None:
+        llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
+    destroy_model_parallel()
+    if destroy_process_group:
+        destroy_distributed_environment()
+    disable_envs_cache()
+    gc.unfreeze()

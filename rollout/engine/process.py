@@ -1,0 +1,91 @@
+"""Keeping vLLM's start-up from changing the trainer's process."""
+
+import logging
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+
+# Warnings that our own settings bring about on every start, and that a user can do nothing about.
+_EXPECTED_WARNINGS = (
+    "Enforce eager set",
+    "Inductor compilation was disabled by user settings",
+    "is not found in LD_PRELOAD",
+    "CPU backend doesn't allow to use",
+    "ParallelLMHead: Failed to load weights",  # a tied head; `loading` checks coverage itself
+    "RotaryEmbedding: Failed to load weights",
+)
+
+
+def prepare_environment() -> None:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # the cores are the trainer's too
+    # Importing TRL sets the level to ERROR, which would hide vLLM's warnings about weights and caches.
+    level = os.environ.get("VLLM_LOGGING_LEVEL")
+    set_by_trl = level == "ERROR" and "trl" in sys.modules and "VLLM_LOGGING_LEVEL" not in psutil.Process().environ()
+    if level is None or set_by_trl:
+        os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
+
+
+def quiet_logs() -> None:
+    """Apply the level, even if vLLM was imported before it was chosen."""
+    level, logger = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper(), logging.getLogger("vllm")
+    if os.environ.get("VLLM_LOGGING_CONFIG_PATH") or not logger.handlers:
+        return
+    logger.setLevel(level)
+    for handler in logger.handlers:
+        handler.setLevel(level)
+        if level == "WARNING":
+            handler.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return not any(text in record.getMessage() for text in _EXPECTED_WARNINGS)
+
+
+@contextmanager
+def caller_random_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def starting_engine(device: torch.device) -> Iterator[None]:
+    """Give vLLM the launcher's variables and a process group, then undo what its start-up does to the process."""
+    environment = dict(os.environ)
+    precision, threads, set_threads = torch.get_float32_matmul_precision(), torch.get_num_threads(), torch.set_num_threads
+    try:
+        if not dist.is_initialized():
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                dist.init_process_group(backend)
+            else:
+                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        if dist.get_world_size() == 1:  # a lone process has no reason to listen on the network
+            for name, value in (("GLOO_SOCKET_IFNAME", "lo"), ("NCCL_SOCKET_IFNAME", "lo"), ("VLLM_HOST_IP", "127.0.0.1")):
+                os.environ.setdefault(name, value)
+        os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
+        os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
+        with caller_random_state(device):
+            yield
+    finally:
+        # Left set, RANK would make a later `Accelerator` think that it was launched, and LD_PRELOAD would reach
+        # every subprocess of a reward function. vLLM's own variables stay, as it reads some of them later.
+        for name in set(os.environ) - set(environment):
+            if not name.startswith("VLLM_"):
+                del os.environ[name]
+        os.environ.update({name: value for name, value in environment.items() if not name.startswith("VLLM_")})
+        torch.set_num_threads = set_threads  # the CPU worker puts a no-op in its place
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)

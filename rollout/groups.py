@@ -1,0 +1,71 @@
+"""Rows -> groups with limits and seeds, and back."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from rollout.completion import FinishReason
+from rollout.config import Sampling
+from rollout.prompts import Tokens
+from rollout.support import Support
+
+
+class Member(NamedTuple):
+    """One completion that a group needs."""
+
+    row: int
+    max_tokens: int
+    seed: int
+
+
+@dataclass
+class Group:
+    prompt: Tokens
+    members: list[Member] = field(default_factory=list)
+
+
+@dataclass
+class Sample:
+    """What a decoder drew for one member."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+    support: Support | None = None
+
+
+class Decoded(NamedTuple):
+    samples: dict[int, Sample]  # by row
+    prefill_tokens: int
+
+
+class Decoder(Protocol):
+    name: str
+
+    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
+        """One sample for each member. `sampling.stop_token_ids` is the whole set: a decoder adds no EOS."""
+
+
+def derive_seed(*position: int) -> int:
+    """A hash, because vLLM gives the i-th sample of a request `seed + i`, so nearby seeds would share streams."""
+    digest = hashlib.blake2b(",".join(map(str, position)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 2
+
+
+def group_rows(rows: Sequence[tuple[Tokens, int]], seed: int, greedy: bool) -> tuple[list[Group], list[int]]:
+    """The groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
+    # GRPO repeats every prompt G times. Sent as one group, a prompt is prefilled, stored and read once, not G times.
+    # Rows are matched by content, never by stride: ranks split groups, and tool turns make copies diverge.
+    groups: dict[bytes, Group] = {}
+    first_like: dict[tuple[bytes, int], int] = {}
+    sources = []
+    previous, key = None, b""
+    for row, (prompt, max_tokens) in enumerate(rows):
+        if prompt is not previous:
+            previous, key = prompt, prompt.tobytes()
+        # Greedy copies would all come out the same, and vLLM refuses n > 1 at temperature 0.
+        sources.append(first_like.setdefault((key, max_tokens), row) if greedy else row)
+        if sources[-1] == row:
+            groups.setdefault(key, Group(prompt)).members.append(Member(row, max_tokens, derive_seed(seed, row)))
+    return list(groups.values()), sources

@@ -1,0 +1,76 @@
+"""The live model, seen through its wrappers."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+# Wrappers that only hold a module, and the attribute that they hold it in.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """`isinstance` for a class of an optional package, without importing that package."""
+    return any(base.__name__ == class_name for base in type(value).__mro__)
+
+
+def unwrap(module: Any) -> Any:
+    while inner := next((attribute for name, attribute in _WRAPPERS.items() if is_a(module, name)), None):
+        module = getattr(module, inner)
+    return module
+
+
+class Policy:
+    def __init__(self, model: Any) -> None:
+        self.module = unwrap(model)
+        """What to call for a forward pass, adapters included."""
+        self.base = unwrap(self.module.get_base_model()) if is_a(self.module, "PeftModel") else self.module
+        """The Transformers model."""
+        if not isinstance(self.base, nn.Module) or not hasattr(self.base, "get_output_embeddings"):
+            raise ValueError(f"`model` must be a loaded Transformers language model, not {type(model).__name__}.")
+        self.config = self.base.config
+        if self.base.get_output_embeddings() is None or self.config.is_encoder_decoder:
+            raise ValueError(f"{type(self.base).__name__} is not a causal language model with an output layer.")
+
+    @property
+    def architecture(self) -> Any:
+        """The model's class, under any that FSDP or a user has derived from it."""
+        classes = type(self.base).__mro__
+        return next(base for base in classes if base.__module__.startswith(("transformers.", "transformers_modules.")))
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the model's body is in. A tied output layer or the adapters may be in another."""
+        embeddings = {id(p) for p in self.base.get_input_embeddings().parameters()}
+        return next(p.dtype for p in self.base.parameters() if p.is_floating_point() and id(p) not in embeddings)
+
+    @property
+    def is_tied(self) -> bool:
+        return self.base.get_input_embeddings().weight is self.base.get_output_embeddings().weight
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether reading a weight, and so a sync or a forward pass, is collective."""
+        return any(is_a(module, "FSDPModule") for module in self.module.modules()) or any(
+            hasattr(parameter, "ds_id") for parameter in self.module.parameters()
+        )
+
+    def context_length(self, requested: int | None) -> int:
+        """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""
+        text = self.config.get_text_config()
+        limit = getattr(text, "max_position_embeddings", None)
+        rope = getattr(text, "rope_parameters", None) or {}
+        if limit and rope.get("rope_type") == "yarn":
+            limit = max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope["factor"] or 1)))
+        if requested and limit and requested > limit:
+            raise ValueError(f"`max_model_len` is {requested}, but the model has only {limit} positions.")
+        return int(requested or limit or 32768)

@@ -1,0 +1,1 @@
+"""The decode loop that stays on the device, over the engine's weights and KV memory."""

@@ -1,0 +1,77 @@
+"""The resident loop: schedule, prefill, run a burst of steps, collect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.config import Sampling
+from rollout.errors import NonFiniteLogprob
+from rollout.groups import Decoded, Group
+from rollout.resident.model import Model
+from rollout.resident.pages import PagePool
+from rollout.resident.prefill import prefill, upload
+from rollout.resident.scheduler import PagedRow, Scheduler
+from rollout.resident.stepper import MAX_STEPS, Burst, Stepper
+from rollout.stops import StopStrings
+
+MAX_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
+PREFILL_TOKENS = 8192
+
+
+class ResidentDecoder:
+    name = "resident"
+
+    def __init__(self, model: Model, tokenizer: Any, max_rows: int = MAX_ROWS, prefill_tokens: int = PREFILL_TOKENS) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._max_rows, self._prefill_tokens = max_rows, prefill_tokens
+        self._tiling = model.ops.tiling(model.heads, model.kv_heads, model.device)
+        self._pool = PagePool(model.pages, model.page_size)
+        with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
+            self._stepper = Stepper(model, self._tiling, max_rows)
+
+    def clear_cache(self) -> None:
+        self._pool.clear()
+
+    @torch.no_grad()
+    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
+        device = self._model.device
+        try:
+            with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+                return self._decode(groups, sampling)
+        except BaseException:
+            self.clear_cache()  # pages are still held, and some may be findable but not yet computed
+            raise
+
+    def _decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
+        scheduler = Scheduler(self._pool, groups, self._max_rows)
+        stops = StopStrings(self._tokenizer, sampling.stop)
+        self._stepper.configure(sampling)
+        prefilled, steps = 0, MAX_STEPS // 4  # short at first, as an answer may be only a few tokens long
+        while not scheduler.done:
+            admission = scheduler.schedule(steps)
+            prefilled += prefill(self._model, admission.prefills, self._tiling, self._prefill_tokens)
+            if admission.copies:
+                self._model.copy_pages(upload(np.array(admission.copies), self._model.device))
+            self._stepper.seat(admission.rows)
+            burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
+            _collect(scheduler.running, burst, sampling, stops)
+            scheduler.retire()
+            steps = min(2 * steps, MAX_STEPS)
+        # Each row's last prompt token went through the model with its first step.
+        return Decoded({row.index: row.sample() for row in scheduler.rows}, prefilled + len(scheduler.rows))
+
+
+def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: StopStrings) -> None:
+    """Give each row its draws, up to its first stop token or its limit."""
+    steps = burst.tokens.shape[1]
+    is_stop = np.isin(burst.tokens, sampling.stop_token_ids)
+    stop_at = np.where(is_stop.any(1), is_stop.argmax(1) + 1, steps + 1)
+    counts = np.minimum(stop_at, [min(steps, row.max_length - len(row.tokens)) for row in rows])
+    for at, step in np.argwhere(~np.isfinite(burst.logprobs) & (np.arange(steps) < counts[:, None])).tolist():
+        raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + step)
+    drawn = zip(rows, counts.tolist(), (counts == stop_at).tolist(), burst.tokens.tolist(), burst.logprobs.tolist(), strict=True)
+    for at, (row, count, stopped, tokens, logprobs) in enumerate(drawn):
+        support = burst.support and burst.support[at * steps : at * steps + count]
+        row.extend(tokens[:count], logprobs[:count], support, stopped, stops)

@@ -1,0 +1,37 @@
+"""Running a function through a CUDA graph that is captured when it is first needed."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+
+
+class Graphs:
+    """On a CPU, functions are simply called."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._pool = torch.cuda.graph_pool_handle() if self._stream else None
+
+    def run(self, key: Hashable, function: Callable[[], None], times: int) -> None:
+        """`key` must tell apart functions that launch different work. They may keep state only in older tensors."""
+        if self._stream and key not in self._graphs:
+            self._graphs[key] = self._run_and_capture(function, self._stream)
+            times -= 1
+        step = self._graphs[key].replay if self._stream else function
+        for _ in range(times):
+            step()
+
+    def _run_and_capture(self, function: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+        # `torch.cuda.graph` would also empty the allocator's cache, which the trainer would pay for.
+        graph = torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            function()  # a real run, which also compiles the kernels
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # a data loader may pin memory meanwhile
+            try:
+                function()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph

@@ -1,0 +1,87 @@
+"""The pages of the KV cache: who holds each, and which prefix each is known to contain."""
+
+from array import array
+from collections import OrderedDict
+from itertools import count
+
+from rollout.prompts import Tokens
+
+Pages = array  # of int32 page numbers; page `i` of a row holds its positions from `i * page_size`
+
+
+class PagePool:
+    """A full page stays findable by its content after its last holder lets go, until the memory is needed."""
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pages, self.page_size = pages, page_size
+        self.clear()
+
+    def clear(self) -> None:
+        self._holders = [0] * self.pages
+        self._blank = list(range(self.pages - 1, -1, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # findable but unheld, oldest first
+        # A prefix is named by a number that is never used again, so a recycled page cannot pass for its parent.
+        self._names = count(1)
+        self._found: dict[tuple[int, bytes], int] = {}  # (name of the prefix before, tokens) -> page
+        self._known: dict[int, tuple[int, tuple[int, bytes]]] = {}  # page -> (name, key in `_found`)
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def find(self, tokens: Tokens, length: int) -> Pages:
+        """The longest run of full pages that holds a prefix of `tokens[:length]`."""
+        pages, name = array("i"), 0
+        for index in range(length // self.page_size):
+            if (page := self._found.get(self._key(name, tokens, index))) is None:
+                break
+            pages.append(page)
+            name = self._known[page][0]
+        return pages
+
+    def unheld(self, pages: Pages) -> int:
+        return sum(not self._holders[page] for page in pages)
+
+    def hold(self, pages: Pages) -> None:
+        for page in pages:
+            if not self._holders[page]:
+                del self._idle[page]
+            self._holders[page] += 1
+
+    def allocate(self, amount: int) -> Pages:
+        pages = array("i")
+        for _ in range(amount):
+            if self._blank:
+                page = self._blank.pop()
+            else:
+                page, _ = self._idle.popitem(last=False)
+                del self._found[self._known.pop(page)[1]]
+            self._holders[page] = 1
+            pages.append(page)
+        return pages
+
+    def publish(self, pages: Pages, tokens: Tokens, length: int) -> None:
+        """Make the full pages of `tokens[:length]` findable. Where another page has the same content, it stays."""
+        name = 0
+        for index, page in enumerate(pages[: length // self.page_size]):
+            if page not in self._known:
+                key = self._key(name, tokens, index)
+                if self._found.setdefault(key, page) == page:
+                    self._known[page] = (next(self._names), key)
+                page = self._found[key]
+            name = self._known[page][0]
+
+    def release(self, pages: Pages) -> None:
+        for page in reversed(pages):  # so that the end of a prefix is recycled before its start
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                if page in self._known:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def _key(self, name: int, tokens: Tokens, index: int) -> tuple[int, bytes]:
+        return name, tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()

@@ -1,0 +1,124 @@
+"""Which rows run, and on which pages. It acts between bursts of steps, and touches no tensor."""
+
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.groups import Group, Member
+from rollout.prompts import Tokens
+from rollout.resident.pages import PagePool, Pages
+from rollout.rows import Row
+
+
+class PagedRow(Row):
+    """While it runs, its pages hold the KV of every token but the last, which the next step feeds in."""
+
+    def __init__(self, group: Group, member: Member, order: int) -> None:
+        super().__init__(group, member)
+        self.order = order
+        self.pages: Pages = array("i")
+        self.seat = -1  # its place in per-row device state, which it keeps while it runs
+
+    @property
+    def stored(self) -> int:
+        return len(self.tokens) - 1
+
+
+class Prefill(NamedTuple):
+    row: PagedRow
+    start: int
+
+
+@dataclass
+class Admission:
+    """The work that readies newly admitted rows: prefills in order, then the copies."""
+
+    rows: list[PagedRow] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, groups: Sequence[Group], max_rows: int) -> None:
+        self._pool = pool
+        self._seats = list(range(max_rows))
+        # Sorted by prompt, rows with a common prefix are neighbours: a group's, and those of its later turns.
+        self.rows: list[PagedRow] = []
+        common = []
+        previous: Tokens = array("i")
+        for group in sorted(groups, key=lambda group: group.prompt.tobytes()):
+            common += [_common_prefix(previous, group.prompt)] + [len(group.prompt) - 1] * (len(group.members) - 1)
+            self.rows += [PagedRow(group, member, len(self.rows) + at) for at, member in enumerate(group.members)]
+            previous = group.prompt
+        self._common = np.array([*common, 0])
+        self.running: list[PagedRow] = []  # always in order, and ahead of every waiting row
+        self._waiting = deque(self.rows)
+
+    @property
+    def done(self) -> bool:
+        return not self.running and not self._waiting
+
+    def schedule(self, steps: int) -> Admission:
+        """Give the running rows pages for `steps` more steps, then let in the waiting rows that fit."""
+        needed = sum(self._lacking(row, steps) for row in self.running)
+        while needed > self._pool.free:  # the last row gives way, and is later recomputed from its tokens
+            row = self.running.pop()
+            needed -= self._lacking(row, steps)
+            self._release(row)
+            self._waiting.appendleft(row)
+        for row in self.running:
+            row.pages += self._pool.allocate(self._lacking(row, steps))
+        admission = Admission()
+        while self._waiting and self._seats and self._admit(self._waiting[0], steps, admission):
+            self.running.append(self._waiting.popleft())
+        return admission
+
+    def retire(self) -> None:
+        for row in self.running:
+            if row.finish_reason:
+                self._release(row)
+        self.running = [row for row in self.running if not row.finish_reason]
+
+    def common_prefixes(self) -> np.ndarray:
+        """For each running row, how many stored tokens it has in common with the running row before it."""
+        after = np.array([row.order for row in self.running]) + 1
+        return np.concatenate([[0], np.minimum.reduceat(self._common, after)[:-1]])
+
+    def _lacking(self, row: PagedRow, steps: int) -> int:
+        return max(0, self._pool.pages_for(min(row.stored + steps, row.max_length - 1)) - len(row.pages))
+
+    def _admit(self, row: PagedRow, steps: int, admission: Admission) -> bool:
+        pool, full_pages = self._pool, row.stored // self._pool.page_size
+        twin = admission.rows[-1] if admission.rows and admission.rows[-1].tokens == row.tokens else None
+        shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored)
+        fresh = self._lacking(row, steps) - len(shared)
+        # A spare page for each running row keeps a row from being let in only to give way at the next burst.
+        if fresh + (0 if twin else pool.unheld(shared)) + len(self.running) > pool.free:
+            assert self.running, "the cache holds one row of the greatest length"
+            return False
+        pool.hold(shared)
+        row.pages, row.seat = shared + pool.allocate(fresh), self._seats.pop()
+        if not twin:
+            admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
+            pool.publish(row.pages, row.tokens, row.stored)  # prefills run in order, so later ones can build on it
+        elif row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
+            admission.copies.append((admission.prefills[-1].row.pages[full_pages], row.pages[full_pages]))
+        admission.rows.append(row)
+        return True
+
+    def _release(self, row: PagedRow) -> None:
+        self._pool.publish(row.pages, row.tokens, row.stored)
+        self._pool.release(row.pages)
+        self._seats.append(row.seat)
+        row.pages = array("i")
+
+
+def _common_prefix(first: Tokens, second: Tokens) -> int:
+    """Not counting the last token of either prompt, which is not stored when its row starts."""
+    length = max(min(len(first), len(second)) - 1, 0)
+    differ = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    return int(differ[0]) if differ.size else length

@@ -1,0 +1,41 @@
+"""A row while one of our own decoders is extending it."""
+
+from array import array
+from collections.abc import Sequence
+
+from rollout.completion import FinishReason
+from rollout.groups import Group, Member, Sample
+from rollout.stops import StopStrings
+from rollout.support import Support
+
+
+class Row:
+    def __init__(self, group: Group, member: Member) -> None:
+        self.index, self.seed = member.row, member.seed
+        self.tokens = group.prompt[:]
+        self.prompt_length = len(group.prompt)
+        self.max_length = len(group.prompt) + member.max_tokens
+        self.logprobs = array("f")
+        self.supports: list[Support] = []
+        self.finish_reason: FinishReason | None = None
+
+    def extend(
+        self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool, stops: StopStrings
+    ) -> None:
+        """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
+        checked = len(self.tokens)
+        self.tokens.extend(tokens)
+        self.logprobs.extend(logprobs)
+        if support is not None:
+            self.supports.append(support)
+        if (end := stops.find(self.tokens, self.prompt_length, checked)) is not None:
+            del self.tokens[end:]
+            stopped = True
+        if stopped or len(self.tokens) == self.max_length:
+            self.finish_reason = "stop" if stopped else "length"
+
+    def sample(self) -> Sample:
+        assert self.finish_reason is not None
+        count = len(self.tokens) - self.prompt_length
+        support = Support.join(self.supports)[:count] if self.supports else None
+        return Sample(self.tokens[-count:].tolist(), self.logprobs[:count].tolist(), self.finish_reason, support)

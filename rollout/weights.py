@@ -1,0 +1,150 @@
+"""Any wrapped policy -> a stream of named tensors, as a plain model of its architecture would hold them."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollout.errors import RolloutError
+from rollout.policy import Policy, is_a, unwrap
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class WeightStream:
+    """Parameters and persistent buffers, one at a time, whole and with adapters merged. The policy is only read.
+
+    Iterating is collective under sharding. A tied tensor comes once, under its first name.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        _refuse_unsupported(policy)
+        self._policy = policy
+        self.config = copy.deepcopy(policy.config)
+        """The config of the plain model that the stream describes."""
+        self.config.architectures = [policy.architecture.__name__]
+        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = policy.is_tied
+        vars(self.config).pop("quantization_config", None)
+        self.config._attn_implementation = "eager"
+        with torch.device("meta"):
+            plain = policy.architecture(copy.deepcopy(self.config))
+        self._names = set(plain.state_dict())
+        unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
+        self._shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
+        self.numel = sum(shape.numel() for shape in self._shapes.values())
+
+    def __iter__(self) -> NamedTensors:
+        # vLLM reports a fused weight as loaded when any one of its parts came, so completeness is checked here.
+        missing = set(self._shapes)
+        for name, tensor in _walk(self._policy.base, ""):
+            if name in self._shapes:
+                if tensor.shape != self._shapes[name] or tensor.is_meta:
+                    found = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
+                    raise RolloutError(f"The policy's {name} has {found}. Its config gives {list(self._shapes[name])}.")
+                missing.discard(name)
+                yield name, tensor.detach()
+            elif name not in self._names and isinstance(tensor, nn.Parameter):
+                raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
+        if missing:
+            raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
+
+
+def name_some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+
+
+def _walk(module: Any, prefix: str) -> NamedTensors:
+    module = unwrap(module)
+    if is_a(module, "ModulesToSaveWrapper"):
+        active = [name for name in module.active_adapters if name in module.modules_to_save]
+        trained = active and not module.disable_adapters
+        yield from _walk(module.modules_to_save[active[0]] if trained else module.original_module, prefix)
+        return
+    adapters = []
+    while is_a(module, "LoraLayer"):  # they nest when several parameters of one module are adapted
+        adapters.append(module)
+        module = unwrap(module.base_layer)
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
+        with _gathered(layers[0].parameters() if layers else [parameter]):
+            tensor = _whole(parameter)
+            for layer in layers:
+                tensor = _merged(layer, tensor)
+        yield prefix + name, tensor
+    for name, buffer in module.named_buffers(recurse=False):
+        yield prefix + name, buffer
+    for name, child in module._modules.items():  # `named_children` would skip a module's second name
+        if child is not None:
+            yield from _walk(child, f"{prefix}{name}.")
+
+
+def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
+    if partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]:
+        import deepspeed
+
+        return deepspeed.zero.GatheredParameters(partitioned)
+    return nullcontext()
+
+
+def _whole(parameter: Any) -> torch.Tensor:
+    if is_a(parameter, "DTensor"):
+        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+    if is_a(parameter, "Params4bit"):
+        import bitsandbytes
+
+        return bitsandbytes.functional.dequantize_4bit(parameter.data, parameter.quant_state)
+    # Under ZeRO-3 the storage goes when the gather ends, and vLLM may hold a tensor until its layer is complete.
+    return parameter.detach().clone() if hasattr(parameter, "ds_id") else parameter
+
+
+class _Merge(nn.Module):
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        layer = self.layer
+        for adapter in layer.active_adapters:
+            if adapter in layer.lora_variant:
+                weight = layer.lora_variant[adapter].merge_safe(layer, adapter, weight.float())
+            elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:
+                weight = layer.get_delta_weight(adapter).float().add_(weight)
+        return weight
+
+
+@torch.no_grad()
+def _merged(layer: Any, weight: torch.Tensor) -> torch.Tensor:
+    """Merge into a float32 copy. Merging in place and undoing it would leave rounding errors in the frozen base."""
+    if layer.disable_adapters or layer.merged:
+        return weight
+    merge = _Merge(layer)
+    whole = {name: _whole(p).float() for name, p in merge.named_parameters() if ".base_layer." not in name}
+    return torch.func.functional_call(merge, whole, (weight,))
+
+
+def _refuse_unsupported(policy: Policy) -> None:
+    for name, config in getattr(policy.module, "peft_config", {}).items():
+        if not is_a(config, "LoraConfig"):
+            raise ValueError(
+                f"Adapter {name!r} is a {type(config).__name__}, and only LoRA can be merged for the engine. "
+                'Use `LoraConfig`, or `decoder="transformers"`.'
+            )
+        for option in ("lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"):
+            if getattr(config, option, None):
+                raise ValueError(f'LoRA with `{option}` cannot be merged. Unset it, or use `decoder="transformers"`.')
+    ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
+    first, last = (getattr(end, "original_module", end).weight for end in ends)
+    if first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends)):
+        raise ValueError(
+            "The model ties its embeddings to its output layer, but PEFT trains them apart. Take them out of "
+            "`target_modules`; for `modules_to_save`, set `ensure_weight_tying=True` or take them out too."
+        )
+    for module in policy.module.modules():
+        if is_a(module, "FullyShardedDataParallel"):
+            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        if is_a(module, "Linear8bitLt"):
+            raise ValueError("8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits.")

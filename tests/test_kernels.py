@@ -1,0 +1,158 @@
+"""Each Triton kernel against its plain twin: on the GPU if there is one, else in Triton's interpreter."""
+
+import numpy as np
+import pytest
+import torch
+
+from rollout import Sampling
+from rollout.resident import kernels, plain
+from rollout.resident.batch import Batch, DrawInputs
+from rollout.resident.model import Layer
+from rollout.resident.segments import plan_prefill, plan_step
+from rollout.resident.stepper import settings_of
+from rollout.support import pack
+from tests.models import DEVICE, policy_logprobs, random_prompt, tiny_model
+from tests.resident_helpers import decode, resident_decoder
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
+DTYPE = torch.float16  # the interpreter has no bfloat16; the GPU tests of whole models do
+PAGE = 64
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def normal(*shape, dtype=DTYPE):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def ints(values):
+    return torch.as_tensor(np.asarray(values), dtype=torch.int32, device=DEVICE)
+
+
+def assert_close(result, expected, tolerance=4e-3):
+    torch.testing.assert_close(result.float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"), [(16, 64, 1280), (3, 208, 720), (32, 128, 256), (64, 96, 512), (96, 128, 640), (300, 64, 64)]
+)
+def test_matrix_products(rows, columns, depth):
+    inputs, weight = normal(rows, depth), normal(columns, depth) * depth**-0.5
+    assert_close(kernels.project(inputs, weight).sum(0), plain.project(inputs, weight).sum(0))
+    assert_close(kernels.gate(inputs, weight), plain.gate(inputs, weight))
+
+
+@pytest.mark.parametrize("parts", [1, 5])
+def test_add_norm(parts):
+    update, weight, residual = normal(parts, 5, 96, dtype=torch.float32), normal(96), normal(5, 96, dtype=torch.float32)
+    expected_residual = residual.clone()
+    assert_close(kernels.add_norm(update, residual, weight, 0.1), plain.add_norm(update, expected_residual, weight, 0.1))
+    assert_close(residual, expected_residual, 1e-5)
+
+
+@pytest.mark.parametrize(("parts", "bias", "norm"), [(1, True, False), (3, False, True)])
+def test_rotate_and_store_skips_finished_rows(parts, bias, norm):
+    qkv, angles = normal(parts, 4, 10 * 32, dtype=torch.float32), normal(200, 32)
+    batch = Batch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
+    layer = Layer(None, None, normal(320) if bias else None, *([normal(32), normal(32)] if norm else [None] * 2), *[None] * 5)
+    caches = torch.zeros(2, 6, 2, PAGE, 64, dtype=DTYPE, device=DEVICE)
+    queries = kernels.rotate_and_store(qkv, layer._replace(cache=caches[0]), angles, batch, 0.1)
+    assert_close(queries, plain.rotate_and_store(qkv, layer._replace(cache=caches[1]), angles, batch, 0.1))
+    assert_close(*caches)
+    assert caches[0].any(-1).sum() == 3 * 2
+
+
+def paged_cache(lengths, common, kv_heads, size):
+    """Shuffled pages, NaN wherever nothing is stored, and each row's common prefix copied from the row before."""
+    counts = -(-np.array(lengths) // PAGE)
+    pages, tables = ints(torch.randperm(counts.sum())), counts.cumsum() - counts
+    cache = torch.full((len(pages), kv_heads, PAGE, 2 * size), torch.nan, dtype=DTYPE, device=DEVICE)
+    previous = normal(0, kv_heads, 2 * size)
+    for length, shared, table in zip(lengths, common, tables, strict=True):
+        previous = torch.cat([previous[:shared], normal(length - shared, kv_heads, 2 * size)])
+        keys = torch.arange(length, device=DEVICE)
+        cache[pages[table + keys // PAGE], :, keys % PAGE] = previous
+    return cache, pages, tables
+
+
+HEAD_SHAPES = [(6, 1, 128), (4, 2, 32), (2, 2, 64)]
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEAD_SHAPES)
+def test_attention_in_a_step(heads, kv_heads, size):
+    lengths, common = [700, 330, 301, 400, 1, 90, 100, 1300], [0, 300, 300, 300, 0, 0, 70, 0]
+    cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
+    tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=9, own_segments=40, min_piece=64)
+    plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE)
+    assert len(plan.shared) > 2
+    positions = ints([-1, *(length - 1 for length in lengths[1:]), -1])  # the group's first row has finished
+    shared, own, partials = (ints(np.pad(part, ((0, 1), (0, 0)))) for part in plan)
+    batch = Batch(None, positions, ints(tables), pages, own, shared, partials, tiling.capacity(9)[2])
+    queries = 2 * normal(9, heads, size)
+    result = kernels.attend(queries, cache, batch)
+    assert_close(result[1:], plain.attend(queries, cache, batch)[1:])
+    assert result.isfinite().all()
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEAD_SHAPES)
+def test_attention_in_a_prefill(heads, kv_heads, size):
+    starts, ends = np.array([0, 128, 0]), np.array([150, 200, 1])
+    cache, pages, tables = paged_cache(ends.tolist(), [0] * 3, kv_heads, size)
+    positions = ints(np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)]))
+    batch = Batch(None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE))))
+    queries = 2 * normal(len(positions), heads, size)
+    assert_close(kernels.attend(queries, cache, batch), plain.attend(queries, cache, batch))
+
+
+def draw_inputs(sampling, rows, vocab):
+    bias = seen = None
+    if sampling.logit_bias:
+        bias = torch.zeros(vocab, device=DEVICE)
+        bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
+    if sampling.repetition_penalty != 1:
+        seen = pack(torch.rand(rows, vocab) < 0.5).to(DEVICE)
+    seeds, positions, seats = torch.randint(1 << 62, (rows,)).to(DEVICE), ints(range(rows)) * 999, ints(range(rows)).flip(0)
+    return DrawInputs(sampling, settings_of(sampling).to(DEVICE), seeds, positions, seats, bias, seen)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0},
+        {"temperature": 0.6, "logit_bias": {3: 9.0, 5000: -100}, "repetition_penalty": 1.3},
+        {"top_k": 1},
+        {"top_k": 300},
+        {"top_p": 0.6},
+        {"min_p": 0.1},
+        {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3, "logit_bias": {9: 5}},
+    ],
+    ids=str,
+)
+def test_draws_are_those_of_the_plain_sampler(settings):
+    logits = (3 * normal(6, 9001)).bfloat16().to(DTYPE)  # coarse, so that there are ties
+    inputs = draw_inputs(Sampling(**settings), *logits.shape)
+    twin = inputs._replace(seen=None if inputs.seen is None else inputs.seen.clone())
+    result, expected = kernels.draw(logits, inputs), plain.draw(logits, twin)
+    torch.testing.assert_close(list(result), list(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close(inputs.seen, twin.seen)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.5, "top_k": 5}], ids=str)
+def test_broken_logits_give_a_valid_token_and_a_logprob_that_is_not_finite(settings):
+    logits = normal(4, 2100)
+    logits[0], logits[1, 77], logits[2, 2099] = torch.nan, torch.nan, torch.inf
+    tokens, logprobs, _ = kernels.draw(logits, draw_inputs(Sampling(**settings), 4, 2100))
+    assert logprobs.isfinite().tolist() == [False, False, False, True]
+    assert all(0 <= token < 2100 for token in tokens.tolist())
+
+
+def test_the_kernels_together_match_the_policy():
+    model = tiny_model("qwen3", dtype=DTYPE, device=DEVICE, num_hidden_layers=1)
+    prompts = [random_prompt(70)] * 2 + [[5]]
+    samples, _ = decode(resident_decoder(model, ops=kernels, pages=8, page_size=PAGE), prompts, Sampling(max_tokens=3))
+    for prompt, sample in zip(prompts, samples, strict=True):
+        assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids).tolist(), abs=0.02)

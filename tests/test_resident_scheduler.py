@@ -1,0 +1,104 @@
+"""Paging and planning under seeded random loads. Each simulated KV slot holds the prefix that it was computed from."""
+
+import random
+from array import array
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from rollout.groups import group_rows
+from rollout.resident.pages import PagePool
+from rollout.resident.prefill import page_tables
+from rollout.resident.scheduler import Scheduler
+from rollout.resident.segments import Tiling, plan_step
+from rollout.stops import StopStrings
+
+PAGE = 4
+
+
+def prefix(row, position):
+    return row.tokens[: position + 1].tobytes()
+
+
+def slot(pages, position):
+    return pages[position // PAGE], position % PAGE
+
+
+def assert_stored(memory, row, length):
+    assert all(memory[slot(row.pages, at)] == prefix(row, at) for at in range(length))
+
+
+def assert_plan_covers_each_key_once(memory, scheduler, tiling):
+    rows = scheduler.running
+    pages, tables = page_tables(rows)
+    plan = plan_step(scheduler.common_prefixes(), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
+    keys, partials = [[] for _ in rows], []
+    for first, count, table, start, end, piece in np.concatenate([plan.shared, plan.own]).tolist():
+        assert count <= tiling.shared_rows
+        for at in range(first, first + count):
+            assert piece < plan.partials[at, 1]
+            partials.append(plan.partials[at, 0] + piece)
+            keys[at] += range(start, end)
+            stored = range(start, min(end, rows[at].stored))
+            assert all(memory[slot(pages[table:], key)] == prefix(rows[at], key) for key in stored)
+    assert [sorted(found) for found in keys] == [list(range(len(row.tokens))) for row in rows]
+    assert sorted(partials) == list(range(plan.partials[:, 1].sum()))
+    assert np.all(np.array([len(plan.shared), len(plan.own), len(partials)]) <= tiling.capacity(len(rows)))
+
+
+def run_call(rng, pool, memory, prompts):
+    limits = [rng.randint(1, 60 - len(prompt)) for prompt in prompts]
+    groups, _ = group_rows([(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], 0, False)
+    max_rows = rng.choice([1, 3, 40])
+    scheduler = Scheduler(pool, groups, max_rows)
+    tiling = Tiling(rng.randint(2, 9), 8, rng.randint(1, 30), rng.randint(1, 30), rng.randint(1, 9), rng.randint(1, 5))
+    while not scheduler.done:
+        steps = rng.randint(1, 12)
+        admission = scheduler.schedule(steps)
+        assert 0 < len({row.seat for row in scheduler.running}) == len(scheduler.running) <= max_rows
+        for row, start in admission.prefills:
+            assert_stored(memory, row, start)
+            memory.update({slot(row.pages, at): prefix(row, at) for at in range(start, row.stored)})
+        for source, target in admission.copies:
+            memory.update({(target, at): memory.get((source, at)) for at in range(PAGE)})
+        assert_plan_covers_each_key_once(memory, scheduler, tiling)
+        holders = Counter(page for row in scheduler.running for page in row.pages)
+        assert len(holders) + pool.free == pool.pages
+        for row in scheduler.running:
+            for _ in range(steps):
+                if not row.finish_reason:
+                    assert holders[slot(row.pages, row.stored)[0]] == 1, "a row writes only to a page of its own"
+                    memory[slot(row.pages, row.stored)] = prefix(row, row.stored)
+                    row.extend([rng.randrange(2)], [0.0], None, rng.random() < 0.02, StopStrings(None, ()))
+        for row in scheduler.running:
+            assert_stored(memory, row, row.stored)
+        scheduler.retire()
+    assert pool.free == pool.pages
+    assert sorted(row.index for row in scheduler.rows) == list(range(len(prompts)))
+    for row in scheduler.rows:
+        assert row.finish_reason == "stop" or len(row.sample().token_ids) == limits[row.index]
+    return [row.tokens.tolist() for row in scheduler.rows]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
+    rng = random.Random(seed)
+    pool, memory, history = PagePool(rng.choice([15, 16, 25, 60, 500]), PAGE), {}, []
+    for _ in range(3):
+        # With two token values, prefixes coincide all the time.
+        distinct = [[rng.randrange(2) for _ in range(rng.randint(1, 25))] for _ in range(rng.randint(1, 5))]
+        distinct += [tokens[:45] + [1] for tokens in history[:6]]
+        history = run_call(rng, pool, memory, rng.choices(distinct, k=rng.randint(1, 30)))
+
+
+def test_a_groups_prompt_is_stored_and_read_once():
+    groups, _ = group_rows([(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
+    pool = PagePool(100, PAGE)
+    scheduler = Scheduler(pool, groups, 16)
+    scheduler.schedule(2)
+    assert pool.pages - pool.free == 2 * 10 + 16
+    _, tables = page_tables(scheduler.running)
+    plan = plan_step(scheduler.common_prefixes(), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
+    segments = np.concatenate([plan.shared, plan.own])
+    assert (segments[:, 4] - segments[:, 3]).sum() == 2 * 40 + 16

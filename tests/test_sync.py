@@ -1,0 +1,157 @@
+"""The engine's life and its weights: a sync is complete or it raises."""
+
+import copy
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.policy import Policy
+from rollout.weights import WeightStream
+from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.cpu
+PROMPTS, FREE = [random_prompt(140), random_prompt(6)], Sampling(max_tokens=6, ignore_eos=True)
+
+
+def open_sampler(model, **config):
+    return RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=256, **config))
+
+
+def assert_current(sampler, model):
+    sampler.sync_weights()
+    assert gaps(model, sampler.generate(PROMPTS, FREE, n=2)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("qwen2", {}),
+        ("qwen3", {"tie_word_embeddings": False}),
+        ("gemma3_text", {}),
+        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}),
+    ],
+)
+def test_the_engine_follows_the_policy(family, overrides):
+    model = tiny_model(family, **overrides)
+    with open_sampler(model) as sampler:
+        assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3  # the first call syncs by itself
+        assert sampler.stats.decoder == "engine"
+        assert_current(sampler, randomise(model, 1))
+
+
+def test_persistent_buffers_are_sent():
+    model = tiny_model("apertus", tie_word_embeddings=False)
+    with open_sampler(model) as sampler:
+        before = sampler.generate(PROMPTS, FREE)
+        for layer in model.model.layers:
+            layer.mlp.act_fn.beta.fill_(3.0)
+        assert gaps(model, before).mean() > 0.05
+        assert_current(sampler, model)
+
+
+def test_a_failed_sync_raises_and_nothing_is_sampled_until_one_succeeds(monkeypatch):
+    model = tiny_model()
+    attention = model.model.layers[1].self_attn
+    with open_sampler(model) as sampler:
+        with monkeypatch.context() as patch:  # one third of a fused weight
+            patch.delattr(attention, "k_proj")
+            for call in (sampler.sync_weights, lambda: sampler.generate(PROMPTS)):
+                with pytest.raises(RolloutError, match=r"lacks .*layers\.1\.self_attn\.k_proj\.weight"):
+                    call()
+        with monkeypatch.context() as patch:  # what ZeRO-3 leaves in place of a weight
+            patch.setattr(attention.o_proj, "weight", torch.nn.Parameter(torch.empty(0)))
+            with pytest.raises(RolloutError, match=r"o_proj\.weight has shape \[0\]"):
+                sampler.sync_weights()
+        assert_current(sampler, model)
+
+        from rollout.engine.loading import load_weights
+
+        llm = sampler._backend._engine.llm
+        with pytest.raises(RolloutError, match=r"unwritten: model\.norm\.weight"):
+            load_weights(llm, [item for item in WeightStream(Policy(model)) if item[0] != "model.norm.weight"], False)
+
+        from vllm import SamplingParams
+
+        llm.llm_engine.add_request("stray", {"prompt_token_ids": PROMPTS[0]}, SamplingParams(ignore_eos=True))
+        llm.llm_engine.step()
+        with pytest.raises(RolloutError, match="could not reset its prefix cache"):
+            sampler.sync_weights()
+        llm.llm_engine.abort_request(["stray"])
+        assert_current(sampler, model)
+
+
+def test_start_and_close_leave_the_process_as_it_was():
+    model = tiny_model()
+
+    def snapshot():
+        environment = {name: value for name, value in os.environ.items() if name in ("RANK", "LOCAL_RANK", "LD_PRELOAD")}
+        states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        return environment, states, torch.get_num_threads(), torch.set_num_threads, dist.is_initialized()
+
+    before = snapshot()
+    sampler = open_sampler(model)
+    with pytest.raises(RolloutError, match=r"close\(\)"):
+        open_sampler(model)
+    sampler.close()
+    sampler.close()
+    assert snapshot() == before
+    with pytest.raises(RolloutError, match="closed"):
+        sampler.generate(PROMPTS)
+
+
+def test_the_callers_process_group_outlives_a_dropped_sampler():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = tiny_model()
+        open_sampler(torch.nn.parallel.DistributedDataParallel(model))
+        with open_sampler(torch.compile(model)) as sampler:
+            assert_current(sampler, model)
+        dist.barrier()
+    finally:
+        from vllm.distributed.parallel_state import destroy_distributed_environment
+
+        destroy_distributed_environment()
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head", "norm"]}], ids=str)
+def test_adapters_are_merged_into_a_copy(options):
+    config = LoraConfig(target_modules="all-linear", **options)
+    model = randomise(get_peft_model(tiny_model(tie_word_embeddings=False, dtype=torch.float32), config), 1)
+    before = copy.deepcopy(model.state_dict())
+    streamed = dict(WeightStream(Policy(model)))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    torch.testing.assert_close(streamed, dict(model.merge_and_unload().state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LoraConfig(modules_to_save=["lm_head"]), "ensure_weight_tying"),
+        (LoraConfig(target_modules=["embed_tokens"]), "trains them apart"),
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "only LoRA"),
+    ],
+)
+def test_adapters_that_the_engine_cannot_hold_are_refused_at_start_up(config, message):
+    with pytest.raises(ValueError, match=message):
+        open_sampler(get_peft_model(tiny_model(), config))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"decoder": "resident"}, "needs an NVIDIA GPU"),
+        ({"engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, "cannot change 'logprobs_mode'"),
+        ({"engine_kwargs": {"max_model_len": 99}}, "comes from the sampler's `max_model_len`"),
+        ({"engine_kwargs": {"kv_cache_memory_bytes": 1 << 18}}, "KV cache holds 128 tokens"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused(config, message):
+    with pytest.raises(ValueError, match=message):
+        open_sampler(tiny_model(), **config)
