@@ -26,7 +26,9 @@ def kv_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
     return 2 * text.num_hidden_layers * kv_heads * head_size(text) * dtype.itemsize
 
 
-def default_kv_bytes(device: torch.device, engine_weight_bytes: int) -> int:
-    """A quarter of what the engine's weights leave free. The rest is the trainer's."""
+def default_kv_bytes(device: torch.device, engine_weight_bytes: int, fraction: float | None) -> int:
+    """What the engine's weights leave of `fraction` of the GPU, or else a quarter of what they leave free."""
+    if fraction and device.type == "cuda":
+        return max(int(fraction * torch.cuda.mem_get_info(device)[1]) - engine_weight_bytes, 0)
     share = max(free_bytes(device) - engine_weight_bytes, 0) // 4
     return share if device.type == "cuda" else min(share, GIB)

@@ -40,6 +40,11 @@ class RolloutSampler:
         self._encoder = PromptEncoder(self._tokenizer, config.chat_template_kwargs, vocab_size, self._open.max_model_len)
         self.stats = Stats()
 
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its completion together."""
+        return self._encoder.max_model_len
+
     def generate(
         self, prompts: Sequence[Content | Prompt], sampling: Sampling = Sampling(), *, n: int = 1
     ) -> list[Completion]:

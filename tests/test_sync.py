@@ -47,6 +47,8 @@ def test_the_engine_follows_the_policy(family, overrides):
 
 def test_persistent_buffers_are_sent():
     model = tiny_model("apertus", tie_word_embeddings=False)
+    for layer in model.model.layers:
+        layer.mlp.act_fn.bfloat16()  # as vLLM holds it, whatever the model's type
     with open_sampler(model) as sampler:
         before = sampler.generate(PROMPTS, FREE)
         for layer in model.model.layers:
@@ -60,12 +62,12 @@ def test_a_failed_sync_raises_and_nothing_is_sampled_until_one_succeeds(monkeypa
     attention = model.model.layers[1].self_attn
     with open_sampler(model) as sampler:
         with monkeypatch.context() as patch:  # one third of a fused weight
-            patch.delattr(attention, "k_proj")
+            patch.delitem(attention._modules, "k_proj")
             for call in (sampler.sync_weights, lambda: sampler.generate(PROMPTS)):
                 with pytest.raises(RolloutError, match=r"lacks .*layers\.1\.self_attn\.k_proj\.weight"):
                     call()
         with monkeypatch.context() as patch:  # what ZeRO-3 leaves in place of a weight
-            patch.setattr(attention.o_proj, "weight", torch.nn.Parameter(torch.empty(0)))
+            patch.setitem(attention.o_proj._parameters, "weight", torch.nn.Parameter(torch.empty(0)))
             with pytest.raises(RolloutError, match=r"o_proj\.weight has shape \[0\]"):
                 sampler.sync_weights()
         assert_current(sampler, model)

@@ -30,7 +30,7 @@ class EngineBackend:
         device = _engine_device(policy)
         dtype = _engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
         kv_bytes = config.engine_kwargs.get("kv_cache_memory_bytes") or default_kv_bytes(
-            device, self._weights.numel * dtype.itemsize
+            device, self._weights.numel * dtype.itemsize, config.engine_kwargs.get("gpu_memory_utilization")
         )
         self.max_model_len = _fit_length(policy, config, kv_bytes // kv_bytes_per_token(policy.config, dtype))
 
@@ -39,6 +39,9 @@ class EngineBackend:
             if reason := why_not_resident(policy.config, device, dtype, self.max_model_len, config.engine_kwargs):
                 self._give_up_resident(reason, logging.INFO)
         options = self._speed_options(device) | dict(config.engine_kwargs)
+        options.pop("gpu_memory_utilization", None)
+        if device.type == "cpu" and options.pop("enable_sleep_mode", False):
+            logger.warning("Sleep mode is set aside: on a CPU there is no device memory to free.")
         options |= {"dtype": dtype, "max_model_len": self.max_model_len, "kv_cache_memory_bytes": kv_bytes, "seed": 0}
         self._engine = Engine(self._weights.config, processing_class, device, options)
         self._in_place = device.type == "cuda" and policy.config.model_type in FAMILIES and not options.get("quantization")

@@ -62,6 +62,7 @@ class EngineDecoder:
                 outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
         except BaseException as error:
             internals.abort_requests(llm)  # or the next call would return what is left of this one
+            self._engine.reset_caches()  # vLLM indexes a block when it schedules it, before it is computed
             if isinstance(error, Exception) and not isinstance(error, ValueError):
                 raise RolloutError(f"vLLM failed while generating: {error!r}") from error
             raise

@@ -62,6 +62,7 @@ class Engine:
         self.close = weakref.finalize(self, _release, self._held, folder, not dist.is_initialized())
         try:
             with starting_engine(device):
+                internals.import_model_class(config.architectures[0])
                 self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED}))
         except BaseException:
             self.close()

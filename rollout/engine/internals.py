@@ -22,7 +22,7 @@ def version_error(problem: str) -> RolloutError:
 if not OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST:
     raise version_error("is installed")
 try:
-    from vllm import LLM, SamplingParams
+    from vllm import LLM, ModelRegistry, SamplingParams
     from vllm.config import set_current_vllm_config
     from vllm.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
     from vllm.envs import disable_envs_cache
@@ -37,6 +37,12 @@ __all__ = ["LLM", "SamplingParams"]
 def device_type() -> str:
     """What this build of vLLM runs on."""
     return current_platform.device_type
+
+
+def import_model_class(architecture: str) -> None:
+    """Otherwise vLLM inspects the class in a subprocess, which takes half a minute the first time."""
+    if registered := ModelRegistry.models.get(architecture):
+        ModelRegistry.register_model(architecture, registered.load_model_cls())
 
 
 def model_of(llm: Any) -> Any:
@@ -73,6 +79,11 @@ def reloading(llm: Any) -> Iterator[None]:
             for module in model.modules():
                 if type(module).__name__ == "ParallelLMHead":
                     module.quant_method.process_weights_after_loading(module)
+
+
+def reported_name(name: str) -> str:
+    """`load_weights` reports an expert weight without the module that holds it."""
+    return name.replace(".routed_experts.", ".")
 
 
 def abort_requests(llm: Any) -> None:

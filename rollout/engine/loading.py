@@ -31,7 +31,7 @@ def load_weights(llm: Any, weights: Iterable[tuple[str, torch.Tensor]], in_place
         raise RolloutError(f"vLLM's {type(model).__name__} could not take the policy's weights: {error}") from error
     if written is None:
         raise RolloutError(f"vLLM's {type(model).__name__} does not say which weights it loaded, so no sync is proven.")
-    if unwritten := expected - set(written):
+    if unwritten := set(map(internals.reported_name, expected)) - set(map(internals.reported_name, written)):
         raise RolloutError(f"The sync left engine weights unwritten: {name_some(unwritten)}.")
     if in_place and _total(sent) != _total([_checksum(parameter) for parameter in model.parameters()]):
         raise RolloutError("After the sync, the checksum of the engine's weights is not that of the policy's.")

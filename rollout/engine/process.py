@@ -15,6 +15,9 @@ import torch.distributed as dist
 # Warnings that our own settings bring about on every start, and that a user can do nothing about.
 _EXPECTED_WARNINGS = (
     "Enforce eager set",
+    "Model Runner V2 requires Triton",  # on a CPU
+    "The global random seed is set to",  # `starting_engine` restores it
+    "Unknown vLLM environment variable detected: VLLM_DIST_IDENT",  # left by an earlier engine
     "Inductor compilation was disabled by user settings",
     "is not found in LD_PRELOAD",
     "CPU backend doesn't allow to use",

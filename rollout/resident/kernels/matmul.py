@@ -39,11 +39,15 @@ def project(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def gate(inputs: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
+    if (tile := _tile(inputs, gate_up, True)) is None:
+        return gate_by_cublas(inputs, gate_up)
+    return _launch(inputs, gate_up, inputs.new_empty(len(inputs), len(gate_up) // 2), tile, gated=True)
+
+
+def gate_by_cublas(inputs: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
     rows, width = len(inputs), len(gate_up) // 2
-    out = inputs.new_empty(rows, width)
-    if tile := _tile(inputs, gate_up, True):
-        return _launch(inputs, gate_up, out, tile, gated=True)
-    _gate[rows, triton.cdiv(width, 2048)](torch.mm(inputs, gate_up.T), out, width, 2048, **overlap(inputs.device, True))
+    both, out = torch.mm(inputs, gate_up.T), inputs.new_empty(rows, width)
+    _gate[rows, triton.cdiv(width, 2048)](both, out, width, 2048, **overlap(inputs.device, True))
     return out
 
 
@@ -58,8 +62,8 @@ def _launch(inputs: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, tile:
     (rows, depth), columns = inputs.shape, len(weight)
     span = triton.cdiv(triton.cdiv(depth, tile.depth), tile.parts) * tile.depth
     _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(columns, tile.columns), tile.parts](
-        inputs, weight, out, rows, columns, depth, span, tile.rows, tile.columns, tile.depth,
-        columns % tile.columns == 0 and depth % tile.depth == 0, gated, tile.prefetch,
+        inputs, weight, out, rows, columns, depth, span, tile.prefetch, tile.rows, tile.columns, tile.depth,
+        columns % tile.columns == 0 and depth % tile.depth == 0, gated,
         num_stages=tile.stages, num_warps=tile.warps, **overlap(inputs.device),
     )  # fmt: skip
     return out
@@ -79,11 +83,11 @@ def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.const
     tl.store(out + row * WIDTH + column, gated, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "prefetch"])
 def _matmul(
-    inputs, weight, out, rows, columns, depth, span,
+    inputs, weight, out, rows, columns, depth, span, prefetch,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    EVEN: tl.constexpr, GATED: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of `inputs @ weight.T`, over one `span` of the depth. Weights take the long side of the tensor core."""
     row, part = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
@@ -93,11 +97,11 @@ def _matmul(
     if not EVEN:
         source = tl.minimum(source, columns - 1)
     start, end = part * span, tl.minimum(part * span + span, depth)
-    if PREFETCH > 0:
-        if (end > start) & (tl.program_id(0) == 0):
+    if OVERLAP:
+        if (prefetch > 0) & (end > start) & (tl.program_id(0) == 0):
             tl.inline_asm_elementwise(
                 "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
-                [weight + source * depth + start, tl.minimum(end - start, PREFETCH) * 2 + 0 * source], tl.int32, is_pure=False, pack=1,
+                [weight + source * depth + start, tl.minimum(end - start, prefetch) * 2 + 0 * source], tl.int32, is_pure=False, pack=1,
             )  # fmt: skip
     weights = weight + source[:, None] * depth + lane[None]
     values = inputs + tl.minimum(row, rows - 1)[None] * depth + lane[:, None]

@@ -1,0 +1,1 @@
+"""Speed measurements. Each compares its arms side by side in one run."""

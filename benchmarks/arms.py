@@ -1,0 +1,103 @@
+"""The ways of sampling that are compared. Each runs in a process of its own, as a process holds one engine."""
+
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+Rows = list[list[int]]
+Output = list[tuple[list[int], list[float]]]  # each row's tokens and logprobs
+Arm = Callable[[Rows, list[int]], Output]
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    max_length: int
+    rows: int
+    kv_bytes: int
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """What every vLLM arm is given. The fraction is unused beside a size in bytes."""
+        return {
+            "max_model_len": self.max_length,
+            "max_num_seqs": self.rows,
+            "kv_cache_memory_bytes": self.kv_bytes,
+            "gpu_memory_utilization": 0.01,
+            "enable_prefix_caching": True,
+            "logprobs_mode": "processed_logprobs",
+            "enforce_eager": not torch.cuda.is_available(),
+        }
+
+
+def trl_arms(setup: Setup) -> dict[str, Arm]:
+    """TRL's colocated call: one request for each row, text decoded, logprobs unpacked from dicts."""
+    from trl.generation.vllm_generation import extract_logprobs
+    from trl.trainer.utils import ensure_master_addr_port
+    from vllm import LLM, SamplingParams
+
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1")
+    ensure_master_addr_port()
+    # TRL's own engine settings. Its class takes neither a cache size in bytes nor a length for each row.
+    batched_tokens = min(4096, setup.rows * setup.max_length)
+    options = {"distributed_executor_backend": "external_launcher", "max_num_batched_tokens": batched_tokens}
+    llm = LLM(setup.model, **setup.engine_options, **options)
+
+    def call(requests: list[tuple[list[int], int, int]]) -> Output:
+        params = [SamplingParams(n=n, max_tokens=length, logprobs=0, ignore_eos=True) for _, length, n in requests]
+        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt, _, _ in requests], params, use_tqdm=False)
+        tokens = [list(completion.token_ids) for output in outputs for completion in output.outputs]
+        return [(ids, [top[0] for top in row]) for ids, row in zip(tokens, extract_logprobs(outputs)[0], strict=True)]
+
+    return {
+        "trl": lambda prompts, lengths: call([(p, length, 1) for p, length in zip(prompts, lengths, strict=True)]),
+        "trl+dedupe": lambda prompts, lengths: call(_requests(prompts, lengths)),
+    }
+
+
+def lean_arms(setup: Setup, two_processes: bool) -> dict[str, Arm]:
+    """The best plain vLLM call: one request for each group, no text, flat logprobs."""
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING=str(int(two_processes)), VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(setup.model, **setup.engine_options)
+    lean = {"logprobs": 0, "ignore_eos": True, "detokenize": False, "flat_logprobs": True}
+
+    def call(prompts: Rows, lengths: list[int]) -> Output:
+        requests = _requests(prompts, lengths)
+        params = [SamplingParams(n=n, max_tokens=length, **lean) for _, length, n in requests]
+        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt, _, _ in requests], params, use_tqdm=False)
+        return [(list(c.token_ids), list(c.logprobs.logprobs)) for output in outputs for c in output.outputs]
+
+    return {"lean-2proc" if two_processes else "lean": call}
+
+
+def volley_arms(setup: Setup) -> dict[str, Arm]:
+    from benchmarks.ablations import ablated
+    from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
+
+    on_gpu = torch.cuda.is_available()
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")  # on the host: nothing is trained here
+    config = RolloutConfig(
+        decoder="resident" if on_gpu else "engine",
+        max_model_len=setup.max_length,
+        engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes},
+    )
+    sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
+    sampler.sync_weights()
+
+    def call(prompts: Rows, lengths: list[int]) -> Output:
+        rows = [Prompt(prompt, max_tokens=length) for prompt, length in zip(prompts, lengths, strict=True)]
+        return [(c.token_ids, c.logprobs) for c in sampler.generate(rows, Sampling(ignore_eos=True))]
+
+    return {"volley": call, **(ablated(sampler, call) if on_gpu else {})}
+
+
+def _requests(prompts: Rows, lengths: list[int]) -> list[tuple[list[int], int, int]]:
+    """`(prompt, length, n)` for each run of equal rows."""
+    return [(*row, len(list(copies))) for row, copies in itertools.groupby(zip(prompts, lengths, strict=True))]

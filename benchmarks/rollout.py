@@ -1,0 +1,119 @@
+"""Time TRL, lean vLLM and Volley on the same batches: `python -m benchmarks.rollout --model qwen2.5-1.5b`."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import packages_distributions, version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks import report, worker
+from benchmarks.arms import Setup
+from benchmarks.shapes import SHAPES, write_random_model
+from benchmarks.workloads import GROUP_SIZE, WORKLOADS, Workload
+
+MAIN_ARMS = ("trl", "lean", "lean-2proc", "volley")
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape to fill with random weights: {', '.join(SHAPES)}")
+    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
+    add("--workloads", nargs="+", default=["short", "long", "document"], choices=WORKLOADS)
+    add("--volley-only", nargs="*", default=[], choices=WORKLOADS, help="workloads for Volley's arm alone")
+    add("--ablate", nargs="*", default=[], choices=WORKLOADS, help="workloads on which to add one technique at a time")
+    add("--processes", nargs="+", default=list(worker.PROCESSES), choices=worker.PROCESSES)
+    add("--repeats", type=int, default=3)
+    add("--seconds", type=float, default=60, help="an arm stops repeating a workload that has had this long")
+    add("--kv-gib", type=float, default=12, help="the KV cache of each arm")
+    add("--at-once", type=int, default=1, help="how many engines the GPU can hold. Only one is ever timed at a time")
+    add("--output", type=Path, help="write the results here as JSON")
+    return parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
+    context = multiprocessing.get_context("spawn")
+    pools = {process: ProcessPoolExecutor(1, context) for process in args.processes}
+    for process, pool in pools.items():
+        pool.submit(worker.preload, process)
+    runs: dict[str, dict[str, list[worker.Run]]] = defaultdict(dict)
+    with tempfile.TemporaryDirectory() as folder:
+        model = folder if args.model in SHAPES else args.model
+        if args.model in SHAPES:
+            write_random_model(args.model, args.tokenizer, folder)
+        config = AutoConfig.from_pretrained(model)
+        longest = max(WORKLOADS[name].max_length for name in args.workloads + args.volley_only)
+        rows = max(WORKLOADS[name].groups for name in args.workloads) * GROUP_SIZE
+        setup = Setup(model, longest, rows, int(args.kv_gib * 2**30))
+        for at in range(0, len(pools), args.at_once):
+            wave = args.processes[at : at + args.at_once]
+            starts = {name: pools[name].submit(worker.start, name, setup, config.architectures[0]) for name in wave}
+            for process, arms in {name: started.result() for name, started in starts.items()}.items():
+                for arm in arms:
+                    measure(pools[process], arm, args, config.vocab_size, runs)
+                pools[process].submit(worker.stop)
+                pools[process].shutdown()
+        results = {"model": args.model, "machine": machine(), "workloads": score(model, runs)}
+    print(report.table(results))
+    if args.output:
+        args.output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def measure(pool: ProcessPoolExecutor, arm: str, args: argparse.Namespace, vocab_size: int, runs: dict[str, Any]) -> None:
+    names = (args.workloads if arm in MAIN_ARMS else args.ablate) + (args.volley_only if arm == "volley" else [])
+    if not names:
+        return
+    # The warm-up passes through every batch size, as its rows end one after another.
+    warm_up = Workload(100, 1, groups=max(WORKLOADS[name].groups for name in args.workloads))
+    if not torch.cuda.is_available():
+        warm_up = WORKLOADS["smoke"]
+    seconds = []
+    for seed in range(2 if arm == "volley" else 1):
+        batch = warm_up.batch(seed, vocab_size)
+        lengths = list(range(1, len(batch.prompts) + 1))
+        seconds.append(pool.submit(worker.run, arm, batch._replace(lengths=lengths)).result().seconds)
+    print(f"{arm}: warm-up " + ", then ".join(f"{value:.1f} s" for value in seconds), flush=True)
+    for name in names:
+        done = runs[name][arm] = []
+        while len(done) < args.repeats and sum(run.seconds for run in done) < args.seconds:
+            done.append(pool.submit(worker.run, arm, WORKLOADS[name].batch(len(done), vocab_size)).result())
+        print(f"{arm}: {name} " + ", ".join(f"{run.seconds:.2f} s" for run in done), flush=True)
+
+
+@torch.no_grad()
+def score(checkpoint: str, runs: dict[str, dict[str, list[worker.Run]]]) -> dict[str, Any]:
+    """Every arm is scored one way: by Transformers' forward pass in the checkpoint's own type."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype="auto", device_map=device)
+    results: dict[str, Any] = defaultdict(dict)
+    for name, by_arm in runs.items():
+        for arm, done in by_arm.items():
+            gaps = []
+            for prompt, tokens, logprobs in done[0].scored:
+                ids = torch.tensor([prompt + tokens], device=device)
+                logits = model(ids[:, :-1], logits_to_keep=len(tokens), use_cache=False).logits[0].float()
+                gaps.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0].cpu() - torch.tensor(logprobs))
+            results[name][arm] = {
+                "seconds": [round(run.seconds, 3) for run in done],
+                "token_gap": round(torch.cat(gaps).abs().mean().item(), 5),
+                "sequence_gap": round(torch.stack([gap.sum() for gap in gaps]).abs().mean().item(), 3),
+            }
+    return results
+
+
+def machine() -> str:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    packages = [packages_distributions()[name][0] for name in ("vllm", "trl", "torch")]
+    return ", ".join([device, *(f"{package} {version(package)}" for package in packages)])
+
+
+if __name__ == "__main__":
+    main(parse_args())

@@ -1,0 +1,1 @@
+"""One launcher, and a YAML file for each task."""

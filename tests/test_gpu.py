@@ -1,0 +1,189 @@
+"""The resident decoder inside a real engine, against the engine decoder and Transformers."""
+
+import copy
+import logging
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
+from tests.launching import train_quickstart
+from tests.models import DEVICE, EOS, completion_logits, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.gpu
+SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "max_position_embeddings": 50000}
+RAGGED = [random_prompt(length) for length in (1, 64, 65, 300, 1111)]
+BF16_GAP = 0.05  # mean. Reading one wrong page gives about 1 on these models.
+
+
+def free(max_tokens=40, engine=False, **settings):
+    return Sampling(max_tokens=max_tokens, ignore_eos=True, extra={"min_tokens": 0} if engine else {}, **settings)
+
+
+def gpu_model(family="qwen2", **overrides):
+    return tiny_model(family, dtype=torch.bfloat16, device=DEVICE, **SHAPE | overrides)
+
+
+def mean_gap(model, completions, temperature=1.0):
+    """From the same weights computed in float32."""
+    exact = copy.deepcopy(model).float()
+    return gaps(exact, completions, temperature).mean().item()
+
+
+@contextmanager
+def sampling_from(model, decoder="resident", max_model_len=2048, **engine_kwargs):
+    engine_kwargs = {"kv_cache_memory_bytes": 1 << 28} | engine_kwargs
+    config = RolloutConfig(decoder=decoder, max_model_len=max_model_len, engine_kwargs=engine_kwargs)
+    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+        yield sampler
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("llama", {"head_dim": 64, "num_key_value_heads": 4}),
+        ("qwen2", {"hidden_size": 896, "num_attention_heads": 7, "num_key_value_heads": 1}),
+        ("qwen3", {"tie_word_embeddings": False}),
+        ("mistral", {"sliding_window": None, "tie_word_embeddings": False}),
+    ],
+)
+def test_decoders_take_turns_and_agree_with_transformers(family, overrides):
+    model = gpu_model(family, **overrides)
+    with sampling_from(model, "auto") as sampler:
+        for seed in (1, 2):  # each pass starts from the other decoder's cache, and the second after a sync too
+            found = {}
+            for engine in (False, True, False):
+                completions = sampler.generate(RAGGED, free(engine=engine, temperature=0.8), n=5)
+                found[sampler.stats.decoder] = mean_gap(model, completions, 0.8)
+                assert found[sampler.stats.decoder] < BF16_GAP
+            assert found["resident"] <= 1.25 * found["engine"]
+            randomise(model, seed)
+            sampler.sync_weights()
+
+
+class TestOneEngine:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def shared(cls):
+        model = gpu_model("qwen3", vocab_size=5000)
+        with sampling_from(model, max_model_len=49152, hf_overrides={"head_dtype": "float32"}) as sampler:
+            yield model, sampler
+
+    @pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_k": 50, "top_p": 0.9}], ids=str)
+    def test_draws_follow_the_exact_distribution(self, shared, settings):
+        model, sampler = shared
+        completions = sampler.generate([RAGGED[2]], free(1, **settings), n=40000)
+        tokens, first, counts = np.unique([c.token_ids[0] for c in completions], return_index=True, return_counts=True)
+        stated = np.exp([completions[at].logprobs[0] for at in first])
+        common = stated * 40000 >= 20  # the rest are pooled
+        observed, expected = counts[common], stated[common] * 40000
+        if not common.all():
+            observed, expected = np.append(observed, 40000 - observed.sum()), np.append(expected, 40000 - expected.sum())
+        assert chisquare(observed, expected * 40000 / expected.sum()).pvalue > 1e-4
+        logits = completion_logits(copy.deepcopy(model).float(), RAGGED[2], [0])[0] / settings.get("temperature", 1)
+        support = list(completions[0].support[0]) if settings else list(range(5000))
+        exact = torch.zeros(5000).index_copy(0, torch.tensor(support), logits[support].softmax(0))
+        assert np.abs(np.log(stated) - exact[tokens].log().numpy()).mean() < BF16_GAP
+        assert not settings or stated.sum() == pytest.approx(1, abs=1e-3)
+
+    def test_a_float32_head_reaches_the_decoder(self, shared):
+        shared[1].generate([[5]], free(1))
+        assert shared[1]._backend._resident._model.logits_dtype == torch.float32
+
+    @pytest.mark.parametrize("engine", [False, True])
+    def test_filters_carry_their_support(self, shared, engine):
+        model, sampler = shared
+        completions = sampler.generate(RAGGED, free(engine=engine, top_p=0.5, min_p=0.02), n=2)
+        assert mean_gap(model, completions) < BF16_GAP
+
+    def test_greedy_with_bias_and_penalty_is_the_engines(self, shared):
+        settings = {"temperature": 0, "repetition_penalty": 1.5, "logit_bias": {7: 3.0}}
+        prompts = [random_prompt(30, seed, 5000) for seed in range(40)]
+        ours, engines = (shared[1].generate(prompts, free(3, engine, **settings)) for engine in (False, True))
+        same = [(a, b) for a, b in zip(ours, engines, strict=True) if a.token_ids == b.token_ids]
+        assert len(same) >= 32  # rounding decides a near tie either way
+        assert np.abs([np.subtract(a.logprobs, b.logprobs) for a, b in same]).mean() < BF16_GAP
+
+    def test_stops_and_seeds(self, shared):
+        _, sampler = shared
+        state, sampling = sampler.state_dict(), Sampling(max_tokens=90, logit_bias={EOS: 5.5})
+        first = sampler.generate(RAGGED, sampling, n=16)
+        assert {c.finish_reason for c in first} == {"stop", "length"}
+        assert all(EOS not in c.token_ids[:-1] and (c.token_ids[-1] == EOS) == (c.finish_reason == "stop") for c in first)
+        sampler.sync_weights()
+        sampler.load_state_dict(state)
+        assert sampler.generate(RAGGED, sampling, n=16) == first
+
+    def test_4096_rows_that_do_not_fit_at_once(self, shared):
+        model, sampler = shared
+        rows = [Prompt(random_prompt(100 + row // 64), max_tokens=1 + row * 37 % 300) for row in range(4096)]
+        completions = sampler.generate(rows, free())
+        assert [len(c.token_ids) for c in completions] == [row.max_tokens for row in rows]
+        assert mean_gap(model, completions[::61]) < BF16_GAP
+
+    def test_a_32k_prompt_with_a_16k_completion(self, shared):
+        model, sampler = shared
+        completions = sampler.generate([random_prompt(32768)], free(16384), n=2)
+        assert [len(c.token_ids) for c in completions] == [16384] * 2
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            assert gaps(model, completions[:1]).mean() < BF16_GAP
+
+    def test_a_later_turn_reuses_its_history(self, shared):
+        model, sampler = shared
+        first = sampler.generate(RAGGED[3:], free(200), n=12)
+        second = sampler.generate([c.prompt_token_ids + c.token_ids + [9] * 10 for c in first], free())
+        assert sampler.stats.prefill_tokens <= 24 * (64 + 10)
+        assert mean_gap(model, second) < BF16_GAP
+
+    def test_the_checksum_catches_a_missing_shard(self, shared):
+        from rollout.engine.loading import load_weights
+
+        model, sampler = shared
+        backend = sampler._backend
+        with pytest.raises(RolloutError, match="checksum"):
+            load_weights(backend._engine.llm, [item for item in backend._weights if "0.self_attn.k_proj" not in item[0]], True)
+
+    def test_nan_raises_and_a_sync_recovers(self, shared):
+        model, sampler = shared
+        with torch.no_grad():
+            model.model.layers[0].mlp.down_proj.weight[0, 0] = torch.nan
+        sampler.sync_weights()
+        with pytest.raises(RolloutError, match=r"row \d .* position 0"):
+            sampler.generate(RAGGED, free())
+        randomise(model, 0)
+        sampler.sync_weights()
+        for engine in (False, True):
+            assert mean_gap(model, sampler.generate(RAGGED, free(engine=engine))) < BF16_GAP
+
+
+def test_graphs_survive_sleep_and_close_frees_the_memory():
+    model = gpu_model("llama", head_dim=64)
+    before = torch.cuda.memory_allocated()
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        graphs = []
+        for seed in range(3):
+            randomise(model, seed)
+            sampler.sync_weights()
+            for _ in range(2):  # the second call finds the engine asleep, with no sync in between
+                assert mean_gap(model, sampler.generate(RAGGED, free(), n=3)) < BF16_GAP
+            graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
+        assert graphs[0] == graphs[2] != {}
+    assert torch.cuda.memory_allocated() - before < 1 << 27
+
+
+def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):
+    model = gpu_model("mistral", sliding_window=128)
+    with caplog.at_level(logging.INFO, "rollout"), sampling_from(model, "auto", enforce_eager=True) as sampler:
+        assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+        assert sampler.stats.decoder == "engine"
+    assert caplog.text.count("sliding window of 128") == 1
+
+
+def test_the_launcher_trains_through_the_resident_decoder(tmp_path):
+    output, rise = train_quickstart(tmp_path, "single_gpu")
+    print(output[-3000:])
+    assert "Sampling with the resident decoder" in output
+    assert rise > 0.2

@@ -1,0 +1,5 @@
+"""TRL's trainers, sampling through `rollout`."""
+
+from trainers.grpo import GRPOConfig, GRPOTrainer
+
+__all__ = ["GRPOConfig", "GRPOTrainer"]
