@@ -1,5 +1,6 @@
 """The resident decoder with techniques switched off, to show what each brings."""
 
+import copy
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -24,13 +25,14 @@ def ablated(sampler: Any, call: Callable[..., Any]) -> dict[str, Callable[..., A
 
 
 def _through(sampler: Any, call: Callable[..., Any], changes: dict[str, Any]) -> Callable[..., Any]:
-    backend, built = sampler._backend, []
+    backend = sampler._backend
+    built: list[ResidentDecoder] = []
 
     def reduced_call(*args: Any) -> Any:
         whole = backend._resident
         if not built:
-            model = type(whole._model).__new__(type(whole._model))
-            vars(model).update(vars(whole._model), ops=SimpleNamespace(**vars(kernels) | changes))
+            model = copy.copy(whole._model)
+            model.ops = SimpleNamespace(**vars(kernels) | changes)
             built.append(ResidentDecoder(model, None))
         backend._resident = built[0]
         try:

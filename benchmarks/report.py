@@ -29,7 +29,11 @@ def table(results: dict[str, Any]) -> str:
         for arm, found in sorted(arms.items(), key=lambda item: -seconds(item[1])):
             ratio = f"{seconds(found) / seconds(arms['volley']):.2f}x" if "volley" in arms and arm != "volley" else ""
             cells = [name, arm, f"{seconds(found):.2f}", len(found["seconds"]), ratio]
-            lines.append("| " + " | ".join(map(str, [*cells, f"{found['token_gap']:.4f}", f"{found['sequence_gap']:.2f}"])) + " |")
+            lines.append(
+                "| "
+                + " | ".join(map(str, [*cells, f"{found['token_gap']:.4f}", f"{found['sequence_gap']:.2f}"]))
+                + " |"
+            )
     return "\n".join(lines)
 
 
@@ -37,7 +41,10 @@ def chart(all_results: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = [
-        (results["model"], {name: headline(arms) for name, arms in results["workloads"].items() if len(headline(arms)) == 3})
+        (
+            results["model"],
+            {name: headline(arms) for name, arms in results["workloads"].items() if len(headline(arms)) == 3},
+        )
         for results in all_results
     ]
     widths = [len(workloads) for _, workloads in panels]
@@ -46,7 +53,9 @@ def chart(all_results: list[dict[str, Any]], path: Path) -> None:
     for axis, (model, workloads) in zip(axes, panels, strict=True):
         for offset, (arm, colour) in enumerate({"TRL": "#b8b8b8", "Lean vLLM": "#6f8fb3", "Volley": "#d95f02"}.items()):
             speeds = [seconds(arms["TRL"]) / seconds(arms[arm]) for arms in workloads.values()]
-            bars = axis.bar([at + 0.28 * (offset - 1) for at in range(len(speeds))], speeds, 0.27, color=colour, label=arm)
+            bars = axis.bar(
+                [at + 0.28 * (offset - 1) for at in range(len(speeds))], speeds, 0.27, color=colour, label=arm
+            )
             axis.bar_label(bars, fmt="%.1f", fontsize=8)
         axis.set_xticks(range(len(workloads)), list(workloads))
         axis.set_title(model)

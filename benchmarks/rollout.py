@@ -6,7 +6,7 @@ import multiprocessing
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import packages_distributions, version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,11 @@ MAIN_ARMS = ("trl", "lean", "lean-2proc", "volley")
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape to fill with random weights: {', '.join(SHAPES)}")
+    add(
+        "--model",
+        default="qwen2.5-1.5b",
+        help=f"a checkpoint, or a shape to fill with random weights: {', '.join(SHAPES)}",
+    )
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
     add("--workloads", nargs="+", default=["short", "long", "document"], choices=WORKLOADS)
     add("--volley-only", nargs="*", default=[], choices=WORKLOADS, help="workloads for Volley's arm alone")
@@ -66,7 +70,9 @@ def main(args: argparse.Namespace) -> None:
         args.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def measure(pool: ProcessPoolExecutor, arm: str, args: argparse.Namespace, vocab_size: int, runs: dict[str, Any]) -> None:
+def measure(
+    pool: ProcessPoolExecutor, arm: str, args: argparse.Namespace, vocab_size: int, runs: dict[str, Any]
+) -> None:
     names = (args.workloads if arm in MAIN_ARMS else args.ablate) + (args.volley_only if arm == "volley" else [])
     if not names:
         return
@@ -81,7 +87,7 @@ def measure(pool: ProcessPoolExecutor, arm: str, args: argparse.Namespace, vocab
         seconds.append(pool.submit(worker.run, arm, batch._replace(lengths=lengths)).result().seconds)
     print(f"{arm}: warm-up " + ", then ".join(f"{value:.1f} s" for value in seconds), flush=True)
     for name in names:
-        done = runs[name][arm] = []
+        done: list[worker.Run] = runs[name].setdefault(arm, [])
         while len(done) < args.repeats and sum(run.seconds for run in done) < args.seconds:
             done.append(pool.submit(worker.run, arm, WORKLOADS[name].batch(len(done), vocab_size)).result())
         print(f"{arm}: {name} " + ", ".join(f"{run.seconds:.2f} s" for run in done), flush=True)
@@ -100,7 +106,9 @@ def score(checkpoint: str, runs: dict[str, dict[str, list[worker.Run]]]) -> dict
             for prompt, tokens, logprobs in done[0].scored:
                 ids = torch.tensor([prompt + tokens], device=device)
                 logits = model(ids[:, :-1], logits_to_keep=len(tokens), use_cache=False).logits[0].float()
-                gaps.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0].cpu() - torch.tensor(logprobs))
+                gaps.append(
+                    logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0].cpu() - torch.tensor(logprobs)
+                )
             results[name][arm] = {
                 "seconds": [round(run.seconds, 3) for run in done],
                 "token_gap": round(torch.cat(gaps).abs().mean().item(), 5),
@@ -111,8 +119,7 @@ def score(checkpoint: str, runs: dict[str, dict[str, list[worker.Run]]]) -> dict
 
 def machine() -> str:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
-    packages = [packages_distributions()[name][0] for name in ("vllm", "trl", "torch")]
-    return ", ".join([device, *(f"{package} {version(package)}" for package in packages)])
+    return ", ".join([device, *(f"{name} {import_module(name).__version__}" for name in ("vllm", "trl", "torch"))])
 
 
 if __name__ == "__main__":

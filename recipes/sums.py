@@ -13,7 +13,10 @@ def load() -> DatasetDict:
     pairs = [(a, b) for a in range(10) for b in range(10)]
     random.Random(0).shuffle(pairs)
     rows = [
-        {"prompt": [{"role": "user", "content": f"What is {a} + {b}? Reply with only the number."}], "answer": str(a + b)}
+        {
+            "prompt": [{"role": "user", "content": f"What is {a} + {b}? Reply with only the number."}],
+            "answer": str(a + b),
+        }
         for a, b in pairs
     ]
     return DatasetDict(train=Dataset.from_list(rows[_HELD_OUT:]), test=Dataset.from_list(rows[:_HELD_OUT]))

@@ -36,7 +36,9 @@ def main(argv: list[str]) -> None:
         logging.getLogger(package).setLevel(logging.INFO if args.process_index == 0 else logging.WARNING)
 
     data = sums.load() if recipe.dataset_name == "sums" else load_dataset(recipe.dataset_name, recipe.dataset_config)
-    rewards = [sums.sums_reward if name == "sums_reward" else pkgutil.resolve_name(name) for name in recipe.reward_funcs]
+    rewards = [
+        sums.sums_reward if name == "sums_reward" else pkgutil.resolve_name(name) for name in recipe.reward_funcs
+    ]
     args.model_init_kwargs = {
         "revision": model_args.model_revision,
         "attn_implementation": model_args.attn_implementation,
@@ -62,7 +64,9 @@ def main(argv: list[str]) -> None:
     say = trainer.accelerator.print
     if before is not None:
         say(f"\nReward on held-out prompts: {before:.3f} before, {trainer.evaluate()['eval_reward']:.3f} after")
-    for prompt, completion in list(dict(zip(map(_text, trainer._logs["prompt"]), trainer._logs["completion"], strict=True)).items())[:4]:
+    for prompt, completion in list(
+        dict(zip(map(_text, trainer._logs["prompt"]), trainer._logs["completion"], strict=True)).items()
+    )[:4]:
         say(f"  {prompt[-80:]!r} -> {_text(completion)[:80]!r}")
     say(f"The model is saved in {args.output_dir}")
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from rollout.config import RolloutConfig, Sampling
 from rollout.groups import Decoder
-from rollout.transformers_decoder import TransformersDecoder
 from rollout.policy import Policy
+from rollout.transformers_decoder import TransformersDecoder
 
 logger = logging.getLogger(__name__)
 

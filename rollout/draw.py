@@ -43,7 +43,9 @@ def draw(
         if is_filtered(sampling):
             scores = _filter(scores, sampling)
             support = pack(scores > -math.inf)
-        blocks = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf).unflatten(1, (-1, BLOCK))
+        blocks = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf).unflatten(
+            1, (-1, BLOCK)
+        )
         noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])
         block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).argmax(-1)
         inside = blocks[torch.arange(len(block), device=block.device), block]

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch import nn
 
 # Wrappers that only hold a module, and the attribute that they hold it in.
 _WRAPPERS = {
@@ -29,11 +28,11 @@ class Policy:
     def __init__(self, model: Any) -> None:
         self.module = unwrap(model)
         """What to call for a forward pass, adapters included."""
-        self.base = unwrap(self.module.get_base_model()) if is_a(self.module, "PeftModel") else self.module
+        self.base: Any = unwrap(self.module.get_base_model()) if is_a(self.module, "PeftModel") else self.module
         """The Transformers model."""
-        if not isinstance(self.base, nn.Module) or not hasattr(self.base, "get_output_embeddings"):
+        if not hasattr(self.base, "get_output_embeddings"):
             raise ValueError(f"`model` must be a loaded Transformers language model, not {type(model).__name__}.")
-        self.config = self.base.config
+        self.config: Any = self.base.config
         if self.base.get_output_embeddings() is None or self.config.is_encoder_decoder:
             raise ValueError(f"{type(self.base).__name__} is not a causal language model with an output layer.")
 

@@ -20,7 +20,12 @@ class Row:
         self.finish_reason: FinishReason | None = None
 
     def extend(
-        self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool, stops: StopStrings
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[float],
+        support: Support | None,
+        stopped: bool,
+        stops: StopStrings,
     ) -> None:
         """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
         checked = len(self.tokens)

@@ -14,8 +14,8 @@ from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
 from rollout.errors import RolloutError
 from rollout.groups import derive_seed, group_rows
-from rollout.prompts import Content, Prompt, PromptEncoder
 from rollout.policy import Policy
+from rollout.prompts import Content, Prompt, PromptEncoder
 
 MAX_ROWS = 1 << 20
 _STATE_FORMAT = 1
@@ -37,7 +37,9 @@ class RolloutSampler:
         self._awake_depth = 0
         self._open: Backend | None = open_backend(self._policy, processing_class, config)
         vocab_size = self._policy.config.get_text_config().vocab_size
-        self._encoder = PromptEncoder(self._tokenizer, config.chat_template_kwargs, vocab_size, self._open.max_model_len)
+        self._encoder = PromptEncoder(
+            self._tokenizer, config.chat_template_kwargs, vocab_size, self._open.max_model_len
+        )
         self.stats = Stats()
 
     @property

@@ -13,10 +13,10 @@ from rollout.draw import draw
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoded, Group
 from rollout.memory import free_bytes, kv_bytes_per_token
+from rollout.policy import Policy
 from rollout.rows import Row
 from rollout.stops import StopStrings
 from rollout.support import Support
-from rollout.policy import Policy
 
 _MAX_WAVE_ROWS = 512
 
@@ -65,7 +65,9 @@ class TransformersDecoder:
         ids = torch.tensor([g.prompt[:1] * (width - len(g.prompt)) + g.prompt for g in groups], device=device)
         lengths = torch.tensor([len(group.prompt) for group in groups], device=device)
         mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
-        output = model(input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **self._options)
+        output = model(
+            input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **self._options
+        )
 
         rows = live = [Row(group, member) for group in groups for member in group.members]
         # Each prompt was prefilled once. Selecting its entry once for each member forks it into the group.

@@ -33,6 +33,11 @@ def mean_gap(model, completions, temperature=1.0):
     return gaps(exact, completions, temperature).mean().item()
 
 
+def allocated():
+    torch._C._cuda_clearCublasWorkspaces()  # torch keeps 32 MiB for each stream that ever ran a product
+    return torch.cuda.memory_allocated()
+
+
 @contextmanager
 def sampling_from(model, decoder="resident", max_model_len=2048, **engine_kwargs):
     engine_kwargs = {"kv_cache_memory_bytes": 1 << 28} | engine_kwargs
@@ -69,7 +74,9 @@ class TestOneEngine:
     @classmethod
     def shared(cls):
         model = gpu_model("qwen3", vocab_size=5000)
-        with sampling_from(model, max_model_len=49152, hf_overrides={"head_dtype": "float32"}) as sampler:
+        with sampling_from(model, "auto", 49152, hf_overrides={"head_dtype": "float32"}) as sampler:
+            sampler.generate([[5]], free(1))
+            assert sampler.stats.decoder == "resident"
             yield model, sampler
 
     @pytest.mark.parametrize("settings", [{}, {"temperature": 0.7, "top_k": 50, "top_p": 0.9}], ids=str)
@@ -81,7 +88,10 @@ class TestOneEngine:
         common = stated * 40000 >= 20  # the rest are pooled
         observed, expected = counts[common], stated[common] * 40000
         if not common.all():
-            observed, expected = np.append(observed, 40000 - observed.sum()), np.append(expected, 40000 - expected.sum())
+            observed, expected = (
+                np.append(observed, 40000 - observed.sum()),
+                np.append(expected, 40000 - expected.sum()),
+            )
         assert chisquare(observed, expected * 40000 / expected.sum()).pvalue > 1e-4
         logits = completion_logits(copy.deepcopy(model).float(), RAGGED[2], [0])[0] / settings.get("temperature", 1)
         support = list(completions[0].support[0]) if settings else list(range(5000))
@@ -90,7 +100,6 @@ class TestOneEngine:
         assert not settings or stated.sum() == pytest.approx(1, abs=1e-3)
 
     def test_a_float32_head_reaches_the_decoder(self, shared):
-        shared[1].generate([[5]], free(1))
         assert shared[1]._backend._resident._model.logits_dtype == torch.float32
 
     @pytest.mark.parametrize("engine", [False, True])
@@ -109,10 +118,13 @@ class TestOneEngine:
 
     def test_stops_and_seeds(self, shared):
         _, sampler = shared
-        state, sampling = sampler.state_dict(), Sampling(max_tokens=90, logit_bias={EOS: 5.5})
+        state, sampling = sampler.state_dict(), Sampling(max_tokens=50, logit_bias={EOS: 4.5})
+        sampler.sync_weights()  # a warm prefix cache changes the shapes of the prefill, and so its rounding
         first = sampler.generate(RAGGED, sampling, n=16)
         assert {c.finish_reason for c in first} == {"stop", "length"}
-        assert all(EOS not in c.token_ids[:-1] and (c.token_ids[-1] == EOS) == (c.finish_reason == "stop") for c in first)
+        assert all(
+            EOS not in c.token_ids[:-1] and (c.token_ids[-1] == EOS) == (c.finish_reason == "stop") for c in first
+        )
         sampler.sync_weights()
         sampler.load_state_dict(state)
         assert sampler.generate(RAGGED, sampling, n=16) == first
@@ -141,10 +153,12 @@ class TestOneEngine:
     def test_the_checksum_catches_a_missing_shard(self, shared):
         from rollout.engine.loading import load_weights
 
-        model, sampler = shared
+        _, sampler = shared
         backend = sampler._backend
         with pytest.raises(RolloutError, match="checksum"):
-            load_weights(backend._engine.llm, [item for item in backend._weights if "0.self_attn.k_proj" not in item[0]], True)
+            load_weights(
+                backend._engine.llm, [item for item in backend._weights if "0.self_attn.k_proj" not in item[0]], True
+            )
 
     def test_nan_raises_and_a_sync_recovers(self, shared):
         model, sampler = shared
@@ -161,7 +175,7 @@ class TestOneEngine:
 
 def test_graphs_survive_sleep_and_close_frees_the_memory():
     model = gpu_model("llama", head_dim=64)
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     with sampling_from(model, enable_sleep_mode=True) as sampler:
         graphs = []
         for seed in range(3):
@@ -171,7 +185,7 @@ def test_graphs_survive_sleep_and_close_frees_the_memory():
                 assert mean_gap(model, sampler.generate(RAGGED, free(), n=3)) < BF16_GAP
             graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
         assert graphs[0] == graphs[2] != {}
-    assert torch.cuda.memory_allocated() - before < 1 << 27
+    assert allocated() - before < 1 << 24
 
 
 def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):

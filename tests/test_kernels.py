@@ -1,5 +1,7 @@
 """Each Triton kernel against its plain twin: on the GPU if there is one, else in Triton's interpreter."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,9 +10,10 @@ from rollout import Sampling
 from rollout.resident import kernels, plain
 from rollout.resident.batch import Batch, DrawInputs
 from rollout.resident.model import Layer
-from rollout.resident.segments import plan_prefill, plan_step
+from rollout.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.resident.stepper import settings_of
 from rollout.support import pack
+from tests.launching import run_python
 from tests.models import DEVICE, policy_logprobs, random_prompt, tiny_model
 from tests.resident_helpers import decode, resident_decoder
 
@@ -37,7 +40,17 @@ def assert_close(result, expected, tolerance=4e-3):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(16, 64, 1280), (3, 208, 720), (32, 128, 256), (64, 96, 512), (96, 128, 640), (300, 64, 64)]
+    ("rows", "columns", "depth"),
+    [
+        (16, 64, 1280),
+        (3, 208, 720),
+        (32, 128, 256),
+        (64, 96, 512),
+        (96, 128, 640),
+        (128, 64, 4096),
+        (256, 64, 512),
+        (600, 64, 64),
+    ],
 )
 def test_matrix_products(rows, columns, depth):
     inputs, weight = normal(rows, depth), normal(columns, depth) * depth**-0.5
@@ -49,7 +62,9 @@ def test_matrix_products(rows, columns, depth):
 def test_add_norm(parts):
     update, weight, residual = normal(parts, 5, 96, dtype=torch.float32), normal(96), normal(5, 96, dtype=torch.float32)
     expected_residual = residual.clone()
-    assert_close(kernels.add_norm(update, residual, weight, 0.1), plain.add_norm(update, expected_residual, weight, 0.1))
+    assert_close(
+        kernels.add_norm(update, residual, weight, 0.1), plain.add_norm(update, expected_residual, weight, 0.1)
+    )
     assert_close(residual, expected_residual, 1e-5)
 
 
@@ -57,7 +72,9 @@ def test_add_norm(parts):
 def test_rotate_and_store_skips_finished_rows(parts, bias, norm):
     qkv, angles = normal(parts, 4, 10 * 32, dtype=torch.float32), normal(200, 32)
     batch = Batch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
-    layer = Layer(None, None, normal(320) if bias else None, *([normal(32), normal(32)] if norm else [None] * 2), *[None] * 5)
+    layer = Layer(
+        None, None, normal(320) if bias else None, *([normal(32), normal(32)] if norm else [None] * 2), *[None] * 5
+    )
     caches = torch.zeros(2, 6, 2, PAGE, 64, dtype=DTYPE, device=DEVICE)
     queries = kernels.rotate_and_store(qkv, layer._replace(cache=caches[0]), angles, batch, 0.1)
     assert_close(queries, plain.rotate_and_store(qkv, layer._replace(cache=caches[1]), angles, batch, 0.1))
@@ -78,7 +95,7 @@ def paged_cache(lengths, common, kv_heads, size):
     return cache, pages, tables
 
 
-HEAD_SHAPES = [(6, 1, 128), (4, 2, 32), (2, 2, 64)]
+HEAD_SHAPES = [(6, 1, 128), (4, 2, 32), (2, 2, 64), (16, 1, 32)]
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), HEAD_SHAPES)
@@ -87,10 +104,10 @@ def test_attention_in_a_step(heads, kv_heads, size):
     cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
     tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=9, own_segments=40, min_piece=64)
     plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE)
-    assert len(plan.shared) > 2
+    assert (plan.segments[:, COUNT] > 1).sum() > 2
     positions = ints([-1, *(length - 1 for length in lengths[1:]), -1])  # the group's first row has finished
-    shared, own, partials = (ints(np.pad(part, ((0, 1), (0, 0)))) for part in plan)
-    batch = Batch(None, positions, ints(tables), pages, own, shared, partials, tiling.capacity(9)[2])
+    segments, partials = (ints(np.pad(part, ((0, 1), (0, 0)))) for part in plan)
+    batch = Batch(None, positions, ints(tables), pages, segments, partials, tiling.capacity(9)[1])
     queries = 2 * normal(9, heads, size)
     result = kernels.attend(queries, cache, batch)
     assert_close(result[1:], plain.attend(queries, cache, batch)[1:])
@@ -102,7 +119,9 @@ def test_attention_in_a_prefill(heads, kv_heads, size):
     starts, ends = np.array([0, 128, 0]), np.array([150, 200, 1])
     cache, pages, tables = paged_cache(ends.tolist(), [0] * 3, kv_heads, size)
     positions = ints(np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)]))
-    batch = Batch(None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE))))
+    batch = Batch(
+        None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE)))
+    )
     queries = 2 * normal(len(positions), heads, size)
     assert_close(kernels.attend(queries, cache, batch), plain.attend(queries, cache, batch))
 
@@ -114,7 +133,11 @@ def draw_inputs(sampling, rows, vocab):
         bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
         seen = pack(torch.rand(rows, vocab) < 0.5).to(DEVICE)
-    seeds, positions, seats = torch.randint(1 << 62, (rows,)).to(DEVICE), ints(range(rows)) * 999, ints(range(rows)).flip(0)
+    seeds, positions, seats = (
+        torch.randint(1 << 62, (rows,)).to(DEVICE),
+        ints(range(rows)) * 999,
+        ints(range(rows)).flip(0),
+    )
     return DrawInputs(sampling, settings_of(sampling).to(DEVICE), seeds, positions, seats, bias, seen)
 
 
@@ -156,3 +179,11 @@ def test_the_kernels_together_match_the_policy():
     samples, _ = decode(resident_decoder(model, ops=kernels, pages=8, page_size=PAGE), prompts, Sampling(max_tokens=3))
     for prompt, sample in zip(prompts, samples, strict=True):
         assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids).tolist(), abs=0.02)
+
+
+@pytest.mark.parametrize(("capability", "shared_kib"), [(86, 99), (90, 227)])
+def test_the_kernels_compile_and_fit_on_each_kind_of_gpu(capability, shared_kib):
+    """Capability 8.6 has the least shared memory of the GPUs that qualify."""
+    needs = re.findall(r"^(_\w+) (\d+)$", run_python("-m", "tests.compile_kernels", capability), re.MULTILINE)
+    assert {"_attend", "_merge", "_rotate_and_store", "_add_norm", "_find_cutoff", "_pick"} <= dict(needs).keys()
+    assert max(int(size) for _, size in needs) <= shared_kib * 1024

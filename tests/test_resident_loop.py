@@ -51,7 +51,9 @@ def test_each_family_matches_the_policys_forward_pass(family, overrides):
     prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8)]
     samples, _ = decode(resident_decoder(model), prompts, Sampling(max_tokens=12, temperature=0.6))
     for prompt, sample in zip(prompts, samples, strict=True):
-        assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids, 0.6).tolist(), abs=1e-3)
+        assert sample.logprobs == pytest.approx(
+            policy_logprobs(model, prompt, sample.token_ids, 0.6).tolist(), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("seed", range(12))

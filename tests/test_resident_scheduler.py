@@ -11,7 +11,7 @@ from rollout.groups import group_rows
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import page_tables
 from rollout.resident.scheduler import Scheduler
-from rollout.resident.segments import Tiling, plan_step
+from rollout.resident.segments import END, START, Tiling, plan_step
 from rollout.stops import StopStrings
 
 PAGE = 4
@@ -34,7 +34,7 @@ def assert_plan_covers_each_key_once(memory, scheduler, tiling):
     pages, tables = page_tables(rows)
     plan = plan_step(scheduler.common_prefixes(), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
     keys, partials = [[] for _ in rows], []
-    for first, count, table, start, end, piece in np.concatenate([plan.shared, plan.own]).tolist():
+    for first, count, table, start, end, piece in plan.segments.tolist():
         assert count <= tiling.shared_rows
         for at in range(first, first + count):
             assert piece < plan.partials[at, 1]
@@ -44,7 +44,7 @@ def assert_plan_covers_each_key_once(memory, scheduler, tiling):
             assert all(memory[slot(pages[table:], key)] == prefix(rows[at], key) for key in stored)
     assert [sorted(found) for found in keys] == [list(range(len(row.tokens))) for row in rows]
     assert sorted(partials) == list(range(plan.partials[:, 1].sum()))
-    assert np.all(np.array([len(plan.shared), len(plan.own), len(partials)]) <= tiling.capacity(len(rows)))
+    assert np.all(np.array([len(plan.segments), len(partials)]) <= tiling.capacity(len(rows)))
 
 
 def run_call(rng, pool, memory, prompts):
@@ -88,7 +88,7 @@ def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
     for _ in range(3):
         # With two token values, prefixes coincide all the time.
         distinct = [[rng.randrange(2) for _ in range(rng.randint(1, 25))] for _ in range(rng.randint(1, 5))]
-        distinct += [tokens[:45] + [1] for tokens in history[:6]]
+        distinct += [[*tokens[:45], 1] for tokens in history[:6]]
         history = run_call(rng, pool, memory, rng.choices(distinct, k=rng.randint(1, 30)))
 
 
@@ -100,5 +100,4 @@ def test_a_groups_prompt_is_stored_and_read_once():
     assert pool.pages - pool.free == 2 * 10 + 16
     _, tables = page_tables(scheduler.running)
     plan = plan_step(scheduler.common_prefixes(), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
-    segments = np.concatenate([plan.shared, plan.own])
-    assert (segments[:, 4] - segments[:, 3]).sum() == 2 * 40 + 16
+    assert (plan.segments[:, END] - plan.segments[:, START]).sum() == 2 * 40 + 16

@@ -12,7 +12,17 @@ from scipy.stats import chisquare
 from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.draw import draw
 from rollout.support import unpack
-from tests.models import BOS, END_OF_TURN, EOS, completion_logits, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.models import (
+    BOS,
+    END_OF_TURN,
+    EOS,
+    completion_logits,
+    gaps,
+    random_prompt,
+    randomise,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 pytestmark = pytest.mark.cpu
 A, B, C = (random_prompt(length) for length in (5, 150, 9))  # B spans more than one cache block
@@ -154,7 +164,9 @@ def test_draws_follow_the_policys_distribution(sampler, model):
     assert chisquare(counts, top.values.softmax(0).numpy() * 1000).pvalue > 1e-3
 
 
-@pytest.mark.parametrize("settings", [{"top_k": 5}, {"top_p": 0.5}, {"top_p": 0.95}, {"min_p": 0.2}, {"top_k": 99, "top_p": 0.9}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 5}, {"top_p": 0.5}, {"top_p": 0.95}, {"min_p": 0.2}, {"top_k": 99, "top_p": 0.9}], ids=str
+)
 def test_a_filtered_draw_carries_its_exact_support(sampler, model, settings):
     sampling = Sampling(max_tokens=4, temperature=0.9, **settings)
     completions = sampler.generate([A, B], sampling, n=2)
@@ -172,7 +184,9 @@ def test_repetition_penalty_and_bias(sampler, model):
         logits[9] += 2.0
         for token in set(B + completion.token_ids[:at]):
             logits[token] *= 1 / 1.5 if logits[token] > 0 else 1.5
-        assert completion.logprobs[at] == pytest.approx(logits.log_softmax(0)[completion.token_ids[at]].item(), abs=1e-3)
+        assert completion.logprobs[at] == pytest.approx(
+            logits.log_softmax(0)[completion.token_ids[at]].item(), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,9 @@ def test_start_and_close_leave_the_process_as_it_was():
     model = tiny_model()
 
     def snapshot():
-        environment = {name: value for name, value in os.environ.items() if name in ("RANK", "LOCAL_RANK", "LD_PRELOAD")}
+        environment = {
+            name: value for name, value in os.environ.items() if name in ("RANK", "LOCAL_RANK", "LD_PRELOAD")
+        }
         states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
         return environment, states, torch.get_num_threads(), torch.set_num_threads, dist.is_initialized()
 

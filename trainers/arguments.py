@@ -61,7 +61,9 @@ def translate(args: Any) -> Settings:
     sampling = _sampling(args)
     needs_trl = None
     if not insists:
-        only_trl = [name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)]
+        only_trl = [
+            name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)
+        ]
         only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if _is_transformers_option(key)]
         needs_trl = f"`{only_trl[0]}` is set" if only_trl else None
     corrects = getattr(args, "vllm_importance_sampling_correction", False) and not needs_trl

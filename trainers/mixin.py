@@ -16,13 +16,15 @@ from trainers.scoring import check_head
 from trainers.seam import SamplerGeneration
 
 logger = logging.getLogger(__name__)
-_Trainer: Any = object
 if TYPE_CHECKING:
     from trl import GRPOTrainer as _Trainer
+else:
+    _Trainer = object
 
 
 class SamplerMixin(_Trainer):
     _config_class: type
+    eos_token_ids: list[int]
     sampler: RolloutSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
 
@@ -92,7 +94,7 @@ class SamplerMixin(_Trainer):
         return tuple(output)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # TRL syncs when the step number moves. Between two calls, or by loading a checkpoint, weights change without that.
+        # TRL syncs when the step number moves. Weights also change between calls, and by loading a checkpoint.
         self._last_loaded_step = -1
         try:
             return super().train(*args, **kwargs)

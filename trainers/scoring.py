@@ -61,7 +61,9 @@ class SupportScorer:
         def replace_output(head: Any, *_: Any) -> torch.Tensor:
             device = hidden[0].device.type
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden[0].dtype
-            return _ChunkedHead.apply(hidden[0].to(torch.float32 if self.in_float32 else dtype), head.weight, head.bias, score)
+            return _ChunkedHead.apply(
+                hidden[0].to(torch.float32 if self.in_float32 else dtype), head.weight, head.bias, score
+            )
 
         head = base.get_output_embeddings()
         with (
@@ -72,7 +74,9 @@ class SupportScorer:
         ):
             output = self.wrapped(**inputs, use_cache=False)
         padded = results[0].new_zeros(*scored.shape, 2).masked_scatter(scored[..., None], results[0])
-        return SimpleNamespace(log_probs=padded[..., 0], entropy=padded[..., 1], aux_loss=getattr(output, "aux_loss", None))
+        return SimpleNamespace(
+            log_probs=padded[..., 0], entropy=padded[..., 1], aux_loss=getattr(output, "aux_loss", None)
+        )
 
 
 @dataclass

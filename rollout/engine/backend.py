@@ -35,16 +35,18 @@ class EngineBackend:
         self.max_model_len = _fit_length(policy, config, kv_bytes // kv_bytes_per_token(policy.config, dtype))
 
         self._expects_resident = config.decoder != "engine"
-        if self._expects_resident:
-            if reason := why_not_resident(policy.config, device, dtype, self.max_model_len, config.engine_kwargs):
-                self._give_up_resident(reason, logging.INFO)
+        reason = why_not_resident(policy.config, device, dtype, self.max_model_len, config.engine_kwargs)
+        if self._expects_resident and reason:
+            self._give_up_resident(reason, logging.INFO)
         options = self._speed_options(device) | dict(config.engine_kwargs)
         options.pop("gpu_memory_utilization", None)
         if device.type == "cpu" and options.pop("enable_sleep_mode", False):
             logger.warning("Sleep mode is set aside: on a CPU there is no device memory to free.")
         options |= {"dtype": dtype, "max_model_len": self.max_model_len, "kv_cache_memory_bytes": kv_bytes, "seed": 0}
         self._engine = Engine(self._weights.config, processing_class, device, options)
-        self._in_place = device.type == "cuda" and policy.config.model_type in FAMILIES and not options.get("quantization")
+        self._in_place = (
+            device.type == "cuda" and policy.config.model_type in FAMILIES and not options.get("quantization")
+        )
         self._decoder = EngineDecoder(self._engine, policy.config.get_text_config().vocab_size)
         self._resident: ResidentDecoder | None = None
         self._cache_owner: Decoder | None = None
@@ -72,7 +74,9 @@ class EngineBackend:
         decoder = self._resident if self._resident and not sampling.extra else self._decoder
         if self._expects_resident and decoder.name not in self._announced:
             self._announced.add(decoder.name)
-            logger.info("Sampling with the %s decoder%s.", decoder.name, " for calls with `extra`" * bool(sampling.extra))
+            logger.info(
+                "Sampling with the %s decoder%s.", decoder.name, " for calls with `extra`" * bool(sampling.extra)
+            )
         return self._hand_cache_to(decoder)
 
     def rest(self) -> None:
@@ -87,7 +91,11 @@ class EngineBackend:
 
     def _speed_options(self, device: torch.device) -> dict[str, Any]:
         if device.type == "cpu":  # a compiled graph would keep the packed weights of before a sync
-            return {"enforce_eager": True, "max_num_seqs": 256, "max_num_batched_tokens": min(4096, 256 * self.max_model_len)}
+            return {
+                "enforce_eager": True,
+                "max_num_seqs": 256,
+                "max_num_batched_tokens": min(4096, 256 * self.max_model_len),
+            }
         options: dict[str, Any] = {"max_num_seqs": 512, "max_num_batched_tokens": min(8192, 512 * self.max_model_len)}
         if self._expects_resident:  # the engine decoder will seldom run, so skip the half minute of compiling it
             graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [16, 64, 128, 256, 512]}

@@ -36,7 +36,10 @@ class EngineDecoder:
         width = self._support_width(sampling)
         outputs = self._generate(
             [prompt for prompt, _ in requests],
-            [_params(sampling, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width) for _, m in requests],
+            [
+                _params(sampling, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
+                for _, m in requests
+            ],
         )
         samples = {}
         for (prompt, members), output in zip(requests, outputs, strict=True):
@@ -100,7 +103,8 @@ class EngineDecoder:
         """Ask again, more widely, for the next token's support. The prefix cache holds most of each prefix."""
         width = min(32 * too_narrow, self._vocab_size)
         params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
-        sets, cut = [], []
+        sets: list[np.ndarray] = []
+        cut = []
         for start in range(0, len(prefixes), step):
             for output in self._generate(prefixes[start : start + step], params):
                 (ids,), (logprobs,) = _tables(output.outputs[0])
@@ -128,7 +132,9 @@ def _by_limit(members: list[Member]) -> list[list[Member]]:
     alike: dict[int, list[Member]] = {}
     for member in members:
         alike.setdefault(member.max_tokens, []).append(member)
-    return [same[at : at + _MAX_REQUEST_ROWS] for same in alike.values() for at in range(0, len(same), _MAX_REQUEST_ROWS)]
+    return [
+        same[at : at + _MAX_REQUEST_ROWS] for same in alike.values() for at in range(0, len(same), _MAX_REQUEST_ROWS)
+    ]
 
 
 def _params(sampling: Sampling, **request: Any) -> Any:

@@ -24,7 +24,12 @@ _FIXED = {
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
-_SET_ELSEWHERE = {"model": "`model`", "tokenizer": "`processing_class`", "seed": "`seed`", "max_model_len": "`max_model_len`"}
+_SET_ELSEWHERE = {
+    "model": "`model`",
+    "tokenizer": "`processing_class`",
+    "seed": "`seed`",
+    "max_model_len": "`max_model_len`",
+}
 _DEFAULTS = {
     "enable_prefix_caching": True,  # a group's rows share their prompt through it
     "enable_chunked_prefill": True,
@@ -40,7 +45,9 @@ _live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 def check_engine_kwargs(engine_kwargs: Mapping[str, Any]) -> None:
     for name, value in engine_kwargs.items():
         if name in _SET_ELSEWHERE:
-            raise ValueError(f"`engine_kwargs` cannot hold {name!r}: it comes from the sampler's {_SET_ELSEWHERE[name]}.")
+            raise ValueError(
+                f"`engine_kwargs` cannot hold {name!r}: it comes from the sampler's {_SET_ELSEWHERE[name]}."
+            )
         if name in _FIXED and value != _FIXED[name]:
             raise ValueError(f"`engine_kwargs` cannot change {name!r}: the sampler needs it to be {_FIXED[name]!r}.")
 

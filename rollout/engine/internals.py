@@ -104,5 +104,6 @@ def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
     destroy_model_parallel()
     if destroy_process_group:
         destroy_distributed_environment()
+    type(current_platform)._global_graph_pool = None  # the pool dies with its graphs, and 0.26 would use it again
     disable_envs_cache()
     gc.unfreeze()

@@ -15,6 +15,7 @@ import torch.distributed as dist
 # Warnings that our own settings bring about on every start, and that a user can do nothing about.
 _EXPECTED_WARNINGS = (
     "Enforce eager set",
+    "JIT compilation during inference",  # it fires for the trainer's kernels and ours too
     "Model Runner V2 requires Triton",  # on a CPU
     "The global random seed is set to",  # `starting_engine` restores it
     "Unknown vLLM environment variable detected: VLLM_DIST_IDENT",  # left by an earlier engine
@@ -67,7 +68,11 @@ def caller_random_state(device: torch.device) -> Iterator[None]:
 def starting_engine(device: torch.device) -> Iterator[None]:
     """Give vLLM the launcher's variables and a process group, then undo what its start-up does to the process."""
     environment = dict(os.environ)
-    precision, threads, set_threads = torch.get_float32_matmul_precision(), torch.get_num_threads(), torch.set_num_threads
+    precision, threads, set_threads = (
+        torch.get_float32_matmul_precision(),
+        torch.get_num_threads(),
+        torch.set_num_threads,
+    )
     try:
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"
@@ -76,7 +81,11 @@ def starting_engine(device: torch.device) -> Iterator[None]:
             else:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         if dist.get_world_size() == 1:  # a lone process has no reason to listen on the network
-            for name, value in (("GLOO_SOCKET_IFNAME", "lo"), ("NCCL_SOCKET_IFNAME", "lo"), ("VLLM_HOST_IP", "127.0.0.1")):
+            for name, value in (
+                ("GLOO_SOCKET_IFNAME", "lo"),
+                ("NCCL_SOCKET_IFNAME", "lo"),
+                ("VLLM_HOST_IP", "127.0.0.1"),
+            ):
                 os.environ.setdefault(name, value)
         os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)

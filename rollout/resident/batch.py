@@ -12,10 +12,8 @@ class Batch(NamedTuple):
     positions: torch.Tensor  # -1 for a finished or padding row, which stores nothing
     tables: torch.Tensor  # where each token's row starts in `pages`
     pages: torch.Tensor  # the rows' page numbers, end to end
-    segments: torch.Tensor  # a prefill's, or each row's own in a step
-    # A decode step only:
-    shared_segments: torch.Tensor | None = None
-    partials: torch.Tensor | None = None
+    segments: torch.Tensor
+    partials: torch.Tensor | None = None  # in a decode step: each row's first partial result, and how many it has
     partial_count: int = 0
 
 

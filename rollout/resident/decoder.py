@@ -23,7 +23,9 @@ PREFILL_TOKENS = 8192
 class ResidentDecoder:
     name = "resident"
 
-    def __init__(self, model: Model, tokenizer: Any, max_rows: int = MAX_ROWS, prefill_tokens: int = PREFILL_TOKENS) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Any, max_rows: int = MAX_ROWS, prefill_tokens: int = PREFILL_TOKENS
+    ) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._max_rows, self._prefill_tokens = max_rows, prefill_tokens
         self._tiling = model.ops.tiling(model.heads, model.kv_heads, model.device)
@@ -71,7 +73,9 @@ def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: 
     counts = np.minimum(stop_at, [min(steps, row.max_length - len(row.tokens)) for row in rows])
     for at, step in np.argwhere(~np.isfinite(burst.logprobs) & (np.arange(steps) < counts[:, None])).tolist():
         raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + step)
-    drawn = zip(rows, counts.tolist(), (counts == stop_at).tolist(), burst.tokens.tolist(), burst.logprobs.tolist(), strict=True)
+    drawn = zip(
+        rows, counts.tolist(), (counts == stop_at).tolist(), burst.tokens.tolist(), burst.logprobs.tolist(), strict=True
+    )
     for at, (row, count, stopped, tokens, logprobs) in enumerate(drawn):
         support = burst.support and burst.support[at * steps : at * steps + count]
         row.extend(tokens[:count], logprobs[:count], support, stopped, stops)

@@ -59,10 +59,9 @@ def rotate_and_store(qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batc
 def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Tensor:
     """Each query attends to the keys of all its segments, up to its own position."""
     page_size = cache.shape[2]
-    tables = [batch.segments] if batch.shared_segments is None else [batch.shared_segments, batch.segments]
     slots: list[list[torch.Tensor]] = [[] for _ in queries]
     positions = batch.positions.tolist()
-    for first, count, table, start, end, _ in torch.cat(tables).tolist():
+    for first, count, table, start, end, _ in batch.segments.tolist():
         for query in range(first, first + count):
             keys = torch.arange(start, max(start, min(end, positions[query] + 1)), device=cache.device)
             slots[query].append(torch.stack([batch.pages[table + keys // page_size], keys % page_size]))

@@ -37,7 +37,9 @@ def why_not_resident(
     return why_not_this_model(config, dtype, max_length, engine_kwargs)
 
 
-def why_not_this_model(config: Any, dtype: torch.dtype, max_length: int, engine_kwargs: Mapping[str, Any]) -> str | None:
+def why_not_this_model(
+    config: Any, dtype: torch.dtype, max_length: int, engine_kwargs: Mapping[str, Any]
+) -> str | None:
     if config.model_type not in FAMILIES:
         return f"it runs {', '.join(FAMILIES)} models, not {config.model_type}"
     if dtype not in (torch.bfloat16, torch.float16):
@@ -72,12 +74,16 @@ def build_on_gpu(
     # The engine's cache is taken as bare memory, so its layout, which varies by release and back end, is of no concern.
     storages = list({cache.untyped_storage().data_ptr(): cache.untyped_storage() for cache in engine_caches}.values())
     assert config.num_hidden_layers % len(storages) == 0, "the engine's cache is not split evenly by layer"
-    layers, page = config.num_hidden_layers // len(storages), (config.num_key_value_heads, PAGE_SIZE, 2 * head_size(config))
-    empty = engine_caches[0].new_empty(0, dtype=weights["model.norm.weight"].dtype)
-    pages = min(storage.nbytes() for storage in storages) // (layers * math.prod(page) * empty.itemsize)
+    layers, page = (
+        config.num_hidden_layers // len(storages),
+        (config.num_key_value_heads, PAGE_SIZE, 2 * head_size(config)),
+    )
+    norm = weights["model.norm.weight"]
+    pages = min(storage.nbytes() for storage in storages) // (layers * math.prod(page) * norm.itemsize)
     assert pages * PAGE_SIZE >= max_length, "the engine's cache cannot hold one row of the greatest length"
     with torch.inference_mode(False):
-        caches = [cache for storage in storages for cache in empty.new_empty(0).set_(storage, 0, (layers, pages, *page))]
+        memory = [norm.new_empty(0).set_(storage)[: layers * pages * math.prod(page)] for storage in storages]
+        caches = [cache for flat in memory for cache in flat.view(layers, pages, *page)]
         return ResidentDecoder(Model(kernels, config, weights, caches, max_length, logits_dtype), tokenizer)
 
 
@@ -97,7 +103,7 @@ def compare_logprobs(
     try:
         samples = resident.decode(groups, Sampling(max_tokens=drawn)).samples
     except NonFiniteLogprob:
-        if all(map(math.isfinite, score([groups[0].prompt.tolist() + [0]])[0])):
+        if all(map(math.isfinite, score([[*groups[0].prompt, 0]])[0])):
             return "its logprobs are not finite, and the engine's are"
         raise
     rows = [(group.prompt.tolist(), samples[member.row]) for group in groups for member in group.members]

@@ -24,15 +24,14 @@ class Tiling(NamedTuple):
     min_piece: int  # tokens; a shorter piece costs more to merge than it saves
     min_shared: int  # tokens; a shorter prefix is cheaper to read again for each row
 
-    def capacity(self, rows: int) -> tuple[int, int, int]:
-        """The most shared segments, own segments and partial results that a step of `rows` rows can have."""
+    def capacity(self, rows: int) -> tuple[int, int]:
+        """The most segments and partial results that a step of `rows` rows can have."""
         own = self.own_segments + rows
-        return self.shared_segments + rows // 2, own, self.shared_segments * min(self.shared_rows, rows) + rows + own
+        return self.shared_segments + rows // 2 + own, self.shared_segments * min(self.shared_rows, rows) + rows + own
 
 
 class StepPlan(NamedTuple):
-    shared: np.ndarray  # [segments, COLUMNS]
-    own: np.ndarray
+    segments: np.ndarray  # [segments, COLUMNS]
     partials: np.ndarray  # [rows, 2]: where each row's partial results start, and how many it has
 
 
@@ -45,11 +44,9 @@ def plan_step(common: np.ndarray, lengths: np.ndarray, tables: np.ndarray, tilin
     own_pieces = _pieces(lengths - row_prefix, tiling.own_segments, tiling.min_piece)
     before_own = np.repeat(shared_pieces, count)
     total = before_own + own_pieces
-    return StepPlan(
-        _cut(first, count, tables[first], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size),
-        _cut(rows, 1 + 0 * rows, tables, row_prefix, lengths, before_own, own_pieces, page_size),
-        np.stack([total.cumsum() - total, total], 1),
-    )
+    shared = _cut(first, count, tables[first], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size)
+    own = _cut(rows, 1 + 0 * rows, tables, row_prefix, lengths, before_own, own_pieces, page_size)
+    return StepPlan(np.concatenate([shared, own]), np.stack([total.cumsum() - total, total], 1))
 
 
 def plan_prefill(starts: np.ndarray, ends: np.ndarray, tables: np.ndarray, tiling: Tiling) -> np.ndarray:
@@ -95,7 +92,9 @@ def _cut(
     start, end, pieces = start[source], end[source], pieces[source]
     first_page, pages = start // page_size, -(-end // page_size) - start // page_size
     low, high = (np.clip((first_page + pages * at // pieces) * page_size, start, end) for at in (index, index + 1))
-    return _longest_first(np.stack([first[source], count[source], table[source], low, high, partial[source] + index], 1))
+    return _longest_first(
+        np.stack([first[source], count[source], table[source], low, high, partial[source] + index], 1)
+    )
 
 
 def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

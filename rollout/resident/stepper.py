@@ -37,7 +37,9 @@ def padded(rows: int) -> int:
 def settings_of(sampling: Sampling) -> torch.Tensor:
     """The numbers that the sampling kernels read, in their order."""
     scale, log_min_p = 1 / (sampling.temperature or 1), math.log(sampling.min_p) if sampling.min_p else -math.inf
-    return torch.tensor([scale, sampling.repetition_penalty, log_min_p, sampling.top_k, sampling.top_p], dtype=torch.float32)
+    return torch.tensor(
+        [scale, sampling.repetition_penalty, log_min_p, sampling.top_k, sampling.top_p], dtype=torch.float32
+    )
 
 
 class Stepper:
@@ -46,7 +48,9 @@ class Stepper:
         size, words = padded(max_rows), -(-model.vocab_size // 32)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
         with torch.device(model.device):
-            self._plan = torch.zeros(sum(self._layout(size)) + size * -(-model.max_length // model.page_size), dtype=torch.int32)
+            self._plan = torch.zeros(
+                sum(self._layout(size)) + size * -(-model.max_length // model.page_size), dtype=torch.int32
+            )
             self._step = torch.zeros(1, dtype=torch.long)
             self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
             self._logprobs = torch.zeros(MAX_STEPS, size)
@@ -93,11 +97,11 @@ class Stepper:
     def _advance(self, size: int) -> None:
         """One token step. This is what a graph holds."""
         model, sampling = self._model, self._sampling
-        seeds, tokens, positions, last, tables, seats, partials, shared, own, pages = self._plan.tensor_split(
-            np.cumsum(self._layout(size)).tolist()
-        )
-        segments = own.view(-1, COLUMNS), shared.view(-1, COLUMNS), partials.view(-1, 2)
-        model.forward(Batch(tokens, positions, tables, pages, *segments, self._tiling.capacity(size)[2]), self._logits[:size])
+        parts = self._plan.tensor_split(np.cumsum(self._layout(size)).tolist())
+        seeds, tokens, positions, last, tables, seats, partials, segments, pages = parts
+        _, partial_count = self._tiling.capacity(size)
+        batch = Batch(tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count)
+        model.forward(batch, self._logits[:size])
         bias = self._bias if sampling.logit_bias else None
         seen = self._seen if sampling.repetition_penalty != 1 else None
         inputs = DrawInputs(sampling, self._settings, seeds.view(torch.long), positions, seats, bias, seen)
@@ -114,9 +118,8 @@ class Stepper:
 
     def _layout(self, size: int) -> list[int]:
         """The sizes of the parts of the plan, as `_advance` names them. The page numbers take the rest."""
-        shared, own, _ = self._tiling.capacity(size)
-        sizes = [2 * size, size, size, size, size, size, 2 * size, COLUMNS * shared, COLUMNS * own]
-        return [-(-entries // (4 * COLUMNS)) * 4 * COLUMNS if at > 6 else entries for at, entries in enumerate(sizes)]
+        segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
+        return [2 * size, size, size, size, size, size, 2 * size, COLUMNS * segments]
 
     def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int) -> None:
         """Send the whole plan in one copy."""
@@ -125,8 +128,10 @@ class Stepper:
         ).T.copy()
         pages, tables = page_tables(rows)
         plan = plan_step(common, np.minimum(positions + steps, last + 1), tables, self._tiling, self._model.page_size)
-        parts = [seeds.view(np.int32), tokens, positions, last, tables, seats, plan.partials, plan.shared, plan.own]
-        fixed = [np.full(entries, -(part is positions)) for part, entries in zip(parts, self._layout(size), strict=True)]
+        parts = [seeds.view(np.int32), tokens, positions, last, tables, seats, plan.partials, plan.segments]
+        fixed = [
+            np.full(entries, -(part is positions)) for part, entries in zip(parts, self._layout(size), strict=True)
+        ]
         for room, part in zip(fixed, parts, strict=True):
             room[: part.size] = part.ravel()
         whole = np.concatenate([*fixed, pages], dtype=np.int32)

@@ -1,143 +1,110 @@
 """Attention over segments of the paged cache, and the merge of their partial results."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rollout.resident.batch import Batch
-from rollout.resident.kernels.launch import gpu, overlap, wait_for_inputs, T
+from rollout.resident.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.resident.segments import Tiling
 
-
-class Tile(NamedTuple):
-    queries: int  # tokens x query heads of one KV head
-    keys: int
-    warps: int
-    stages: int
-    per_processor: float
-
-A = dict(prefill=Tile(128, 64, 8, 3, 1), shared=Tile(128, 64, 8, 3, 1), own=Tile(16, 64, 4, 3, 2), fused=False, min_piece=128, min_shared=32)
+_QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
+_FEW_QUERIES = 16  # enough for a row's own segment
+_KEYS = 64
 
 
 def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
-    group, processors = heads // kv_heads, gpu(device).processors
-    return Tiling(
-        shared_rows=A["shared"].queries // group,
-        prefill_tokens=A["prefill"].queries // group,
-        shared_segments=max(1, int(processors * A["shared"].per_processor) // kv_heads),
-        own_segments=max(1, int(processors * A["own"].per_processor) // kv_heads),
-        min_piece=A["min_piece"],
-        min_shared=A["min_shared"],
-    )
+    tokens = _QUERIES // (heads // kv_heads)
+    programs = max(1, 2 * gpu(device).processors // kv_heads)  # two fit on a multiprocessor at a time
+    return Tiling(tokens, tokens, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16)
 
 
 def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Tensor:
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
-    out, launch = torch.empty_like(queries), overlap(queries.device)
-    inputs = queries, cache, batch.pages, batch.positions
-    shape = math.log2(math.e) / math.sqrt(size), heads, kv_heads, size, page_size
-    if batch.shared_segments is None:
-        tile = A["prefill"]
-        _attend[(len(batch.segments) * kv_heads,)](
-            *inputs, batch.segments, None, out, None, *shape, tile.queries, tile.keys, False,
-            num_warps=tile.warps, num_stages=tile.stages, **launch,
-        )  # fmt: skip
-        return out
-    partials = queries.new_empty(batch.partial_count, heads, size)
-    weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
-    if A["fused"]:
-        tile, own = A["shared"], A["own"]
-        _attend_both[((len(batch.segments) + len(batch.shared_segments)) * kv_heads,)](
-            *inputs, batch.shared_segments, batch.segments, len(batch.shared_segments) * kv_heads, batch.partials, partials, weights, *shape, tile.queries, tile.keys, own.queries, own.keys,
-            num_warps=tile.warps, num_stages=tile.stages, **launch,
-        )  # fmt: skip
-    else:
-      for segments, tile, second in ((batch.shared_segments, A["shared"], False), (batch.segments, A["own"], True)):
-        _attend[(len(segments) * kv_heads,)](
-            *inputs, segments, batch.partials, partials, weights, *shape, tile.queries, tile.keys, second,
-            num_warps=tile.warps, num_stages=tile.stages, **launch,
-        )  # fmt: skip
-    _merge[rows, heads](partials, weights, batch.partials, out, heads, size, T["merge_parts"], num_warps=T["merge_warps"], **overlap(queries.device, True))
+    out = results = torch.empty_like(queries)
+    weights = None
+    if batch.partials is not None:
+        results = queries.new_empty(batch.partial_count, heads, size)
+        weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
+    # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
+    _attend[(len(batch.segments) * kv_heads,)](
+        queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, results, weights,
+        math.log2(math.e) / math.sqrt(size), heads, kv_heads, size, page_size, _QUERIES, _FEW_QUERIES, _KEYS,
+        num_stages=5 if gpu(queries.device).hopper else 3, **overlap(queries.device),
+    )  # fmt: skip
+    if batch.partials is not None:
+        _merge[rows, heads](
+            results, weights, batch.partials, out, heads, size, 8, num_warps=1, **overlap(queries.device)
+        )
     return out
-
-
-@triton.jit(do_not_specialize=["shared_programs"])
-def _attend_both(
-    queries, cache, pages, positions, shared, own, shared_programs, places, out, weights, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, OWN_QUERIES: tl.constexpr, OWN_KEYS: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    program = tl.program_id(0)
-    if program < shared_programs:
-        _segment(program, queries, cache, pages, positions, shared, places, out, weights, scale, HEADS, KV_HEADS, SIZE, PAGE, QUERIES, KEYS, OVERLAP)
-    else:
-        _segment(program - shared_programs, queries, cache, pages, positions, own, places, out, weights, scale, HEADS, KV_HEADS, SIZE, PAGE, OWN_QUERIES, OWN_KEYS, OVERLAP)
 
 
 @triton.jit
 def _attend(
     queries, cache, pages, positions, segments, places, out, weights, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SECOND: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    if SECOND and OVERLAP:
-        gdc_launch_dependents()
-    _segment(tl.program_id(0), queries, cache, pages, positions, segments, places, out, weights, scale, HEADS, KV_HEADS, SIZE, PAGE, QUERIES, KEYS, 0 if SECOND else OVERLAP)
-    if SECOND and OVERLAP:
-        if tl.program_id(0) == tl.num_programs(0) - 1:
-            gdc_wait()
+    """One segment, for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
+    segment = segments + tl.program_id(0) // KV_HEADS * 6
+    count = tl.load(segment + 1)
+    arguments = queries, cache, pages, positions, segment, places, out, weights, scale
+    if places is None or count * (HEADS // KV_HEADS) > FEW_QUERIES:
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, QUERIES, KEYS, OVERLAP)
+    elif count > 0:
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, FEW_QUERIES, KEYS, OVERLAP)
 
 
 @triton.jit
-def _segment(
-    program, queries, cache, pages, positions, segments, places, out, weights, scale,
+def _attend_segment(
+    queries, cache, pages, positions, segment, places, out, weights, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    segment, kv_head = segments + program // KV_HEADS * 6, program % KV_HEADS
     first, count, table = tl.load(segment), tl.load(segment + 1), pages + tl.load(segment + 2)
     start, end, piece = tl.load(segment + 3), tl.load(segment + 4), tl.load(segment + 5)
-    slot, lane, key = tl.arange(0, QUERIES), tl.arange(0, SIZE), tl.arange(0, KEYS)
+    kv_head, slot, lane, key = (
+        tl.program_id(0) % KV_HEADS,
+        tl.arange(0, QUERIES),
+        tl.arange(0, SIZE),
+        tl.arange(0, KEYS),
+    )
     token, head, used = first + slot // GROUP, kv_head * GROUP + slot % GROUP, slot < count * GROUP
     if places is None:
         position, place = tl.load(positions + token, used, 0), token
     else:
         place = tl.load(places + 2 * token, used, 0) + piece
-        if count == 1:  # the row's own segment grows with each step of a burst, and is empty once it has finished
+        if count == 1:  # a row's own segment grows with each step of a burst, and is empty once the row has finished
             end = tl.minimum(end, tl.load(positions + first) + 1)
-    if (count > 0) | (program == 0):
-        wait_for_inputs(OVERLAP)
-    if count > 0:
-        query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
-        top = tl.full((QUERIES,), -1e30, tl.float32)
-        mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
-        for at in range(start // KEYS * KEYS, end, KEYS):
-            page = tl.load(table + at // PAGE).to(tl.int64)
-            entries = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE + (key[:, None] * 2 * SIZE + lane[None])
-            stored = (at + key >= start) & (at + key < end)
-            keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
-            scores = tl.dot(query, tl.trans(keys))
-            if places is None:
-                scores = tl.where(key[None] <= position[:, None] - at, scores, -float("inf"))
-            else:
-                scores = tl.where(stored[None], scores, -float("inf"))
-            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-            fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
-            total = tl.dot(shares.to(values.dtype), values, total * fade[:, None])
-            top, mass = new_top, mass * fade + tl.sum(shares, 1)
-        mass = tl.where(mass == 0, 1.0, mass)
-        tl.store(out + (place * HEADS + head)[:, None] * SIZE + lane[None], total * (1 / mass)[:, None], used[:, None])
-        if places is not None:
-            tl.store(weights + place * HEADS + head, top + tl.log2(mass), used)
+
+    wait_for_inputs(OVERLAP)
+    query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
+    for at in range(start // KEYS * KEYS, end, KEYS):
+        page = tl.load(table + at // PAGE).to(tl.int64)
+        tile_start = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE
+        entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
+        keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
+        visible = key[None] <= position[:, None] - at if places is None else stored[None]
+        scores = tl.where(visible, tl.dot(query, tl.trans(keys)), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
+        total = tl.dot(shares.to(values.dtype), values, total * fade[:, None])
+        top, mass = new_top, mass * fade + tl.sum(shares, 1)
+    mass = tl.where(mass == 0, 1.0, mass)
+    tl.store(out + (place * HEADS + head)[:, None] * SIZE + lane[None], total * (1 / mass)[:, None], used[:, None])
+    if places is not None:
+        tl.store(weights + place * HEADS + head, top + tl.log2(mass), used)
 
 
 @triton.jit
-def _merge(partials, weights, places, out, HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr):
+def _merge(
+    partials, weights, places, out, HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr
+):
     row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
     first, count = tl.load(places + 2 * row), tl.load(places + 2 * row + 1)
     top, mass, total = -1e30, 0.0, tl.zeros((SIZE,), tl.float32)

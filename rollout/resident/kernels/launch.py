@@ -13,31 +13,32 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-T = dict(overlap=True, early=1, rot_heads=8, rot_warps=2, norm_warps=8, merge_parts=8, merge_warps=1)
 
 class Gpu(NamedTuple):
     processors: int
-    hopper: bool  # or later, with its early launches and its 227 KiB of shared memory
+    hopper: bool  # or its successor: early launches, and 227 KiB of shared memory
+    interpreted: bool
+
+
+def gpu(device: torch.device) -> Gpu:
+    return _describe(device)
 
 
 @cache
-def gpu(device: torch.device) -> Gpu:
-    if device.type != "cuda":  # Triton's interpreter
-        return Gpu(4, False)
+def _describe(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return Gpu(4, hopper=False, interpreted=True)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.major in (9, 10))
+    return Gpu(properties.multi_processor_count, hopper=properties.major in (9, 10), interpreted=False)
 
 
-def overlap(device: torch.device, small=False) -> dict[str, Any]:
+def overlap(device: torch.device) -> dict[str, Any]:
     """Launch arguments for a kernel that calls `wait_for_inputs`."""
-    return {"OVERLAP": T["early"] if small else 1, "launch_pdl": True} if gpu(device).hopper and T["overlap"] else {"OVERLAP": 0}
+    return {"OVERLAP": True, "launch_pdl": True} if gpu(device).hopper else {"OVERLAP": False}
 
 
 @triton.jit
 def wait_for_inputs(OVERLAP: tl.constexpr):
-    if OVERLAP == 1:
-        gdc_wait()
-        gdc_launch_dependents()
-    if OVERLAP == 2:
+    if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from rollout.resident.batch import Batch
-from rollout.resident.kernels.launch import overlap, wait_for_inputs, T
+from rollout.resident.kernels.launch import overlap, wait_for_inputs
 from rollout.resident.model import Layer
 
 MAX_PARTS = 8
@@ -16,7 +16,7 @@ def add_norm(update: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor,
     normed = weight.new_empty(rows, width)
     _add_norm[(rows,)](
         update, residual, weight, normed, parts, eps, width, triton.next_power_of_2(width), _part_limit(update),
-        num_warps=T["norm_warps"], **overlap(update.device, True),
+        num_warps=8, **overlap(update.device),
     )  # fmt: skip
     return normed
 
@@ -25,12 +25,12 @@ def rotate_and_store(qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batc
     parts, rows, width = qkv.shape
     _, kv_heads, page_size, _ = layer.cache.shape
     size = angles.shape[1]
-    heads, block = width // size - 2 * kv_heads, T["rot_heads"]
+    heads, block = width // size - 2 * kv_heads, 8
     queries = layer.cache.new_empty(rows, heads, size)
     _rotate_and_store[rows, triton.cdiv(width // size, block)](
         qkv, layer.qkv_bias, layer.query_norm, layer.key_norm, angles, batch.positions, batch.tables, batch.pages,
         queries, layer.cache, parts, eps, heads, kv_heads, size, page_size, block, _part_limit(qkv),
-        num_warps=T["rot_warps"], **overlap(qkv.device, True),
+        num_warps=4, **overlap(qkv.device),
     )  # fmt: skip
     return queries
 
@@ -70,7 +70,11 @@ def _rotate_and_store(
 ):  # fmt: skip
     HALF: tl.constexpr = SIZE // 2
     WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
-    row, head, lane = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, HALF)[None]
+    row, head, lane = (
+        tl.program_id(0),
+        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None],
+        tl.arange(0, HALF)[None],
+    )
     is_query, is_value, mask = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
     live = tl.load(positions + row) >= 0
     position = tl.maximum(tl.load(positions + row), 0)
@@ -98,6 +102,8 @@ def _rotate_and_store(
     tl.store(query, low, is_query)
     tl.store(query + HALF, high, is_query)
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    entry = cache + ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * 2 * SIZE + tl.where(is_value, SIZE, 0) + lane
+    entry = (
+        cache + ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * 2 * SIZE + tl.where(is_value, SIZE, 0) + lane
+    )
     tl.store(entry, low, mask & ~is_query & live)
     tl.store(entry + HALF, high, mask & ~is_query & live)

@@ -50,19 +50,30 @@ def _scores(logits, settings, bias, seen, seats, cutoffs, token, VOCAB: tl.const
 
 
 @triton.jit
-def _tally(logits, settings, bias, seen, seats, pivot, top, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr):
+def _tally(
+    logits, settings, bias, seen, seats, pivot, top, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+):
     """The number or mass of the scores from `pivot` up, the least of those, and the greatest of the others."""
-    total, least, greatest = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), _INF, tl.float32), tl.full((BLOCK,), -_INF, tl.float32)
+    total, least, greatest = (
+        tl.zeros((BLOCK,), tl.float32),
+        tl.full((BLOCK,), _INF, tl.float32),
+        tl.full((BLOCK,), -_INF, tl.float32),
+    )
     for at in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=2):
         scores = _scores(logits, settings, bias, seen, seats, None, at + tl.arange(0, BLOCK), VOCAB)
         kept = scores >= pivot
         total += tl.where(kept, tl.exp(scores - top) if BY_MASS else 1.0, 0.0)
-        least, greatest = tl.minimum(least, tl.where(kept, scores, _INF)), tl.maximum(greatest, tl.where(kept, -_INF, scores))
+        least, greatest = (
+            tl.minimum(least, tl.where(kept, scores, _INF)),
+            tl.maximum(greatest, tl.where(kept, -_INF, scores)),
+        )
     return tl.sum(total), tl.min(least), tl.max(greatest)
 
 
 @triton.jit
-def _bisect(logits, settings, bias, seen, seats, low, top, goal, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr):
+def _bisect(
+    logits, settings, bias, seen, seats, low, top, goal, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+):
     """The greatest score whose tally reaches `goal`. Both bounds move to real scores, so the answer is exact."""
     high, rounds = top, 0
     while (low < high) & (rounds < 300):  # enough for any floats; about ten are usual
@@ -91,7 +102,9 @@ def _find_cutoff(logits, settings, bias, seen, seats, positions, cutoffs, VOCAB:
 
 
 @triton.jit
-def _summarise(logits, settings, bias, seen, seats, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _summarise(
+    logits, settings, bias, seen, seats, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
     """Each block's greatest score and log mass, and its share of the support."""
     row, block = tl.program_id(0), tl.program_id(1)
     scores = _scores(logits, settings, bias, seen, seats, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
