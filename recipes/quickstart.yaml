@@ -4,7 +4,7 @@ dataset_name: sums
 reward_funcs: [sums_reward]
 output_dir: runs/quickstart
 
-max_steps: 12
+max_steps: 10
 learning_rate: 3.0e-5
 lr_scheduler_type: constant
 per_device_train_batch_size: 16
@@ -13,6 +13,7 @@ max_completion_length: 16
 vllm_max_model_length: 256
 bf16: false
 gradient_checkpointing: false
+dataloader_pin_memory: false
 
 do_eval: true
 per_device_eval_batch_size: 40

@@ -1,4 +1,4 @@
-"""Compile every kernel of a step and a prefill for a GPU that need not be present: `python -m tests.compile_kernels 86`.
+"""Compile every kernel for a GPU that need not be present: `python -m tests.compile_kernels 86`.
 
 Prints the shared memory that each needs.
 """

@@ -22,6 +22,8 @@ _OTHER_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier",
 class RowSupports(NamedTuple):
     support: Support
     draws: list[np.ndarray]  # for each row's completion tokens, their draws in `support`; -1 for a tool's output
+    constrained: bool = False
+    """If so, entropy is that of the support too, so that a forced token carries no gradient."""
 
 
 def check_head(config: Any) -> None:
@@ -50,7 +52,7 @@ class SupportScorer:
         draws = np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows])[scored.cpu().numpy()]
         base = Policy(self.wrapped).base
         softcap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
-        score = _Score(self.supports.support, draws, targets[scored], self.temperature, softcap)
+        score = _Score(self.supports, draws, targets[scored], self.temperature, softcap)
         hidden, results = [], []
 
         # The work is done inside the output layer's own call, where FSDP and DeepSpeed have its weight gathered.
@@ -81,22 +83,24 @@ class SupportScorer:
 
 @dataclass
 class _Score:
-    support: Support
+    supports: RowSupports
     draws: np.ndarray
     targets: torch.Tensor
     temperature: float
     softcap: float | None
 
     def __call__(self, logits: torch.Tensor, span: slice) -> torch.Tensor:
-        """`[tokens, 2]`: the logprob within the support, and, as in TRL, the entropy of the whole distribution."""
+        """`[tokens, 2]`: the logprob within the support, and the entropy, which under filters alone is TRL's."""
         scores = logits.float()
         scores = (torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores) / self.temperature
         draws, targets = self.draws[span], self.targets[span, None]
-        allowed = unpack(self.support.bitmasks(draws.clip(min=0), scores.shape[1], scores.device), scores.shape[1])
+        vocab = scores.shape[1]
+        allowed = unpack(self.supports.support.bitmasks(draws.clip(min=0), vocab, scores.device), vocab)
         allowed[torch.from_numpy(draws < 0)] = True
-        within = scores.masked_fill(~allowed, -torch.inf).log_softmax(-1).gather(1, targets)[:, 0]
-        whole = scores.log_softmax(-1)
-        return torch.stack([within, -(whole.exp() * whole).sum(-1)], 1)
+        within = scores.masked_fill(~allowed, -torch.inf).log_softmax(-1)
+        # A token outside the support gets 0 for -inf: its share of the entropy is then 0, and not NaN.
+        spread = within.masked_fill(~allowed, 0.0) if self.supports.constrained else scores.log_softmax(-1)
+        return torch.stack([within.gather(1, targets)[:, 0], -(spread.exp() * spread).sum(-1)], 1)
 
 
 class _ChunkedHead(torch.autograd.Function):
