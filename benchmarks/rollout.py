@@ -83,7 +83,8 @@ def measure(
     seconds = []
     for seed in range(2 if arm == "volley" else 1):
         batch = warm_up.batch(seed, vocab_size)
-        lengths = list(range(1, len(batch.prompts) + 1))
+        lengths = [1 + (len(batch.prompts) - row) * 3 // 2 for row in range(len(batch.prompts))]
+        lengths[0] += 64
         seconds.append(pool.submit(worker.run, arm, batch._replace(lengths=lengths)).result().seconds)
     print(f"{arm}: warm-up " + ", then ".join(f"{value:.1f} s" for value in seconds), flush=True)
     for name in names:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from rollout.config import check_whole
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -69,7 +71,7 @@ class PromptEncoder:
             tokens = array("i", ids)
         except (TypeError, OverflowError) as error:
             raise ValueError(f"token ids must be whole numbers in the vocabulary ({error}).") from error
-        for token in (min(ids), max(ids)):
+        for token in (np.asarray(tokens).min(), np.asarray(tokens).max()):
             if not 0 <= token < self.vocab_size:
                 raise ValueError(f"token id {token} is outside the model's vocabulary of {self.vocab_size}.")
         return tokens

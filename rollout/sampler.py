@@ -74,9 +74,10 @@ class RolloutSampler:
         self._calls += 1
 
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        prompt_of = {member.row: ids for group in groups for ids in [group.prompt.tolist()] for member in group.members}
         completions = [
-            Completion(prompt.tolist(), s.token_ids[:], s.logprobs[:], s.finish_reason, s.support, decode)
-            for (prompt, _), s in zip(rows, (samples[source] for source in sources), strict=True)
+            Completion(prompt_of[row][:], s.token_ids[:], s.logprobs[:], s.finish_reason, s.support, decode)
+            for row, s in ((row, samples[row]) for row in sources)
         ]
         self.stats = Stats(
             rows=len(rows),

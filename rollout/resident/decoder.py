@@ -1,5 +1,6 @@
 """The resident loop: schedule, prefill, run a burst of steps, collect."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from rollout.stops import StopStrings
 
 MAX_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
 PREFILL_TOKENS = 8192
+_FIRST_STEPS = 16
 
 
 class ResidentDecoder:
@@ -50,7 +52,7 @@ class ResidentDecoder:
         scheduler = Scheduler(self._pool, groups, self._max_rows)
         stops = StopStrings(self._tokenizer, sampling.stop)
         self._stepper.configure(sampling)
-        prefilled, steps = 0, MAX_STEPS // 4  # short at first, as an answer may be only a few tokens long
+        prefilled, steps = 0, _FIRST_STEPS  # short at first, as an answer may be only a few tokens long
         while not scheduler.done:
             admission = scheduler.schedule(steps)
             prefilled += prefill(self._model, admission.prefills, self._tiling, self._prefill_tokens)
@@ -60,7 +62,8 @@ class ResidentDecoder:
             burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
             _collect(scheduler.running, burst, sampling, stops)
             scheduler.retire()
-            steps = min(2 * steps, MAX_STEPS)
+            # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
+            steps = min(2 * steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         # Each row's last prompt token went through the model with its first step.
         return Decoded({row.index: row.sample() for row in scheduler.rows}, prefilled + len(scheduler.rows))
 
@@ -73,9 +76,7 @@ def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: 
     counts = np.minimum(stop_at, [min(steps, row.max_length - len(row.tokens)) for row in rows])
     for at, step in np.argwhere(~np.isfinite(burst.logprobs) & (np.arange(steps) < counts[:, None])).tolist():
         raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + step)
-    drawn = zip(
-        rows, counts.tolist(), (counts == stop_at).tolist(), burst.tokens.tolist(), burst.logprobs.tolist(), strict=True
-    )
-    for at, (row, count, stopped, tokens, logprobs) in enumerate(drawn):
-        support = burst.support and burst.support[at * steps : at * steps + count]
-        row.extend(tokens[:count], logprobs[:count], support, stopped, stops)
+    tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
+    for at, (row, count, stopped) in enumerate(zip(rows, counts.tolist(), (counts == stop_at).tolist(), strict=True)):
+        own = slice(at * steps, at * steps + count)
+        row.extend(tokens[own], logprobs[own], burst.support and burst.support[own], stopped, stops)

@@ -29,9 +29,6 @@ class PagePool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
-
     def find(self, tokens: Tokens, length: int) -> Pages:
         """The longest run of full pages that holds a prefix of `tokens[:length]`."""
         pages, name = array("i"), 0
@@ -46,10 +43,11 @@ class PagePool:
         return sum(not self._holders[page] for page in pages)
 
     def hold(self, pages: Pages) -> None:
+        holders = self._holders
         for page in pages:
-            if not self._holders[page]:
+            if not holders[page]:
                 del self._idle[page]
-            self._holders[page] += 1
+            holders[page] += 1
 
     def allocate(self, amount: int) -> Pages:
         pages = array("i")
@@ -65,8 +63,10 @@ class PagePool:
 
     def publish(self, pages: Pages, tokens: Tokens, length: int) -> None:
         """Make the full pages of `tokens[:length]` findable. Where another page has the same content, it stays."""
+        full = length // self.page_size
+        start = next((index for index in reversed(range(full)) if pages[index] in self._known), 0)
         name = 0
-        for index, page in enumerate(pages[: length // self.page_size]):
+        for index, page in enumerate(pages[start:full], start):
             if page not in self._known:
                 key = self._key(name, tokens, index)
                 if self._found.setdefault(key, page) == page:

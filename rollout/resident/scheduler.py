@@ -64,14 +64,15 @@ class Scheduler:
 
     def schedule(self, steps: int) -> Admission:
         """Give the running rows pages for `steps` more steps, then let in the waiting rows that fit."""
-        needed = sum(self._lacking(row, steps) for row in self.running)
+        lacking = [self._lacking(row, steps) for row in self.running]
+        needed = sum(lacking)
         while needed > self._pool.free:  # the last row gives way, and is later recomputed from its tokens
-            row = self.running.pop()
-            needed -= self._lacking(row, steps)
-            self._release(row)
-            self._waiting.appendleft(row)
-        for row in self.running:
-            row.pages += self._pool.allocate(self._lacking(row, steps))
+            needed -= lacking.pop()
+            self._waiting.appendleft(self.running.pop())
+            self._release(self._waiting[0])
+        for row, amount in zip(self.running, lacking, strict=True):
+            if amount:
+                row.pages += self._pool.allocate(amount)
         admission = Admission()
         while self._waiting and self._seats and self._admit(self._waiting[0], steps, admission):
             self.running.append(self._waiting.popleft())
@@ -89,7 +90,8 @@ class Scheduler:
         return np.concatenate([[0], np.minimum.reduceat(self._common, after)[:-1]])
 
     def _lacking(self, row: PagedRow, steps: int) -> int:
-        return max(0, self._pool.pages_for(min(row.stored + steps, row.max_length - 1)) - len(row.pages))
+        length = min(len(row.tokens) + steps, row.max_length) - 1
+        return max(0, -(-length // self._pool.page_size) - len(row.pages))
 
     def _admit(self, row: PagedRow, steps: int, admission: Admission) -> bool:
         pool, full_pages = self._pool, row.stored // self._pool.page_size

@@ -16,7 +16,7 @@ from rollout.resident.scheduler import PagedRow
 from rollout.resident.segments import COLUMNS, Tiling, plan_step
 from rollout.support import Support, pack
 
-MAX_STEPS = 32
+MAX_STEPS = 64
 _SUPPORT_DRAWS = 4096  # how many bitmasks are held between two looks by the host
 
 
