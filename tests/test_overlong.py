@@ -1,0 +1,92 @@
+from dataclasses import dataclass
+
+import pytest
+import trl
+from datasets import Dataset
+
+from tests.models import random_text, tiny_model, tiny_tokenizer
+from tests.training import arguments, logged, low_ids
+from trainers import GRPOConfig, GRPOTrainer
+from trainers.overlong import OverlongArguments, OverlongMixin
+
+if issubclass(GRPOTrainer, OverlongMixin):
+    Config, Trainer = GRPOConfig, GRPOTrainer
+else:
+    Config = dataclass(type("Config", (OverlongArguments, GRPOConfig), {}))
+    Trainer = type("Trainer", (OverlongMixin, GRPOTrainer), {})
+
+
+def rows(*lengths):
+    """Prompts of so many tokens, BOS included."""
+    return Dataset.from_list([{"prompt": random_text(n - 1, n), "tokens": n} for n in lengths])
+
+
+def build(folder, train, evaluation=None, reward=low_ids, **settings):
+    settings = {"decoder": "transformers", "vllm_max_model_length": 32, "max_steps": 2} | settings
+    return Trainer(tiny_model(), reward, arguments(folder, Config, **settings), train, evaluation, tiny_tokenizer())
+
+
+def test_the_error_names_each_row_that_leaves_no_room(tmp_path):
+    with pytest.raises(ValueError, match=r"training data, 2 of 4 .*: row 2 \(32 tokens\), row 3 \(33 tokens\)\. Set"):
+        build(tmp_path, rows(5, 31, 32, 33))
+
+
+def test_evaluation_data_is_checked_before_step_one(tmp_path):
+    with pytest.raises(ValueError, match=r"evaluation data 'hard', 1 of 2 .* row 1 \(40 tokens\)"):
+        build(tmp_path, rows(5, 6), {"easy": rows(5, 6), "hard": rows(5, 40)})
+    with pytest.raises(ValueError, match=r"evaluation data, 1 of 2"):
+        build(tmp_path, rows(5, 6)).evaluate(rows(5, 40))
+
+
+@pytest.mark.parametrize("form", ["table", "stream", "transform"])
+@pytest.mark.parametrize(
+    ("policy", "expected"), [("drop", {5: 5, 31: 31}), ("truncate", {5: 5, 31: 31, 32: 24, 33: 24})]
+)
+def test_training_sees_only_prompts_that_fit(tmp_path, form, policy, expected):
+    data, seen = rows(5, 31, 32, 33), {}
+    if form == "stream":
+        data = data.to_iterable_dataset()
+    if form == "transform":
+        data = data.rename_column("prompt", "text").with_transform(lambda batch: {**batch, "prompt": batch["text"]})
+
+    def reward(prompts, tokens, completion_ids, **_):
+        seen.update(zip(tokens, prompts, strict=True))
+        return low_ids(completion_ids)
+
+    trainer = build(tmp_path, data, reward=reward, overlong_prompts=policy)
+    trainer.train()
+    assert len(logged(trainer, "reward")) == 2
+    assert seen == {n: random_text(n - 1, n)[1 - kept :] for n, kept in expected.items()}
+
+
+def test_a_stream_fails_with_the_start_of_the_prompt(tmp_path):
+    trainer = build(tmp_path, rows(5, 6, 40).to_iterable_dataset())
+    with pytest.raises(ValueError, match=f"40 tokens .* starts '{random_text(39, 40)}'"):
+        trainer.train()
+
+
+def test_truncation_keeps_the_template_and_the_short_messages(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "x" * 200 + " Why?"}]
+    data = Dataset.from_list([{"prompt": chat}] * 2)
+    cut = build(tmp_path, data, overlong_prompts="truncate", vllm_max_model_length=64).train_dataset[0]["prompt"]
+    assert cut[0] == chat[0]
+    assert cut[1]["content"].endswith("x Why?")
+    assert len(tiny_tokenizer().apply_chat_template(cut, add_generation_prompt=True)["input_ids"]) == 64 - 8
+    with pytest.raises(ValueError, match="row 0: the prompt cannot be cut to 16 tokens"):
+        build(tmp_path, data, overlong_prompts="truncate", vllm_max_model_length=24)
+
+
+def test_dropping_every_row_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="would leave nothing"):
+        build(tmp_path, rows(40, 50), overlong_prompts="drop")
+
+
+def test_without_a_sampler_the_limit_is_the_models(tmp_path):
+    args = arguments(tmp_path, trl.GRPOConfig, cache_implementation="static")
+    with pytest.raises(ValueError, match=r"context of 512 tokens: row 1 \(512 tokens\)"):
+        Trainer(tiny_model(), low_ids, args, rows(511, 512), None, tiny_tokenizer())
+
+
+def test_an_unknown_policy_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="one of error, drop, truncate, not 'skip'"):
+        arguments(tmp_path, Config, overlong_prompts="skip")
