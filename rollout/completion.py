@@ -42,3 +42,5 @@ class Stats:
     completion_tokens: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
     """By phase. A sync made since the call before counts here."""
+    memory: dict[str, int] = field(default_factory=dict)
+    """Bytes that the process has allocated afterwards, on the "host" and on the "device"."""

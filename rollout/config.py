@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.sizes import parse_budget
+
 DECODERS = ("auto", "resident", "engine", "transformers")
 
 # These bounds are vLLM's. Every decoder keeps to them, so that a setting means one thing everywhere.
@@ -114,6 +117,13 @@ class RolloutConfig:
     seed: int = 0
     max_model_len: int | None = None
     """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
+    memory_budget: str | float = "auto"
+    """For trainer and engine together on one device: "auto", a fraction of the device, or a size such as "40GiB"."""
+    reserve: int | TrainingNeeds | None = None
+    """Bytes that training will need beyond what is allocated now. By default, four times the trained weights."""
+    tensor_parallel_size: int = 1
+    stall_timeout: float = 600.0
+    """Seconds without progress in generation or sync after which a job of several ranks is ended."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Arguments for `vllm.LLM`, laid over the sampler's own."""
@@ -126,5 +136,16 @@ class RolloutConfig:
         check_whole("seed", self.seed, 0)
         if self.max_model_len is not None:
             check_whole("max_model_len", self.max_model_len, 2)
-        if self.engine_kwargs and self.decoder == "transformers":
-            raise ValueError('`engine_kwargs` cannot be honoured with `decoder="transformers"`, which has no engine.')
+        parse_budget(self.memory_budget)
+        if self.reserve is not None and not isinstance(self.reserve, TrainingNeeds):
+            check_whole("reserve", self.reserve, 0)
+        check_whole("tensor_parallel_size", self.tensor_parallel_size, 1)
+        check_number("stall_timeout", self.stall_timeout, 0, above_low=True)
+        if self.decoder == "transformers" and (setting := needs_engine(self)):
+            raise ValueError(f'`{setting}` cannot be honoured with `decoder="transformers"`, which has no engine.')
+
+
+def needs_engine(config: RolloutConfig) -> str | None:
+    """A setting that means nothing without vLLM, if there is one."""
+    settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
+    return next((name for name, is_set in settings.items() if is_set), None)

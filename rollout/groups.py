@@ -1,13 +1,14 @@
 """Rows -> groups with limits and seeds, and back."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from rollout.completion import FinishReason
 from rollout.config import Sampling
-from rollout.prompts import Tokens
+from rollout.images import Pictures
+from rollout.prompts import Request, Tokens
 from rollout.support import Support
 
 
@@ -23,6 +24,7 @@ class Member(NamedTuple):
 class Group:
     prompt: Tokens
     members: list[Member] = field(default_factory=list)
+    pictures: Pictures | None = None
 
 
 @dataclass
@@ -53,19 +55,21 @@ def derive_seed(*position: int) -> int:
     return int.from_bytes(digest) >> 2
 
 
-def group_rows(rows: Sequence[tuple[Tokens, int]], seed: int, greedy: bool) -> tuple[list[Group], list[int]]:
+def group_rows(rows: Sequence[Request], seed: int, greedy: bool) -> tuple[list[Group], list[int]]:
     """The groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
     # GRPO repeats every prompt G times. Sent as one group, a prompt is prefilled, stored and read once, not G times.
     # Rows are matched by content, never by stride: ranks split groups, and tool turns make copies diverge.
-    groups: dict[bytes, Group] = {}
-    first_like: dict[tuple[bytes, int], int] = {}
+    groups: dict[Hashable, Group] = {}
+    first_like: dict[Hashable, int] = {}
     sources = []
-    previous, key = None, b""
-    for row, (prompt, max_tokens) in enumerate(rows):
+    previous, token_bytes = None, b""
+    for row, (prompt, max_tokens, pictures) in enumerate(rows):
         if prompt is not previous:
-            previous, key = prompt, prompt.tobytes()
+            previous, token_bytes = prompt, prompt.tobytes()
+        key = token_bytes, pictures and pictures.digest
         # Greedy copies would all come out the same, and vLLM refuses n > 1 at temperature 0.
         sources.append(first_like.setdefault((key, max_tokens), row) if greedy else row)
         if sources[-1] == row:
-            groups.setdefault(key, Group(prompt)).members.append(Member(row, max_tokens, derive_seed(seed, row)))
+            group = groups.setdefault(key, Group(prompt, pictures=pictures))
+            group.members.append(Member(row, max_tokens, derive_seed(seed, row)))
     return list(groups.values()), sources

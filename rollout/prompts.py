@@ -1,13 +1,14 @@
-"""Rows as callers give them -> checked token ids."""
+"""Rows as callers give them -> checked requests."""
 
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollout.config import check_whole
+from rollout.config import Sampling, check_whole
+from rollout.images import ImageEncoder, Pictures, digest, images_in
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokens = array  # of int32: one memcpy to copy, and its bytes are a cheap key
@@ -20,46 +21,75 @@ class Prompt:
     content: Content
     """Token ids, a string, or chat messages."""
     _: KW_ONLY
+    images: Sequence[Any] | None = None
+    """PIL images, in the order of their places in `content`. Token ids are those that the processor made."""
     max_tokens: int | None = None
     """Takes the place of `Sampling.max_tokens` for this row."""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
+        if self.images is not None and not isinstance(self.images, list | tuple):
+            raise ValueError(f"`images` must be a list, not one {type(self.images).__name__}.")
 
 
-@dataclass(frozen=True)
+class Request(NamedTuple):
+    tokens: Tokens
+    max_tokens: int
+    pictures: Pictures | None = None
+
+
 class PromptEncoder:
-    tokenizer: Any
-    chat_template_kwargs: Mapping[str, Any]
-    vocab_size: int
-    max_model_len: int
+    def __init__(
+        self, processing_class: Any, template_kwargs: Mapping[str, Any], vocab_size: int, max_model_len: int
+    ) -> None:
+        self.vocab_size, self.max_model_len = vocab_size, max_model_len
+        self._templater, self._template_kwargs = processing_class, template_kwargs
+        self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self._images = ImageEncoder(processing_class) if hasattr(processing_class, "image_processor") else None
 
-    def encode_rows(self, rows: Any, max_tokens: int) -> list[tuple[Tokens, int]]:
-        """Each row's token ids, and how many tokens its completion may have."""
+    def encode_rows(self, rows: Any, sampling: Sampling) -> list[Request]:
         if isinstance(rows, str | bytes | Mapping | Prompt) or not hasattr(rows, "__iter__"):
             raise ValueError(f"`prompts` must be a list of rows, not one {type(rows).__name__}. Put it in a list.")
-        encoded: list[tuple[Tokens, int]] = []
+        requests = []
         previous = None
         for index, row in enumerate(rows):
             prompt = row if isinstance(row, Prompt) else Prompt(row)
-            content = _plain(prompt.content)
+            content = prompt.content.tolist() if hasattr(prompt.content, "tolist") else prompt.content
             try:
                 # Trainers repeat a row G times running, and comparing is far cheaper than tokenizing.
-                tokens = encoded[-1][0] if encoded and content == previous else self._encode(content)
+                if (content, prompt.images) != previous:
+                    tokens, pictures = self._encode(content, prompt.images or ())
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
-            encoded.append((tokens, min(prompt.max_tokens or max_tokens, self.max_model_len - len(tokens))))
-            previous = content
-        return encoded
+            max_tokens = min(int(prompt.max_tokens or sampling.max_tokens), self.max_model_len - len(tokens))
+            requests.append(Request(tokens, max_tokens, pictures))
+            previous = content, prompt.images
+        return requests
 
-    def _encode(self, content: Any) -> Tokens:
+    def _encode(self, content: Any, images: Sequence[Any]) -> tuple[Tokens, Pictures | None]:
         if not isinstance(content, str | list | tuple | range):
             raise ValueError(f"a row is token ids, a string or a list of chat messages, not {type(content).__name__}.")
+        # A chat template writes its own BOS, so the tokenizer must not add a second.
+        is_chat = bool(content) and isinstance(content[0], Mapping)
+        if is_chat:
+            content, images = self._render(content), images or images_in(content)
         if isinstance(content, str):
-            ids = self.tokenizer(_checked_text(content))["input_ids"]
+            content.encode()  # a lone surrogate raises a `ValueError` here, and an obscure error in the tokenizer
+        if not images:
+            is_text = isinstance(content, str)
+            ids = self._tokenizer(content, add_special_tokens=not is_chat)["input_ids"] if is_text else content
+            return self._checked(ids), None
+        if self._images is None:
+            raise ValueError("the prompt has images, so the sampler needs the model's processor, not a tokenizer.")
+        key = digest(images)
+        if isinstance(content, str):
+            ids, placeholders = self._images.encode_text(content, images, add_special_tokens=not is_chat)
         else:
-            ids = self._encode_chat(content) if content and isinstance(content[0], Mapping) else content
+            ids, placeholders = content, self._images.collapse(list(content), images)
+        return self._checked(ids), Pictures(tuple(images), key, placeholders)
+
+    def _checked(self, ids: Any) -> Tokens:
         if not ids:
             raise ValueError("the prompt is empty.")
         if len(ids) >= self.max_model_len:
@@ -76,30 +106,25 @@ class PromptEncoder:
                 raise ValueError(f"token id {token} is outside the model's vocabulary of {self.vocab_size}.")
         return tokens
 
-    def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
+    def _render(self, messages: Sequence[Any]) -> str:
+        kinds = ("text", "image") if self._images else ("text",)
+        checked = []
         for message in messages:
             if not isinstance(message, Mapping) or "role" not in message:
                 raise ValueError(f"each chat message is a dict with a 'role', not {message!r:.80}.")
-            if message.get("content") is None and not message.get("tool_calls"):
+            content = message.get("content")
+            if content is None and not message.get("tool_calls"):
                 raise ValueError(f"the {message['role']} message has no 'content'.")
-            parts = message["content"] if isinstance(message.get("content"), list) else []
-            if any(not isinstance(part, Mapping) or part.get("type") != "text" for part in parts):
-                raise ValueError("a message holds a part that is not text.")
-        options = {"add_generation_prompt": not self.chat_template_kwargs.get("continue_final_message")}
+            if isinstance(content, list) and any(
+                not isinstance(p, Mapping) or p.get("type") not in kinds for p in content
+            ):
+                raise ValueError(f"a message holds a part that is not {' or '.join(kinds)}.")
+            in_parts = self._images and isinstance(content, str)  # a processor's template would drop a bare string
+            checked.append({**message, "content": [{"type": "text", "text": content}]} if in_parts else message)
+        options = {"add_generation_prompt": not self._template_kwargs.get("continue_final_message")}
         try:
-            text = self.tokenizer.apply_chat_template(
-                list(messages), **{**options, **self.chat_template_kwargs, "tokenize": False}
+            return self._templater.apply_chat_template(
+                checked, **{**options, **self._template_kwargs, "tokenize": False}
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the chat template refused the messages: {error}") from error
-        # The template writes its own BOS, so the tokenizer must not add a second.
-        return self.tokenizer(_checked_text(text), add_special_tokens=False)["input_ids"]
-
-
-def _plain(content: Any) -> Any:
-    return content.tolist() if hasattr(content, "tolist") else content
-
-
-def _checked_text(text: str) -> str:
-    """A lone surrogate raises a `ValueError` here, where the tokenizer would raise an obscure `TypeError`."""
-    return text.encode().decode()

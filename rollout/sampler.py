@@ -1,8 +1,9 @@
 """`RolloutSampler`: group the rows, decode each group once, restore the order."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -14,8 +15,12 @@ from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
 from rollout.errors import RolloutError
 from rollout.groups import derive_seed, group_rows
+from rollout.memory.growth import GrowthWatch
 from rollout.policy import Policy
-from rollout.prompts import Content, Prompt, PromptEncoder
+from rollout.prompts import Content, Prompt, PromptEncoder, Request
+from rollout.ranks.activity import activity
+from rollout.ranks.team import Team
+from rollout.ranks.watchdog import start_watchdog
 
 MAX_ROWS = 1 << 20
 _STATE_FORMAT = 1
@@ -32,15 +37,18 @@ class RolloutSampler:
         if not hasattr(self._tokenizer, "eos_token_id"):
             raise ValueError(f"`processing_class` must be a tokenizer, not {type(processing_class).__name__}.")
         self._seed, self._calls = int(config.seed), 0
-        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._stall_timeout = config.stall_timeout
         self._seconds: dict[str, float] = {}
-        self._awake_depth = 0
-        self._open: Backend | None = open_backend(self._policy, processing_class, config)
-        vocab_size = self._policy.config.get_text_config().vocab_size
-        self._encoder = PromptEncoder(
-            self._tokenizer, config.chat_template_kwargs, vocab_size, self._open.max_model_len
-        )
+        self._holds = 0
         self.stats = Stats()
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+            raise ValueError("This is one of several processes. Start their process group before building a sampler.")
+        start_watchdog()
+        self._team = Team(config.tensor_parallel_size)
+        self._open: Backend | None = open_backend(self._policy, processing_class, config)
+        vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
+        self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
+        self._growth = GrowthWatch(self._policy.device)
 
     @property
     def max_model_len(self) -> int:
@@ -50,25 +58,29 @@ class RolloutSampler:
     def generate(
         self, prompts: Sequence[Content | Prompt], sampling: Sampling = Sampling(), *, n: int = 1
     ) -> list[Completion]:
-        """`n` adjacent completions for each row, in row order. Rows may repeat, in any order."""
-        self._seconds = {"sync": self._seconds.get("sync", 0.0)}
-        with self._timed("group"):
-            sampling = self._resolve(sampling)
-            check_whole("n", n, 1)
-            rows = self._encoder.encode_rows(prompts, sampling.max_tokens)
-            if len(rows) * n > MAX_ROWS:
-                raise ValueError(f"The call asks for {len(rows) * n} completions. The limit is {MAX_ROWS}.")
-            rows = [row for row in rows for _ in range(n)]
-            seed = derive_seed(self._seed, self._rank, self._calls)
-            groups, sources = group_rows(rows, seed, greedy=sampling.temperature == 0)
-        if not rows:
-            self.stats = Stats()
-            return []
+        """`n` adjacent completions for each row, in row order. Rows may repeat, in any order.
 
-        with self.awake():
-            if not self._backend.has_weights:
-                self.sync_weights()
-            with self._timed("decode"):
+        Collective among the ranks of a tensor-parallel engine, and wherever it has to sync.
+        """
+        self._seconds = {"sync": self._seconds.get("sync", 0.0)}
+        with self._phase("group", collective=self._team.size > 1):
+            try:
+                sampling = self._resolve(sampling)
+                own: list[Request] | ValueError = self._requests(prompts, sampling, n)
+            except ValueError as error:
+                own = error
+            rows, mine = self._team.pool(own, sampling)
+            seed = derive_seed(self._seed, self._team.index, self._calls)
+            groups, sources = group_rows(rows, seed, greedy=sampling.temperature == 0)
+
+        with self._holding():
+            # Under sharding the other ranks need this one for their sync, even if it has no rows.
+            if not self._backend.has_weights and (rows or self._policy.is_sharded):
+                self._load_weights()
+            if not rows:
+                self.stats = Stats()
+                return []
+            with self._phase("decode", collective=self._team.size > 1):
                 decoder = self._backend.decoder_for(sampling)
                 samples, prefill_tokens = decoder.decode(groups, sampling)
         self._calls += 1
@@ -77,37 +89,34 @@ class RolloutSampler:
         prompt_of = {member.row: ids for group in groups for ids in [group.prompt.tolist()] for member in group.members}
         completions = [
             Completion(prompt_of[row][:], s.token_ids[:], s.logprobs[:], s.finish_reason, s.support, decode)
-            for row, s in ((row, samples[row]) for row in sources)
+            for row, s in ((row, samples[row]) for row in sources[mine])
         ]
         self.stats = Stats(
-            rows=len(rows),
+            rows=len(completions),
             unique_prompts=len(groups),
             decoder=decoder.name,
-            prompt_tokens=sum(len(prompt) for prompt, _ in rows),
+            prompt_tokens=sum(len(row.tokens) for row in rows[mine]),
             prefill_tokens=prefill_tokens,
             completion_tokens=sum(len(completion.token_ids) for completion in completions),
             seconds=self._seconds,
+            memory=self._growth.measure(),
         )
         self._seconds = {}
         return completions
 
     def sync_weights(self) -> None:
-        """Make every later completion come from the model's current weights. Call it after each change to them."""
-        with self._timed("sync"):
-            self._backend.sync_weights()
+        """Make every later completion come from the model's current weights. Call it after each change to them.
 
-    @contextmanager
-    def awake(self) -> Iterator[None]:
+        Collective under sharding. An engine that is asleep stays so, and the next `generate` does the copying.
+        """
+        if self._backend.sleeps and not self._holds:
+            return
+        self._load_weights()
+
+    def awake(self) -> AbstractContextManager[None]:
         """Keep the engine's memory across the calls inside, such as tool turns or evaluation batches."""
-        backend = self._backend
-        self._awake_depth += 1
-        try:
-            yield
-        finally:
-            self._awake_depth -= 1
-            if not self._awake_depth and self._open:
-                with self._timed("sleep"):
-                    backend.rest()
+        # Where the engine takes the place of the policy's frozen weights, the code inside could not run the policy.
+        return nullcontext() if self._backend.moves_policy else self._holding()
 
     def state_dict(self) -> dict[str, int]:
         """The position of the random streams."""
@@ -146,7 +155,6 @@ class RolloutSampler:
         for name in ("logit_bias", "stop_token_ids"):
             if (token := max(getattr(sampling, name), default=0)) >= vocab_size:
                 raise ValueError(f"`{name}` holds token id {token}, outside the model's vocabulary of {vocab_size}.")
-        self._backend.check(sampling)
         stop_ids = set(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             # Chat models often end a turn with another id than the tokenizer's. TRL adds that one after start-up.
@@ -156,8 +164,33 @@ class RolloutSampler:
         top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
         return replace(sampling, stop_token_ids=sorted(map(int, stop_ids)), top_k=top_k)
 
+    def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
+        check_whole("n", n, 1)
+        requests = self._encoder.encode_rows(prompts, sampling)
+        if len(requests) * n > MAX_ROWS:
+            raise ValueError(f"The call asks for {len(requests) * n} completions. The limit is {MAX_ROWS}.")
+        self._backend.check(sampling, requests)
+        return [request for request in requests for _ in range(n)]
+
+    def _load_weights(self) -> None:
+        with self._phase("sync", collective=self._policy.is_sharded):
+            self._backend.load_weights()
+
     @contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
+    def _holding(self) -> Iterator[None]:
+        backend = self._backend
+        self._holds += 1
+        try:
+            yield
+        finally:
+            self._holds -= 1
+            if not self._holds and self._open and backend.sleeps:
+                with self._phase("sleep", collective=False):
+                    backend.rest()
+
+    @contextmanager
+    def _phase(self, name: str, collective: bool) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        self._seconds[phase] = self._seconds.get(phase, 0.0) + time.perf_counter() - start
+        with activity.during(name, collective, self._stall_timeout):
+            yield
+        self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start

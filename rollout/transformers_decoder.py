@@ -12,8 +12,9 @@ from rollout.config import Sampling
 from rollout.draw import draw
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoded, Group
-from rollout.memory import free_bytes, kv_bytes_per_token
+from rollout.memory.sizes import budget_bytes, held_bytes, kv_bytes_per_token
 from rollout.policy import Policy
+from rollout.ranks.activity import activity
 from rollout.rows import Row
 from rollout.stops import StopStrings
 from rollout.support import Support
@@ -24,8 +25,8 @@ _MAX_WAVE_ROWS = 512
 class TransformersDecoder:
     name = "transformers"
 
-    def __init__(self, policy: Policy, tokenizer: Any) -> None:
-        self._policy, self._tokenizer = policy, tokenizer
+    def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
+        self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
         trims_logits = "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if trims_logits else {})
 
@@ -40,9 +41,10 @@ class TransformersDecoder:
 
     def _waves(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         """Batches of similar prompt lengths whose padded KV cache fits in memory."""
+        device = self._policy.device
         token_bytes = kv_bytes_per_token(self._policy.config, self._policy.dtype)
         # The cache is copied as it grows, and prefill needs room for activations.
-        capacity = free_bytes(self._policy.device) // 4 // token_bytes
+        capacity = (budget_bytes(self._budget, device) - held_bytes(device)) // 4 // token_bytes
         wave: list[Group] = []
         rows = longest = 0
         for group in sorted(groups, key=lambda group: len(group.prompt)):
@@ -78,6 +80,7 @@ class TransformersDecoder:
         if sampling.repetition_penalty != 1:
             seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids[keep], True)
         while True:
+            activity.tick()
             positions = mask.sum(1)
             seeds = torch.tensor([row.seed for row in live], device=device)
             tokens, logprobs, bitmasks = draw(logits, sampling, seeds, positions - 1, seen)

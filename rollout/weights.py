@@ -10,6 +10,7 @@ from torch import nn
 
 from rollout.errors import RolloutError
 from rollout.policy import Policy, is_a, unwrap
+from rollout.ranks.activity import activity
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -45,6 +46,7 @@ class WeightStream:
                     found = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
                     raise RolloutError(f"The policy's {name} has {found}. Its config gives {list(self._shapes[name])}.")
                 missing.discard(name)
+                activity.tick()
                 yield name, tensor.detach()
             elif name not in self._names and isinstance(tensor, nn.Parameter):
                 raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
@@ -96,7 +98,13 @@ def _whole(parameter: Any) -> torch.Tensor:
     if is_a(parameter, "Params4bit"):
         import bitsandbytes
 
-        return bitsandbytes.functional.dequantize_4bit(parameter.data, parameter.quant_state)
+        state = parameter.quant_state
+        if getattr(state, "packing_format_for_cpu", False):
+            raise RolloutError(
+                "bitsandbytes has repacked a 4-bit weight for this CPU, and cannot dequantise it any more. "
+                "Set `support_avx512bf16_for_cpu = False` on each `Linear4bit` before the first forward pass."
+            )
+        return bitsandbytes.functional.dequantize_4bit(parameter.data.to(state.absmax.device), state)
     # Under ZeRO-3 the storage goes when the gather ends, and vLLM may hold a tensor until its layer is complete.
     return parameter.detach().clone() if hasattr(parameter, "ds_id") else parameter
 
@@ -106,14 +114,16 @@ class _Merge(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+    def forward(self, merged: torch.Tensor) -> torch.Tensor:
         layer = self.layer
         for adapter in layer.active_adapters:
             if adapter in layer.lora_variant:
-                weight = layer.lora_variant[adapter].merge_safe(layer, adapter, weight.float())
+                merged = layer.lora_variant[adapter].merge_safe(layer, adapter, merged)
+            elif adapter in layer.lora_A and is_a(layer.base_layer, "Linear"):  # in place, to need no second copy
+                merged.addmm_(layer.lora_B[adapter].weight, layer.lora_A[adapter].weight, alpha=layer.scaling[adapter])
             elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:
-                weight = layer.get_delta_weight(adapter).float().add_(weight)
-        return weight
+                merged += layer.get_delta_weight(adapter)
+        return merged
 
 
 @torch.no_grad()
@@ -123,7 +133,11 @@ def _merged(layer: Any, weight: torch.Tensor) -> torch.Tensor:
         return weight
     merge = _Merge(layer)
     whole = {name: _whole(p).float() for name, p in merge.named_parameters() if ".base_layer." not in name}
-    return torch.func.functional_call(merge, whole, (weight,))
+    # The base, or an adapter that is not trained, may be waiting on the host.
+    device = next((tensor.device for tensor in whole.values() if not tensor.is_cpu), weight.device)
+    whole = {name: tensor.to(device) for name, tensor in whole.items()}
+    with torch.autocast(device.type, enabled=False):
+        return torch.func.functional_call(merge, whole, (weight.to(device).to(torch.float32, copy=True),))
 
 
 def _refuse_unsupported(policy: Policy) -> None:

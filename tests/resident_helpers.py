@@ -5,6 +5,7 @@ from array import array
 import torch
 
 from rollout.groups import group_rows
+from rollout.prompts import Request
 from rollout.resident import plain
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.model import Model
@@ -37,7 +38,9 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, **options):
 def decode(decoder, prompts, sampling, limits=None, seed=0):
     """The samples in row order, and the number of tokens prefilled."""
     limits = limits or [sampling.max_tokens] * len(prompts)
-    groups, _ = group_rows([(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], seed, False)
+    groups, _ = group_rows(
+        [Request(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], seed, False
+    )
     samples, prefilled = decoder.decode(groups, sampling)
     assert sorted(samples) == list(range(len(prompts)))
     return [samples[row] for row in range(len(prompts))], prefilled

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from rollout.groups import group_rows
+from rollout.prompts import Request
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import page_tables
 from rollout.resident.scheduler import Scheduler
@@ -49,7 +50,7 @@ def assert_plan_covers_each_key_once(memory, scheduler, tiling):
 
 def run_call(rng, pool, memory, prompts):
     limits = [rng.randint(1, 60 - len(prompt)) for prompt in prompts]
-    groups, _ = group_rows([(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], 0, False)
+    groups, _ = group_rows([Request(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], 0, False)
     max_rows = rng.choice([1, 3, 40])
     scheduler = Scheduler(pool, groups, max_rows)
     tiling = Tiling(rng.randint(2, 9), 8, rng.randint(1, 30), rng.randint(1, 30), rng.randint(1, 9), rng.randint(1, 5))
@@ -93,7 +94,7 @@ def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
 
 
 def test_a_groups_prompt_is_stored_and_read_once():
-    groups, _ = group_rows([(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
+    groups, _ = group_rows([Request(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
     pool = PagePool(100, PAGE)
     scheduler = Scheduler(pool, groups, 16)
     scheduler.schedule(2)

@@ -82,8 +82,8 @@ def test_an_empty_batch(sampler):
 def test_each_group_reaches_the_model_once_in_first_seen_order(shared, sampler, model, monkeypatch):
     if shared[2] == "engine":
         llm, requests = sampler._backend._engine.llm, []
-        real = llm.generate
-        monkeypatch.setattr(llm, "generate", lambda *args, **kwargs: requests.append(args) or real(*args, **kwargs))
+        real = llm.enqueue
+        monkeypatch.setattr(llm, "enqueue", lambda *args, **kwargs: requests.append(args) or real(*args, **kwargs))
         sampler.generate([C, A, C, C, A, B], FREE)
         ((prompts, params),) = requests
         assert [(p["prompt_token_ids"], s.n) for p, s in zip(prompts, params, strict=True)] == [(C, 3), (A, 2), (B, 1)]

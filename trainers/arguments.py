@@ -18,6 +18,12 @@ class RolloutArguments:
         default=None, metadata={"help": "By default, vLLM is used where it is installed and can serve the settings."}
     )
     decoder: str = field(default="auto", metadata={"help": "auto, resident, engine or transformers."})
+    memory_budget: str = field(
+        default="auto", metadata={"help": "For trainer and engine together: auto, a fraction, or a size such as 40GiB."}
+    )
+    stall_timeout: float = field(
+        default=600.0, metadata={"help": "Seconds without progress in generation or sync that end a job of many ranks."}
+    )
     engine_kwargs: dict | str | None = field(default=None, metadata={"help": "Further arguments for `vllm.LLM`."})
 
     def __post_init__(self) -> None:
@@ -29,8 +35,8 @@ class RolloutArguments:
         self.use_vllm = use_vllm
         if not uses_server(self):
             translate(self)
-        elif self.decoder != "auto" or self.engine_kwargs:
-            raise ValueError('`decoder` and `engine_kwargs` cannot be honoured with `vllm_mode="server"`.')
+        elif changed := [own.name for own in fields(RolloutArguments)[1:] if getattr(self, own.name) != own.default]:
+            raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
 
 
 @dataclass(frozen=True)
@@ -52,20 +58,20 @@ def translate(args: Any) -> Settings:
     if args.vllm_mode not in ("colocate", "server"):
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     decoder = _decoder(args)
-    insists = bool(args.use_vllm) or decoder in ("resident", "engine")
-    if args.vllm_tensor_parallel_size != 1:
-        raise ValueError("`vllm_tensor_parallel_size` must be 1.")
+    insists = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
     if args.vllm_structured_outputs_regex is not None:
         raise ValueError("`vllm_structured_outputs_regex` is not supported.")
 
     sampling = _sampling(args)
-    needs_trl = None
-    if not insists:
-        only_trl = [
-            name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)
-        ]
-        only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if _is_transformers_option(key)]
-        needs_trl = f"`{only_trl[0]}` is set" if only_trl else None
+    only_trl = [
+        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)
+    ]
+    only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if _is_transformers_option(key)]
+    if only_trl and insists:
+        raise ValueError(f"`{only_trl[0]}` is for Transformers' generation, and cannot be honoured with vLLM.")
+    if not only_trl and sampling.extra and decoder in ("transformers", "resident"):
+        raise ValueError(f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder.")
+    needs_trl = f"`{only_trl[0]}` is set" if only_trl else None
     corrects = getattr(args, "vllm_importance_sampling_correction", False) and not needs_trl
     if corrects and (problem := _why_ratio_is_biased(args, sampling)):
         if insists or sampling.extra:
@@ -74,6 +80,9 @@ def translate(args: Any) -> Settings:
     config = RolloutConfig(
         decoder=decoder,
         seed=args.seed,
+        memory_budget=getattr(args, "memory_budget", "auto"),
+        tensor_parallel_size=args.vllm_tensor_parallel_size,
+        stall_timeout=getattr(args, "stall_timeout", RolloutConfig.stall_timeout),
         max_model_len=args.vllm_max_model_length,
         chat_template_kwargs=args.chat_template_kwargs,
         engine_kwargs=_engine_kwargs(args, has_engine=decoder != "transformers"),
@@ -128,10 +137,21 @@ def _is_transformers_option(key: str) -> bool:
     return hasattr(GenerationConfig(), key)
 
 
+def why_scoring_differs(sampling: Sampling, scored: Sampling) -> str | None:
+    """A setting of `sampling` that the trainer, which scores as `scored` draws, does not apply."""
+    names = [
+        name
+        for name in ("temperature", "repetition_penalty", "logit_bias")
+        if getattr(sampling, name) != getattr(scored, name)
+    ]
+    if names := names + list(sampling.extra):
+        return f"The trainer does not apply this `{names[0]}` when it scores, so its importance ratio would be biased"
+    return None
+
+
 def _why_ratio_is_biased(args: Any, sampling: Sampling) -> str | None:
-    unscored = ["repetition_penalty"] * (sampling.repetition_penalty != 1) + ["logit_bias"] * bool(sampling.logit_bias)
-    if unscored := unscored + list(sampling.extra):
-        return f"The trainer does not apply `{unscored[0]}` when it scores, so its importance ratio would be biased"
+    if problem := why_scoring_differs(sampling, Sampling(temperature=args.temperature)):
+        return problem
     if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token_"):
         return "The VESPO loss needs `vllm_importance_sampling_mode` to be 'token_truncate' or 'token_mask'"
     return None

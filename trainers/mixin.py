@@ -2,30 +2,39 @@
 
 import json
 import logging
+import weakref
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from transformers import ProcessorMixin
 
-from rollout import RolloutSampler
 from rollout.config import is_filtered
-from trainers.arguments import Settings, translate, uses_server
+from rollout.memory.sizes import GIB
+from rollout.ranks.activity import activity
+from trainers.arguments import Settings, translate, uses_server, why_scoring_differs
+from trainers.guards import check_groups, check_logprob_gap
+from trainers.needs import training_needs
+from trainers.provenance import find_spans, row_supports
 from trainers.scoring import check_head
-from trainers.seam import SamplerGeneration
+from trainers.seam import Call, SamplerGeneration, StopStringEnd, TrainerSampler
 
-logger = logging.getLogger(__name__)
 if TYPE_CHECKING:
     from trl import GRPOTrainer as _Trainer
 else:
     _Trainer = object
 
+logger = logging.getLogger(__name__)
+_SAMPLING_MASK = 5  # its place in what `GRPOTrainer._generate` returns
+_GAP = "sampling/sampling_logp_difference/mean"
+
 
 class SamplerMixin(_Trainer):
     _config_class: type
-    eos_token_ids: list[int]
-    sampler: RolloutSampler | None = None
+    eos_token_ids: list[Any]
+    sampler: TrainerSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
 
     def __init__(self, model: Any, reward_funcs: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
@@ -45,8 +54,6 @@ class SamplerMixin(_Trainer):
         finally:
             args.use_vllm, args.generation_kwargs = hidden
         if reason := settings.needs_trl or self._why_sampler_cannot_serve(settings):
-            if args.use_vllm:
-                raise ValueError(f"`use_vllm=True` cannot be honoured, because {reason}.")
             logger.info("Generating with TRL's own Transformers path, because %s.", reason)
             self.generation_kwargs.update(args.generation_kwargs or {})
             self.generation_config.update(**(args.generation_kwargs or {}))
@@ -54,57 +61,122 @@ class SamplerMixin(_Trainer):
             self._install_sampler(settings)
 
     def _why_sampler_cannot_serve(self, settings: Settings) -> str | None:
+        if settings.config.decoder != "transformers":
+            return None
         if isinstance(self.processing_class, ProcessorMixin):
-            return "the model takes images"
-        plugin = self.accelerator.state.deepspeed_plugin
-        if settings.config.decoder == "transformers" and (self.is_fsdp_enabled or (plugin and plugin.zero_stage == 3)):
+            return "the model takes images and vLLM is not in use"
+        if self.is_fsdp_enabled or (
+            self.is_deepspeed_enabled and self.accelerator.state.deepspeed_plugin.zero_stage == 3
+        ):
             return "the model is sharded and vLLM is not in use"
         return None
 
     def _install_sampler(self, settings: Settings) -> None:
-        sampling = settings.sampling
-        self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *sampling.stop_token_ids]))
+        config, sampling = settings.config, settings.sampling
+        if isinstance(self.processing_class, ProcessorMixin):  # a sampled image token would have no image
+            sampling = replace(sampling, logit_bias={self.model.config.image_token_id: -100, **sampling.logit_bias})
+        ends = [*self.eos_token_ids, *sampling.stop_token_ids, *[StopStringEnd()] * bool(sampling.stop)]
+        self.eos_token_ids = list(dict.fromkeys(ends))
         if settings.corrects and is_filtered(sampling):
             check_head(self.model.config)
-        if settings.config.decoder == "transformers":
+        if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
+            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        if config.decoder == "transformers":
             logger.info("Sampling with the Transformers decoder, without vLLM.")
-        self.sampler = RolloutSampler(self.model, self.processing_class, settings.config)
-        self.vllm_generation = SamplerGeneration(self.sampler, sampling, keeps_support=settings.corrects)
+        else:  # through a weak reference, or the engine's plan would keep a dropped trainer alive
+            config = replace(config, reserve=training_needs(weakref.proxy(self)))
+        self.sampler = TrainerSampler(self.model, self.processing_class, config, sampling)
+        self.vllm_generation = SamplerGeneration(self.sampler)
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
         self.vllm_importance_sampling_correction = settings.corrects
+        self._all_rows_are_the_samplers = True
 
     @property
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
 
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        if self._mode == "train":
+            check_groups(inputs, self.num_generations)
+        return super()._generate_and_score_completions(inputs)
+
     def _generate(self, prompts: list[Any]) -> Any:
         if self.sampler is None:
             return super()._generate(prompts)
-        generation = self.vllm_generation
-        generation.begin_batch()
-        with self.sampler.awake():
-            output = list(super()._generate(prompts))
-        output[_SAMPLING_MASK] = generation.end_batch(self._mode, output[_SAMPLING_MASK])
+        calls: list[Call] = []
+        self.sampler._batch = calls
+        try:
+            with self.sampler._holding():  # so a tool turn neither sleeps, nor syncs, nor runs a collective
+                if not self.sampler._backend.has_weights:
+                    self._last_loaded_step = -1
+                output = list(super()._generate(prompts))
+        finally:
+            self.sampler._batch = None
+        self._log_calls(calls)
+        if self.vllm_importance_sampling_correction:
+            output[_SAMPLING_MASK] = self._keep_supports(calls, *output[:2])
+        return tuple(output)
+
+    def _keep_supports(self, calls: list[Call], prompts: Any, completions: Any) -> list[list[list[int]]] | None:
+        """Returns a `sampling_mask` of only each row's number, which TRL carries through its shuffle to the scorer."""
+        assert self.sampler
+        if self.rollout_func is None and not any(c.support for call in calls for c in call.completions):
+            return None
+        spans = find_spans(calls, prompts, completions)
+        self._all_rows_are_the_samplers = all(spans)
+        for sampling in {id(span[2]): span[2] for row in spans for span in row}.values():
+            if problem := why_scoring_differs(sampling, self.sampler._sampling):
+                raise ValueError(f"`rollout_func` sampled with other settings than the trainer's. {problem}.")
+        if (supports := row_supports(spans, completions)) is None:
+            return None
+        check_head(self.model.config)
+        self.vllm_generation.supports[self._mode] = supports
+        return [[[row]] for row in range(len(prompts))]
+
+    def _log_calls(self, calls: list[Call]) -> None:
         totals: Counter[str] = Counter()
-        for stats in generation.calls:
+        for _, _, stats in calls:
             totals.update({name: value for name, value in vars(stats).items() if isinstance(value, int)})
             totals.update({f"{phase}_seconds": seconds for phase, seconds in stats.seconds.items()})
-        for name, value in totals.items():
+        memory = {f"{place}_gib": size / GIB for call in calls for place, size in call.stats.memory.items()}
+        for name, value in {**totals, **memory}.items():
             self._metrics[self._mode][f"rollout/{name}"].append(value)
-        return tuple(output)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().compute_loss(*args, **kwargs)
+        if self.sampler and (gaps := self._metrics[self._mode].get(_GAP)):
+            self._metrics[self._mode]["rollout/logprob_gap"].append(gaps[-1])
+            if self._all_rows_are_the_samplers:
+                check_logprob_gap(gaps[-1], self.temperature)
+        return loss
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # TRL syncs when the step number moves. Weights also change between calls, and by loading a checkpoint.
         self._last_loaded_step = -1
         try:
-            return super().train(*args, **kwargs)
+            with activity.noting_errors():
+                return super().train(*args, **kwargs)
         finally:
             self._last_loaded_step = -1
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        swaps_weights = "schedule_free" in self.args.optim  # such an optimizer evaluates other weights than it trains
+        if swaps_weights or not self.is_in_train:
+            self._last_loaded_step = -1
+        try:
+            with self.sampler.awake() if self.sampler else nullcontext():
+                return super().evaluation_loop(*args, **kwargs)
+        finally:
+            if swaps_weights:
+                self._last_loaded_step = -1
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(*args, **kwargs)
         self._last_loaded_step = -1
-        with self.sampler.awake() if self.sampler else nullcontext():
-            return super().evaluation_loop(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._last_loaded_step = -1
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -121,6 +193,3 @@ class SamplerMixin(_Trainer):
 
     def _state_file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")
-
-
-_SAMPLING_MASK = 5  # its place in what `GRPOTrainer._generate` returns

@@ -1,60 +1,86 @@
-"""The object that stands where TRL keeps its vLLM backend."""
+"""The sampler as a trainer holds it, and the object that stands where TRL keeps its vLLM backend."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from rollout import RolloutSampler, Sampling
+from rollout import Completion, Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.completion import Stats
-from rollout.support import Support
 from trainers.scoring import RowSupports
+
+
+class Call(NamedTuple):
+    sampling: Sampling
+    completions: list[Completion]
+    stats: Stats
+
+
+class TrainerSampler(RolloutSampler):
+    """Samples with the trainer's settings by default, and remembers the calls of the batch being made."""
+
+    def __init__(self, model: Any, processing_class: Any, config: RolloutConfig, sampling: Sampling) -> None:
+        super().__init__(model, processing_class, config)
+        self._sampling = sampling
+        self._batch: list[Call] | None = None
+
+    def generate(self, prompts: Sequence[Any], sampling: Sampling | None = None, *, n: int = 1) -> list[Completion]:
+        if self._batch is None and not self._policy.is_sharded:  # a callback, say: TRL has not synced for it
+            self.sync_weights()
+        completions = super().generate(prompts, sampling or self._sampling, n=n)
+        if self._batch is not None:
+            self._batch.append(Call(sampling or self._sampling, completions, self.stats))
+        return completions
 
 
 class SamplerGeneration:
     """Answers the calls that TRL makes on `trainer.vllm_generation`."""
 
-    def __init__(self, sampler: RolloutSampler, sampling: Sampling, keeps_support: bool) -> None:
-        self.sampler, self.sampling, self._keeps_support = sampler, sampling, keeps_support
-        self.llm = _NoEngine(sampler.max_model_len)
+    def __init__(self, sampler: TrainerSampler) -> None:
+        self._sampler, self.llm = sampler, _NoEngine(sampler.max_model_len)
+        self.sync_weights = sampler.sync_weights
         self.supports: dict[str, RowSupports] = {}
         """Of the latest batch of each mode: evaluation can come between two uses of one training batch."""
-        self.begin_batch()
-
-    def begin_batch(self) -> None:
-        self.calls: list[Stats] = []
-        self._drawn: list[Support] = []
-
-    def sync_weights(self) -> None:
-        self.sampler.sync_weights()
 
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
+        rows = [
+            Prompt(ids, images=pictures, max_tokens=limit)
+            for ids, pictures, limit in zip(
+                prompts, images or [None] * len(prompts), self._limits(prompts), strict=True
+            )
+        ]
         with profiler or nullcontext():
-            completions = self.sampler.generate(prompts, self.sampling)
-        self.calls.append(self.sampler.stats)
-        # TRL splices candidate sets across tool turns. It gets a number for each draw, not the set itself.
-        draw_numbers = []
-        count = sum(map(len, self._drawn))
-        for completion in completions:
-            if self._keeps_support and isinstance(completion.support, Support):
-                self._drawn.append(completion.support)
-                draw_numbers.append(list(range(count, count := count + len(completion.support))))
-        logprobs = [[(logprob,) for logprob in completion.logprobs] for completion in completions]
-        return prompts, [completion.token_ids for completion in completions], logprobs, None, draw_numbers or None
+            completions = self._sampler.generate(rows)
+        token_ids = [completion.token_ids[:] for completion in completions]
+        if self._sampler._sampling.stop:
+            for ids, completion in zip(token_ids, completions, strict=True):
+                ids[-1] = _LastToken(ids[-1]) if completion.finish_reason == "stop" else ids[-1]
+        return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
-    def end_batch(self, mode: str, draw_numbers: list[list[Any]] | None) -> list[list[list[int]]] | None:
-        """Keep the batch's supports, and return a `sampling_mask` that holds only each row's number.
+    def _limits(self, prompts: list[list[int]]) -> list[int]:
+        """In a tool turn, what is left of each row's budget. TRL would ask for all of it again, and cut the excess."""
+        first_turn = self._sampler._batch[0].completions if self._sampler._batch else []
+        starts = sorted(map(list, {tuple(c.prompt_token_ids) for c in first_turn}), key=len, reverse=True)
+        spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
+        return [max(1, self._sampler._sampling.max_tokens - tokens) for tokens in spent]
 
-        TRL carries that through its shuffling and slicing, and so tells the scorer which rows it has.
-        """
-        if draw_numbers is None:
-            return None
-        rows = [np.array([draw if isinstance(draw, int) else -1 for draw in row]) for row in draw_numbers]
-        self.supports[mode] = RowSupports(Support.join(self._drawn), rows)
-        self._drawn = []
-        return [[[row]] for row in range(len(rows))]
+
+class _LastToken(int):
+    """A token that completed a stop string."""
+
+
+class StopStringEnd:
+    """Among a trainer's end-of-sequence ids, this matches any `_LastToken`.
+
+    TRL counts a completion as truncated unless its last token is in that list, in its metrics and in its mask.
+    """
+
+    def __eq__(self, token: object) -> bool:
+        return isinstance(token, _LastToken | StopStringEnd)
+
+    def __hash__(self) -> int:
+        return 0
 
 
 class _NoEngine:

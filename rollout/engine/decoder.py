@@ -11,6 +11,7 @@ from rollout.engine.engine import Engine
 from rollout.engine.process import caller_random_state
 from rollout.errors import NonFiniteLogprob, RolloutError
 from rollout.groups import Decoded, Group, Member, Sample
+from rollout.ranks.activity import activity
 from rollout.support import Support
 
 _MAX_REQUEST_ROWS = 16384  # vLLM's limit on `n`
@@ -32,22 +33,27 @@ class EngineDecoder:
             raise ValueError(f"vLLM refused `extra` ({', '.join(sampling.extra)}): {error}") from error
 
     def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        requests = [(group.prompt.tolist(), members) for group in groups for members in _by_limit(group.members)]
+        requests = [(group, members) for group in groups for members in _by_limit(group.members)]
         width = self._support_width(sampling)
         outputs = self._generate(
-            [prompt for prompt, _ in requests],
+            [_prompt(group) for group, _ in requests],
             [
                 _params(sampling, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
                 for _, m in requests
             ],
         )
         samples = {}
-        for (prompt, members), output in zip(requests, outputs, strict=True):
+        for (group, members), output in zip(requests, outputs, strict=True):
+            if group.pictures and list(output.prompt_token_ids) != group.prompt.tolist():
+                raise RolloutError(
+                    f"vLLM made {len(output.prompt_token_ids)} tokens of row {members[0].row} and its images, and they "
+                    f"are not the processor's {len(group.prompt)}. Check `mm_processor_kwargs` in `engine_kwargs`."
+                )
             by_index = {completion.index: completion for completion in output.outputs}
             if sorted(by_index) != list(range(len(members))):
                 raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {members[0].row}.")
             for index, member in enumerate(members):
-                samples[member.row] = self._sample(member.row, prompt, by_index[index], sampling, width)
+                samples[member.row] = self._sample(member.row, group, by_index[index], sampling, width)
         return Decoded(samples, self._prefill_tokens(outputs))
 
     def score(self, sequences: Sequence[list[int]]) -> list[list[float]]:
@@ -55,14 +61,19 @@ class EngineDecoder:
         params = internals.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, seed=0)
         return [
             [found[token].logprob for token, found in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
-            for tokens, output in zip(sequences, self._generate(sequences, params), strict=True)
+            for tokens, output in zip(
+                sequences, self._generate([{"prompt_token_ids": s} for s in sequences], params), strict=True
+            )
         ]
 
-    def _generate(self, prompts: Sequence[list[int]], params: Any) -> list[Any]:
-        llm = self._engine.llm
+    def _generate(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[Any]:
+        llm, outputs = self._engine.llm, []
         try:
             with caller_random_state(self._engine.device):
-                outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+                llm.enqueue(prompts, params, use_tqdm=False)  # `generate`, but with a sign of life at each step
+                while llm.llm_engine.has_unfinished_requests():
+                    outputs += [output for output in llm.llm_engine.step() if output.finished]
+                    activity.tick()
         except BaseException as error:
             internals.abort_requests(llm)  # or the next call would return what is left of this one
             self._engine.reset_caches()  # vLLM indexes a block when it schedules it, before it is computed
@@ -71,9 +82,9 @@ class EngineDecoder:
             raise
         if len(outputs) != len(prompts):
             raise RolloutError(f"vLLM answered {len(outputs)} of {len(prompts)} requests.")
-        return outputs
+        return sorted(outputs, key=lambda output: int(output.request_id))
 
-    def _sample(self, row: int, prompt: list[int], completion: Any, sampling: Sampling, width: int) -> Sample:
+    def _sample(self, row: int, group: Group, completion: Any, sampling: Sampling, width: int) -> Sample:
         tokens = list(completion.token_ids)
         if completion.finish_reason not in ("stop", "length") or not tokens:
             raise RolloutError(f"vLLM ended row {row} with {completion.finish_reason!r} after {len(tokens)} tokens.")
@@ -84,7 +95,7 @@ class EngineDecoder:
         if width:
             sets = [ids[at, logprobs[at] > -np.inf] for at in range(len(tokens))]
             if width < self._vocab_size and (cut := np.flatnonzero(logprobs[:, -1] > -np.inf)).size:
-                wider = self._whole_supports([prompt + tokens[:at] for at in cut], sampling, width)
+                wider = self._whole_supports([_prompt(group, tokens[:at]) for at in cut], sampling, width)
                 for at, found in zip(cut, wider, strict=True):
                     sets[at] = np.append(found, tokens[at])
             support = Support.from_ids(sets)
@@ -99,7 +110,7 @@ class EngineDecoder:
             width = min(width, _USUAL_SUPPORT)
         return min(width, self._vocab_size)
 
-    def _whole_supports(self, prefixes: list[list[int]], sampling: Sampling, too_narrow: int) -> list[np.ndarray]:
+    def _whole_supports(self, prefixes: list[dict[str, Any]], sampling: Sampling, too_narrow: int) -> list[np.ndarray]:
         """Ask again, more widely, for the next token's support. The prefix cache holds most of each prefix."""
         width = min(32 * too_narrow, self._vocab_size)
         params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
@@ -125,6 +136,13 @@ class EngineDecoder:
             unshared = (length - 1) % config.block_size + 1 if config.enable_prefix_caching else length
             total += length + unshared * (len(output.outputs) - 1)
         return total
+
+
+def _prompt(group: Group, drawn: Sequence[int] = ()) -> dict[str, Any]:
+    if group.pictures is None:
+        return {"prompt_token_ids": [*group.prompt, *drawn]}
+    images = {"image": list(group.pictures.images)}
+    return {"prompt_token_ids": [*group.pictures.placeholder_ids, *drawn], "multi_modal_data": images}
 
 
 def _by_limit(members: list[Member]) -> list[list[Member]]:

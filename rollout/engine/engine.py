@@ -1,9 +1,11 @@
 """The life of one vLLM engine in the trainer's process: start, sleep, wake, close."""
 
 import gc
+import logging
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ import torch.distributed as dist
 from rollout.engine import internals
 from rollout.engine.process import quiet_logs, starting_engine
 from rollout.errors import RolloutError
+from rollout.memory.sizes import gib
+
+logger = logging.getLogger(__name__)
 
 # What the sampler's results rest on. vLLM's defaults for several of these have changed between releases.
 _FIXED = {
@@ -20,7 +25,6 @@ _FIXED = {
     "logprobs_mode": "processed_logprobs",  # after temperature and filters: what was really drawn from
     "generation_config": "vllm",  # no sampling defaults from the checkpoint
     "max_logprobs": -1,
-    "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
@@ -28,16 +32,17 @@ _SET_ELSEWHERE = {
     "model": "`model`",
     "tokenizer": "`processing_class`",
     "seed": "`seed`",
+    "tensor_parallel_size": "`tensor_parallel_size`",
     "max_model_len": "`max_model_len`",
 }
 _DEFAULTS = {
     "enable_prefix_caching": True,  # a group's rows share their prompt through it
     "enable_chunked_prefill": True,
-    "enable_sleep_mode": False,
-    "gpu_memory_utilization": 0.01,  # unused when the cache is sized in bytes, yet checked against free memory
     "disable_log_stats": True,
     "use_tqdm_on_load": False,
 }
+# Beside a cache size in bytes it sizes nothing, yet vLLM checks it against the free memory.
+_UNUSED = {"gpu_memory_utilization": 0.001}
 
 _live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
@@ -52,13 +57,16 @@ def check_engine_kwargs(engine_kwargs: Mapping[str, Any]) -> None:
             raise ValueError(f"`engine_kwargs` cannot change {name!r}: the sampler needs it to be {_FIXED[name]!r}.")
 
 
+def check_no_live_engine() -> None:
+    if _live:
+        gc.collect()  # a dropped sampler may only be waiting for the collector
+    if _live:
+        raise RolloutError("This process already has a live engine. Call `close()` on its sampler first.")
+
+
 class Engine:
     def __init__(self, config: Any, processing_class: Any, device: torch.device, options: Mapping[str, Any]) -> None:
-        if _live:
-            gc.collect()  # a dropped sampler may only be waiting for the collector
-        if _live:
-            raise RolloutError("This process already has a live engine. Call `close()` on its sampler first.")
-        self.device = device
+        self.device, self._kv_bytes = device, options["kv_cache_memory_bytes"]
         self._asleep: set[str] = set()
         folder = tempfile.TemporaryDirectory(prefix="volley-")
         config.save_pretrained(folder.name)
@@ -70,33 +78,36 @@ class Engine:
         try:
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
-                self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED}))
+                self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED, **_UNUSED}))
         except BaseException:
             self.close()
             raise
         internals.keep_process_group(self.llm)
+        gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
         _live.add(self)
 
     @property
     def llm(self) -> Any:
         return self._held[0]
 
-    @property
-    def can_sleep(self) -> bool:
-        return internals.config_of(self.llm).model_config.enable_sleep_mode
-
     def sleep(self) -> None:
         """Drop the weights and the KV cache. Their addresses stay reserved, so captured graphs stay valid."""
         if len(self._asleep) < 2:
             self.wake("weights", "kv_cache")  # vLLM ignores a sleep while any part is still asleep
-            self.llm.sleep(level=2)
+            before = torch.cuda.mem_get_info(self.device)[0]
+            with _heap_frozen():
+                self.llm.sleep(level=2)
+            freed = torch.cuda.mem_get_info(self.device)[0] - before
+            if freed < self._kv_bytes // 2:
+                logger.warning("The engine's sleep freed only %s. Its KV cache is %s.", gib(freed), gib(self._kv_bytes))
             self._asleep = {"weights", "kv_cache"}
 
     def wake(self, *tags: str) -> None:
         # Asked for a part that is awake, vLLM wakes nothing at all.
         if asleep := [tag for tag in tags if tag in self._asleep]:
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-            self.llm.wake_up(tags=asleep)
+            with _heap_frozen():
+                self.llm.wake_up(tags=asleep)
             self._asleep -= set(asleep)
 
     def reset_caches(self) -> None:
@@ -104,6 +115,16 @@ class Engine:
         if not self.llm.reset_prefix_cache():
             raise RolloutError("vLLM could not reset its prefix cache, because requests are still running in it.")
         self.llm.llm_engine.reset_encoder_cache()
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _release(held: list[Any], folder: tempfile.TemporaryDirectory[str], owns_process_group: bool) -> None:

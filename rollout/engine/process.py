@@ -74,19 +74,22 @@ def starting_engine(device: torch.device) -> Iterator[None]:
         torch.set_num_threads,
     )
     try:
-        if not dist.is_initialized():
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-                dist.init_process_group(backend)
-            else:
-                dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        if dist.get_world_size() == 1:  # a lone process has no reason to listen on the network
+        if (
+            not dist.is_initialized() or dist.get_world_size() == 1
+        ):  # a lone process has no reason to listen on the network
             for name, value in (
                 ("GLOO_SOCKET_IFNAME", "lo"),
                 ("NCCL_SOCKET_IFNAME", "lo"),
                 ("VLLM_HOST_IP", "127.0.0.1"),
             ):
                 os.environ.setdefault(name, value)
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+            )
+        # Expandable segments defeat sleep. vLLM turns them off for its pool, but 0.26 looks only under the older name.
+        if "PYTORCH_ALLOC_CONF" in os.environ:
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", os.environ["PYTORCH_ALLOC_CONF"])
         os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
         with caller_random_state(device):

@@ -10,6 +10,7 @@ import torch
 from rollout.config import Sampling
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoded, Group
+from rollout.ranks.activity import activity
 from rollout.resident.model import Model
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import prefill, upload
@@ -62,6 +63,7 @@ class ResidentDecoder:
             burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
             _collect(scheduler.running, burst, sampling, stops)
             scheduler.retire()
+            activity.tick()
             # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
             steps = min(2 * steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         # Each row's last prompt token went through the model with its first step.

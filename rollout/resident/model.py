@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from rollout.memory import head_size
+from rollout.memory.sizes import head_size
 from rollout.resident.batch import Batch
 
 

@@ -12,7 +12,7 @@ import torch
 from rollout.config import Sampling
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Group, Member
-from rollout.memory import head_size
+from rollout.memory.sizes import head_size
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.model import Model
 
@@ -55,10 +55,11 @@ def why_not_this_model(
     if head_size(config) not in (32, 64, 128) or config.num_attention_heads > 16 * config.num_key_value_heads:
         return "it needs a head size of 32, 64 or 128, and at most 16 query heads for each KV head"
     foreign = [name for name in _FOREIGN_OPTIONS if engine_kwargs.get(name)]
+    foreign += ["tensor_parallel_size"] * (engine_kwargs.get("tensor_parallel_size", 1) > 1)
     foreign += ["kv_cache_dtype"] * (engine_kwargs.get("kv_cache_dtype", "auto") != "auto")
     overrides = engine_kwargs.get("hf_overrides") or {}
     foreign += ["hf_overrides"] * (callable(overrides) or bool(set(overrides) - {"head_dtype"}))
-    return f"`engine_kwargs` sets {', '.join(foreign)}" if foreign else None
+    return f"it does not run with {', '.join(foreign)}" if foreign else None
 
 
 def build_on_gpu(
@@ -68,6 +69,7 @@ def build_on_gpu(
     logits_dtype: torch.dtype,
     max_length: int,
     tokenizer: Any,
+    max_rows: int,
 ) -> ResidentDecoder:
     from rollout.resident import kernels
 
@@ -84,7 +86,7 @@ def build_on_gpu(
     with torch.inference_mode(False):
         memory = [norm.new_empty(0).set_(storage)[: layers * pages * math.prod(page)] for storage in storages]
         caches = [cache for flat in memory for cache in flat.view(layers, pages, *page)]
-        return ResidentDecoder(Model(kernels, config, weights, caches, max_length, logits_dtype), tokenizer)
+        return ResidentDecoder(Model(kernels, config, weights, caches, max_length, logits_dtype), tokenizer, max_rows)
 
 
 def compare_logprobs(

@@ -1,0 +1,63 @@
+"""Prompts with images. The policy sees each image as a run of tokens, and vLLM wants one placeholder for it."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Pictures(NamedTuple):
+    images: tuple[Any, ...]
+    digest: bytes  # of their pixels
+    placeholder_ids: list[int]  # the prompt with one token for each image
+
+
+def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    return [part["image"] for part in parts if part.get("type") == "image" and "image" in part]
+
+
+def digest(images: Sequence[Any]) -> bytes:
+    hasher = hashlib.blake2b(digest_size=16)
+    for image in images:
+        if not hasattr(image, "getpalette"):
+            raise ValueError(f"an image must be a PIL image, not {type(image).__name__}.")
+        hasher.update(repr((image.mode, image.size, image.getpalette())).encode() + image.tobytes())
+    return hasher.digest()
+
+
+@dataclass
+class ImageEncoder:
+    processor: Any
+    _runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)  # by image size, which alone decides them
+
+    def encode_text(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """The ids as the policy sees them, and with placeholders."""
+        placeholders = self.processor.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
+        if (found := text.count(self._placeholder)) != len(images):
+            raise ValueError(f"the prompt has places for {found} images, but {len(images)} were given.")
+        return self._process(text, images, add_special_tokens), placeholders
+
+    def collapse(self, ids: list[int], images: Sequence[Any]) -> list[int]:
+        """Ids that a processor has already expanded, with a placeholder for each image again."""
+        collapsed: list[int] = []
+        for number, image in enumerate(images):
+            if image.size not in self._runs:
+                self._runs[image.size] = self._process(self._placeholder, [image], add_special_tokens=False)
+            run = self._runs[image.size]
+            at = next((at for at, token in enumerate(ids) if token == run[0] and ids[at : at + len(run)] == run), None)
+            if at is None:
+                raise ValueError(
+                    f"the token ids lack the {len(run)} tokens that the processor makes for image {number}."
+                )
+            collapsed += [*ids[:at], self.processor.tokenizer.convert_tokens_to_ids(self._placeholder)]
+            ids = ids[at + len(run) :]
+        return collapsed + ids
+
+    @property
+    def _placeholder(self) -> str:
+        return str(self.processor.image_token)
+
+    def _process(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> list[int]:
+        inputs = self.processor(text=[text], images=[list(images)], add_special_tokens=add_special_tokens)
+        return [int(token) for token in inputs["input_ids"][0]]

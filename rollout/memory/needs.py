@@ -1,0 +1,46 @@
+"""What training will take beyond what is allocated when the sampler is built."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from rollout.memory.sizes import bytes_of
+
+Tensors = Callable[[], Iterable[torch.Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingNeeds:
+    """The trainers work this out, and pass it as `RolloutConfig.reserve`. Sizes are in bytes, for one device."""
+
+    optimizer: int = 0
+    lasting: int = 0
+    """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
+    gradients: int = 0
+    activations: int = 0
+    rows: int | None = None
+    """The most in one call."""
+    kv_tokens: int | None = None
+    """What one call stores, with prompts shared."""
+    optimizer_state: Tensors | None = None
+    """Given if it may wait on the host during rollouts. Likewise `frozen_weights`."""
+    frozen_weights: Tensors | None = None
+    is_guess: bool = False
+    """A job is not refused on a guess."""
+
+
+def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: bool) -> TrainingNeeds:
+    """For a loop that we know nothing about: AdamW's state, then gradients, and the rest of `reserve` activations."""
+    local = [getattr(p, "ds_tensor", None) if hasattr(p, "ds_id") else p for p in model.parameters() if p.requires_grad]
+    trained = bytes_of(p.to_local() if hasattr(p, "to_local") else p for p in local if p is not None)
+    total = 4 * trained if reserve is None else reserve
+    optimizer = min(total, 2 * trained)
+    gradients = min(total - optimizer, trained)
+    return TrainingNeeds(
+        optimizer=optimizer,
+        gradients=gradients,
+        activations=total - optimizer - gradients,
+        frozen_weights=None if is_sharded else lambda: [p for p in model.parameters() if not p.requires_grad],
+        is_guess=reserve is None,
+    )

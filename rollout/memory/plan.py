@@ -1,0 +1,125 @@
+"""Budget -> plan. Plain arithmetic on bytes: nothing here touches a device."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.sizes import GIB, gib
+
+
+class Sharing(NamedTuple):
+    """A way for trainer and engine to share the device."""
+
+    description: str
+    sleeps: bool = False
+    moves_optimizer: bool = False
+    moves_frozen: bool = False
+
+
+# Cheapest first. Dropping the engine's weights with its cache costs nothing more: a sync rewrites them anyway.
+SHARINGS = (
+    Sharing("everything stays on the device"),
+    Sharing("the engine frees its memory between rollouts", True),
+    Sharing("the engine frees its memory between rollouts, and optimizer state waits on the host", True, True),
+    Sharing("the engine frees its memory between rollouts, and frozen weights wait on the host", True, True, True),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    budget: int
+    held: int  # by this process before the engine starts
+    training: TrainingNeeds
+    movable_frozen: int
+    engine_weights: int
+    engine_runtime: int  # buffers and graphs, which stay while the engine sleeps
+    engine_scratch: int  # activations of a prefill
+    kv_least: int  # one row of the greatest length
+    kv_batch: int
+    kv_ample: int  # worth having where memory is to spare
+
+
+@dataclass(frozen=True)
+class Plan:
+    demand: Demand
+    sharing: Sharing
+    kv_bytes: int
+
+    def lines(self) -> list[tuple[str, int, int]]:
+        """Each item's bytes during a rollout, and during an update."""
+        demand, training, sharing = self.demand, self.demand.training, self.sharing
+        held, awake = demand.held + training.lasting, not sharing.sleeps
+        return [
+            ("models and what is already there", held - sharing.moves_frozen * demand.movable_frozen, held),
+            ("optimizer state", training.optimizer * (not self.moves_optimizer), training.optimizer),
+            ("gradients", 0, training.gradients),
+            ("activations", demand.engine_scratch, training.activations),
+            ("engine weights", demand.engine_weights, demand.engine_weights * awake),
+            ("engine buffers and graphs", demand.engine_runtime, demand.engine_runtime),
+            ("KV cache", self.kv_bytes, self.kv_bytes * awake),
+        ]
+
+    @property
+    def moves_optimizer(self) -> bool:
+        return self.sharing.moves_optimizer and self.demand.training.optimizer_state is not None
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        return sum(line[1] for line in self.lines()), sum(line[2] for line in self.lines())
+
+    @property
+    def peak(self) -> int:
+        return max(self.totals)
+
+    @property
+    def kv_room(self) -> int:
+        """The largest cache that the budget leaves. Negative if the rest does not fit."""
+        rollout, update = replace(self, kv_bytes=0).totals
+        if self.sharing.sleeps and update <= self.demand.budget:
+            return self.demand.budget - rollout
+        return self.demand.budget - max(rollout, update)
+
+    def table(self) -> str:
+        rows = [*self.lines(), ("total", *self.totals)]
+        body = [f"  {name:<34}{rollout / GIB:8.2f}{update / GIB:8.2f}" for name, rollout, update in rows]
+        return "\n".join([f"  {'GiB':<34}{'rollout':>8}{'update':>8}", *body])
+
+    def __str__(self) -> str:
+        waves = ", and large batches are decoded in waves" * (self.kv_bytes < self.demand.kv_batch)
+        return f"Memory plan for {gib(self.demand.budget)}: {self.sharing.description}{waves}.\n{self.table()}"
+
+
+def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
+    """The cheapest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
+    options = [Plan(demand, sharing, kv_bytes or 0) for sharing in SHARINGS if sleeps in (None, sharing.sleeps)]
+    roomiest = max(options, key=lambda plan: plan.kv_room)  # the first, of several that are equal
+    plan = next((plan for plan in options if plan.kv_room >= (kv_bytes or demand.kv_batch)), roomiest)
+    if kv_bytes:
+        return plan
+    if plan.kv_room >= demand.kv_least:
+        wanted = max(demand.kv_batch, min(demand.kv_ample, plan.kv_room // 2))
+        return replace(plan, kv_bytes=min(plan.kv_room, wanted))
+    if demand.training.is_guess:
+        return make_plan(replace(demand, training=TrainingNeeds(frozen_weights=demand.training.frozen_weights)), sleeps)
+    raise ValueError(_refusal(min((replace(plan, kv_bytes=demand.kv_least) for plan in options), key=lambda p: p.peak)))
+
+
+def _refusal(plan: Plan) -> str:
+    demand, training = plan.demand, plan.demand.training
+    rollout, update = plan.totals
+    cures = [f"a `memory_budget`, and a device, of at least {gib(plan.peak)}"]
+    if update > demand.budget:
+        if training.activations:
+            cures.append(
+                "a smaller `per_device_train_batch_size` or `max_completion_length`, or `gradient_checkpointing`"
+                f" (activations take {gib(training.activations)})"
+            )
+        if trained := training.optimizer + training.gradients:
+            cures.append(f"LoRA, bfloat16 weights, an 8-bit optimizer, or FSDP2 (training state takes {gib(trained)})")
+    if rollout > demand.budget:
+        cures.append(f"a smaller `max_model_len` (one row's KV takes {gib(demand.kv_least)})")
+        cures.append(f"a larger `tensor_parallel_size` (engine weights take {gib(demand.engine_weights)})")
+    return (
+        f"The job needs {gib(plan.peak)} and has {gib(demand.budget)}, even when {plan.sharing.description}.\n"
+        f"{plan.table()}\nWhat would help:\n" + "\n".join(f"  - {cure}" for cure in cures)
+    )

@@ -1,0 +1,81 @@
+"""Reading sizes: from a setting, from a model's config, and from the device."""
+
+import re
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import psutil
+import torch
+
+GIB = 1 << 30
+_UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": GIB, "tib": 1 << 40}
+_MARGIN = 0.03  # of what is free, for fragmentation
+_CUDA_CONTEXT = 3 * GIB // 4  # the driver's and NCCL's share, which torch does not count
+
+
+def parse_budget(value: Any) -> int | float | None:
+    """Bytes as an int, a fraction of the device as a float, or None for "auto"."""
+    if isinstance(value, str):
+        if value == "auto":
+            return None
+        if found := re.fullmatch(r"\s*(\d{0,15}\.?\d{1,15})\s*([mgt]i?b)?\s*", value.lower()):
+            value = float(found[1]) * _UNITS.get(found[2], 1)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        if 0 < float(value) <= 1:
+            return float(value)
+        if 1 << 20 <= float(value) < 1 << 60:
+            return int(float(value))
+    raise ValueError(f'`memory_budget` must be "auto", a fraction up to 1, or a size such as "40GiB", not {value!r}.')
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+def bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate, counting what torch has cached."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def held_bytes(device: torch.device) -> int:
+    """What this process uses now."""
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss
+    return torch.cuda.memory_allocated(device) + _CUDA_CONTEXT
+
+
+def budget_bytes(setting: Any, device: torch.device) -> int:
+    """A `memory_budget`, cut down to what other processes leave."""
+    available = held_bytes(device) + int(free_bytes(device) * (1 - _MARGIN))
+    asked = parse_budget(setting) or available
+    return min(available, int(asked * total_bytes(device)) if isinstance(asked, float) else asked)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def mlp_width(config: Any) -> int:
+    """Of the part that one token passes through."""
+    if experts := getattr(config, "num_experts_per_tok", None):
+        return experts * (getattr(config, "moe_intermediate_size", None) or config.intermediate_size)
+    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    return max(width) if isinstance(width, list) else width
+
+
+def kv_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    text = config.get_text_config()
+    kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return 2 * text.num_hidden_layers * kv_heads * head_size(text) * dtype.itemsize

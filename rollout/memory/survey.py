@@ -1,0 +1,86 @@
+"""Measuring the device and sizing the engine, to give the planner its numbers."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rollout.config import RolloutConfig
+from rollout.memory import sizes
+from rollout.memory.needs import TrainingNeeds, custom_loop_needs
+from rollout.memory.plan import Demand, Plan, make_plan
+from rollout.policy import Policy
+from rollout.resident.decoder import MAX_ROWS, PREFILL_TOKENS
+
+logger = logging.getLogger(__name__)
+
+BLOCK_TOKENS = 128  # the largest KV block that vLLM uses by default. It keeps one for itself.
+_SHORTEST_CONTEXT = 2048  # where the user sets no length, a cache that holds less is of no use
+
+
+def plan_memory(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Plan:
+    """Collective: every rank gets the plan of the rank with least room, since waking may itself be collective."""
+    demand = _demand(policy, config, device, dtype, numel)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        demands: list[Any] = [None] * dist.get_world_size()
+        bare = replace(demand.training, optimizer_state=None, frozen_weights=None)
+        dist.all_gather_object(demands, replace(demand, training=bare))
+        tightest = min(demands, key=lambda other: other.budget - other.held - other.training.lasting)
+        movable = {name: getattr(demand.training, name) for name in ("optimizer_state", "frozen_weights")}
+        demand = replace(tightest, training=replace(tightest.training, **movable))
+    chosen = config.engine_kwargs
+    sleeps, kv_bytes = chosen.get("enable_sleep_mode"), chosen.get("kv_cache_memory_bytes")
+    fraction = chosen.get("gpu_memory_utilization")
+    if device.type == "cpu":
+        if sleeps or fraction:
+            logger.warning("Sleep mode and `gpu_memory_utilization` are set aside: there is no GPU.")
+        sleeps = False
+    elif fraction and not kv_bytes:
+        engine = demand.engine_weights + demand.engine_runtime + demand.engine_scratch
+        kv_bytes = max(int(fraction * sizes.total_bytes(device)) - engine, 1)
+    plan = make_plan(demand, sleeps, kv_bytes)
+    logger.log(logging.INFO if plan.peak <= demand.budget else logging.WARNING, "%s", plan)
+    return plan
+
+
+def training_needs(policy: Policy, config: RolloutConfig) -> TrainingNeeds:
+    if isinstance(config.reserve, TrainingNeeds):
+        return config.reserve
+    return custom_loop_needs(policy.module, config.reserve, policy.is_sharded)
+
+
+def step_rows(needs: TrainingNeeds) -> int:
+    """The most rows that are decoded at a time."""
+    return min(needs.rows or MAX_ROWS, MAX_ROWS)
+
+
+def kv_token_bytes(policy: Policy, config: RolloutConfig, dtype: torch.dtype) -> int:
+    """On one device. Ranks beyond the number of KV heads hold copies."""
+    kv_heads = getattr(policy.config.get_text_config(), "num_key_value_heads", None) or config.tensor_parallel_size
+    return sizes.kv_bytes_per_token(policy.config, dtype) // min(config.tensor_parallel_size, kv_heads)
+
+
+def _demand(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Demand:
+    text, needs = policy.config.get_text_config(), training_needs(policy, config)
+    length, token_bytes = policy.context_length(config.max_model_len), kv_token_bytes(policy, config, dtype)
+    least = (config.max_model_len or min(length, _SHORTEST_CONTEXT)) + 2 * BLOCK_TOKENS
+    batch = needs.kv_tokens or 256 * min(length, 1024)
+    ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_ROWS * min(length, 4096)
+    if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
+        batch, ample = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, ample))
+    frozen = needs.frozen_weights() if needs.frozen_weights else []
+    prefill = PREFILL_TOKENS * (3 * sizes.mlp_width(text) + 8 * text.hidden_size) * dtype.itemsize
+    return Demand(
+        budget=sizes.budget_bytes(config.memory_budget, device),
+        held=sizes.held_bytes(device),
+        training=needs,
+        movable_frozen=sizes.bytes_of(weight for weight in frozen if weight.device == device),
+        engine_weights=numel * dtype.itemsize // config.tensor_parallel_size,
+        engine_runtime=sizes.GIB // 2 + step_rows(needs) * text.vocab_size * 4,
+        engine_scratch=prefill // config.tensor_parallel_size,
+        kv_least=least * token_bytes,
+        kv_batch=max(least, batch) * token_bytes,
+        kv_ample=ample * token_bytes,
+    )

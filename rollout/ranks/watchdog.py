@@ -1,0 +1,169 @@
+"""Ending every rank when one has failed, so that a job never hangs in a collective.
+
+Each rank keeps a connection to rank 0, served by a background thread. Death shows as a closed connection, not as
+silence, so a healthy rank that holds the GIL for minutes is never mistaken for a dead one. No signal handler is
+installed, and the main thread is left alone.
+"""
+
+import atexit
+import json
+import os
+import secrets
+import select
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from rollout.ranks.activity import activity, describe
+
+_BEAT_SECONDS = 0.5
+_UNREACHABLE_MS = 40_000  # how long a node may leave our packets unanswered
+_started = False
+
+
+def start_watchdog() -> None:
+    """Collective. One watchdog serves the process for the rest of its life."""
+    global _started
+    if not _started and dist.is_initialized() and dist.get_world_size() > 1:
+        _started = True
+        Watchdog(dist.get_rank(), _connect())
+
+
+def _connect() -> dict[int, socket.socket]:
+    """Rank 0's connections to all others, or another rank's to rank 0. The listener lasts only until all have come."""
+    invitation: list[Any] = [None]
+    if dist.get_rank():
+        dist.broadcast_object_list(invitation)
+        address, token = invitation[0]
+        link = socket.create_connection(address, timeout=60)
+        link.sendall(token + dist.get_rank().to_bytes(4))
+        return {0: link}
+    family, host = _own_address()
+    with socket.create_server((host, 0), family=family, backlog=dist.get_world_size()) as server:
+        token, links = secrets.token_bytes(16), {}
+        dist.broadcast_object_list([(server.getsockname()[:2], token)])
+        server.settimeout(60)
+        while len(links) < dist.get_world_size() - 1:
+            link, _ = server.accept()
+            greeting = link.recv(20, socket.MSG_WAITALL) if select.select([link], [], [], 10)[0] else b""
+            if secrets.compare_digest(greeting[:16], token):
+                links[int.from_bytes(greeting[16:])] = link
+    return links
+
+
+def _own_address() -> tuple[socket.AddressFamily, str]:
+    """On one node, loopback. On many, the address through which this node reaches the launcher's master."""
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
+        return socket.AF_INET, "127.0.0.1"
+    family, *_, master = socket.getaddrinfo(os.environ.get("MASTER_ADDR", socket.gethostname()), 1)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(master)  # only picks a route: nothing is sent
+        return family, probe.getsockname()[0]
+
+
+class Watchdog:
+    def __init__(self, rank: int, links: dict[int, socket.socket]) -> None:
+        self._rank, self._links = rank, links
+        self._unread = dict.fromkeys(links, b"")
+        self._states: dict[int, dict[str, Any]] = {}
+        self._moved: dict[int, float] = {}  # when each rank was last seen to make progress
+        self._heard: dict[int, float] = {}
+        self._lock, self._pid = threading.Lock(), os.getpid()
+        for link in links.values():
+            link.setblocking(False)
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
+        # A data loader's worker must not keep the connection of a dead rank open.
+        os.register_at_fork(after_in_child=lambda: [link.close() for link in links.values()])
+        atexit.register(self._leave)
+        threading.Thread(target=self._watch, name="volley-watchdog", daemon=True).start()
+
+    def _watch(self) -> None:
+        while self._links:
+            time.sleep(_BEAT_SECONDS)
+            with self._lock:
+                self._note(self._rank, vars(activity).copy())
+                for peer in list(self._links):
+                    self._read(peer)
+                self._send({"state": self._states[self._rank]})
+                if stall := self._stall():
+                    self._fail(stall)
+
+    def _read(self, peer: int) -> None:
+        closed = False
+        try:
+            while received := self._links[peer].recv(1 << 16):
+                self._unread[peer] += received
+            closed = True
+        except OSError as error:
+            closed = not isinstance(error, BlockingIOError)
+        *lines, self._unread[peer] = self._unread[peer].split(b"\n")
+        for message in map(json.loads, lines):
+            if "failure" in message:
+                self._fail(message["failure"])
+            if "left" in message:
+                self._states.pop(peer, None)
+                self._links.pop(peer).close()
+                return
+            self._note(peer, message["state"])
+        if closed:
+            phase = self._states.get(peer, {}).get("phase")
+            self._fail(f"rank {peer} was killed or cut off" + (f" during {phase}" if phase else ""))
+
+    def _note(self, rank: int, state: dict[str, Any]) -> None:
+        if self._states.get(rank, {}).get("ticks") != state["ticks"]:
+            self._moved[rank] = time.monotonic()
+        self._states[rank], self._heard[rank] = state, time.monotonic()
+
+    def _stall(self) -> str | None:
+        states, now = self._states, time.monotonic()
+        stuck = {
+            rank: state
+            for rank, state in states.items()
+            if state["phase"] and now - self._moved[rank] > state["timeout"]
+        }
+        guilty = [rank for rank, state in stuck.items() if not state["collective"]]
+        # In a collective, a rank may only be waiting for one that is slow. Rank 0 sees whether all are stuck. The
+        # others cannot, so they step in only when rank 0, stuck itself, has also fallen silent.
+        if not guilty and len(stuck) == len(states):
+            if self._rank == 0:
+                least = min(state["ticks"] for state in stuck.values())
+                guilty = [rank for rank, state in stuck.items() if state["ticks"] == least]
+            elif self._is_silent(0):
+                guilty = [0]
+        if not guilty:
+            return None
+        state = stuck[guilty[0]]
+        ranks = " or ".join(map(str, sorted(guilty)))
+        return f"rank {ranks} made no progress in {state['phase']} for {state['timeout']:g} s (`stall_timeout`)"
+
+    def _is_silent(self, rank: int) -> bool:
+        return rank in self._states and time.monotonic() - self._heard[rank] > self._states[rank]["timeout"]
+
+    def _send(self, message: dict[str, Any]) -> None:
+        for link in self._links.values():
+            with suppress(OSError):  # reading will tell what became of the peer
+                link.sendall(json.dumps(message).encode() + b"\n")
+
+    def _fail(self, cause: str) -> NoReturn:
+        self._send({"failure": cause})
+        os.write(2, f"Volley is stopping rank {self._rank}, because {cause}.\n".encode(errors="replace"))
+        time.sleep(_BEAT_SECONDS * 2)  # the launcher kills all ranks when one exits, so let them report first
+        os._exit(1)  # the main thread may be inside a collective that will never return
+
+    def _leave(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        uncaught = getattr(sys, "last_value", None)
+        with self._lock:
+            if cause := describe(uncaught) if uncaught else activity.error:
+                self._fail(f"rank {self._rank} raised {cause}")
+            self._send({"left": True})
+            for link in self._links.values():
+                with suppress(OSError):  # closing with unread data would reset the connection, and lose the farewell
+                    link.recv(1 << 20)
+            self._links = {}

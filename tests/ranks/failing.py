@@ -1,0 +1,86 @@
+"""Jobs of three ranks in which rank 1 misbehaves, all run at once and without a launcher that would clean up.
+
+Prints each job's exit codes and output as JSON.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout.ranks.activity import activity
+from tests.models import tiny_model, tiny_tokenizer
+
+TIMEOUT = 4
+
+
+def fail():
+    raise OSError("the disk is on fire")
+
+
+FAULTS = {
+    "raises": fail,
+    "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "stalls": lambda: time.sleep(600),
+    "interrupted": lambda: os.kill(os.getpid(), signal.SIGINT),
+}
+
+
+def job(name, rank, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    dist.init_process_group("gloo", rank=rank, world_size=3)
+    model, handlers = tiny_model(), [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)]
+    with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="transformers", stall_timeout=TIMEOUT)) as sampler:
+        assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)]
+        if rank == 1 and name in FAULTS:
+            model.register_forward_pre_hook(lambda *_: FAULTS[name]())
+        if rank == 1 and name == "slow":
+            model.register_forward_pre_hook(lambda *_: time.sleep(1))
+        sampler.generate([[5, 6]], Sampling(max_tokens=2 * TIMEOUT, ignore_eos=True))
+        if rank == 1 and name == "slow":
+            ctypes.PyDLL(None).sleep(2 * TIMEOUT)  # a reward function that holds the GIL
+        with activity.during("sync", collective=True, timeout=TIMEOUT):
+            if name == "stalls in a collective":
+                if rank != 1:
+                    activity.tick()
+                time.sleep(600)
+            if name in FAULTS:
+                time.sleep(600)  # as NCCL would: gloo notices a lost peer by itself
+            dist.barrier()
+    if rank == 2:
+        time.sleep(2)  # the others have left by now, which is no failure
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    tiny_model()  # so that the ranks share its imports
+    folder, children = Path(tempfile.mkdtemp()), {}
+    results = {name: {"codes": [None] * 3, "output": [""] * 3} for name in [*FAULTS, "stalls in a collective", "slow"]}
+    for name in results:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        for rank in range(3):
+            if pid := os.fork():
+                children[pid] = name, rank
+            else:
+                os.dup2(os.open(folder / f"{name}{rank}", os.O_WRONLY | os.O_CREAT), 2)
+                signal.alarm(150)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                job(name, rank, port)
+                sys.exit()
+    while children:
+        pid, status = os.wait()
+        name, rank = children.pop(pid)
+        results[name]["codes"][rank] = os.waitstatus_to_exitcode(status)
+        results[name]["output"][rank] = (folder / f"{name}{rank}").read_text()
+    print(json.dumps(results))

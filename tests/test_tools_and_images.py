@@ -1,0 +1,84 @@
+"""Rollouts of several turns, and prompts with images, through real vLLM."""
+
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
+from tests.models import randomise, tiny_model, tiny_tokenizer
+from tests.tools import ToolUser
+from tests.training import GAP, build_trainer, logged
+
+pytestmark = pytest.mark.cpu
+VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+RED, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))
+QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Which colour?"}]}]
+
+
+@pytest.mark.parametrize("environment", [False, True])
+def test_tool_turns_train_on_one_sync_and_within_the_budget(tmp_path, environment):
+    user = ToolUser(turns=3)
+    trainer = user.trainer(tmp_path, environment, top_p=0.9, max_steps=2)
+    trainer.train()
+    trainer.sampler.close()
+    assert min(logged(trainer, "tools/call_frequency")) > 1
+    assert max(logged(trainer, GAP)) < 1e-3
+    assert user.syncs == 2
+    first = min(length for length, _ in user.limits)
+    assert len({limit for _, limit in user.limits}) > 3
+    assert all(300 <= length - first + limit <= 301 for length, limit in user.limits)  # prompts differ by a digit
+
+
+def processor():
+    return AutoProcessor.from_pretrained(VLM, size={"longest_edge": 512}, do_image_splitting=False)
+
+
+def test_a_real_vision_model_tells_images_apart_under_equal_text():
+    model, vision = AutoModelForImageTextToText.from_pretrained(VLM, dtype=torch.float32), processor()
+
+    def gap(completion, image):
+        inputs = vision(text=vision.apply_chat_template(QUESTION, add_generation_prompt=True), images=[image], return_tensors="pt")
+        assert completion.prompt_token_ids == inputs.input_ids[0].tolist()
+        ids = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
+        with torch.no_grad():
+            logits = model(ids, pixel_values=inputs.pixel_values).logits[0, -len(completion.token_ids) :]
+        expected = logits.log_softmax(-1)[range(len(logits)), completion.token_ids]
+        return (expected - torch.tensor(completion.logprobs)).abs().max()
+
+    config = RolloutConfig(max_model_len=256, engine_kwargs={"kv_cache_memory_bytes": 1 << 27})
+    with RolloutSampler(model, vision, config) as sampler:
+        rows = [Prompt(QUESTION, images=[image]) for image in (RED, BLUE, RED.copy())]
+        red, blue, _ = sampler.generate(rows, Sampling(max_tokens=3, temperature=0))
+        assert sampler.stats.unique_prompts == 2
+        assert ("red" in red.text.lower(), "blue" in blue.text.lower()) == (True, True)
+        assert gap(blue, BLUE) < 1e-3
+        with torch.no_grad():  # only what the image goes through
+            model.model.connector.modality_projection.proj.weight.mul_(0.5)
+        sampler.sync_weights()
+        (again,) = sampler.generate([Prompt(red.prompt_token_ids, images=[RED])], Sampling(max_tokens=3))
+        assert gap(again, RED) < 1e-3
+        with pytest.raises(ValueError, match="Row 0: the prompt has places for 1 images, but 2"):
+            sampler.generate([Prompt(QUESTION, images=[RED, BLUE])])
+
+
+def test_a_vision_model_trains(tmp_path):
+    config = AutoConfig.from_pretrained(VLM)
+    small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config.vision_config.update(small)
+    config.text_config.update(small | {"num_key_value_heads": 2, "head_dim": 32})
+    model = randomise(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), 0)
+    rows = [{"prompt": [{"role": "user", "content": "Which colour?"}], "image": image} for image in (RED, BLUE)]
+    options = {"processing_class": processor(), "train_dataset": Dataset.from_list(rows)}
+    trainer = build_trainer(tmp_path, model, trainer_options=options, vllm_max_model_length=256)
+    trainer.train()
+    trainer.sampler.close()
+    assert logged(trainer, "rollout/unique_prompts") == [2] * 3
+    assert max(logged(trainer, GAP)) < 1e-3
+
+
+def test_images_without_a_processor_are_refused():
+    sampler = RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers"))
+    with pytest.raises(ValueError, match=r"Row 1: .* processor"):
+        sampler.generate(["a", Prompt("a", images=[RED])])

@@ -1,0 +1,58 @@
+"""Tool turns with a model too small to write a tool call: the tokenizer reads one into its completions."""
+
+from datasets import Dataset
+from trl.chat_template_utils import qwen3_chat_template
+
+from tests.models import tiny_model, tiny_tokenizer
+from tests.training import build_trainer
+
+
+class ToolUser:
+    def __init__(self, turns):
+        self.turns, self.calls, self.syncs, self.limits = turns, 0, 0, []
+
+    def trainer(self, folder, environment=False, **settings):
+        user = self
+
+        def ping() -> str:
+            """Answer a call."""
+            user.calls += 1
+            return "pong"
+
+        class Table:
+            def reset(self, **_):
+                return None
+
+            def ping(self) -> str:
+                """Answer a call."""
+                return ping()
+
+        class Tokenizer(type(tiny_tokenizer())):
+            def parse_response(self, ids, *_, prefix=(), **__):
+                wants_more = self.decode(prefix).count("pong") < user.turns and ids[0] % 4 > 0
+                call = {"type": "function", "function": {"name": "ping", "arguments": {}}}
+                return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if wants_more else {})
+
+        tokenizer = tiny_tokenizer()
+        tokenizer.__class__, tokenizer.chat_template = Tokenizer, qwen3_chat_template
+        Tokenizer.__name__ = Tokenizer.__base__.__name__  # the name that vLLM will load it by
+        model = tiny_model(max_position_embeddings=2048)
+        model.generation_config.eos_token_id = list(range(2, 60))  # so that turns are short
+        data = Dataset.from_list([{"prompt": [{"role": "user", "content": str(row)}]} for row in range(16)])
+        options = {"processing_class": tokenizer, "train_dataset": data}
+        options |= {"environment_factory": Table} if environment else {"tools": [ping]}
+        trainer = build_trainer(folder, model, trainer_options=options, max_completion_length=300, **settings)
+
+        backend, generate = trainer.sampler._backend, trainer.sampler.generate
+        load_weights = backend.load_weights
+
+        def counted_load():
+            user.syncs += 1
+            load_weights()
+
+        def noted_generate(rows):
+            user.limits += [(len(row.content), row.max_tokens) for row in rows]
+            return generate(rows)
+
+        backend.load_weights, trainer.sampler.generate = counted_load, noted_generate
+        return trainer

@@ -1,0 +1,124 @@
+"""Working out, before step one, the memory that a trainer will need on each device."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.sizes import bytes_of, head_size, mlp_width
+from rollout.policy import Policy
+
+_SAMPLED_PROMPTS = 256
+_PAGE_TOKENS = 128  # that a row can waste on part-filled pages
+_FUSED_HEAD_TILE = 4096 * 32768  # logits that TRL's output layer holds at a time
+
+
+def training_needs(trainer: Any) -> TrainingNeeds:
+    args, policy = trainer.args, Policy(trainer.model)
+    zero = getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
+    # Over how many ranks optimizer state, gradients and weights are split.
+    state_ranks, gradient_ranks, weight_ranks = (
+        args.world_size if trainer.is_fsdp_enabled or zero >= stage else 1 for stage in (1, 2, 3)
+    )
+    parameters = list(trainer.model.parameters())
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    count, own_bytes = sum(map(_numel, trained)), sum(_numel(p) * p.element_size() for p in trained)
+    mixed = args.bf16 or args.fp16
+    master_bytes = 4 * count if mixed and (trainer.is_fsdp_enabled or zero) else own_bytes
+    weights = (
+        sum(_numel(p) * p.element_size() for p in parameters) + (master_bytes - own_bytes) * trainer.is_fsdp_enabled
+    )
+    # The trainer may not have placed or sharded the model yet.
+    placed = (getattr(parameter, "ds_tensor", parameter) for parameter in parameters)
+    lasting = weights // weight_ranks - bytes_of(tensor for tensor in placed if tensor.device == args.device)
+    if args.world_size > 1 and state_ranks == 1:
+        lasting += own_bytes  # DDP's buckets
+    gradients = master_bytes // gradient_ranks
+    if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
+        lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
+
+    prompt, completion = _lengths(trainer, policy)
+    rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
+    rows *= args.vllm_tensor_parallel_size
+    movable = state_ranks == 1 and not zero and not trainer.is_fsdp_enabled
+    optimizer = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
+    return TrainingNeeds(
+        optimizer=(optimizer + master_bytes * bool(zero and mixed)) // state_ranks,
+        lasting=lasting,
+        gradients=gradients,
+        activations=_activations(args, policy, prompt[1], completion, count),
+        rows=rows,
+        kv_tokens=(rows // args.num_generations + 1) * prompt[0] + rows * (completion + _PAGE_TOKENS),
+        optimizer_state=(lambda: _optimizer_state(trainer.optimizer))
+        if movable and "paged" not in args.optim
+        else None,
+        frozen_weights=(lambda: _frozen_weights(trainer)) if movable else None,
+    )
+
+
+def _numel(parameter: torch.Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def _state_bytes(optimizer: str, count: int, master_bytes: int) -> int:
+    if any(name in optimizer for name in ("sgd", "adafactor", "lomo", "galore", "apollo")):
+        return 0
+    moments = (
+        1 if any(name in optimizer for name in ("lion", "rmsprop", "adagrad")) else 3 if "ademamix" in optimizer else 2
+    )
+    if "8bit" in optimizer or "4bit" in optimizer:
+        return moments * count
+    return moments * (4 * count if "bnb" in optimizer or "32bit" in optimizer else master_bytes)
+
+
+def _lengths(trainer: Any, policy: Policy) -> tuple[tuple[int, int], int]:
+    """The mean and greatest prompt length, from prompts spread over the data, and the greatest completion length."""
+    data, args = trainer.train_dataset, trainer.args
+    if isinstance(data, Dataset):
+        data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
+    lengths = [1]
+    for row in itertools.islice(data, _SAMPLED_PROMPTS):
+        prompt = row.get("prompt") or ""
+        text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
+        images = len(row.get("images") or []) + (row.get("image") is not None)
+        lengths.append(len(trainer._tokenizer(text)["input_ids"]) + 1024 * images)
+    context = policy.context_length(args.vllm_max_model_length)
+    longest = min(max(lengths), context)
+    return (sum(lengths) // len(lengths), longest), min(args.max_completion_length or context, context)
+
+
+def _activations(args: Any, policy: Policy, prompt: int, completion: int, trained: int) -> int:
+    """What one micro-batch's backward pass holds at its peak."""
+    text = policy.config.get_text_config()
+    multiple = args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else 1
+    length = sum(-(-part // multiple) * multiple for part in (prompt, completion))
+    tokens, hidden = args.per_device_train_batch_size * length, text.hidden_size
+    size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
+    # Two norms in float32, attention's inputs, output and mask, and the four tensors of a gated MLP.
+    layer = 8 * hidden + size * (
+        4 * hidden + 4 * text.num_attention_heads * head_size(text) + 4 * mlp_width(text) + length
+    )
+    if args.gradient_checkpointing:  # each layer's input, and one layer recomputed with its gradients
+        body = tokens * (text.num_hidden_layers * hidden * policy.dtype.itemsize + 3 * layer // 2)
+    else:
+        body = tokens * text.num_hidden_layers * layer
+    casts = trained * size * (size < policy.dtype.itemsize)  # autocast's copies of float32 weights
+    head = policy.base.get_output_embeddings().weight
+    head_gradient = text.vocab_size * hidden * (4 + size) * head.requires_grad
+    tile = min(_FUSED_HEAD_TILE, tokens * text.vocab_size) * size
+    return body + casts + head_gradient + tile
+
+
+def _optimizer_state(optimizer: Any) -> Iterator[torch.Tensor]:
+    for state in getattr(optimizer, "state", {}).values():
+        yield from (value for value in state.values() if isinstance(value, torch.Tensor) and value.ndim)
+
+
+def _frozen_weights(trainer: Any) -> Iterator[torch.Tensor]:
+    yield from (parameter for parameter in trainer.model.parameters() if not parameter.requires_grad)
+    for model in (trainer.ref_model, *trainer.reward_funcs):
+        if isinstance(model, torch.nn.Module):
+            yield from model.parameters()
