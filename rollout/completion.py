@@ -19,7 +19,7 @@ class Completion:
     """One for each token, under the distribution that it was drawn from."""
     finish_reason: FinishReason
     support: Sequence[list[int]] | None = None
-    """Under top-k, top-p or min-p, the token ids that each token was drawn among. Otherwise None."""
+    """Under top-k, top-p, min-p or a constraint, the token ids that each token was drawn among. Otherwise None."""
     _decode: Callable[[list[int]], Any] = field(default=str, repr=False, compare=False)
 
     @cached_property
@@ -40,6 +40,8 @@ class Stats:
     prefill_tokens: int = 0
     """The prompt tokens that really went through the model."""
     completion_tokens: int = 0
+    cut_short: int = 0
+    """Completions that ended by length."""
     seconds: dict[str, float] = field(default_factory=dict)
     """By phase. A sync made since the call before counts here."""
     memory: dict[str, int] = field(default_factory=dict)

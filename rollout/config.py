@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
+from rollout.constraints.constraint import Constraint
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.sizes import parse_budget
 
@@ -34,6 +35,11 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, a
     if not real or not low <= value <= high or (above_low and value == low):
         bounds = f"{'above' if above_low else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
         raise ValueError(f"`{name}` must be a number {bounds}, not {value!r}.")
+
+
+def check_constraint(value: object) -> None:
+    if value is not None and not isinstance(value, Constraint):
+        raise ValueError(f"`constraint` must be a `Constraint`, such as `Constraint(json=...)`, not {value!r:.60}.")
 
 
 def _as_dict(name: str, value: object) -> dict[Any, Any]:
@@ -68,6 +74,8 @@ class Sampling:
     """Added to the model's own end-of-sequence ids."""
     ignore_eos: bool = False
     """Go on past the model's own end-of-sequence ids. `stop` and `stop_token_ids` still hold."""
+    constraint: Constraint | None = None
+    """For every row that has none of its own. It comes before all the other settings."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Any other vLLM sampling option. A call that has one takes the engine decoder."""
 
@@ -95,10 +103,13 @@ class Sampling:
             raise ValueError(f"`stop` must hold non-empty strings, not {self.stop!r}.")
         if not isinstance(self.ignore_eos, bool):
             raise ValueError(f"`ignore_eos` must be True or False, not {self.ignore_eos!r}.")
+        check_constraint(self.constraint)
         own_fields = {own.name for own in fields(self)}
         for key in self.extra:
             if key in own_fields:
                 raise ValueError(f"`extra` cannot hold {key!r}: pass it as `Sampling({key}=...)`.")
+            if key == "structured_outputs":
+                raise ValueError("`extra` cannot hold 'structured_outputs': pass a `constraint`.")
             if key in _SAMPLER_OWNED:
                 raise ValueError(f"`extra` cannot hold {key!r}: the sampler sets it.")
 

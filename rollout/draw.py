@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from rollout.config import Sampling, is_filtered
-from rollout.support import pack
+from rollout.support import pack, unpack
 
 # A draw first picks a block of the vocabulary by its mass, then a token inside it. That is exact, and needs
 # about two thousand random numbers where a race between all tokens needs one for each.
@@ -19,29 +19,36 @@ GAMMA, MIX_1, MIX_2 = (c - (1 << 64) for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE
 class Draws(NamedTuple):
     tokens: torch.Tensor
     logprobs: torch.Tensor
-    support: torch.Tensor | None  # a bitmask for each row, if the sampling is filtered
+    support: torch.Tensor | None  # a bitmask for each row, if the sampling is filtered or masked
 
 
 def draw(
-    logits: torch.Tensor, sampling: Sampling, seeds: torch.Tensor, positions: torch.Tensor, seen: torch.Tensor | None
+    logits: torch.Tensor,
+    sampling: Sampling,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    seen: torch.Tensor | None,
+    masks: torch.Tensor | None = None,
 ) -> Draws:
     """One token for each row. Its noise depends on the row's seed and position alone.
 
-    `seen` marks the tokens that the repetition penalty falls on.
+    `seen` marks the tokens that the repetition penalty falls on, and `masks` has a bitmask of allowed tokens.
     """
     scores = logits.to(torch.float32, copy=True)
+    if masks is not None:
+        scores.masked_fill_(~unpack(masks, scores.shape[1]), -math.inf)
     if sampling.logit_bias:
         scores[:, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
     if seen is not None:
         penalty = sampling.repetition_penalty
         scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-    support = None
+    support = masks
     if sampling.temperature == 0:
         tokens = scores.argmax(-1)
     else:
         scores *= 1 / sampling.temperature
         if is_filtered(sampling):
-            scores = _filter(scores, sampling)
+            scores = apply_filters(scores, sampling)
             support = pack(scores > -math.inf)
         blocks = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf).unflatten(
             1, (-1, BLOCK)
@@ -53,7 +60,7 @@ def draw(
     return Draws(tokens, scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1), support)
 
 
-def _filter(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def apply_filters(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     """Each filter is a cutoff on the score, so tokens that tie with the last one kept are kept too."""
 
     def cut(cutoff: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from rollout.completion import FinishReason
 from rollout.config import Sampling
+from rollout.constraints.masks import Grammar, GrammarCompiler
 from rollout.images import Pictures
 from rollout.prompts import Request, Tokens
 from rollout.support import Support
@@ -25,6 +26,7 @@ class Group:
     prompt: Tokens
     members: list[Member] = field(default_factory=list)
     pictures: Pictures | None = None
+    grammar: Grammar | None = None
 
 
 @dataclass
@@ -55,7 +57,9 @@ def derive_seed(*position: int) -> int:
     return int.from_bytes(digest) >> 2
 
 
-def group_rows(rows: Sequence[Request], seed: int, greedy: bool) -> tuple[list[Group], list[int]]:
+def group_rows(
+    rows: Sequence[Request], seed: int, greedy: bool, grammars: GrammarCompiler | None = None
+) -> tuple[list[Group], list[int]]:
     """The groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
     # GRPO repeats every prompt G times. Sent as one group, a prompt is prefilled, stored and read once, not G times.
     # Rows are matched by content, never by stride: ranks split groups, and tool turns make copies diverge.
@@ -63,13 +67,16 @@ def group_rows(rows: Sequence[Request], seed: int, greedy: bool) -> tuple[list[G
     first_like: dict[Hashable, int] = {}
     sources = []
     previous, token_bytes = None, b""
-    for row, (prompt, max_tokens, pictures) in enumerate(rows):
+    for row, (prompt, max_tokens, pictures, constraint) in enumerate(rows):
         if prompt is not previous:
             previous, token_bytes = prompt, prompt.tobytes()
-        key = token_bytes, pictures and pictures.digest
+        key = token_bytes, pictures and pictures.digest, constraint
         # Greedy copies would all come out the same, and vLLM refuses n > 1 at temperature 0.
         sources.append(first_like.setdefault((key, max_tokens), row) if greedy else row)
         if sources[-1] == row:
-            group = groups.setdefault(key, Group(prompt, pictures=pictures))
-            group.members.append(Member(row, max_tokens, derive_seed(seed, row)))
+            if key not in groups:
+                groups[key] = Group(
+                    prompt, [], pictures, grammars.compile(constraint) if grammars and constraint else None
+                )
+            groups[key].members.append(Member(row, max_tokens, derive_seed(seed, row)))
     return list(groups.values()), sources

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollout.config import Sampling, check_whole
+from rollout.config import Sampling, check_constraint, check_whole
+from rollout.constraints.constraint import Constraint
+from rollout.constraints.masks import GrammarCompiler
 from rollout.images import ImageEncoder, Pictures, digest, images_in
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -23,10 +25,12 @@ class Prompt:
     _: KW_ONLY
     images: Sequence[Any] | None = None
     """PIL images, in the order of their places in `content`. Token ids are those that the processor made."""
+    constraint: Constraint | None = None
     max_tokens: int | None = None
-    """Takes the place of `Sampling.max_tokens` for this row."""
+    """Each takes the place of the `Sampling` field of its name."""
 
     def __post_init__(self) -> None:
+        check_constraint(self.constraint)
         if self.max_tokens is not None:
             check_whole("max_tokens", self.max_tokens, 1)
         if self.images is not None and not isinstance(self.images, list | tuple):
@@ -37,6 +41,7 @@ class Request(NamedTuple):
     tokens: Tokens
     max_tokens: int
     pictures: Pictures | None = None
+    constraint: Constraint | None = None
 
 
 class PromptEncoder:
@@ -46,6 +51,7 @@ class PromptEncoder:
         self.vocab_size, self.max_model_len = vocab_size, max_model_len
         self._templater, self._template_kwargs = processing_class, template_kwargs
         self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self.grammars = GrammarCompiler(self._tokenizer, vocab_size)
         self._images = ImageEncoder(processing_class) if hasattr(processing_class, "image_processor") else None
 
     def encode_rows(self, rows: Any, sampling: Sampling) -> list[Request]:
@@ -60,10 +66,16 @@ class PromptEncoder:
                 # Trainers repeat a row G times running, and comparing is far cheaper than tokenizing.
                 if (content, prompt.images) != previous:
                     tokens, pictures = self._encode(content, prompt.images or ())
+                if constraint := prompt.constraint or sampling.constraint:
+                    if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
+                        raise ValueError(
+                            "a constraint decides where it ends. Unset `stop`, `stop_token_ids` and `ignore_eos`."
+                        )
+                    self.grammars.compile(constraint)
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
             max_tokens = min(int(prompt.max_tokens or sampling.max_tokens), self.max_model_len - len(tokens))
-            requests.append(Request(tokens, max_tokens, pictures))
+            requests.append(Request(tokens, max_tokens, pictures, constraint))
             previous = content, prompt.images
         return requests
 

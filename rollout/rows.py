@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Sequence
 
 from rollout.completion import FinishReason
+from rollout.config import Sampling, is_filtered
+from rollout.errors import check_matcher
 from rollout.groups import Group, Member, Sample
 from rollout.stops import StopStrings
 from rollout.support import Support
@@ -17,6 +19,8 @@ class Row:
         self.max_length = len(group.prompt) + member.max_tokens
         self.logprobs = array("f")
         self.supports: list[Support] = []
+        self.matcher = group.grammar.start.deep_copy() if group.grammar else None
+        """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
 
     def extend(
@@ -28,6 +32,7 @@ class Row:
         stops: StopStrings,
     ) -> None:
         """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
+        check_matcher(self.index, self.matcher)
         checked = len(self.tokens)
         self.tokens.extend(tokens)
         self.logprobs.extend(logprobs)
@@ -38,6 +43,10 @@ class Row:
             stopped = True
         if stopped or len(self.tokens) == self.max_length:
             self.finish_reason = "stop" if stopped else "length"
+
+    def share_of(self, support: Support | None, start: int, count: int, sampling: Sampling) -> Support | None:
+        """This row's draws of a batch's support. A free row among constrained ones has none."""
+        return support[start : start + count] if support and (self.matcher or is_filtered(sampling)) else None
 
     def sample(self) -> Sample:
         assert self.finish_reason is not None

@@ -65,13 +65,13 @@ class RolloutSampler:
         self._seconds = {"sync": self._seconds.get("sync", 0.0)}
         with self._phase("group", collective=self._team.size > 1):
             try:
-                sampling = self._resolve(sampling)
+                resolved = self._resolve(sampling)
                 own: list[Request] | ValueError = self._requests(prompts, sampling, n)
             except ValueError as error:
                 own = error
             rows, mine = self._team.pool(own, sampling)
             seed = derive_seed(self._seed, self._team.index, self._calls)
-            groups, sources = group_rows(rows, seed, greedy=sampling.temperature == 0)
+            groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
 
         with self._holding():
             # Under sharding the other ranks need this one for their sync, even if it has no rows.
@@ -82,7 +82,7 @@ class RolloutSampler:
                 return []
             with self._phase("decode", collective=self._team.size > 1):
                 decoder = self._backend.decoder_for(sampling)
-                samples, prefill_tokens = decoder.decode(groups, sampling)
+                samples, prefill_tokens = decoder.decode(groups, resolved)
         self._calls += 1
 
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
@@ -98,6 +98,7 @@ class RolloutSampler:
             prompt_tokens=sum(len(row.tokens) for row in rows[mine]),
             prefill_tokens=prefill_tokens,
             completion_tokens=sum(len(completion.token_ids) for completion in completions),
+            cut_short=sum(completion.finish_reason == "length" for completion in completions),
             seconds=self._seconds,
             memory=self._growth.measure(),
         )

@@ -1,7 +1,8 @@
 """The set of tokens that each draw of a completion could have picked."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -19,32 +20,25 @@ def unpack(bitmask: torch.Tensor, vocab: int) -> torch.Tensor:
     return (bitmask[..., None] >> shifts & 1).bool().flatten(-2)[..., :vocab]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Support(Sequence[list[int]]):
     """`support[i]` lists the token ids that draw `i` chose among.
 
-    Only the non-zero words of each draw's bitmask are kept. That takes 8 bytes a token for a narrow set, and
-    never more than twice the bitmask for a wide one, as top-p gives where the model is unsure.
+    A set is kept as the non-zero words of its bitmask: 8 bytes a token if it is narrow, as under top-k, and at most
+    twice the bitmask if it is wide. Draws with the same set, as most are under a constraint, share it.
     """
 
-    _starts: np.ndarray  # [draws + 1]: where each draw's words begin
-    _places: np.ndarray  # each word's index in the bitmask
-    _words: np.ndarray
+    def __init__(self, sets: Iterable[np.ndarray]) -> None:
+        self._sets = list(sets)  # each is [2, words]: their indices, and their bits
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._sets)
 
     def __getitem__(self, index: Any) -> Any:
-        draws = range(len(self))[index]
-        if isinstance(draws, range):
-            if draws.step != 1:
-                return [self[draw] for draw in draws]
-            starts = self._starts[draws.start : draws.start + len(draws) + 1]
-            span = slice(starts[0], starts[-1])
-            return Support(starts - starts[0], self._places[span], self._words[span])
-        span = slice(*self._starts[draws : draws + 2])
-        word, bit = np.nonzero(self._words[span, None] >> np.arange(32, dtype=np.int32) & 1)
-        return (self._places[span][word] * 32 + bit).tolist()
+        if isinstance(index, slice):
+            return Support(self._sets[index])
+        places, words = self._sets[index]
+        word, bit = np.nonzero(words[:, None] >> np.arange(32, dtype=np.int32) & 1)
+        return (places[word] * 32 + bit).tolist()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
@@ -53,36 +47,53 @@ class Support(Sequence[list[int]]):
         return f"<support of {len(self)} draws>"
 
     @classmethod
-    def from_bitmasks(cls, bitmasks: torch.Tensor) -> Self:
-        """From `[draws, words]`, on any device."""
-        draws, width = bitmasks.shape
-        flat = bitmasks.flatten()
-        found = flat.nonzero()[:, 0]
-        starts = torch.searchsorted(found, torch.arange(draws + 1, device=flat.device) * width)
-        return cls(starts.cpu().numpy(), (found % width).int().cpu().numpy(), flat[found].cpu().numpy())
-
-    @classmethod
     def from_ids(cls, sets: Sequence[np.ndarray]) -> Self:
         draw = np.repeat(np.arange(len(sets)), [len(ids) for ids in sets])
         ids = np.concatenate(sets).astype(np.int64)
         keys, word = np.unique(draw << 32 | ids >> 5, return_inverse=True)
         words = np.zeros(len(keys), np.int64)
         np.bitwise_or.at(words, word, 1 << (ids & 31))
-        starts = np.searchsorted(keys >> 32, np.arange(len(sets) + 1))
-        return cls(starts, keys.astype(np.int32), words.astype(np.int32))
+        return cls(_split(np.stack([keys, words]).astype(np.int32), np.bincount(keys >> 32, minlength=len(sets))))
 
     @classmethod
-    def join(cls, parts: Sequence[Self]) -> Self:
-        counts = np.concatenate([[0], *(np.diff(part._starts) for part in parts)])
-        places = np.concatenate([part._places for part in parts])
-        return cls(counts.cumsum(), places, np.concatenate([part._words for part in parts]))
+    def join(cls, parts: Iterable[Self]) -> Self:
+        return cls(found for part in parts for found in part._sets)
 
     def bitmasks(self, draws: np.ndarray, vocab: int, device: torch.device) -> torch.Tensor:
         """The dense `[len(draws), words]` bitmasks of some draws."""
-        counts = self._starts[draws + 1] - self._starts[draws]
-        found = np.repeat(self._starts[draws] - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
-        row = np.repeat(np.arange(len(draws), dtype=np.int32), counts)
-        row_at, place, word = torch.from_numpy(np.stack([row, self._places[found], self._words[found]])).to(device)
-        dense = torch.zeros(len(draws), -(-vocab // 32), dtype=torch.int32, device=device)
-        dense[row_at, place] = word
-        return dense
+        sets = [self._sets[draw] for draw in draws]
+        _, first, which = np.unique([id(found) for found in sets], return_index=True, return_inverse=True)
+        dense = np.zeros((len(first), -(-vocab // 32)), np.int32)
+        for row, (places, words) in enumerate(sets[at] for at in first):
+            dense[row, places] = words
+        return torch.from_numpy(dense).to(device)[torch.from_numpy(which).to(device)]
+
+
+class SupportTable:
+    """The distinct sets of one call. Only a set that is new leaves the device."""
+
+    def __init__(self) -> None:
+        self._sets: dict[int, np.ndarray] = {}
+
+    def from_bitmasks(self, bitmasks: torch.Tensor) -> Support:
+        """From `[draws, words]`, on any device."""
+        factors = _hash_factors(bitmasks.shape[1], bitmasks.device)
+        keys = torch.cat([(part * factors).sum(1) for part in bitmasks.split(2048)]).tolist()
+        new = list({key: draw for draw, key in enumerate(keys) if key not in self._sets}.items())
+        for start in range(0, len(new), 2048):
+            new_keys, draws = zip(*new[start : start + 2048], strict=True)
+            masks = bitmasks[list(draws)]
+            row, place = masks.nonzero().T
+            entries = torch.stack([place.int(), masks[row, place]]).cpu().numpy()
+            self._sets.update(zip(new_keys, _split(entries, masks.count_nonzero(1).cpu().numpy()), strict=True))
+        return Support(map(self._sets.__getitem__, keys))
+
+
+@cache
+def _hash_factors(words: int, device: torch.device) -> torch.Tensor:
+    """For a 64-bit multilinear hash."""
+    return torch.from_numpy(np.random.default_rng(0).integers(-(1 << 63), 1 << 63, words) | 1).to(device)
+
+
+def _split(entries: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    return [entries[:, start:end] for start, end in pairwise([0, *counts.cumsum().tolist()])]

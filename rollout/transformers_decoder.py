@@ -4,11 +4,13 @@ import inspect
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from rollout.config import Sampling
+from rollout.constraints.masks import advance, fill_masks
 from rollout.draw import draw
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoded, Group
@@ -17,7 +19,7 @@ from rollout.policy import Policy
 from rollout.ranks.activity import activity
 from rollout.rows import Row
 from rollout.stops import StopStrings
-from rollout.support import Support
+from rollout.support import SupportTable
 
 _MAX_WAVE_ROWS = 512
 
@@ -54,7 +56,7 @@ class TransformersDecoder:
                     yield wave
                     wave, rows, longest = [], 0, member.max_tokens
                 if not wave or index == 0:
-                    wave.append(Group(group.prompt))
+                    wave.append(replace(group, members=[]))
                 wave[-1].members.append(member)
                 rows += 1
         yield wave
@@ -62,6 +64,7 @@ class TransformersDecoder:
     def _decode_wave(self, groups: list[Group], sampling: Sampling) -> list[Row]:
         device, model = self._policy.device, self._policy.module
         stops, stop_ids = StopStrings(self._tokenizer, sampling.stop), set(sampling.stop_token_ids)
+        table = SupportTable()
         width = max(len(group.prompt) for group in groups)
         # A prompt is padded with its own first token, so `ids` also lists exactly the tokens that it has seen.
         ids = torch.tensor([g.prompt[:1] * (width - len(g.prompt)) + g.prompt for g in groups], device=device)
@@ -83,12 +86,18 @@ class TransformersDecoder:
             activity.tick()
             positions = mask.sum(1)
             seeds = torch.tensor([row.seed for row in live], device=device)
-            tokens, logprobs, bitmasks = draw(logits, sampling, seeds, positions - 1, seen)
-            support = None if bitmasks is None else Support.from_bitmasks(bitmasks)
+            guided, masks = [(row.matcher, at) for at, row in enumerate(live) if row.matcher], None
+            if guided:
+                masks = torch.full((len(live), -(-logits.shape[1] // 32)), -1, dtype=torch.int32)
+                fill_masks(guided, masks.numpy())
+                masks = masks.to(device)
+            tokens, logprobs, bitmasks = draw(logits, sampling, seeds, positions - 1, seen, masks)
+            support = None if bitmasks is None else table.from_bitmasks(bitmasks)
+            advance([(row.matcher, token) for row, token in zip(live, tokens.tolist(), strict=True) if row.matcher])
             for at, (row, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
                 if not math.isfinite(logprob):
                     raise NonFiniteLogprob(row.index, len(row.logprobs))
-                row.extend([token], [logprob], support and support[at : at + 1], token in stop_ids, stops)
+                row.extend([token], [logprob], row.share_of(support, at, 1, sampling), token in stop_ids, stops)
             going = [at for at, row in enumerate(live) if row.finish_reason is None]
             if not going:
                 return rows

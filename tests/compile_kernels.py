@@ -34,7 +34,7 @@ def launch_everything():
     queries = kernels.rotate_and_store(half(1, 16, 1024), layer, half(1, 128), batch, 1e-6)
     for partials in (ints, None):
         kernels.attend(queries, cache, batch._replace(partials=partials))
-    kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints))
+    kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))
 
 
 if __name__ == "__main__":

@@ -155,9 +155,12 @@ def draw_inputs(sampling, rows, vocab):
     ],
     ids=str,
 )
-def test_draws_are_those_of_the_plain_sampler(settings):
+@pytest.mark.parametrize("masked", [False, True])
+def test_draws_are_those_of_the_plain_sampler(settings, masked):
     logits = (3 * normal(6, 9001)).bfloat16().to(DTYPE)  # coarse, so that there are ties
     inputs = draw_inputs(Sampling(**settings), *logits.shape)
+    if masked:  # from a few allowed tokens, which leave whole blocks empty, to most
+        inputs = inputs._replace(masks=pack(torch.rand(6, 9001) < torch.logspace(-3.2, -0.1, 6)[:, None]).to(DEVICE))
     twin = inputs._replace(seen=None if inputs.seen is None else inputs.seen.clone())
     result, expected = kernels.draw(logits, inputs), plain.draw(logits, twin)
     torch.testing.assert_close(list(result), list(expected), atol=1e-4, rtol=0)

@@ -3,16 +3,21 @@
 import copy
 import os
 import random
+import runpy
+import sys
+import types
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.policy import Policy
 from rollout.weights import WeightStream
+from tests.launching import run_python
 from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.cpu
@@ -159,3 +164,66 @@ def test_adapters_that_the_engine_cannot_hold_are_refused_at_start_up(config, me
 def test_settings_that_cannot_be_honoured_are_refused(config, message):
     with pytest.raises(ValueError, match=message):
         open_sampler(tiny_model(), **config)
+
+
+def test_many_syncs_leave_a_bfloat16_base_bit_identical():
+    model = randomise(get_peft_model(tiny_model(dtype=torch.bfloat16), LoraConfig(target_modules="all-linear")), 1)
+    before, stream = copy.deepcopy(model.state_dict()), WeightStream(Policy(model))
+    for _ in range(100):
+        merged = dict(stream)
+    next(iter(stream))  # a sync that fails midway
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert merged["model.layers.0.mlp.up_proj.weight"].dtype == torch.float32  # rounded once, by the engine
+
+
+def test_four_bit_weights_are_dequantised_and_then_merged(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantization, device_map="cpu")
+    for module in base.modules():
+        module.support_avx512bf16_for_cpu = False
+    model = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    with open_sampler(model) as sampler:
+        assert_current(sampler, model)
+
+
+def test_float32_master_weights_go_into_a_bfloat16_engine():
+    model = tiny_model()
+    with open_sampler(model, engine_kwargs={"dtype": "bfloat16"}) as sampler:
+        assert 1e-3 < gaps(model, sampler.generate(PROMPTS, FREE, n=4)).mean() < 0.05
+
+
+def test_a_text_model_opened_from_a_multimodal_family_is_served_or_explained():
+    model = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 2)
+    try:
+        with open_sampler(model) as sampler:
+            assert_current(sampler, model)
+    except RolloutError as error:
+        assert "Qwen3_5ForCausalLM" in str(error)  # noqa: PT017
+        assert 'decoder="transformers"' in str(error)  # noqa: PT017
+
+
+@pytest.mark.parametrize(
+    ("version", "problem"), [("0.25.1", "is installed"), ("0.36.0", "is installed"), ("0.30.0", "lacks")]
+)
+def test_a_vllm_that_will_not_do_is_named_with_the_range(monkeypatch, version, problem):
+    import rollout.engine.internals as internals
+
+    monkeypatch.setitem(sys.modules, "vllm", types.SimpleNamespace(__version__=version))
+    with pytest.raises(RolloutError, match=rf"vLLM {version} {problem}.* 0\.26 to 0\.35"):
+        runpy.run_path(internals.__file__)
+
+
+def test_without_vllm_the_transformers_decoder_serves_and_nothing_imports_it_or_trl():
+    script = """
+import sys
+import rollout
+assert not {"vllm", "trl"} & set(sys.modules)
+sys.modules["vllm"] = None
+from tests.launching import run_python
+from tests.models import gaps, tiny_model, tiny_tokenizer
+sampler = rollout.RolloutSampler(model := tiny_model(), tiny_tokenizer())
+assert gaps(model, sampler.generate(["hi"], rollout.Sampling(max_tokens=4), n=2)).max() < 1e-3
+print(sampler.stats.decoder)
+"""
+    assert run_python("-c", script).endswith("transformers\n")

@@ -202,7 +202,7 @@ GENERATION_SETTINGS = {
     "vllm_model_impl": ("auto", lambda t: engine_of(t).model_impl == "auto"),
     "vllm_enable_sleep_mode": (True, "set aside"),
     "vllm_gpu_memory_utilization": (0.5, "set aside"),
-    "vllm_structured_outputs_regex": ("[ab]{3}", "`vllm_structured_outputs_regex`"),
+    "vllm_structured_outputs_regex": ("[ab]{3}", lambda t: logged(t, "completions/mean_length") == [4]),
     "vllm_max_model_length": (64, lambda t: engine_of(t).max_model_len == 64),
     "vllm_tensor_parallel_size": (2, "`tensor_parallel_size` is 2"),
     "vllm_importance_sampling_correction": (False, lambda t: not logged(t, GAP)),

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from rollout import RolloutConfig, Sampling
+from trainers.constraints import as_arguments, as_constraint, run_constraint
 
 # Transformers' names for options that `generation_kwargs` may also give under vLLM's.
 _ALIASES = {"max_new_tokens": "max_tokens", "stop_strings": "stop", "eos_token_id": "stop_token_ids"}
@@ -24,9 +25,17 @@ class RolloutArguments:
     stall_timeout: float = field(
         default=600.0, metadata={"help": "Seconds without progress in generation or sync that end a job of many ranks."}
     )
+    constraint: dict | str | None = field(
+        default=None, metadata={"help": "A `Constraint`, a dict of its arguments, or a JSON schema, for every row."}
+    )
+    constraint_column: str | None = field(
+        default=None, metadata={"help": "The column with each row's own constraint, as JSON text."}
+    )
     engine_kwargs: dict | str | None = field(default=None, metadata={"help": "Further arguments for `vllm.LLM`."})
 
     def __post_init__(self) -> None:
+        if constraint := as_constraint(self.constraint):
+            self.constraint = as_arguments(constraint)
         if self.use_vllm is None and getattr(self, "vllm_mode", None) == "server":
             self.use_vllm = True
         # Under vLLM, TRL refuses sampling settings that we can score correctly. Our own checks follow.
@@ -45,6 +54,7 @@ class Settings:
     sampling: Sampling
     corrects: bool
     """Whether the loss weighs tokens by the ratio of the trainer's probability to the sampler's."""
+    constrained: bool
     needs_trl: str | None
     """Why only TRL's own Transformers generation can serve, if so."""
 
@@ -59,8 +69,6 @@ def translate(args: Any) -> Settings:
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     decoder = _decoder(args)
     insists = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
-    if args.vllm_structured_outputs_regex is not None:
-        raise ValueError("`vllm_structured_outputs_regex` is not supported.")
 
     sampling = _sampling(args)
     only_trl = [
@@ -72,6 +80,9 @@ def translate(args: Any) -> Settings:
     if not only_trl and sampling.extra and decoder in ("transformers", "resident"):
         raise ValueError(f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder.")
     needs_trl = f"`{only_trl[0]}` is set" if only_trl else None
+    constrained = bool(sampling.constraint or getattr(args, "constraint_column", None))
+    if constrained and (problem := needs_trl or _why_constraints_cannot_train(args, sampling)):
+        raise ValueError(f"A constraint cannot be honoured, because {problem}.")
     corrects = getattr(args, "vllm_importance_sampling_correction", False) and not needs_trl
     if corrects and (problem := _why_ratio_is_biased(args, sampling)):
         if insists or sampling.extra:
@@ -87,7 +98,7 @@ def translate(args: Any) -> Settings:
         chat_template_kwargs=args.chat_template_kwargs,
         engine_kwargs=_engine_kwargs(args, has_engine=decoder != "transformers"),
     )
-    return Settings(config, sampling, corrects, needs_trl)
+    return Settings(config, sampling, corrects, constrained, needs_trl)
 
 
 def _decoder(args: Any) -> str:
@@ -111,8 +122,9 @@ def _sampling(args: Any) -> Sampling:
         "top_k": args.top_k or 0,
         "min_p": args.min_p or 0.0,
         "repetition_penalty": args.repetition_penalty,
+        "constraint": run_constraint(args),
     }
-    extra, names = {}, {own.name for own in fields(Sampling)} - {"extra"}
+    extra, names = {}, {own.name for own in fields(Sampling)} - {"extra", "constraint"}
     for key, value in (args.generation_kwargs or {}).items():
         name = _ALIASES.get(key, key)
         if name == "temperature" and value != args.temperature:
@@ -126,7 +138,10 @@ def _sampling(args: Any) -> Sampling:
             value = {int(token) if str(token).isdigit() else token: bias for token, bias in value.items()}
         if name in names and value is not None:
             options[name] = value
-        elif name not in names | _HARMLESS and (name, value) not in (("do_sample", True), ("n", 1)):
+        elif name not in names | _HARMLESS | {"structured_outputs"} and (name, value) not in (
+            ("do_sample", True),
+            ("n", 1),
+        ):
             extra[name] = value
     return Sampling(**options, extra=extra)
 
@@ -146,6 +161,16 @@ def why_scoring_differs(sampling: Sampling, scored: Sampling) -> str | None:
     ]
     if names := names + list(sampling.extra):
         return f"The trainer does not apply this `{names[0]}` when it scores, so its importance ratio would be biased"
+    return None
+
+
+def _why_constraints_cannot_train(args: Any, sampling: Sampling) -> str | None:
+    if not hasattr(args, "vllm_importance_sampling_correction"):
+        return "this trainer cannot score tokens over the allowed set. Use `GRPOTrainer`"
+    if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
+        return "`generation_kwargs` also says where a completion ends"
+    if getattr(args, "constraint_column", None) and args.remove_unused_columns:
+        return "`remove_unused_columns` would drop `constraint_column`"
     return None
 
 

@@ -15,6 +15,7 @@ from rollout.config import is_filtered
 from rollout.memory.sizes import GIB
 from rollout.ranks.activity import activity
 from trainers.arguments import Settings, translate, uses_server, why_scoring_differs
+from trainers.constraints import cell_constraint, check_column
 from trainers.guards import check_groups, check_logprob_gap
 from trainers.needs import training_needs
 from trainers.provenance import find_spans, row_supports
@@ -54,6 +55,8 @@ class SamplerMixin(_Trainer):
         finally:
             args.use_vllm, args.generation_kwargs = hidden
         if reason := settings.needs_trl or self._why_sampler_cannot_serve(settings):
+            if settings.constrained:
+                raise ValueError(f"A constraint cannot be honoured, because {reason}.")
             logger.info("Generating with TRL's own Transformers path, because %s.", reason)
             self.generation_kwargs.update(args.generation_kwargs or {})
             self.generation_config.update(**(args.generation_kwargs or {}))
@@ -77,8 +80,12 @@ class SamplerMixin(_Trainer):
             sampling = replace(sampling, logit_bias={self.model.config.image_token_id: -100, **sampling.logit_bias})
         ends = [*self.eos_token_ids, *sampling.stop_token_ids, *[StopStringEnd()] * bool(sampling.stop)]
         self.eos_token_ids = list(dict.fromkeys(ends))
-        if settings.corrects and is_filtered(sampling):
+        self._constrained = settings.constrained
+        self._scores_over_support = settings.constrained or (settings.corrects and is_filtered(sampling))
+        if self._scores_over_support:
             check_head(self.model.config)
+        if settings.constrained:
+            self._check_constraints()
         if self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2:
             raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
         if config.decoder == "transformers":
@@ -91,6 +98,19 @@ class SamplerMixin(_Trainer):
         self.vllm_importance_sampling_correction = settings.corrects
         self._all_rows_are_the_samplers = True
 
+    def _check_constraints(self) -> None:
+        column = getattr(self.args, "constraint_column", None)
+        if self.tools:
+            raise ValueError(
+                "A constraint cannot be honoured with tools, since it would bar the model from calling them."
+            )
+        if column and self.rollout_func:
+            raise ValueError(
+                "`constraint_column` does not reach a `rollout_func`. Give each `Prompt` its constraint there."
+            )
+        for data in (self.train_dataset, self.eval_dataset) if column else ():
+            check_column(data, column)
+
     @property
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
@@ -98,6 +118,10 @@ class SamplerMixin(_Trainer):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         if self._mode == "train":
             check_groups(inputs, self.num_generations)
+        if column := getattr(self.args, "constraint_column", None):
+            self.vllm_generation.constraints = [
+                cell_constraint(row[column], column, at) for at, row in enumerate(inputs)
+            ]
         return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
@@ -113,24 +137,23 @@ class SamplerMixin(_Trainer):
         finally:
             self.sampler._batch = None
         self._log_calls(calls)
-        if self.vllm_importance_sampling_correction:
+        if self._scores_over_support or (self.vllm_importance_sampling_correction and self.rollout_func):
             output[_SAMPLING_MASK] = self._keep_supports(calls, *output[:2])
         return tuple(output)
 
     def _keep_supports(self, calls: list[Call], prompts: Any, completions: Any) -> list[list[list[int]]] | None:
         """Returns a `sampling_mask` of only each row's number, which TRL carries through its shuffle to the scorer."""
         assert self.sampler
-        if self.rollout_func is None and not any(c.support for call in calls for c in call.completions):
-            return None
         spans = find_spans(calls, prompts, completions)
         self._all_rows_are_the_samplers = all(spans)
-        for sampling in {id(span[2]): span[2] for row in spans for span in row}.values():
+        used = {id(sampling): sampling for row in spans for _, _, sampling in row}.values()
+        for sampling in used if self.vllm_importance_sampling_correction else ():
             if problem := why_scoring_differs(sampling, self.sampler._sampling):
                 raise ValueError(f"`rollout_func` sampled with other settings than the trainer's. {problem}.")
-        if (supports := row_supports(spans, completions)) is None:
+        if not self._scores_over_support and not any(completion.support for row in spans for _, completion, _ in row):
             return None
         check_head(self.model.config)
-        self.vllm_generation.supports[self._mode] = supports
+        self.vllm_generation.supports[self._mode] = row_supports(spans, completions, self._constrained)
         return [[[row]] for row in range(len(prompts))]
 
     def _log_calls(self, calls: list[Call]) -> None:
@@ -138,8 +161,9 @@ class SamplerMixin(_Trainer):
         for _, _, stats in calls:
             totals.update({name: value for name, value in vars(stats).items() if isinstance(value, int)})
             totals.update({f"{phase}_seconds": seconds for phase, seconds in stats.seconds.items()})
-        memory = {f"{place}_gib": size / GIB for call in calls for place, size in call.stats.memory.items()}
-        for name, value in {**totals, **memory}.items():
+        levels = {f"{place}_gib": size / GIB for call in calls for place, size in call.stats.memory.items()}
+        levels["cut_short_share"] = totals.pop("cut_short", 0) / max(totals["rows"], 1)
+        for name, value in {**totals, **levels}.items():
             self._metrics[self._mode][f"rollout/{name}"].append(value)
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:

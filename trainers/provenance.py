@@ -36,13 +36,12 @@ def find_spans(calls: list[Call], prompts: list[list[int]], completions: list[li
     return [list(spans(list(prompt), list(tokens))) for prompt, tokens in zip(prompts, completions, strict=True)]
 
 
-def row_supports(spans: list[list[Span]], completions: list[list[int]]) -> RowSupports | None:
-    """None if every token was drawn from the whole vocabulary."""
-    parts, rows, count = [], [], 0
+def row_supports(spans: list[list[Span]], completions: list[list[int]], constrained: bool) -> RowSupports:
+    parts, rows, count = [Support.from_ids([np.zeros(1)])], [], 1  # never empty, even if this rank's rows are all free
     for row_spans, tokens in zip(spans, completions, strict=True):
         rows.append(np.full(len(tokens), -1))
         for start, completion, _ in row_spans:
             if isinstance(completion.support, Support):
                 parts.append(completion.support[: len(tokens) - start])
                 rows[-1][start : start + len(parts[-1])] = range(count, count := count + len(parts[-1]))
-    return RowSupports(Support.join(parts), rows) if parts else None
+    return RowSupports(Support.join(parts), rows, constrained)

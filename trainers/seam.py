@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollout import Completion, Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout import Completion, Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.completion import Stats
 from trainers.scoring import RowSupports
 
@@ -39,16 +39,17 @@ class SamplerGeneration:
     def __init__(self, sampler: TrainerSampler) -> None:
         self._sampler, self.llm = sampler, _NoEngine(sampler.max_model_len)
         self.sync_weights = sampler.sync_weights
+        self.constraints: list[Constraint | None] = []
+        """Of the rows of the batch being made, as dataset columns do not reach `generate`."""
         self.supports: dict[str, RowSupports] = {}
         """Of the latest batch of each mode: evaluation can come between two uses of one training batch."""
 
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
+        nothing = [None] * len(prompts)
+        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
         rows = [
-            Prompt(ids, images=pictures, max_tokens=limit)
-            for ids, pictures, limit in zip(
-                prompts, images or [None] * len(prompts), self._limits(prompts), strict=True
-            )
+            Prompt(ids, images=pictures, constraint=own, max_tokens=limit) for ids, pictures, own, limit in settings
         ]
         with profiler or nullcontext():
             completions = self._sampler.generate(rows)

@@ -1,22 +1,22 @@
 """Decoding through vLLM's own scheduler: one request for each group."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from rollout.config import Sampling, is_filtered
+from rollout.config import Sampling
+from rollout.constraints.masks import Grammar
 from rollout.engine import internals
 from rollout.engine.engine import Engine
 from rollout.engine.process import caller_random_state
+from rollout.engine.supports import Ranking, filtered_support, ranking_width, replay
 from rollout.errors import NonFiniteLogprob, RolloutError
 from rollout.groups import Decoded, Group, Member, Sample
 from rollout.ranks.activity import activity
-from rollout.support import Support
 
 _MAX_REQUEST_ROWS = 16384  # vLLM's limit on `n`
-_USUAL_SUPPORT = 64
-_TIES = 8  # room for tokens that tie with the k-th, which top-k keeps
 _MAX_LOGPROBS_HELD = 1 << 22  # vLLM returns each as Python objects
 
 
@@ -34,26 +34,26 @@ class EngineDecoder:
 
     def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
         requests = [(group, members) for group in groups for members in _by_limit(group.members)]
-        width = self._support_width(sampling)
-        outputs = self._generate(
-            [_prompt(group) for group, _ in requests],
-            [
-                _params(sampling, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
-                for _, m in requests
-            ],
-        )
-        samples = {}
-        for (group, members), output in zip(requests, outputs, strict=True):
-            if group.pictures and list(output.prompt_token_ids) != group.prompt.tolist():
-                raise RolloutError(
-                    f"vLLM made {len(output.prompt_token_ids)} tokens of row {members[0].row} and its images, and they "
-                    f"are not the processor's {len(group.prompt)}. Check `mm_processor_kwargs` in `engine_kwargs`."
-                )
-            by_index = {completion.index: completion for completion in output.outputs}
-            if sorted(by_index) != list(range(len(members))):
-                raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {members[0].row}.")
-            for index, member in enumerate(members):
-                samples[member.row] = self._sample(member.row, group, by_index[index], sampling, width)
+        width = ranking_width(sampling, self._vocab_size)
+        params = [
+            _params(sampling, group.grammar, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
+            for group, m in requests
+        ]
+        outputs = self._generate([_prompt(group) for group, _ in requests], params)
+        drawn = {
+            member.row: (group, completion)
+            for (group, members), output in zip(requests, outputs, strict=True)
+            for member, completion in zip(members, _completions(group, members, output), strict=True)
+        }
+        rankings = {row: _checked_ranking(row, completion) for row, (_, completion) in drawn.items()}
+        guided = {row: (group.grammar.start, list(c.token_ids)) for row, (group, c) in drawn.items() if group.grammar}
+        supports, samples = replay(guided, self._vocab_size), {}
+        for row, (group, completion) in drawn.items():
+            tokens, support = list(completion.token_ids), supports.get(row)
+            if width:
+                ask = partial(self._rank_next, group, tokens)
+                support = filtered_support(rankings[row], sampling, self._vocab_size, support, ask)
+            samples[row] = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
         return Decoded(samples, self._prefill_tokens(outputs))
 
     def score(self, sequences: Sequence[list[int]]) -> list[list[float]]:
@@ -84,48 +84,17 @@ class EngineDecoder:
             raise RolloutError(f"vLLM answered {len(outputs)} of {len(prompts)} requests.")
         return sorted(outputs, key=lambda output: int(output.request_id))
 
-    def _sample(self, row: int, group: Group, completion: Any, sampling: Sampling, width: int) -> Sample:
-        tokens = list(completion.token_ids)
-        if completion.finish_reason not in ("stop", "length") or not tokens:
-            raise RolloutError(f"vLLM ended row {row} with {completion.finish_reason!r} after {len(tokens)} tokens.")
-        ids, logprobs = (table[: len(tokens)] for table in _tables(completion))
-        if not (finite := np.isfinite(logprobs[:, 0])).all():
-            raise NonFiniteLogprob(row, int(finite.argmin()))
-        support = None
-        if width:
-            sets = [ids[at, logprobs[at] > -np.inf] for at in range(len(tokens))]
-            if width < self._vocab_size and (cut := np.flatnonzero(logprobs[:, -1] > -np.inf)).size:
-                wider = self._whole_supports([_prompt(group, tokens[:at]) for at in cut], sampling, width)
-                for at, found in zip(cut, wider, strict=True):
-                    sets[at] = np.append(found, tokens[at])
-            support = Support.from_ids(sets)
-        return Sample(tokens, logprobs[:, 0].tolist(), completion.finish_reason, support)
-
-    def _support_width(self, sampling: Sampling) -> int:
-        """How many top logprobs to ask for. Those of tokens outside the support come back as -inf."""
-        if not is_filtered(sampling):
-            return 0
-        width = sampling.top_k + _TIES if sampling.top_k else _USUAL_SUPPORT
-        if sampling.top_p < 1 or sampling.min_p > 0:
-            width = min(width, _USUAL_SUPPORT)
-        return min(width, self._vocab_size)
-
-    def _whole_supports(self, prefixes: list[dict[str, Any]], sampling: Sampling, too_narrow: int) -> list[np.ndarray]:
-        """Ask again, more widely, for the next token's support. The prefix cache holds most of each prefix."""
-        width = min(32 * too_narrow, self._vocab_size)
-        params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
-        sets: list[np.ndarray] = []
-        cut = []
-        for start in range(0, len(prefixes), step):
-            for output in self._generate(prefixes[start : start + step], params):
-                (ids,), (logprobs,) = _tables(output.outputs[0])
-                if width < self._vocab_size and logprobs[-1] > -np.inf:
-                    cut.append(len(sets))
-                sets.append(ids[logprobs > -np.inf])
-        if cut:
-            for at, found in zip(cut, self._whole_supports([prefixes[at] for at in cut], sampling, width), strict=True):
-                sets[at] = found
-        return sets
+    def _rank_next(
+        self, group: Group, tokens: list[int], lengths: Sequence[int], sampling: Sampling, width: int
+    ) -> Ranking:
+        params = _params(sampling, max_tokens=1, seed=0, logprobs=width)
+        prompts, step = [_prompt(group, tokens[:length]) for length in lengths], max(1, _MAX_LOGPROBS_HELD // width)
+        rankings = [
+            Ranking.of(output.outputs[0])
+            for start in range(0, len(prompts), step)
+            for output in self._generate(prompts[start : start + step], params)
+        ]
+        return Ranking(*map(np.concatenate, zip(*rankings, strict=True)))
 
     def _prefill_tokens(self, outputs: list[Any]) -> int:
         """An estimate, since vLLM reports the cache hits of only one row of each request."""
@@ -136,6 +105,29 @@ class EngineDecoder:
             unshared = (length - 1) % config.block_size + 1 if config.enable_prefix_caching else length
             total += length + unshared * (len(output.outputs) - 1)
         return total
+
+
+def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
+    row, by_index = members[0].row, {completion.index: completion for completion in output.outputs}
+    if sorted(by_index) != list(range(len(members))):
+        raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {row}.")
+    if group.pictures and list(output.prompt_token_ids) != group.prompt.tolist():
+        raise RolloutError(
+            f"vLLM made {len(output.prompt_token_ids)} tokens of row {row} and its images, and they are not the "
+            f"processor's {len(group.prompt)}. Check `mm_processor_kwargs` in `engine_kwargs`."
+        )
+    return [by_index[index] for index in range(len(members))]
+
+
+def _checked_ranking(row: int, completion: Any) -> Ranking:
+    if completion.finish_reason not in ("stop", "length") or not completion.token_ids:
+        raise RolloutError(
+            f"vLLM ended row {row} with {completion.finish_reason!r} after {len(completion.token_ids)} tokens."
+        )
+    ranking = Ranking.of(completion)
+    if not (finite := np.isfinite(ranking.logprobs[:, 0])).all():
+        raise NonFiniteLogprob(row, int(finite.argmin()))
+    return ranking
 
 
 def _prompt(group: Group, drawn: Sequence[int] = ()) -> dict[str, Any]:
@@ -155,7 +147,7 @@ def _by_limit(members: list[Member]) -> list[list[Member]]:
     ]
 
 
-def _params(sampling: Sampling, **request: Any) -> Any:
+def _params(sampling: Sampling, grammar: Grammar | None = None, **request: Any) -> Any:
     options = {
         "temperature": float(sampling.temperature),
         "top_p": float(sampling.top_p),
@@ -171,11 +163,6 @@ def _params(sampling: Sampling, **request: Any) -> Any:
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
         "flat_logprobs": True,
+        "structured_outputs": grammar and internals.StructuredOutputsParams(grammar=grammar.lark),
     }
     return internals.SamplingParams(**{**options, **sampling.extra, **request})
-
-
-def _tables(completion: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Token ids and logprobs, `[draws, 1 + width]`: the drawn token, then the likeliest in order."""
-    flat = completion.logprobs
-    return np.array(list(flat.token_ids)).reshape(len(flat), -1), np.array(list(flat.logprobs)).reshape(len(flat), -1)

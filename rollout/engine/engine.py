@@ -25,6 +25,7 @@ _FIXED = {
     "logprobs_mode": "processed_logprobs",  # after temperature and filters: what was really drawn from
     "generation_config": "vllm",  # no sampling defaults from the checkpoint
     "max_logprobs": -1,
+    "structured_outputs_config": {"backend": "guidance"},  # llguidance, as in the other decoders
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
 }
@@ -79,8 +80,13 @@ class Engine:
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
                 self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED, **_UNUSED}))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, Exception):
+                raise RolloutError(
+                    f"vLLM could not start for {config.architectures[0]}: {type(error).__name__}: {error}\n"
+                    'Check `engine_kwargs`. If vLLM cannot run this model, use `decoder="transformers"`.'
+                ) from error
             raise
         internals.keep_process_group(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected

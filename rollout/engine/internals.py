@@ -28,10 +28,11 @@ try:
     from vllm.envs import disable_envs_cache
     from vllm.model_executor.model_loader import reload
     from vllm.platforms import current_platform
+    from vllm.sampling_params import StructuredOutputsParams
 except ImportError as error:
     raise version_error(f"lacks something that Volley needs ({error})") from error
 
-__all__ = ["LLM", "SamplingParams"]
+__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
 
 
 def device_type() -> str:

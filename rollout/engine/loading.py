@@ -28,7 +28,10 @@ def load_weights(llm: Any, weights: Iterable[tuple[str, torch.Tensor]], in_place
         with nullcontext() if in_place else internals.reloading(llm):
             written = model.load_weights(summed() if in_place else iter(weights))
     except (KeyError, ValueError, AssertionError) as error:
-        raise RolloutError(f"vLLM's {type(model).__name__} could not take the policy's weights: {error}") from error
+        raise RolloutError(
+            f"vLLM's {type(model).__name__} could not take the policy's weights: {error}\n"
+            'Load the whole checkpoint with its own model class, or use `decoder="transformers"`.'
+        ) from error
     if written is None:
         raise RolloutError(f"vLLM's {type(model).__name__} does not say which weights it loaded, so no sync is proven.")
     if unwritten := set(map(internals.reported_name, expected)) - set(map(internals.reported_name, written)):

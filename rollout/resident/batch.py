@@ -25,3 +25,4 @@ class DrawInputs(NamedTuple):
     seats: torch.Tensor  # each row's index in `seen`
     bias: torch.Tensor | None  # [vocab]
     seen: torch.Tensor | None  # [seats, words]: a bitmask of the tokens so far. A draw adds its token.
+    masks: torch.Tensor | None = None  # [rows, words]: a bitmask of the tokens that a constraint allows

@@ -81,4 +81,4 @@ def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: 
     tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
     for at, (row, count, stopped) in enumerate(zip(rows, counts.tolist(), (counts == stop_at).tolist(), strict=True)):
         own = slice(at * steps, at * steps + count)
-        row.extend(tokens[own], logprobs[own], burst.support and burst.support[own], stopped, stops)
+        row.extend(tokens[own], logprobs[own], row.share_of(burst.support, own.start, count, sampling), stopped, stops)

@@ -78,7 +78,7 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Te
 
 def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
     seen = None if inputs.seen is None else unpack(inputs.seen[inputs.seats], logits.shape[1])
-    draws = reference.draw(logits, inputs.sampling, inputs.seeds, inputs.positions, seen)
+    draws = reference.draw(logits, inputs.sampling, inputs.seeds, inputs.positions, seen, inputs.masks)
     if inputs.seen is not None and seen is not None:
         live = inputs.positions >= 0
         inputs.seen[inputs.seats[live]] = pack(seen.scatter(1, draws.tokens[:, None], True))[live]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,15 @@ import torch
 from rollout.config import Sampling, is_filtered
 from rollout.resident.batch import Batch, DrawInputs
 from rollout.resident.graphs import Graphs
+from rollout.resident.guide import Guide
 from rollout.resident.model import Model
 from rollout.resident.prefill import page_tables, upload
 from rollout.resident.scheduler import PagedRow
 from rollout.resident.segments import COLUMNS, Tiling, plan_step
-from rollout.support import Support, pack
+from rollout.support import Support, SupportTable, pack
 
 MAX_STEPS = 64
-_SUPPORT_DRAWS = 4096  # how many bitmasks are held between two looks by the host
+_SUPPORT_DRAWS = 16384  # how many bitmasks are held between two looks by the host
 
 
 class Burst(NamedTuple):
@@ -59,10 +61,23 @@ class Stepper:
             self._goes_on = torch.ones(model.vocab_size, dtype=torch.bool)
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(size, words, dtype=torch.int32)
-            self._support = torch.zeros(max(size, _SUPPORT_DRAWS), words, dtype=torch.int32)
+        self._shape = size, words
+
+    @cached_property
+    def _support(self) -> torch.Tensor:
+        size, words = self._shape
+        with torch.inference_mode(False):
+            return torch.zeros(
+                min(size * MAX_STEPS, _SUPPORT_DRAWS), words, dtype=torch.int32, device=self._model.device
+            )
+
+    @cached_property
+    def _guide(self) -> Guide:
+        with torch.inference_mode(False):
+            return Guide(*self._shape, self._model.device)
 
     def configure(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+        self._sampling, self._table = sampling, SupportTable()
         self._settings.copy_(settings_of(sampling))
         self._goes_on.fill_(True)[list(sampling.stop_token_ids)] = False
         if sampling.logit_bias:
@@ -81,31 +96,53 @@ class Stepper:
     def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int) -> Burst:
         """Up to `steps` steps. `common` is each row's prefix in common with the row before it."""
         sampling, size = self._sampling, padded(len(rows))
-        filtered = is_filtered(sampling)
+        filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
         steps = min(steps, max(row.max_length - len(row.tokens) for row in rows))
-        if filtered:
+        if filtered or guided:
             steps = min(steps, len(self._support) // size)
         self._load(rows, common, steps, size)
-        kind = sampling.temperature == 0, filtered, bool(sampling.logit_bias), sampling.repetition_penalty != 1
-        self._graphs.run((size, kind), lambda: self._advance(size), steps)
+        kind = size, sampling.temperature == 0, filtered, bool(sampling.logit_bias), sampling.repetition_penalty != 1
+        forward, draw = (
+            partial(self._forward, size),
+            partial(self._draw, size, self._guide.masks[:size] if guided else None),
+        )
+
+        def step() -> None:
+            forward()
+            draw()
+
+        def guided_draw(number: int) -> torch.Tensor:
+            self._graphs.run(("draw", kind), draw, 1)
+            return self._tokens[number]
+
+        if guided:  # the masks arrive between the two halves, so each is a graph of its own
+            guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
+            self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
+        else:
+            self._graphs.run(("step", kind), step, steps)
         tokens, logprobs = (drawn[:steps, : len(rows)].cpu().numpy().T for drawn in (self._tokens, self._logprobs))
         support = None
-        if filtered:
-            support = Support.from_bitmasks(self._bitmasks(size)[:steps, : len(rows)].transpose(0, 1).flatten(0, 1))
+        if filtered or guided:
+            by_step = self._table.from_bitmasks(self._bitmasks(size)[:steps].flatten(0, 1))
+            support = Support.join(by_step[at::size] for at in range(len(rows)))
         return Burst(tokens, logprobs, support)
 
-    def _advance(self, size: int) -> None:
-        """One token step. This is what a graph holds."""
-        model, sampling = self._model, self._sampling
-        parts = self._plan.tensor_split(np.cumsum(self._layout(size)).tolist())
-        seeds, tokens, positions, last, tables, seats, partials, segments, pages = parts
+    def _parts(self, size: int) -> Sequence[torch.Tensor]:
+        return self._plan.tensor_split(np.cumsum(self._layout(size)).tolist())
+
+    def _forward(self, size: int) -> None:
+        _, tokens, positions, _, tables, _, partials, segments, pages = self._parts(size)
         _, partial_count = self._tiling.capacity(size)
         batch = Batch(tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count)
-        model.forward(batch, self._logits[:size])
-        bias = self._bias if sampling.logit_bias else None
-        seen = self._seen if sampling.repetition_penalty != 1 else None
-        inputs = DrawInputs(sampling, self._settings, seeds.view(torch.long), positions, seats, bias, seen)
-        drawn, logprobs, support = model.ops.draw(self._logits[:size], inputs)
+        self._model.forward(batch, self._logits[:size])
+
+    def _draw(self, size: int, masks: torch.Tensor | None) -> None:
+        """Draw from the logits, record the draws, and move each row on or mark it finished."""
+        seeds, tokens, positions, last, _, seats, *_ = self._parts(size)
+        bias = self._bias if self._sampling.logit_bias else None
+        seen = self._seen if self._sampling.repetition_penalty != 1 else None
+        inputs = DrawInputs(self._sampling, self._settings, seeds.view(torch.long), positions, seats, bias, seen, masks)
+        drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
 
         self._tokens[:, :size].index_copy_(0, self._step, drawn[None])
         self._logprobs[:, :size].index_copy_(0, self._step, logprobs[None])
@@ -117,7 +154,7 @@ class Stepper:
         positions.add_(2).mul_(live).sub_(1)  # the next position, or -1
 
     def _layout(self, size: int) -> list[int]:
-        """The sizes of the parts of the plan, as `_advance` names them. The page numbers take the rest."""
+        """The sizes of the parts of the plan, in the order that `_load` writes them. The page numbers take the rest."""
         segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
         return [2 * size, size, size, size, size, size, 2 * size, COLUMNS * segments]
 

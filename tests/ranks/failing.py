@@ -39,7 +39,9 @@ def job(name, rank, port):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
     dist.init_process_group("gloo", rank=rank, world_size=3)
     model, handlers = tiny_model(), [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)]
-    with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="transformers", stall_timeout=TIMEOUT)) as sampler:
+    with RolloutSampler(
+        model, tiny_tokenizer(), RolloutConfig(decoder="transformers", stall_timeout=TIMEOUT)
+    ) as sampler:
         assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)]
         if rank == 1 and name in FAULTS:
             model.register_forward_pre_hook(lambda *_: FAULTS[name]())

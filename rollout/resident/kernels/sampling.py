@@ -15,8 +15,8 @@ _INF = tl.constexpr(float("inf"))
 def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
     rows, vocab = logits.shape
     blocks, greedy = triton.cdiv(vocab, reference.BLOCK), inputs.sampling.temperature == 0
-    source = logits, inputs.settings, inputs.bias, inputs.seen, inputs.seats
-    cutoffs = support = None
+    source = logits, inputs.settings, inputs.bias, inputs.seen, inputs.seats, inputs.masks
+    cutoffs, support = None, None
     if is_filtered(inputs.sampling):
         cutoffs = logits.new_empty(rows, dtype=torch.float32)
         support = logits.new_empty(rows, triton.cdiv(vocab, 32), dtype=torch.int32)
@@ -28,13 +28,16 @@ def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
         *source, cutoffs, summaries, inputs.seeds, inputs.positions, tokens, logprobs,
         vocab, reference.BLOCK, blocks, triton.next_power_of_2(blocks), greedy, num_warps=8,
     )  # fmt: skip
-    return reference.Draws(tokens, logprobs, support)
+    return reference.Draws(tokens, logprobs, inputs.masks if support is None else support)
 
 
 @triton.jit
-def _scores(logits, settings, bias, seen, seats, cutoffs, token, VOCAB: tl.constexpr):
+def _scores(logits, settings, bias, seen, seats, masks, cutoffs, token, VOCAB: tl.constexpr):
     row, inside = tl.program_id(0), token < VOCAB
     scores = tl.load(logits + row * VOCAB + token, inside, -_INF).to(tl.float32)
+    if masks is not None:
+        allowed = tl.load(masks + row * tl.cdiv(VOCAB, 32) + token // 32, inside, 0)
+        scores = tl.where((allowed >> token % 32 & 1) == 1, scores, -_INF)
     if bias is not None:
         scores += tl.load(bias + token, inside, 0.0)
     if seen is not None:
@@ -51,7 +54,17 @@ def _scores(logits, settings, bias, seen, seats, cutoffs, token, VOCAB: tl.const
 
 @triton.jit
 def _tally(
-    logits, settings, bias, seen, seats, pivot, top, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+    logits,
+    settings,
+    bias,
+    seen,
+    seats,
+    masks,
+    pivot,
+    top,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BY_MASS: tl.constexpr,
 ):
     """The number or mass of the scores from `pivot` up, the least of those, and the greatest of the others."""
     total, least, greatest = (
@@ -60,7 +73,7 @@ def _tally(
         tl.full((BLOCK,), -_INF, tl.float32),
     )
     for at in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=2):
-        scores = _scores(logits, settings, bias, seen, seats, None, at + tl.arange(0, BLOCK), VOCAB)
+        scores = _scores(logits, settings, bias, seen, seats, masks, None, at + tl.arange(0, BLOCK), VOCAB)
         kept = scores >= pivot
         total += tl.where(kept, tl.exp(scores - top) if BY_MASS else 1.0, 0.0)
         least, greatest = (
@@ -72,42 +85,55 @@ def _tally(
 
 @triton.jit
 def _bisect(
-    logits, settings, bias, seen, seats, low, top, goal, VOCAB: tl.constexpr, BLOCK: tl.constexpr, BY_MASS: tl.constexpr
+    logits,
+    settings,
+    bias,
+    seen,
+    seats,
+    masks,
+    low,
+    top,
+    goal,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BY_MASS: tl.constexpr,
 ):
     """The greatest score whose tally reaches `goal`. Both bounds move to real scores, so the answer is exact."""
     high, rounds = top, 0
     while (low < high) & (rounds < 300):  # enough for any floats; about ten are usual
         middle = low / 2 + high / 2
         pivot = tl.where(middle > low, middle, high)
-        total, least, greatest = _tally(logits, settings, bias, seen, seats, pivot, top, VOCAB, BLOCK, BY_MASS)
+        total, least, greatest = _tally(logits, settings, bias, seen, seats, masks, pivot, top, VOCAB, BLOCK, BY_MASS)
         low, high, rounds = tl.where(total >= goal, least, low), tl.where(total >= goal, high, greatest), rounds + 1
     return low
 
 
 @triton.jit
-def _find_cutoff(logits, settings, bias, seen, seats, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+def _find_cutoff(
+    logits, settings, bias, seen, seats, masks, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+):
     log_min_p, top_k, top_p = tl.load(settings + 2), tl.load(settings + 3), tl.load(settings + 4)
     cutoff = _INF
     if tl.load(positions + tl.program_id(0)) >= 0:
-        _, _, top = _tally(logits, settings, bias, seen, seats, _INF, 0.0, VOCAB, BLOCK, False)
+        _, _, top = _tally(logits, settings, bias, seen, seats, masks, _INF, 0.0, VOCAB, BLOCK, False)
         floor = tl.maximum(top + log_min_p, -3e38)
-        mass, cutoff, _ = _tally(logits, settings, bias, seen, seats, floor, top, VOCAB, BLOCK, True)
+        mass, cutoff, _ = _tally(logits, settings, bias, seen, seats, masks, floor, top, VOCAB, BLOCK, True)
         if top_k > 0:
-            cutoff = _bisect(logits, settings, bias, seen, seats, cutoff, top, top_k, VOCAB, BLOCK, False)
+            cutoff = _bisect(logits, settings, bias, seen, seats, masks, cutoff, top, top_k, VOCAB, BLOCK, False)
             if top_p < 1:
-                mass, _, _ = _tally(logits, settings, bias, seen, seats, cutoff, top, VOCAB, BLOCK, True)
+                mass, _, _ = _tally(logits, settings, bias, seen, seats, masks, cutoff, top, VOCAB, BLOCK, True)
         if top_p < 1:
-            cutoff = _bisect(logits, settings, bias, seen, seats, cutoff, top, top_p * mass, VOCAB, BLOCK, True)
+            cutoff = _bisect(logits, settings, bias, seen, seats, masks, cutoff, top, top_p * mass, VOCAB, BLOCK, True)
     tl.store(cutoffs + tl.program_id(0), tl.minimum(cutoff, 3e38))
 
 
 @triton.jit
 def _summarise(
-    logits, settings, bias, seen, seats, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits, settings, bias, seen, seats, masks, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Each block's greatest score and log mass, and its share of the support."""
     row, block = tl.program_id(0), tl.program_id(1)
-    scores = _scores(logits, settings, bias, seen, seats, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
+    scores = _scores(logits, settings, bias, seen, seats, masks, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
     top = tl.maximum(tl.max(scores), -3e38)
     summary = summaries + 2 * (row * tl.num_programs(1) + block)
     tl.store(summary, top)
@@ -131,7 +157,7 @@ def _gumbel(seed, position, index):
 
 @triton.jit
 def _pick(
-    logits, settings, bias, seen, seats, cutoffs, summaries, seeds, positions, tokens, logprobs,
+    logits, settings, bias, seen, seats, masks, cutoffs, summaries, seeds, positions, tokens, logprobs,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr, GREEDY: tl.constexpr,
 ):  # fmt: skip
     row, block, lane = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, BLOCK)
@@ -139,7 +165,7 @@ def _pick(
     summary = summaries + 2 * (row * BLOCKS + block)
     tops, masses = tl.load(summary, block < BLOCKS, -_INF), tl.load(summary + 1, block < BLOCKS, -_INF)
     start = tl.argmax(tops if GREEDY else masses + _gumbel(seed, position, BLOCK + block), 0) * BLOCK
-    scores = _scores(logits, settings, bias, seen, seats, cutoffs, start + lane, VOCAB)
+    scores = _scores(logits, settings, bias, seen, seats, masks, cutoffs, start + lane, VOCAB)
     winner = tl.argmax(scores if GREEDY else scores + _gumbel(seed, position, lane), 0)
     token, top = tl.minimum(start + winner, VOCAB - 1), tl.max(masses)  # NaN logits must still give a valid id
     tl.store(tokens + row, token)

@@ -1,0 +1,1 @@
+"""Schema, regex, choice or grammar -> the tokens that may come next."""

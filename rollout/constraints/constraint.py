@@ -1,0 +1,97 @@
+"""`Constraint`: what a completion must look like."""
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from threading import Thread
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from rollout.constraints.schema import for_llguidance, load_schema
+
+MAX_CHARACTERS = 1 << 20
+COMPILE_SECONDS = 5
+KINDS = ("json", "regex", "choice", "grammar")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constraint:
+    """Exactly one of `json`, `regex`, `choice` and `grammar`. It is checked here, before any model sees it."""
+
+    json: Any = field(default=None, compare=False)
+    """A JSON schema: a dict, JSON text, or a Pydantic model."""
+    regex: str | None = field(default=None, compare=False)
+    choice: Sequence[str] | None = field(default=None, compare=False)
+    grammar: str | None = field(default=None, compare=False)
+    """In Lark or GBNF syntax."""
+    after: str | None = None
+    """The model writes freely up to and including this text, such as "</think>", and is constrained from there."""
+    _lark: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        given = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if len(given) != 1:
+            raise ValueError(f"A `Constraint` takes exactly one of {', '.join(KINDS)}, and got {len(given)}.")
+        if self.after is not None and not (isinstance(self.after, str) and self.after):
+            raise ValueError(f"`after` must be a non-empty string, not {self.after!r}.")
+        try:
+            source = getattr(self, given[0])
+            _check_size(source)
+            if given == ["json"]:
+                object.__setattr__(self, "json", source := load_schema(source))
+            object.__setattr__(self, "_lark", _to_lark(given[0], source))
+            _check_size(self._lark)
+            failed, messages = within_time(llguidance.LLMatcher.validate_grammar_with_warnings, self._lark)
+            # A token that a grammar names can only be checked against a tokenizer, which the sampler does.
+            if failed and not (given == ["grammar"] and "token" in first_lines(messages[0])):
+                raise ValueError(first_lines(messages[0]))
+        except ValueError as error:
+            raise ValueError(f"Bad `{given[0]}` constraint: {error}") from error
+
+
+def within_time(function: Any, *args: Any) -> Any:
+    """llguidance bounds its own work, and this bounds the wait for it. It runs without the GIL."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*args))
+        except BaseException as error:
+            result.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    try:
+        return result.result(COMPILE_SECONDS)
+    except TimeoutError:
+        raise ValueError(f"it takes more than {COMPILE_SECONDS} s to compile.") from None
+
+
+def first_lines(message: str) -> str:
+    """llguidance goes on to quote the whole grammar."""
+    return " ".join(message.split("\n   1 |")[0].split())[:500]
+
+
+def _check_size(source: Any) -> None:
+    if isinstance(source, str) and len(source) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(source)} characters. The limit is {MAX_CHARACTERS}.")
+
+
+def _to_lark(kind: str, source: Any) -> str:
+    """Every kind becomes one Lark grammar, which each decoder is given, so all accept the same language."""
+    if kind == "json":
+        return f"start: %json {json.dumps(for_llguidance(source))}"
+    if kind == "choice":
+        if not isinstance(source, list | tuple) or not source or not all(isinstance(text, str) for text in source):
+            raise ValueError(f"it must be a non-empty list of strings, not {source!r:.60}.")
+        return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in source)
+    if not isinstance(source, str):
+        raise ValueError(f"it must be a string, not {type(source).__name__}.")
+    if kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(source, '')}/"
+    try:
+        return any_to_lark(source)
+    except Exception as error:  # the converter has no error class of its own for every case
+        raise ValueError(f"it has no Lark `start` rule, and is not GBNF either ({error}).") from error

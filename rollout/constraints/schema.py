@@ -1,0 +1,95 @@
+"""Checking a JSON schema. llguidance refuses the keywords that it knows and cannot enforce, but skips all others."""
+
+import copy
+import difflib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+MAX_DEPTH = 100  # of JSON nesting, which is about 50 levels of objects
+
+_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
+_SCHEMA_LISTS = {"anyOf", "allOf", "oneOf", "prefixItems"}
+_SCHEMAS = {"items", "additionalProperties", "additionalItems"}
+_RULES = {
+    "type", "enum", "const", "$ref", "required", "minProperties", "maxProperties", "minItems", "maxItems",
+    "minLength", "maxLength", "pattern", "format", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
+    "multipleOf",
+}  # fmt: skip
+# These describe a value without restricting it.
+_NOTES = {
+    "$schema", "$id", "$anchor", "$comment", "title", "description", "default", "examples", "deprecated",
+    "readOnly", "writeOnly", "discriminator",
+}  # fmt: skip
+_KNOWN = _SCHEMA_MAPS | _SCHEMA_LISTS | _SCHEMAS | _RULES | _NOTES
+# Free whitespace lets a model spend its whole budget on it.
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# llguidance's dates include the year 0, and 29 February of any year.
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_YEAR, _LEAP_YEAR = "([1-9]...|.[1-9]..|..[1-9].|...[1-9])", f"(..{_FOURS}|{_FOURS}00)"
+_REAL_DAY = f"^({_YEAR}-(1.|0[^2]|02-[01]|02-2[0-8])|{_LEAP_YEAR}-02-29)"
+
+
+def load_schema(source: Any) -> dict[str, Any]:
+    """A checked copy of a schema that is given as a dict, as JSON text or as a Pydantic model."""
+    if hasattr(source, "model_json_schema"):
+        source = source.model_json_schema()
+    try:
+        schema = json.loads(source if isinstance(source, str) else json.dumps(source, allow_nan=False))
+    except RecursionError:
+        raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep.") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the schema is not valid JSON ({error}).") from error
+    if not isinstance(schema, dict):
+        raise ValueError(f"a schema is a JSON object, not {schema!r:.60}.")
+    level = [schema]
+    for _ in range(MAX_DEPTH):
+        level = [
+            v
+            for node in level
+            for v in (node.values() if isinstance(node, dict) else node)
+            if isinstance(v, dict | list)
+        ]
+    if level:
+        raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep.")
+    options = schema.get("x-guidance", {})
+    if not isinstance(options, dict) or options.get("lenient") or options.get("coerce_one_of"):
+        raise ValueError("`x-guidance` may set whitespace, but not `lenient` or `coerce_one_of`, which drop rules.")
+    for inner, path in _schemas_in(schema, "#"):
+        _check_keywords(inner, path)
+    return schema
+
+
+def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema with bounded whitespace, and with only real days as dates."""
+    tightened = copy.deepcopy(schema)
+    for inner, _ in list(_schemas_in(tightened, "#")):
+        if inner.get("format") in ("date", "date-time"):
+            inner["allOf"] = [*inner.get("allOf", []), {"pattern": _REAL_DAY}]
+    return {"x-guidance": _COMPACT, **tightened}
+
+
+def _schemas_in(schema: Any, path: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """A schema and all those inside it, each with its path."""
+    if isinstance(schema, bool):
+        return
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must be a schema, not {schema!r:.60}.")
+    yield schema, path
+    for keyword, value in schema.items():
+        if keyword in _SCHEMA_MAPS | _SCHEMA_LISTS or (keyword == "items" and isinstance(value, list)):
+            if not isinstance(value, dict if keyword in _SCHEMA_MAPS else list):
+                raise ValueError(f"the keyword {keyword!r} at {path} cannot hold {value!r:.60}.")
+            for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _schemas_in(inner, f"{path}/{keyword}/{name}")
+        elif keyword in _SCHEMAS:
+            yield from _schemas_in(value, f"{path}/{keyword}")
+
+
+def _check_keywords(schema: dict[str, Any], path: str) -> None:
+    for keyword in schema:
+        if keyword not in _KNOWN and not keyword.startswith("x-"):
+            hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(keyword, _KNOWN, 1, 0.8))
+            raise ValueError(f"the keyword {keyword!r} at {path} is not supported.{hint}")
+    if not str(target := schema.get("$ref", "#")).startswith("#"):
+        raise ValueError(f"the keyword '$ref' at {path} must point inside the schema, not to {target!r:.60}.")

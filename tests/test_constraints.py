@@ -1,0 +1,235 @@
+"""Constrained rollouts: valid output from every decoder, scored over the same allowed sets in training."""
+
+import json
+import re
+import time
+
+import jsonschema
+import pytest
+from datasets import Dataset
+
+from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout.constraints.masks import GrammarCompiler
+from tests.models import EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
+from tests.resident_helpers import resident_decoder
+from tests.schemas import SCHEMAS, Pet
+from tests.training import GAP, build_trainer, logged
+
+pytestmark = pytest.mark.cpu
+A = random_prompt(6)
+TAGS = r"<a>[^<]{1,5}</a>\d{2}"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+class TestEachDecoder:
+    @pytest.fixture(scope="class", params=["engine", "transformers", "resident"])
+    @classmethod
+    def sampler(cls, request, model):
+        config = RolloutConfig(decoder=request.param.replace("resident", "transformers"), max_model_len=256)
+        with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+            if request.param == "resident":  # its loop, over the plain operations, with few pages so that rows wait
+                sampler._backend._decoder = resident_decoder(model, max_rows=32, pages=64, page_size=16)
+            yield sampler
+
+    def test_every_finished_completion_passes_an_independent_validator(self, sampler):
+        assert len(SCHEMAS) > 50
+        rows = [Prompt(A, constraint=Constraint(json=schema)) for schema in SCHEMAS]
+        completions = sampler.generate(rows, Sampling(max_tokens=120, logit_bias={EOS: 3}), n=2)
+        assert sampler.stats.unique_prompts == len(SCHEMAS)
+        finished = [(SCHEMAS[row // 2], c) for row, c in enumerate(completions) if c.finish_reason == "stop"]
+        assert len(finished) == len(completions) - sampler.stats.cut_short > 0.8 * len(completions)
+        for schema, completion in finished:
+            jsonschema.validate(json.loads(completion.text), schema, format_checker=jsonschema.FormatChecker())
+
+    @pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"top_p": 0.97}, {"temperature": 0}], ids=str)
+    def test_mixed_rows_carry_the_sets_that_they_were_drawn_from(self, sampler, model, settings):
+        kinds = [
+            (Constraint(regex=TAGS), TAGS),
+            (Constraint(choice=["yes", 'no "way"', "是"]), 'yes|no "way"|是'),
+            (Constraint(grammar='start: "(" start ")" | "x"'), r"(\(*)x\)*"),
+            (Constraint(grammar='root ::= "n=" [0-9] [0-9]'), r"n=\d\d"),
+        ]
+        rows = [Prompt(A, constraint=constraint) for constraint, _ in kinds] + [Prompt(A, max_tokens=3)]
+        completions = sampler.generate(rows, Sampling(max_tokens=40, **settings), n=2)
+        assert gaps(model, completions).max() < 1e-3
+        for row, completion in enumerate(completions[:8]):
+            assert completion.finish_reason == "length" or re.fullmatch(kinds[row // 2][1], completion.text)
+        forced = completions[0]
+        assert (forced.logprobs[:3], [len(allowed) for allowed in forced.support[:3]]) == (
+            pytest.approx([0] * 3),
+            [1] * 3,
+        )
+        assert (completions[-1].support is None) == ("top_k" not in settings and "top_p" not in settings)
+
+    @pytest.mark.parametrize("marker", ["<end>", "zz"], ids=["a special token", "text"])
+    def test_a_model_may_think_before_its_answer(self, sampler, marker):
+        tokenizer = tiny_tokenizer()
+        bias = {tokenizer.convert_tokens_to_ids(marker if marker == "<end>" else "z"): 4.0}
+        sampling = Sampling(max_tokens=100, logit_bias=bias, constraint=Constraint(choice=["7", "8"], after=marker))
+        texts = [
+            tokenizer.decode(c.token_ids) for c in sampler.generate([A], sampling, n=6) if c.finish_reason == "stop"
+        ]
+        assert any(text.index(marker) > 0 for text in texts)
+        assert all(re.fullmatch(r"[ \n]{0,2}[78]</s>", text.split(marker, 1)[1]) for text in texts)
+
+    def test_whitespace_cannot_run_away(self, sampler):
+        bias = dict.fromkeys(tiny_tokenizer()(" \n\t", add_special_tokens=False).input_ids, 100)
+        (completion,) = sampler.generate([A], Sampling(max_tokens=40, logit_bias=bias, constraint=Constraint(json=Pet)))
+        assert Pet.model_validate_json(completion.text)
+
+    def test_settings_that_would_end_a_row_early_are_refused(self, sampler):
+        with pytest.raises(ValueError, match=r"Row 1: .*`stop`"):
+            sampler.generate([A, Prompt(A, constraint=Constraint(regex="a"))], Sampling(stop="x"))
+
+
+def accepts(constraint, text):
+    tokenizer = tiny_tokenizer()
+    matcher = GrammarCompiler(tokenizer, 260).compile(constraint).start.deep_copy()
+    return matcher.consume_tokens(tokenizer(text, add_special_tokens=False).input_ids) and matcher.is_accepting()
+
+
+def test_a_bounded_string_counts_characters_and_keeps_its_bound_beside_a_pattern():
+    three = Constraint(json={"type": "string", "maxLength": 3})
+    texts = ['"中文字"', r'"\n\"\\"', '"中文字a"', r'"\nabc"']
+    assert [accepts(three, text) for text in texts] == [True, True, False, False]
+    both = Constraint(json={"type": "string", "maxLength": 3, "pattern": "^a+$"})
+    assert [accepts(both, text) for text in ('"aaa"', '"aaaa"', '"b"')] == [True, False, False]
+    assert accepts(Constraint(json={"type": "string", "maxLength": 100_000}), '"' + "a" * 3000 + '"')
+
+
+def test_a_date_is_a_real_day():
+    date = Constraint(json={"type": "string", "format": "date"})
+    days = [
+        "2024-02-29",
+        "2000-02-29",
+        "2023-12-31",
+        "0001-02-28",
+        "2023-02-29",
+        "1900-02-29",
+        "0000-01-01",
+        "2023-04-31",
+    ]
+    assert [accepts(date, f'"{day}"') for day in days] == [True] * 4 + [False] * 4
+
+
+def test_equal_constraints_compile_once():
+    compiler = GrammarCompiler(tiny_tokenizer(), 260)
+    forms = [Pet, Pet.model_json_schema(), json.dumps(Pet.model_json_schema(), indent=2)]
+    assert len({id(compiler.compile(Constraint(json=form))) for form in forms}) == 1
+
+
+def nested(depth):
+    return json.loads('{"items":' * depth + "{}" + "}" * depth)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "exactly one"),
+        ({"regex": "a", "choice": ["a"]}, "exactly one"),
+        ({"json": {"type": "string", "maxlength": 3}}, "'maxlength' at # is not supported. Did you mean 'maxLength'"),
+        ({"json": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}, "'uniqueItems' at #/properties/a"),
+        ({"json": {"type": "string", "nullable": True}}, "'nullable'"),
+        ({"json": {"type": "string", "format": "nope"}}, "format: nope"),
+        ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
+        ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 2}]}}, "oneOf"),
+        ({"json": {"$ref": "other.json"}}, "must point inside"),
+        ({"json": {"x-guidance": {"lenient": True}}}, "lenient"),
+        ({"json": "{'type': 'string'}"}, "not valid JSON"),
+        ({"json": nested(200)}, "nested more than 100"),
+        ({"json": "[" * 100_000}, "nested more than 100"),
+        ({"json": {"enum": ["x" * 2_000_000]}}, "The limit is"),
+        ({"regex": "(?=a)"}, "look-around"),
+        ({"regex": "(" * 5000 + ")" * 5000}, "regex"),
+        ({"choice": "yes"}, "list of strings"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "nonsense"}, "not GBNF"),
+        ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_constraint_is_refused_with_its_cause(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        Constraint(**arguments)
+
+
+def test_the_wait_for_a_compile_is_bounded(monkeypatch):
+    from rollout.constraints import constraint
+
+    monkeypatch.setattr(constraint, "COMPILE_SECONDS", 0.01)
+    with pytest.raises(ValueError, match="to compile"):
+        constraint.within_time(time.sleep, 1)
+
+
+def test_a_constraint_that_nothing_meets_is_refused():
+    with pytest.raises(ValueError, match="cannot be met"):
+        GrammarCompiler(tiny_tokenizer(), 260).compile(Constraint(json={"$ref": "#"}))
+
+
+def test_a_constrained_run_logs_no_gap_and_learns(tmp_path):
+    def reward(completions, **_):
+        return [float(text == '"yes"') for text in completions]
+
+    constraint = {"enum": ["yes", "no", "maybe", "never"]}
+    trainer = build_trainer(tmp_path, None, reward, constraint=constraint, max_steps=12, per_device_train_batch_size=16)
+    trainer.train()
+    trainer.sampler.close()
+    rewards = logged(trainer, "reward")
+    assert max(logged(trainer, GAP)) < 1e-3
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.3
+    assert set(logged(trainer, "rollout/cut_short_share")) == {0}
+
+
+@pytest.mark.parametrize("correction", [True, False])
+def test_forced_tokens_carry_no_gradient(tmp_path, correction):
+    rewards = iter(range(100))
+    settings = {"vllm_structured_outputs_regex": "unlikely", "entropy_coef": 0.5, "max_completion_length": 12}
+    trainer = build_trainer(
+        tmp_path, None, lambda prompts, **_: [next(rewards) for _ in prompts], use_vllm=False, max_steps=1,
+        vllm_importance_sampling_correction=correction, **settings,
+    )  # fmt: skip
+    trainer.train()
+    assert (logged(trainer, "grad_norm"), logged(trainer, "entropy")) == ([0], [0])
+
+
+def with_column(cells):
+    return {
+        "train_dataset": Dataset.from_list([{"prompt": "same", "form": cell} for cell in cells]),
+        "eval_dataset": None,
+    }
+
+
+def test_each_row_takes_the_constraint_of_its_column(tmp_path):
+    forms, seen = {'{"regex": "[ab]{2}"}': "[ab]{2}", '{"type": "boolean"}': "true|false", None: "(?s).*"}, []
+
+    def reward(completions, form, completion_ids, **_):
+        seen.extend(zip(form, completions, strict=True))
+        return [ids[0] for ids in completion_ids]
+
+    options = with_column(forms)
+    trainer = build_trainer(
+        tmp_path, None, reward, False, options, constraint_column="form", use_vllm=False, per_device_train_batch_size=12
+    )
+    trainer.train()
+    assert {form for form, _ in seen} == set(forms)
+    assert all(re.fullmatch(forms[form], text) for form, text in seen)
+    assert max(logged(trainer, GAP)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings", "message"),
+    [
+        (["{}", "{}", '{"not": {}}'], {"constraint_column": "form"}, "Row 2 of column 'form': .*'not'"),
+        ([{"type": "string"}, {"const": 1}], {"constraint_column": "form"}, "Row 0 .*JSON text"),
+        (["{}"], {"constraint_column": "schema"}, "the columns are prompt, form"),
+        (["{}"], {"constraint": {"regex": "a"}, "vllm_structured_outputs_regex": "b"}, "only one of"),
+        (["{}"], {"constraint": {"regex": "a"}, "cache_implementation": "static"}, "`cache_implementation`"),
+    ],
+)
+def test_what_cannot_be_trained_is_refused_before_training(tmp_path, cells, settings, message):
+    with pytest.raises(ValueError, match=message):
+        build_trainer(tmp_path, trainer_options=with_column(cells), use_vllm=False, **settings)

@@ -1,0 +1,128 @@
+"""The memory planner, which is plain arithmetic, and the estimates that feed it."""
+
+import logging
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout.memory.growth import GrowthWatch
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.plan import SHARINGS, Demand, make_plan
+from rollout.memory.sizes import GIB, bytes_of, parse_budget
+from tests.models import tiny_model, tiny_tokenizer
+from tests.training import build_trainer
+from trainers.needs import training_needs
+
+KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = SHARINGS
+
+
+def demand(budget, **changes):
+    training = TrainingNeeds(optimizer=6 * GIB, gradients=3 * GIB, activations=2 * GIB, optimizer_state=list)
+    sizes = {"held": 8, "movable_frozen": 4, "engine_weights": 8, "engine_runtime": 1, "engine_scratch": 1}
+    sizes |= {"kv_least": 1, "kv_batch": 10, "kv_ample": 16, "budget": budget} | changes
+    return Demand(training=training, **{name: int(size * GIB) for name, size in sizes.items()})
+
+
+@pytest.mark.parametrize(
+    ("budget", "sharing", "kv"),
+    [
+        (80, KEEP, 16),
+        (38, KEEP, 10),
+        (37, SLEEP, 10),
+        (33, MOVE_OPTIMIZER, 10),
+        (27, MOVE_FROZEN, 10),
+        (20, MOVE_FROZEN, 6),
+    ],
+)
+def test_the_cheapest_plan_that_fits_is_taken(budget, sharing, kv):
+    plan = make_plan(demand(budget))
+    assert (plan.sharing, plan.kv_bytes) == (sharing, kv * GIB)
+    assert ("waves" in str(plan)) == (kv < 10)
+
+
+def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():
+    rng = random.Random(0)
+    for _ in range(500):
+        sizes = {name: rng.uniform(0, 12) for name in ("engine_weights", "engine_scratch", "movable_frozen")}
+        asked = demand(rng.uniform(1, 70), held=12 + rng.uniform(0, 9), **sizes)
+        try:
+            plan = make_plan(asked)
+        except ValueError as error:
+            enough = float(str(error).split("of at least ")[1].split()[0]) + 0.01
+            assert enough * GIB > asked.budget
+            plan = make_plan(replace(asked, budget=int(enough * GIB)))
+        assert plan.peak <= plan.demand.budget
+        assert plan.kv_bytes >= asked.kv_least
+
+
+def test_a_refusal_shows_the_sum_and_the_settings_that_would_help():
+    with pytest.raises(ValueError, match=r"(?s)needs 20\.00 GiB and has 19\.00.*optimizer state +0\.00 +6\.00.*LoRA"):
+        make_plan(demand(19))
+
+
+def test_the_users_own_settings_win():
+    assert make_plan(demand(80), sleeps=True).sharing == SLEEP
+    assert (make_plan(demand(32), sleeps=False).sharing, make_plan(demand(32), sleeps=False).kv_bytes) == (
+        KEEP,
+        4 * GIB,
+    )
+    assert make_plan(demand(20), kv_bytes=30 * GIB).kv_bytes == 30 * GIB
+
+
+def test_a_job_is_not_refused_on_a_guess():
+    guessed = replace(demand(19), training=TrainingNeeds(optimizer=100 * GIB, is_guess=True))
+    assert make_plan(guessed).peak <= 19 * GIB
+
+
+def test_budgets_are_read_as_people_write_them():
+    settings = ["auto", 0.5, "0.5", 1, "40GiB", "1.5 gib", "24GB", "512MiB", 2 * GIB]
+    assert list(map(parse_budget, settings)) == [
+        None,
+        0.5,
+        0.5,
+        1.0,
+        40 * GIB,
+        3 * GIB // 2,
+        24 * 10**9,
+        GIB // 2,
+        2 * GIB,
+    ]
+    for setting in (0, -1, 40, "40", "40 gigs", True, None, float("nan")):
+        with pytest.raises(ValueError, match="`memory_budget`"):
+            RolloutConfig(memory_budget=setting)
+
+
+def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
+    trainer = build_trainer(tmp_path, decoder="transformers", max_steps=1)
+    needs = training_needs(trainer)
+    assert list(needs.optimizer_state()) == []
+    trainer.train()
+    assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
+    assert needs.lasting == 0
+
+
+def test_growth_after_the_warm_up_is_reported(caplog):
+    watch = GrowthWatch(torch.device("cpu"), allowance=1 << 26)
+    for _ in range(12):
+        before = watch.measure()["host"]
+    assert not caplog.records
+    leak = torch.ones(1 << 25)
+    assert watch.measure()["host"] >= before + bytes_of([leak]) * 0.9
+    assert "leaking" in caplog.text
+
+
+@pytest.mark.cpu
+def test_the_plan_is_printed_and_many_cycles_leave_host_memory_flat(caplog):
+    with caplog.at_level(logging.INFO, "rollout"):
+        sampler = RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(max_model_len=64, reserve=GIB))
+    assert "everything stays on the device" in caplog.text
+    with sampler:
+        held = []
+        for _ in range(120):
+            sampler.sync_weights()
+            sampler.generate([[5, 6]], Sampling(max_tokens=2), n=2)
+            held.append(sampler.stats.memory["host"])
+    assert held[-1] - held[20] < 1 << 24  # a copy of the weights for each cycle would be ten times this
