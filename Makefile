@@ -3,8 +3,9 @@ PYTHON ?= python3
 BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cpu)
 BIN := .venv/bin
 READY := .venv/.ready-$(BUILD)
+UV ?= $(BIN)/uv
 
-.PHONY: demo test lint install pins
+.PHONY: demo test test-newest lint install pins
 
 demo: $(READY)
 	$(BIN)/accelerate launch --config_file accelerate_configs/$(if $(filter cuda,$(BUILD)),single_gpu,cpu).yaml \
@@ -13,6 +14,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q
 
+# The engine's tests again, on the newest CPU build of vLLM.
+test-newest: .newest/.venv/.ready-newest
+	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/test_sampler.py tests/test_sync.py
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -20,17 +25,22 @@ lint: $(READY)
 
 install: $(READY)
 
-# The pins are complete, and the two builds of vLLM cannot share an environment.
+# The pins are complete, and two builds of vLLM cannot share an environment.
 $(READY): requirements/$(BUILD).txt pyproject.toml
+.newest/.venv/.ready-newest: requirements/newest.txt pyproject.toml
+$(READY) .newest/.venv/.ready-newest:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Volley needs Python 3.11 or later.")'
-	$(PYTHON) -m venv --clear .venv
-	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --no-deps -r $< -e .
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --no-deps -r $< -e .
 	touch $@
+
+COMPILE = $(UV) pip compile --quiet pyproject.toml --extra math --group dev --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_35
 
 pins: $(READY)
 	for build in cpu cuda; do \
-		$(BIN)/uv pip compile --quiet pyproject.toml --extra $$build --group dev --no-header --no-annotate \
-			--override requirements/overrides.txt --constraint requirements/constraints.txt \
-			--python-version 3.11 --python-platform x86_64-manylinux_2_35 -o requirements/$$build.txt; \
+		$(COMPILE) --extra $$build --override requirements/overrides.txt \
+			--constraint requirements/constraints.txt -o requirements/$$build.txt; \
 	done
+	$(COMPILE) --extra cpu --override requirements/newest-overrides.txt -o requirements/newest.txt

@@ -1,33 +1,153 @@
-"""A recipe's YAML file and the command line -> arguments."""
+"""Settings -> the arguments of a run. The keys are those of TRL's GRPO script, our config's, and four more."""
 
-from dataclasses import dataclass, field
+import logging
+import os
+from copy import deepcopy
+from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from types import NoneType
+from typing import Any, get_args, get_type_hints
 
-from trl import ModelConfig, ScriptArguments, TrlParser
+import torch
+from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
+from recipes.problems import Findings, nearest, suggest
+from recipes.settings import Setting
+from recipes.values import BOOLEANS, convert
 from trainers import GRPOConfig
 
-SHIPPED = Path(__file__).parent
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class RecipeArguments(ScriptArguments):
-    reward_funcs: list[str] = field(default_factory=list, metadata={"help": "Rewards, by name or dotted path."})
+    reward_model_name_or_path: str | None = None
+    reward_funcs: list[str] | None = None
+    tools: list[str] = field(default_factory=list)
+    dataset_prompt_column: str = "prompt"
+    system_prompt: str | None = None
+    chat_template: str | None = None
 
 
-def find_recipe(name: str) -> Path:
-    for path in (Path(name), SHIPPED / f"{name}.yaml"):
-        if path.is_file():
-            return path
-    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
-    raise ValueError(f"There is no recipe file {name!r}. The shipped recipes are: {shipped}.")
+_CLASSES = (RecipeArguments, GRPOConfig, ModelConfig, DatasetMixtureConfig)
+_FIELDS: dict[str, Field] = {own.name: own for kind in _CLASSES for own in fields(kind) if own.init}
+_HINTS = {name: hint for kind in _CLASSES for name, hint in get_type_hints(kind).items()} | {
+    # These take more than their annotations admit.
+    "fsdp": bool | str | list[str] | None,
+    "resume_from_checkpoint": bool | str | None,
+    "max_prompt_length": int | None,
+    "warmup_ratio": float | None,
+}
+# TRL finds a mistake in these only during step one.
+_CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "importance_sampling_level": ("token", "sequence"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "scale_rewards": ("group", "batch", "none"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
+}
+_LEAST = {"learning_rate": 0, "num_train_epochs": 0, "test_split_size": 0, "num_generations": 2} | dict.fromkeys(
+    ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_iterations",
+     "generation_batch_size", "steps_per_generation", "num_generations_eval", "max_completion_length", "lora_r"), 1
+)  # fmt: skip
+_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template"}
+_RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
+_SET_ASIDE = {"overwrite_output_dir": "files in `output_dir` are always replaced"} | dict.fromkeys(
+    ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"
+)
 
 
-def parse(argv: list[str]) -> tuple[RecipeArguments, Any, Any]:
-    """A flag overrides the file's key of the same name."""
-    argv = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    if "--config" in argv[:-1]:
-        at = argv.index("--config") + 1
-        argv[at] = str(find_recipe(argv[at]))
-    return TrlParser((RecipeArguments, GRPOConfig, ModelConfig), prog="recipes.train").parse_args_and_config(argv)
+@dataclass(frozen=True)
+class Config:
+    """A part is None where its keys were refused."""
+
+    recipe: Any
+    args: Any
+    model: Any
+    mixture: Any
+    resolved: dict[str, Any]
+    """Every key with its value, as a recipe that repeats the run."""
+
+
+def build_config(settings: dict[str, Setting], folder: Path, problems: Findings) -> Config:
+    """Goes on past a mistake, to find the others. `folder` is the recipe's own."""
+    values = _typed(settings, problems)
+    _translate_older_keys(values)
+    for key in values.keys() & _FILES:
+        values[key] = _beside_recipe(values[key], folder)
+    if not torch.accelerator.is_available():  # TRL's defaults assume one
+        values = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False} | values
+    defaults = {name: _default(own) for name, own in _FIELDS.items()}
+    resolved = {name: value for name, value in (defaults | values).items() if name != "hub_token"}
+    parts: list[Any] = [None] * len(_CLASSES)
+    for at, kind in enumerate(_CLASSES):
+        with problems.catching("The settings are refused", Exception):
+            parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
+    recipe, args, model, mixture = parts
+    return Config(recipe, args, model, mixture, resolved)
+
+
+def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
+    values = {}
+    for key, setting in settings.items():
+        if key in _SET_ASIDE:
+            logger.warning("`%s` is set aside: %s.", key, _SET_ASIDE[key])
+            continue
+        if key in _RENAMED:
+            logger.warning("`%s` is read as `%s`.", key, key := _RENAMED[key])
+        if setting.words == () and key.startswith("no_") and key[3:] in _FIELDS:
+            key, setting = key[3:], replace(setting, value="false")
+        if key == "scale_rewards" and str(setting.value).lower() in BOOLEANS:
+            setting = replace(setting, value="group" if BOOLEANS[setting.value.lower()] else "none")
+        if key not in _FIELDS and key not in ("max_prompt_length", "warmup_ratio"):
+            problems.append(f"{setting.place}: there is no key {key!r:.80}.{suggest(key, _FIELDS)}")
+            # Going on with the likely key keeps its default from raising false alarms.
+            if not (key := nearest(key, _FIELDS) or "") or key in settings:
+                continue
+            report = Findings()
+        else:
+            report = problems
+        if setting.value is None and key in _FIELDS and NoneType not in get_args(_HINTS[key]):
+            logger.warning("%s: `%s` is empty, so it keeps its default.", setting.place, key)
+            continue
+        try:
+            choices = _CHOICES.get(key) or (key in _FIELDS and _FIELDS[key].metadata.get("choices"))
+            value = convert(setting, _HINTS[key], choices)
+            if key in _LEAST and value is not None and value < _LEAST[key]:
+                raise ValueError(f"must be at least {_LEAST[key]}, not {value}.")
+            values[key] = value
+        except ValueError as error:
+            report.append(f"{setting.place}: `{key}` {error}")
+    return values
+
+
+def _translate_older_keys(values: dict[str, Any]) -> None:
+    if (ratio := values.pop("warmup_ratio", None)) is not None:
+        if values.get("warmup_steps"):
+            logger.warning("`warmup_ratio` is set aside, because `warmup_steps` is given.")
+        else:
+            values["warmup_steps"] = min(ratio, 1 - 1e-9)  # from 1 on it would count steps
+            logger.warning("`warmup_ratio` is read as `warmup_steps: %s`, a share of all steps.", ratio)
+    if length := values.pop("max_prompt_length", None):
+        completion = values.get("max_completion_length", _FIELDS["max_completion_length"].default)
+        if values.get("vllm_max_model_length") or not completion:
+            logger.warning("`max_prompt_length` is set aside: `vllm_max_model_length` limits the prompts.")
+        else:
+            values["vllm_max_model_length"] = length + completion
+            policy = values.setdefault("overlong_prompts", "truncate")
+            logger.warning(
+                "`max_prompt_length` is read as `vllm_max_model_length: %d` with `overlong_prompts: %s`.",
+                length + completion, policy,
+            )  # fmt: skip
+
+
+def _beside_recipe(name: Any, folder: Path) -> Any:
+    """A file that is not in the working folder is looked for in the recipe's."""
+    if not isinstance(name, str):
+        return name and [_beside_recipe(one, folder) for one in name]
+    file = name.rpartition(":")[0] if ".py:" in name else name
+    return str(folder / name) if file and not os.path.exists(file) and os.path.exists(folder / file) else name
+
+
+def _default(own: Field) -> Any:
+    return own.default if own.default_factory is MISSING else own.default_factory()

@@ -1,78 +1,81 @@
-"""The launcher: `accelerate launch --config_file ... -m recipes.train --config quickstart [--key value ...]`."""
+"""Train a model with GRPO.
+
+    python -m recipes.train --config RECIPE [--check] [--KEY VALUE ...]
+    accelerate launch --config_file FILE -m recipes.train --config RECIPE ...
+
+  --config RECIPE  a YAML file, or the name of a shipped recipe (`python -m recipes` lists them)
+  --check          check the settings, rewards and data, and stop before the model loads
+  --KEY VALUE      any key of a recipe, over the file's. A list is several words, and a mapping is JSON.
+
+The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with these:
+
+  model_name_or_path     a model on the hub, or a folder
+  dataset_name           a JSONL, JSON, CSV, TSV or Parquet file, a folder, or a dataset on the hub
+  dataset_prompt_column  the column of the prompts, if it is not `prompt`
+  system_prompt          also makes plain prompts chat messages; "" adds no system message
+  reward_funcs           names, dotted paths or file.py:function
+  test_split_size        rows, or a share, to hold out and evaluate on
+  output_dir             where the model, metrics and plot go
+"""
 
 import logging
-import pkgutil
+import os
 import sys
-from typing import Any
+from pathlib import Path
 
-from datasets import load_dataset
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback
-from trl import get_peft_config, get_quantization_config
-
-from recipes import sums
-from recipes.config import parse
-from trainers import GRPOTrainer
-
-
-class Progress(TrainerCallback):
-    """One short line for each logged step, in place of a dict of forty metrics."""
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if state.is_world_process_zero and "reward" in logs:
-            print(
-                f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  reward {logs['reward']:.3f}"
-                f"  length {logs['completions/mean_length']:5.1f}  {logs.get('step_time', 0):.1f} s",
-                flush=True,
-            )
+from recipes.problems import Problems
+from recipes.settings import Setting, find_recipe, read_flags, read_yaml
 
 
 def main(argv: list[str]) -> None:
+    if not argv or {"-h", "--help"} & set(argv):
+        print(__doc__)
+        return
+    _set_up_logging()
     try:
-        recipe, args, model_args = parse(argv)
+        flags = read_flags(argv)
+        if (only_check := flags.pop("check", None)) and only_check.words:
+            raise ValueError("`--check` takes no value.")
+        settings, folder = _read_recipe(flags.pop("config", None))
+        # These take seconds, and some of what they import reads the environment that the recipe has just set.
+        from recipes.checks import prepare
+        from recipes.training import train
+
+        run = prepare({key: settings[key] for key in settings if key not in flags} | flags, folder)
+        if only_check:
+            rows = [len(part) if hasattr(part, "__len__") else "streamed" for part in (run.train, run.test or [])]
+            print(f"No problems found. Rows to train on: {rows[0]}. Rows held out: {rows[1]}.")
+            print(f"The first prompt: {next(iter(run.train))['prompt']!r:.500}")
+        else:
+            train(run)
     except ValueError as error:
-        sys.exit(f"error: {error}")
+        if os.environ.get("TRANSFORMERS_VERBOSITY") == "debug":
+            raise
+        sys.exit("\n".join(f"error: {line}" for line in (error.args if isinstance(error, Problems) else [error])))
+
+
+def _read_recipe(config: Setting | None) -> tuple[dict[str, Setting], Path]:
+    if config and len(config.words or ()) != 1:
+        raise ValueError("`--config` takes one recipe.")
+    if not config:
+        return {}, Path()
+    settings = read_yaml(path := find_recipe(config.value))
+    if env := settings.pop("env", None):
+        if not isinstance(env.value, dict):
+            raise ValueError(f"{env.place}: `env` must be a mapping of names to values.")
+        os.environ.update({str(name): str(value) for name, value in env.value.items()})
+    return settings, path.parent
+
+
+def _set_up_logging() -> None:
     logging.basicConfig(format="%(message)s")
-    for package in ("rollout", "trainers"):
-        logging.getLogger(package).setLevel(logging.INFO if args.process_index == 0 else logging.WARNING)
-
-    data = sums.load() if recipe.dataset_name == "sums" else load_dataset(recipe.dataset_name, recipe.dataset_config)
-    rewards = [
-        sums.sums_reward if name == "sums_reward" else pkgutil.resolve_name(name) for name in recipe.reward_funcs
-    ]
-    args.model_init_kwargs = {
-        "revision": model_args.model_revision,
-        "attn_implementation": model_args.attn_implementation,
-        "dtype": model_args.dtype,
-        **(args.model_init_kwargs or {}),
-    }
-    trainer = GRPOTrainer(
-        model_args.model_name_or_path,
-        rewards,
-        args,
-        train_dataset=data[recipe.dataset_train_split],
-        eval_dataset=data[recipe.dataset_test_split] if args.do_eval else None,
-        quantization_config=get_quantization_config(model_args),
-        peft_config=get_peft_config(model_args),
-        callbacks=[Progress()],
-    )
-    for callback in (PrinterCallback, ProgressCallback):
-        trainer.remove_callback(callback)
-
-    before = trainer.evaluate()["eval_reward"] if args.do_eval else None
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
-    trainer.save_model()
-    say = trainer.accelerator.print
-    if before is not None:
-        say(f"\nReward on held-out prompts: {before:.3f} before, {trainer.evaluate()['eval_reward']:.3f} after")
-    for prompt, completion in list(
-        dict(zip(map(_text, trainer._logs["prompt"]), trainer._logs["completion"], strict=True)).items()
-    )[:4]:
-        say(f"  {prompt[-80:]!r} -> {_text(completion)[:80]!r}")
-    say(f"The model is saved in {args.output_dir}")
-
-
-def _text(turns: Any) -> str:
-    return turns if isinstance(turns, str) else str(turns[-1].get("content"))
+    first = os.environ.get("RANK", "0") == "0"
+    for package in ("rollout", "trainers", "recipes"):
+        logging.getLogger(package).setLevel(
+            logging.INFO if first else logging.ERROR if package == "recipes" else logging.WARNING
+        )
+    # Without a GPU, importing vLLM or DeepSpeed makes PyTorch report that it found no CUDA runtime.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
 
 
 if __name__ == "__main__":

@@ -93,7 +93,8 @@ class PromptLimit:
         """`data` under the policy. A stream has no end to scan to, so its rows are handled as they arrive."""
         if isinstance(data, IterableDataset):
             return self._apply_to_stream(data, name)
-        lengths, kept = {}, {}
+        lengths: dict[int, int] = {}
+        kept: dict[tuple[str, ...], int] = {}
         quiet = not self._speaks
         for at, row in enumerate(tqdm(_rows(data), "Measuring prompts", len(data), False, delay=2, disable=quiet)):
             try:

@@ -1,0 +1,215 @@
+"""Everything that can be found wrong before a model loads."""
+
+import logging
+import os
+import re
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from pyarrow import ArrowException
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_utils import get_last_checkpoint
+from transformers.utils import get_json_schema
+from trl.chat_template_utils import supports_tool_calling
+
+from recipes.config import Config, build_config
+from recipes.data.rows import Layout, prepare_rows
+from recipes.data.sources import find_splits, hold_out
+from recipes.functions import Reward, find_function, guard
+from recipes.problems import Findings, Problems
+from recipes.settings import Setting
+from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
+from recipes.text import read_lines
+from trainers.overlong import PromptLimit, context_length
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    """All that the trainer is built from, but for the model's weights."""
+
+    config: Config
+    rewards: list[Any] = field(default_factory=list)
+    tools: list[Any] = field(default_factory=list)
+    processor: Any = None
+    context: int | None = None
+    train: Any = None
+    test: Any = None
+
+
+def prepare(settings: dict[str, Setting], folder: Path) -> Run:
+    """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
+    problems = Findings()
+    run = Run(config := build_config(settings, folder, problems))
+    _find_functions(run, problems)
+    if config.args:
+        _check_output(config.args, problems)
+    if config.model and not config.model.model_name_or_path:
+        problems.append("No model is given. Set `model_name_or_path`.")
+    elif config.model:
+        with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
+            _load_processor(run)
+    if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
+        problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
+    elif config.mixture:
+        subject = "`datasets`" if config.mixture.datasets else f"The data {config.recipe.dataset_name!r}"
+        with problems.catching(subject, Exception):
+            _load_data(run)
+    problems.raise_any()
+    return run
+
+
+def _find_functions(run: Run, problems: Findings) -> None:
+    recipe, args = run.config.recipe, run.config.args
+    names = recipe.reward_funcs or []
+    run.rewards = [recipe.reward_model_name_or_path] if recipe.reward_model_name_or_path else []
+    if not (count := len(run.rewards) + len(names)):
+        problems.append("No reward is given. Set `reward_funcs`, for example to [rewards.py:correct].")
+    elif args and args.reward_weights is not None and len(args.reward_weights) != count:
+        problems.append(f"`reward_weights` has {len(args.reward_weights)} weights, for {count} rewards.")
+    for name in names:
+        with problems.catching(f"The reward `{name}`"):
+            run.rewards.append(guard(find_function(name, REWARDS)))
+            if name in NEED_MATH and not find_spec("math_verify"):
+                raise ValueError("it needs math-verify. Install this package's `math` extra.")
+    for name in recipe.tools:
+        with problems.catching(f"The tool `{name}`", Exception):
+            get_json_schema(tool := find_function(name, TOOLS))  # from its type hints and docstring
+            run.tools.append(tool)
+
+
+def _check_output(args: Any, problems: Findings) -> None:
+    with problems.catching("`report_to`", Exception):
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()  # raises where its package is missing
+    output = Path(args.output_dir).absolute()
+    existing = next(path for path in (output, *output.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        problems.append(f"`output_dir` cannot be made, because {existing} is not a folder that can be written to.")
+    resume = args.resume_from_checkpoint
+    if resume is True and not (output.is_dir() and get_last_checkpoint(output)):
+        problems.append(f"There is no checkpoint in {args.output_dir} to resume from.")
+    elif isinstance(resume, str) and not Path(resume, "trainer_state.json").is_file():
+        problems.append(f"{resume} is not a checkpoint. Name a `checkpoint-N` folder, or give `true` for the latest.")
+
+
+def _load_processor(run: Run) -> None:
+    recipe, args, model = run.config.recipe, run.config.args, run.config.model
+    name = model.model_name_or_path
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ValueError("there is no such folder.")
+    options = {
+        "revision": (getattr(args, "model_init_kwargs", None) or {}).get("revision", model.model_revision),
+        "trust_remote_code": run.config.resolved["trust_remote_code"],
+    }
+    shape = AutoConfig.from_pretrained(name, **options)
+    kind = AutoProcessor if "vision_config" in shape.sub_configs else AutoTokenizer
+    processor = kind.from_pretrained(name, truncation_side="left", padding_side="left", **options)
+    if recipe.chat_template:
+        template = _read_template(recipe.chat_template)
+        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template
+    if run.tools and not supports_tool_calling(processor):
+        raise ValueError("its chat template cannot write tool calls. Choose another model, or set `chat_template`.")
+    run.processor, run.context = processor, args and context_length(args, shape)
+
+
+def _read_template(template: str) -> str:
+    if re.search(r"\{[{%]", template):
+        return template
+    if os.path.isfile(template):
+        return "".join(read_lines(Path(template)))
+    raise ValueError(f"`chat_template` is neither a Jinja template nor a file: {template!r:.80}.")
+
+
+def _load_data(run: Run) -> None:
+    recipe, args, mixture = run.config.recipe, run.config.args, run.config.mixture
+    if mixture.datasets and recipe.dataset_name:
+        logger.warning("`dataset_name` is set aside, because `datasets` is given.")
+    splits, layout = find_splits(recipe, mixture), _layout(run)
+
+    def load(split: str) -> Any:
+        try:
+            source = splits[split]()
+            rows = prepare_rows(source, layout)
+            if run.context:
+                limit = PromptLimit(args, run.processor, run.context, {"tools": run.tools or None})
+                rows = limit.apply(rows, source.name, source.locate)
+        except ArrowException:
+            raise
+        except ValueError as error:  # these name the file themselves
+            raise Problems(*(error.args if isinstance(error, Problems) else [str(error)])) from error
+        return rows
+
+    train, test = recipe.dataset_train_split, recipe.dataset_test_split
+    if train not in splits:
+        raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
+    run.train = load(train)
+    if size := mixture.test_split_size:
+        run.train, run.test = hold_out(run.train, size)
+    elif args and args.do_eval and test in splits:
+        run.test = load(test)
+    if args:
+        _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
+
+
+def _layout(run: Run) -> Layout:
+    recipe = run.config.recipe
+    rewards = [reward for reward in run.rewards if isinstance(reward, Reward)]
+    needed = {
+        name: f"the reward `{reward.__name__}` takes"
+        for reward in rewards
+        for name, required in reward.columns.items()
+        if required
+    }
+    if schema_column := run.config.resolved.get("constraint_column"):
+        needed[schema_column] = "`constraint_column` names"
+    optional = tuple(name for reward in rewards for name in reward.columns)
+    as_chat = recipe.system_prompt is not None or bool(recipe.chat_template or recipe.tools)
+    return Layout(recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column)
+
+
+def _check_fit(run: Run, no_test_split: str) -> None:
+    """Whether data, settings, rewards and model go together."""
+    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    prompts = args.generation_batch_size // args.num_generations
+    if isinstance(run.train, Dataset) and len(run.train) < prompts:
+        problems.append(
+            f"Each batch takes {prompts} prompts, but there are only {len(run.train)} to train on. "
+            "Add rows, or lower `per_device_train_batch_size`."
+        )
+    if not isinstance(run.train, Dataset) and args.max_steps <= 0:
+        problems.append("A stream has no length, so `max_steps` must be set.")
+
+    first = next(iter(run.train), None)
+    if first is None:
+        raise ValueError("no rows are left to train on.")
+    has_template = bool(getattr(run.processor, "chat_template", None))
+    if not isinstance(first["prompt"], str):
+        if run.processor is not None and not has_template:
+            problems.append("The prompts are chat messages, but the model has no chat template. Set `chat_template`.")
+    elif needing := sorted(NEED_CHAT.intersection(recipe.reward_funcs or [])):
+        problems.append(f'The reward `{needing[0]}` needs chat prompts. Set `system_prompt` ("" for none).')
+    elif has_template:
+        logger.warning('Plain prompts skip the chat template. To use it, set `system_prompt` ("" for none).')
+    if (
+        run.processor is not None
+        and not hasattr(run.processor, "tokenizer")
+        and (first.get("image") or first.get("images"))
+    ):
+        problems.append("The data has images, but the model takes only text.")
+
+    group, rows = args.num_generations_eval or args.num_generations, args.per_device_eval_batch_size * args.world_size
+    if run.test is None and (args.do_eval or args.eval_on_start):
+        cure = "Set `test_split_size` or `dataset_test_split`"
+        if args.eval_strategy != "no" or args.eval_on_start:
+            problems.append(f"The data cannot serve: {no_test_split}. {cure}.")
+        else:
+            logger.warning("`do_eval` is set aside: %s. %s.", no_test_split, cure)
+    elif run.test is not None and rows % group:
+        problems.append(f"`per_device_eval_batch_size` gives {rows} rows, which groups of {group} do not divide.")
+    problems.raise_any()

@@ -1,0 +1,1 @@
+"""Users' data -> checked datasets."""

@@ -1,0 +1,80 @@
+"""`dataset_name` or `datasets` -> the splits that a run needs."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+from trl import get_dataset
+
+from recipes.data.files import READERS, Source, extension, read_files
+from recipes.problems import suggest
+from recipes.tasks import DATASETS
+
+logger = logging.getLogger(__name__)
+Splits = Mapping[str, Callable[[], Source]]
+
+
+def find_splits(recipe: Any, mixture: Any) -> Splits:
+    """A split is read only when it is called for."""
+    name, streaming = recipe.dataset_name, recipe.dataset_streaming or mixture.streaming
+    if mixture.datasets:
+        # TRL would split without a seed, and so differently on each rank and after each resume.
+        return _loaded(get_dataset(replace(mixture, test_split_size=None)), "the mixture of `datasets`")
+    if name in DATASETS and not Path(name).exists():
+        return _loaded(DATASETS[name](), name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _folder(path, recipe, streaming)
+    if path.exists():
+        return {recipe.dataset_train_split: partial(_files, [path], recipe.dataset_prompt_column, streaming)}
+    if extension(path) in (*READERS, ".parquet", ".xlsx") or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        nearby = (entry.name for entry in path.parent.glob("*"))
+        raise ValueError(f"there is no such file or folder as {path.absolute()}.{suggest(path.name, nearby)}")
+    return _loaded(datasets.load_dataset(name, recipe.dataset_config, streaming=streaming), name)
+
+
+def hold_out(rows: Any, size: float) -> tuple[Any, Any]:
+    """The rest, and `size` rows or that share of them. They are the same on every rank and in every run."""
+    if not isinstance(rows, datasets.Dataset):
+        raise ValueError("`test_split_size` cannot divide a stream. Name a split with `dataset_test_split`.")
+    if (count := int(size) if size >= 1 else math.ceil(size * len(rows))) >= len(rows):
+        raise ValueError(f"`test_split_size` would hold out {count} rows of {len(rows)}, and leave none to train on.")
+    order = np.random.default_rng(0).permutation(len(rows))
+    rest, held = (rows.select(np.sort(part), keep_in_memory=True) for part in (order[count:], order[:count]))
+    return rest, held
+
+
+def _folder(path: Path, recipe: Any, streaming: bool) -> Splits:
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():  # of `save_to_disk`
+        saved = datasets.load_from_disk(path)
+        return _loaded(saved if isinstance(saved, dict) else {recipe.dataset_train_split: saved}, str(path), path)
+    builder = datasets.load_dataset_builder(str(path), recipe.dataset_config)
+    files = {str(split): list(map(Path, names)) for split, names in builder.config.data_files.items()}
+    if all(extension(file) in READERS for names in files.values() for file in names):
+        return {key: partial(_files, names, recipe.dataset_prompt_column, streaming) for key, names in files.items()}
+    return _loaded(datasets.load_dataset(str(path), recipe.dataset_config, streaming=streaming), str(path), path)
+
+
+def _files(paths: list[Path], prompt_column: str, streaming: bool) -> Source:
+    path = paths[0]
+    if extension(path) == ".parquet":
+        kind = datasets.IterableDataset if streaming else datasets.Dataset
+        # A list of data files is taken as it is, where a name would be read as a pattern.
+        files = datasets.data_files.DataFilesList([str(path.absolute())], [(path.stat().st_mtime_ns,)])
+        rows = kind.from_parquet(datasets.data_files.DataFilesDict(train=files))["train"]
+        return Source(rows, str(path), folder=path.parent)
+    if extension(path) not in READERS:
+        raise ValueError(f"this kind of file is not read. Save it as one of {', '.join(READERS)} or .parquet.")
+    if streaming:
+        logger.warning("%s is read whole, not streamed, so that every row is checked first.", path)
+    return read_files(paths, prompt_column)
+
+
+def _loaded(splits: Mapping[str, Any], name: str, folder: Path = Path()) -> Splits:
+    return {key: partial(Source, rows, f"{name} ({key})", folder=folder) for key, rows in splits.items()}

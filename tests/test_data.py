@@ -1,0 +1,228 @@
+"""Users' files, through the real loading code."""
+
+import gzip
+import json
+import time
+import tracemalloc
+
+import pytest
+from datasets import Dataset, DatasetDict
+from PIL import Image
+from trl import DatasetMixtureConfig
+
+from recipes.config import RecipeArguments
+from recipes.data import files
+from recipes.data.rows import Layout, prepare_rows
+from recipes.data.sources import find_splits
+
+ROWS = [
+    {"prompt": "What is 3, plus 4?", "answer": "007"},
+    {"prompt": "Café; or tea?", "answer": "NA"},
+    {"prompt": 'Say "two"\nlines', "answer": "2024-01-02"},
+    {"prompt": "Price in €", "answer": "1.50"},
+]
+CSV = 'prompt,answer\n"What is 3, plus 4?",007\nCafé; or tea?,NA\n"Say ""two""\nlines",2024-01-02\nPrice in €,1.50\n'
+SEMICOLONS = (
+    'prompt;answer\nWhat is 3, plus 4?;007\n"Café; or tea?";NA\n"Say ""two""\nlines";2024-01-02\nPrice in €;1.50'
+)
+TSV = 'prompt\tanswer\nWhat is 3, plus 4?\t007\nCafé; or tea?\tNA\n"Say ""two""\nlines"\t2024-01-02\nPrice in €\t1.50\n'
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def save(folder, name, content):
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+def load(path, split="train", column="prompt", streaming=False, needed=(), **layout):
+    recipe = RecipeArguments(str(path), dataset_prompt_column=column, dataset_streaming=streaming)
+    source = find_splits(recipe, DatasetMixtureConfig())[split]()
+    return prepare_rows(source, Layout(column, dict.fromkeys(needed, "the test takes"), **layout))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.csv", CSV), ("a.tsv", TSV), ("a.jsonl", jsonl(ROWS)), ("a.json", json.dumps(ROWS, indent=1))],
+    ids=["csv", "tsv", "jsonl", "json"],
+)
+def test_every_encoding_and_line_end_gives_the_same_rows(tmp_path, name, text, newline, encoding):
+    assert list(load(save(tmp_path, name, text.replace("\n", newline).encode(encoding)))) == ROWS
+
+
+SAME = {
+    "semicolons.csv": SEMICOLONS,
+    "tabs.csv": TSV,
+    "sep-line.csv": "sep=;\n" + SEMICOLONS,
+    "title.csv": "My questions, for training\n\n" + CSV,
+    "title-like-the-column.csv": "Prompt\n,\n" + CSV,
+    "blank-rows.csv": "\n" + CSV.replace("007\n", "007\n\n  \n,\n") + ",\n\n",
+    "header-case.CSV": CSV.replace("prompt,answer", "Prompt ,ANSWER "),
+    "spaces.csv": CSV.replace(",007", ", 007 ").replace("Café", " Café"),
+    "trailing-separator.csv": CSV.replace("answer\n", "answer,\n").replace("NA\n", "NA,\n"),
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "a [copy] (2)/é.csv": CSV,
+    "blank-lines.jsonl": "\n" + jsonl(ROWS).replace("}\n", "}\n \n"),
+    "joined.jsonl": "\ufeff" + jsonl(ROWS[:2]) + "\ufeff" + jsonl(ROWS[2:]),
+    "key-case.jsonl": jsonl(ROWS).replace('"prompt"', '"Prompt"').replace('"answer"', '"Answer"'),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": jsonl(ROWS),
+    "row-a-line.json": "[" + ",\n".join(map(json.dumps, ROWS)) + "]",
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, name):
+    assert list(load(save(tmp_path, name, SAME[name]), needed=["answer"])) == ROWS
+
+
+REFUSED = {
+    "comma.csv": ("prompt,answer\na,1\nb, c,2\n", r"line 3: 3 cells, but the header has 2. Put a cell in double"),
+    "one-column.csv": ("prompt\na\nb, c\n", r"line 3: 2 cells, but the header has 1"),
+    "short.csv": ('prompt,answer\n"a\nb",1\nc\n', r"line 4: 1 cells"),
+    "open-quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', r"line 3: a quoted cell does not end"),
+    "twice.csv": ("prompt,answer,answer\na,1,2\n", r"line 1: the header has two columns named 'answer'"),
+    "joined.csv": ("prompt,answer\na,1\nprompt,answer\nb,2\n", r"line 3: the header again"),
+    "totals.csv": ("prompt,points\na,1\nb,2\nTotal,3\n", r"line 4: 'Total' looks like a row of totals"),
+    "no-prompt.csv": ("prompt,answer\na,1\n,2\n", r"line 3: the prompt is empty"),
+    "other-column.csv": ("Export\n\nproblem;answer\na, b;1\n", r"no column `prompt`.* are: 'problem', 'answer'"),
+    "header-only.csv": ("prompt,answer\n", r"has no rows"),
+    "empty.csv": ("", r"has no rows"),
+    "cyrillic.csv": ("prompt\nok\nЖизнь\n".encode("cp1251"), r"line 3: neither UTF-8 nor Windows-1252"),
+    "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),
+    "mixed.csv": ("prompt\nCafé\n".encode() + "Thé\n".encode("cp1252"), r"line 3: not UTF-8, though line 2 is"),
+    "workbook.csv": (b"PK\x03\x04\x14\x00", r"not text, but a workbook"),
+    "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], r"cannot be read"),
+    "wide.csv": ("prompt," + ",".join(map(str, range(1001))) + "\n" + "a," * 1001 + "a", r"limit of 1000 columns"),
+    "broken.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b",}\n{"prompt"\n', r"(?s)line 3: not valid JSON.*line 4: not"),
+    "broken.json": ('[\n\n{"prompt": "a"},\n{"prompt": b}\n]', r"line 4: not valid JSON"),
+    "strings.jsonl": ('"a"\n"b"\n', r"line 1: a row is an object"),
+    "problem.jsonl": ('{"problem": "a"}\n', r"no column `prompt`.*`dataset_prompt_column`.* are: 'problem'"),
+    "missing.jsonl": ('{"prompt": "a"}\n{"answer": "b"}\n', r"line 2: the prompt is empty"),
+    "number.json": ('[{"prompt": "a"}, {"prompt": 7}]', r"item 2: a prompt is text or a list of chat messages"),
+    "sharegpt.jsonl": (jsonl([{"prompt": [{"from": "human", "value": "a"}]}]), r"item 1: a chat message has a 'role'"),
+    "both.jsonl": (jsonl([{"prompt": "a"}, {"prompt": CHAT}]), r"line 1 has a plain prompt, and line 2 has chat"),
+    "surrogate.jsonl": ('{"prompt": "a"}\n{"prompt": "\\ud83d"}\n', r"line 2: holds half of a surrogate pair"),
+    "deep.jsonl": ('{"prompt": "a"}\n{"x": ' + "[" * 200 + "]" * 200 + "}", r"line 2: nested deeper than the limit"),
+    "deeper.json": ("[" * 100_000, r"nested deeper than the limit"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), r"several lists of rows \(train, test\)"),
+    "reserved.jsonl": (jsonl([{"prompt": "a", "completions": "b"}]), r"column `completions`.* Rename it"),
+    "image.jsonl": (jsonl([{"prompt": "a", "image": "gone.png"}] * 2), r"line 1: the image 'gone.png' cannot be"),
+    "all-wrong.jsonl": ("x\n" * 100_000, r"line 10: [^\n]*\nMore rows have problems"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_doubtful_file_is_refused_with_its_line_and_the_cause(tmp_path, name):
+    content, message = REFUSED[name]
+    with pytest.raises(ValueError, match=message) as refusal:
+        load(save(tmp_path, name, content))
+    assert name in str(refusal.value)
+
+
+def test_quoted_spaces_and_unnamed_columns_are_kept(tmp_path):
+    rows = load(save(tmp_path, "a.csv", ',prompt,A,a\n0,"The sky is ",x,y\n'))
+    assert list(rows) == [{"column_1": "0", "prompt": "The sky is ", "A": "x", "a": "y"}]
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 1000])
+def test_json_values_keep_their_types_and_shapes(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(files, "_CHUNK", chunk)
+    answers = [None, 7, 0.3, "7", 10**30, True, {"a": 1}, {"b": [1, "x"]}, "null"]
+    rows = [{"prompt": "p", "answer": one, "big": 10**at**2, "share": 0.1 * at} for at, one in enumerate(answers)]
+    rows[3]["late"] = "x"
+    loaded = load(save(tmp_path, "a.jsonl", jsonl(rows)))
+    assert json.dumps(list(loaded)) == json.dumps([row | {"late": row.get("late")} for row in rows])
+
+
+def test_schemas_that_differ_by_row_arrive_as_their_own_text(tmp_path):
+    schemas = [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": {"const": None}}}]
+    path = save(tmp_path, "a.jsonl", jsonl({"prompt": "p", "schema": schema} for schema in schemas))
+    assert [row["schema"] for row in load(path, schema_column="schema")] == list(map(json.dumps, schemas))
+
+
+@pytest.mark.parametrize("cell", [json.dumps(CHAT), repr(CHAT)])
+def test_chat_messages_in_a_cell_are_read_as_messages(tmp_path, cell):
+    assert load(save(tmp_path, "a.csv", 'prompt\n"' + cell.replace('"', '""') + '"\n'))[0]["prompt"] == CHAT
+
+
+def test_a_named_column_and_a_system_prompt_make_the_prompt(tmp_path):
+    own = [{"role": "system", "content": "Mine"}, *CHAT]
+    path = save(tmp_path, "a.jsonl", jsonl({"Q": one, "prompt": "unused"} for one in ("Hi", CHAT, own)))
+    rows = load(path, column="q", system_prompt="Ours", as_chat=True)
+    ours = [{"role": "system", "content": "Ours"}, *CHAT]
+    assert [row["prompt"] for row in rows] == [ours, ours, own]
+    assert rows[0]["q"] == "Hi"
+    assert load(path, column="q", system_prompt="", as_chat=True)[0]["prompt"] == CHAT
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_parquet_loses_the_nulls_that_arrow_pads_messages_with(tmp_path, streaming):
+    named = [{"role": "user", "content": "Hi", "name": "me"}]
+    path = tmp_path / "part [1].parquet"
+    Dataset.from_list([{"Question": CHAT, "n": "007"}, {"Question": named, "n": "NA"}]).to_parquet(tmp_path / "a")
+    rows = load((tmp_path / "a").rename(path), column="question", streaming=streaming)
+    assert isinstance(rows, Dataset) != streaming
+    assert [(row["prompt"], row["n"]) for row in rows] == [(CHAT, "007"), (named, "NA")]
+
+
+def test_a_saved_folder_gives_its_rows_and_not_its_metadata(tmp_path):
+    Dataset.from_list(ROWS).save_to_disk(tmp_path / "one")
+    DatasetDict(train=Dataset.from_list(ROWS[:1]), test=Dataset.from_list(ROWS[1:])).save_to_disk(tmp_path / "two")
+    assert list(load(tmp_path / "one")) == ROWS
+    assert list(load(tmp_path / "two", "test")) == ROWS[1:]
+
+
+def test_a_folder_of_text_files_is_read_like_each_file(tmp_path):
+    save(tmp_path, "train-1.csv", CSV)
+    save(tmp_path, "train-2.csv", SEMICOLONS.encode("cp1252"))
+    save(tmp_path, "test.csv", "prompt,answer\na,01\n")
+    assert list(load(tmp_path)) == ROWS + ROWS
+    assert list(load(tmp_path, "test")) == [{"prompt": "a", "answer": "01"}]
+    save(tmp_path, "train-2.csv", "prompt,answer\n,1\n")
+    with pytest.raises(ValueError, match=r"line 2 of train-2\.csv: the prompt is empty"):
+        load(tmp_path)
+
+
+def test_images_are_found_beside_the_file(tmp_path):
+    Image.new("L", (5, 3)).save(tmp_path / "dot.png")
+    (row,) = load(save(tmp_path, "a.csv", "prompt,image\nHi,dot.png\n"))
+    assert (row["prompt"], row["image"].size, row["image"].mode) == (CHAT, (5, 3), "RGB")
+
+
+def test_what_is_skipped_guessed_or_empty_is_said(tmp_path, caplog):
+    load(save(tmp_path, "a.csv", "Title\nprompt,answer\nThé,1\nb,\n".encode("cp1252")), needed=["answer"])
+    assert "read as Windows-1252. Line 3 reads 'Thé,1'" in caplog.text
+    assert "the header is on line 2" in caplog.text
+    assert "`answer` is empty in 1 of the rows, first in line 4" in caplog.text
+
+
+def test_a_mistyped_file_name_is_not_looked_for_on_the_hub(tmp_path):
+    save(tmp_path, "questions.csv", CSV)
+    with pytest.raises(ValueError, match=r"no such file .* Did you mean `questions\.csv`"):
+        load(tmp_path / "question.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"), [("a.csv", "prompt,n\n", "Add {0} up,{0}\n"), ("a.jsonl", "", '{{"prompt":"{}"}}\n')]
+)
+def test_checking_takes_time_in_proportion_and_holds_no_python_rows(tmp_path, name, header, row):
+    def seconds(count):
+        path = save(tmp_path, name, header + "".join(map(row.format, range(count))))
+        start = time.process_time()
+        assert len(load(path)) == count
+        return time.process_time() - start
+
+    assert seconds(200_000) < 25 * seconds(20_000)
+    tracemalloc.start()
+    seconds(60_000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60_000 * 150  # a dict for each row would take twice that

@@ -1,0 +1,340 @@
+"""The launcher, called as its command line calls it."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import trl
+import yaml
+from datasets import Dataset
+from transformers.integrations import integration_utils
+from trl.scripts.grpo import make_parser
+
+from recipes import __main__ as listing
+from recipes.checks import prepare
+from recipes.config import build_config
+from recipes.problems import Findings
+from recipes.settings import read_flags, read_yaml
+from recipes.train import main
+from tests.launching import save_tiny_model
+from trainers import GRPOConfig
+
+NEEDS_OVERLONG = pytest.mark.skipif(not hasattr(GRPOConfig, "overlong_prompts"), reason="needs `overlong_prompts`")
+RECIPE = """\
+model_name_or_path: {model}
+dataset_name: data.csv
+reward_funcs: [rewards.py:short]
+output_dir: run
+decoder: transformers
+max_steps: 2
+learning_rate: 1e-3
+per_device_train_batch_size: 4
+per_device_eval_batch_size: 4
+num_generations: 2
+max_completion_length: 4
+gradient_checkpointing: false
+logging_steps: 1
+save_strategy: no
+"""
+REWARDS = """\
+import asyncio
+from pathlib import Path
+
+def short(completions, completion_ids, answer, **kwargs):
+    return [ids[0] / 260 for ids in completion_ids]
+
+def one(completions):
+    return [1] * len(completions)
+
+async def later(completions, answer):
+    await asyncio.sleep(0)
+    return [len(text) for text in answer]
+
+def fails(completions, trainer_state):
+    with Path("calls").open("a") as file:
+        file.write("x")
+    return [1 / (1 - trainer_state.global_step)] * len(completions)
+
+async def fails_later(completions):
+    raise KeyError("gone")
+
+def scalar(completions): return 1.0
+def too_few(completions): return [1.0]
+def words(completions): return ["1"] * len(completions)
+def endless(completions): return [float("inf")] * len(completions)
+def singular(completion): return 1.0
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, model):
+    """A user's folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    Path("recipe.yaml").write_text(RECIPE.format(model=model))
+    Path("rewards.py").write_text(REWARDS)
+    Path("data.csv").write_text("Prompt,Answer\n" + "".join(f"Agent {n}?,00{n}\n" for n in range(8)))
+
+
+def launch(*flags, config="recipe.yaml"):
+    main(["--config", config, *map(str, flags)])
+
+
+def refusal(*flags, **options):
+    with pytest.raises(SystemExit) as stop:
+        launch(*flags, **options)
+    assert "Traceback" not in stop.value.code
+    return stop.value.code
+
+
+def metrics(key, folder="run"):
+    entries = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return [entry[key] for entry in entries if key in entry]
+
+
+def configured(text="", *flags):
+    Path("other.yaml").write_bytes(text if isinstance(text, bytes) else f"seed: 1\n{text}".encode())
+    problems = Findings()
+    config = build_config(read_yaml(Path("other.yaml")) | read_flags(list(flags)), Path(), problems)
+    assert not problems
+    return config
+
+
+def test_a_run_leaves_the_model_the_plot_and_a_recipe_that_repeats_it(capsys):
+    launch("--test_split_size", 2, "--hub_token", "not-for-the-folder")
+    assert re.search(r"[\d.]+ before, [\d.]+ after", capsys.readouterr().out)
+    assert Path("run/reward.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("run/model.safetensors").exists()
+    resolved = yaml.safe_load(Path("run/resolved_config.yaml").read_text())
+    assert (resolved["learning_rate"], resolved["temperature"], "hub_token" in resolved) == (1e-3, 1.0, False)
+    launch("--output_dir", "again", config="run/resolved_config.yaml")
+    assert len(metrics("reward")) == len(metrics("eval_reward")) == 2
+    assert (metrics("reward", "again"), metrics("eval_reward", "again")) == (metrics("reward"), metrics("eval_reward"))
+
+
+def test_a_resumed_run_goes_on_as_the_whole_one_did():
+    flags = ("--max_steps", 4, "--save_strategy", "steps", "--save_steps", 2)
+    launch(*flags)
+    launch(*flags, "--output_dir", "resumed", "--resume_from_checkpoint", "run/checkpoint-2")
+    assert len(metrics("reward")) == 4
+    assert metrics("reward", "resumed") == metrics("reward")
+    launch(*flags, "--max_steps", 5, "--resume_from_checkpoint")
+    assert metrics("reward")[:-1] == metrics("reward", "resumed")
+
+
+def test_rewards_by_name_path_and_file_are_weighted_and_reported(monkeypatch):
+    reported = []
+
+    class Tracker(integration_utils.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            reported.append(logs.get("reward"))
+
+    monkeypatch.setitem(integration_utils.INTEGRATION_TO_CALLBACK, "mine", Tracker)
+    Path("my_rewards.py").write_text(REWARDS)
+    names = ("get_soft_overlong_punishment", "my_rewards.one", "rewards.py:later")
+    launch("--reward_funcs", *names, "--reward_weights", 5, -0.5, 2, "--report_to", "mine")
+    assert metrics("rewards/later/mean") == [3, 3]  # `007` is still three characters
+    assert metrics("reward") == reported[:2] == [5 * 0 - 0.5 * 1 + 2 * 3] * 2
+
+
+def test_a_reward_that_raises_is_named_with_its_step_and_not_run_again():
+    message = refusal("--reward_funcs", "rewards.py:fails", "--max_steps", 3)
+    assert re.search(r"At step 2, the reward `fails` raised ZeroDivisionError.*\n.*rewards.py, line 17", message)
+    assert Path("calls").read_text() == "xx"
+    assert metrics("reward") == [1]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("fails_later", "`fails_later` raised KeyError: 'gone'"),
+        ("scalar", "`scalar` returned 1.0, not a list of 4"),
+        ("too_few", "`too_few` returned 1 scores, not a list of 4"),
+        ("words", "`words` returned '1', not a finite number"),
+        ("endless", "`endless` returned inf, not a finite number"),
+    ],
+)
+def test_a_reward_that_cannot_be_trained_on_is_named(name, message):
+    text = refusal("--reward_funcs", f"rewards.py:{name}", "--test_split_size", 2)
+    assert f"In the evaluation at step 0, the reward {message}" in text
+
+
+def test_check_reads_no_weights_and_writes_nothing(capsys):
+    save_tiny_model(Path("bare"))
+    Path("bare/model.safetensors").unlink()
+    launch("--check", "--model_name_or_path", "bare", "--system_prompt", "")
+    printed = capsys.readouterr().out
+    assert "Rows to train on: 8" in printed
+    assert "[{'role': 'user', 'content': 'Agent 0?'}]" in printed
+    assert not Path("run").exists()
+
+
+def test_all_problems_are_reported_at_once():
+    text = Path("recipe.yaml").read_text().replace("num_generations", "num_generation")
+    Path("recipe.yaml").write_text(text.replace(":short", ":shrot") + "beta: high\nloss_type: DAPO\n")
+    Path("data.csv").write_text("problem,answer\na,1\n")
+    assert refusal("--check", "--max_step", 3).splitlines() == [
+        "error: recipe.yaml, line 10: there is no key 'num_generation'. Did you mean `num_generations`?",
+        "error: recipe.yaml, line 15: `beta` must be a number, not 'high'.",
+        "error: recipe.yaml, line 16: `loss_type` must be one of grpo, bnpo, dr_grpo, dapo, cispo, sapo, luspo, vespo, "
+        "not 'DAPO'. Did you mean `dapo`?",
+        "error: the command line: there is no key 'max_step'. Did you mean `max_steps`?",
+        "error: The reward `rewards.py:shrot`: rewards.py has no function `shrot`. Did you mean `short`?",
+        "error: data.csv has no column `prompt`, which holds the prompts (`dataset_prompt_column` names another). "
+        "Its columns are: 'problem', 'answer'.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--reward_funcs accuracy_reward", "no column `solution`, which the reward `accuracy_reward` takes"),
+        ("--reward_funcs think_format_reward", "needs chat prompts"),
+        ("--reward_funcs acuracy_reward", "Did you mean `accuracy_reward`?"),
+        ("--reward_funcs gone.py:f", "no such file as"),
+        ("--reward_funcs rewards.py", "name the function too"),
+        ("--reward_funcs gone.f", "importing gone raised ModuleNotFoundError"),
+        ("--reward_funcs rewards.py:singular", "name its arguments `prompts` and `completions`"),
+        ("--reward_funcs null", "No reward is given"),
+        ("--reward_weights 1 2", "2 weights, for 1 rewards"),
+        ("--tools rewards.py:one", "has no docstring"),
+        ("--tools multiply", "cannot write tool calls"),
+        ("--num_generations 3", "must be divisible by num_generations (3)"),
+        ("--num_generations 0", "`num_generations` must be at least 2"),
+        ("--max_steps 1.5", "`max_steps` must be a whole number"),
+        ("--max_steps", "`max_steps` needs a value"),
+        ("--system_prompt Be brief", "Put a value with spaces in quotes"),
+        ("--generation_kwargs {a:1}", "`generation_kwargs` is not valid JSON"),
+        ("--per_device_train_batch_size 32", "takes 16 prompts, but there are only 8"),
+        ("--eval_strategy steps", "no split 'test' to evaluate on"),
+        ("--test_split_size 2 --per_device_eval_batch_size 3", "groups of 2 do not divide"),
+        ("--test_split_size 9", "hold out 9 rows of 8"),
+        ("--dataset_train_split dev --dataset_name sums", "no split 'dev'. Set `dataset_train_split` to one of: train"),
+        ("--dataset_name rewards.py", "this kind of file is not read"),
+        ("--model_name_or_path ./gone", "no such folder"),
+        ("--chat_template gone.jinja", "neither a Jinja template nor a file"),
+        ("--chat_template {{x}", "line 2: the chat template refused the prompt"),
+        ("--resume_from_checkpoint true", "no checkpoint in run"),
+        ("--resume_from_checkpoint run", "run is not a checkpoint"),
+        ("--output_dir data.csv/run", "`output_dir` cannot be made"),
+        ("--report_to tensorbored", "tensorbored is not supported"),
+        ("--vllm_max_model_length 9", "8 of 8 prompts leave no room for a completion in a context of 9 tokens: line 2"),
+    ],
+)
+def test_a_mistake_is_found_by_the_check(flags, message):
+    assert message in refusal("--check", *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nbeta: [1\n", "line 3: not valid YAML"),
+        ("seed: 1\n\tbeta: 1\n", "line 2: not valid YAML"),
+        ("seed:1", "must hold lines of `key: value`"),
+        ("", "must hold lines of `key: value`"),
+        ("seed: 1\nrun_name: a\x1b\n", "line 2: holds the control character 0x1b"),
+        ("seed: !!python/object/apply:os.getcwd []", "line 1: not valid YAML"),
+        ("env: 3", "`env` must be a mapping"),
+        ("a: " + "[" * 5000, "past the limit"),
+        ("a: &a [*a]", "past the limit"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "past the limit"),
+        ("#" * (2 << 20), "larger than the limit"),
+    ],
+    ids=range(11),
+)
+def test_a_file_that_is_no_recipe_is_refused(text, message):
+    Path("bad.yaml").write_text(text)
+    assert re.search(f"bad.yaml.*{re.escape(message)}", refusal(config="bad.yaml"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_values_are_read_by_their_fields_type(encoding):
+    text = (
+        "save_strategy: no\nrun_name: 007\nlearning_rate: 1e-5\nmax_steps: '10'\nsystem_prompt: Café\nuse_peft: TRUE\n"
+        "reward_funcs: one\nscale_rewards: false\nmin_p:\nlr_scheduler_kwargs: {min_lr: 1e-6}\n"
+    )
+    config = configured(text.replace("\n", "\r\n").encode(encoding))
+    args = config.args
+    assert (args.save_strategy, args.run_name, args.learning_rate, args.max_steps) == ("no", "007", 1e-5, 10)
+    assert (args.scale_rewards, args.min_p, args.lr_scheduler_kwargs) == ("none", None, {"min_lr": 1e-6})
+    assert (config.recipe.system_prompt, config.recipe.reward_funcs, config.model.use_peft) == ("Café", ["one"], True)
+
+
+def test_flags_override_the_file_and_take_json():
+    flags = ["--seed=7", "--chat-template-kwargs", '{"a": [1]}', "--no_shuffle_dataset", "--log_completions"]
+    args = configured("top_k: 4", *flags, "--top_k", "-1").args
+    assert (args.seed, args.chat_template_kwargs, args.top_k) == (7, {"a": [1]}, -1)
+    assert (args.shuffle_dataset, args.log_completions) == (False, True)
+
+
+@NEEDS_OVERLONG
+def test_older_keys_are_translated_or_set_aside_with_a_notice(caplog):
+    older = {"torch_dtype": "bfloat16", "max_prompt_length": 100, "warmup_ratio": 0.1, "overwrite_output_dir": True}
+    config = configured(yaml.dump(older | {"max_completion_length": 28}))
+    assert (config.model.dtype, config.args.get_warmup_steps(50)) == ("bfloat16", 5)
+    assert (config.args.vllm_max_model_length, config.args.overlong_prompts) == (128, "truncate")
+    assert all(f"`{key}` is " in caplog.text for key in older)
+
+
+def test_every_key_of_trls_script_is_read_as_trl_reads_it(monkeypatch):
+    monkeypatch.setenv("VOLLEY_TEST", "")
+    parser = make_parser()
+    chosen = {"use_cpu": True, "bf16": False, "output_dir": "run", "lora_target_modules": ["q_proj"], "beta": 0.04}
+    keys = {action.dest: action.default for action in parser._actions[::-1] if action.dest != "help"} | chosen
+    Path("trl.yaml").write_text(yaml.dump(json.loads(json.dumps(keys))))
+    theirs = parser.parse_args_and_config(["--config", "trl.yaml"])
+    ours = configured(Path("trl.yaml").read_bytes())
+    for expected, got in zip(theirs, (ours.recipe, ours.args, ours.model, ours.mixture), strict=True):
+        names = keys.keys() & vars(expected).keys()
+        assert {name: getattr(got, name) for name in names} == {name: getattr(expected, name) for name in names}
+    assert isinstance(ours.args, trl.GRPOConfig)
+
+
+def test_a_trl_file_with_a_mixture_a_reward_model_and_env_runs(monkeypatch, model):
+    monkeypatch.setenv("VOLLEY_TEST", "")
+    for name in ("a", "b"):
+        rows = [{"prompt": [{"role": "user", "content": f"{name}{n}"}]} for n in range(4)]
+        Dataset.from_list(rows).to_parquet(f"{name}/train.parquet")
+    recipe = yaml.safe_load(Path("recipe.yaml").read_text()) | {
+        "env": {"VOLLEY_TEST": 3}, "datasets": [{"path": "a"}, {"path": "b"}], "test_split_size": 0.25,
+        "eval_strategy": "steps", "reward_funcs": ["think_format_reward"], "reward_model_name_or_path": model,
+    }  # fmt: skip
+    Path("trl.yaml").write_text(yaml.dump(recipe))
+    launch(config="trl.yaml")
+    assert os.environ["VOLLEY_TEST"] == "3"
+    assert len(metrics(f"rewards/{Path(model).name}/mean")) == 2
+    assert len(metrics("eval_rewards/think_format_reward/mean")) == 3
+
+
+@NEEDS_OVERLONG
+def test_a_stream_trains_without_its_overlong_rows():
+    rows = [{"question": "x" * 600 if n == 3 else f"Agent {n}?", "answer": n} for n in range(5)]
+    Dataset.from_list(rows).to_parquet("stream/train.parquet")
+    flags = ("--dataset_name", "stream", "--dataset_streaming", "--dataset_prompt_column", "question")
+    assert "`max_steps` must be set" in refusal(*flags, "--max_steps", -1)
+    launch(*flags, "--overlong_prompts", "drop")
+    assert len(metrics("reward")) == 2
+
+
+def test_files_are_found_beside_the_recipe_and_the_template_is_used(monkeypatch):
+    Path("mine.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
+    folder = Path.cwd()
+    monkeypatch.chdir(folder.parent)
+    run = prepare(read_yaml(folder / "recipe.yaml") | read_flags(["--chat_template", "mine.jinja"]), folder)
+    assert run.processor.apply_chat_template(run.train[0]["prompt"], tokenize=False) == "[Agent 0?]"
+
+
+def test_the_shipped_files_can_be_listed_and_found(capsys):
+    listing.main([])
+    assert re.search(r"Recipes: .*quickstart.*\nAccelerate configs: .*single_gpu", capsys.readouterr().out)
+    listing.main(["cpu"])
+    assert yaml.safe_load(Path(capsys.readouterr().out.strip()).read_text())["use_cpu"]
+    assert "Did you mean `quickstart`?" in refusal(config="quikstart")

@@ -1,0 +1,127 @@
+"""Each shipped recipe, on a tiny model."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+import trl
+from datasets import Dataset
+
+from recipes import loop
+from recipes.config import build_config
+from recipes.problems import Findings
+from recipes.settings import SHIPPED, read_yaml
+from recipes.tasks import calculator, maths, orders, shapes
+from recipes.train import main
+from tests.launching import save_tiny_model
+from tests.models import tiny_model, tiny_tokenizer
+
+SMALL = (
+    "--decoder transformers --max_steps 2 --per_device_train_batch_size 8 --gradient_accumulation_steps 1 "
+    "--num_generations 4 --per_device_eval_batch_size 8 --max_completion_length 6 --vllm_max_model_length 512"
+)
+GSM8K = [
+    {
+        "question": f"Ann has {n} pens and buys 2. How many now?",
+        "answer": f"{n}+2=<<{n}+2={n + 2}>>{n + 2}\n#### {n + 2}",
+    }
+    for n in (4, 5, 5, 5)
+]
+
+
+def run(recipe, folder, *flags):
+    """Returns each metric's values."""
+    main(["--config", recipe, *SMALL.split(), "--output_dir", str(folder / "run"), *map(str, flags)])
+    entries = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
+    return {key: [entry[key] for entry in entries if key in entry] for one in entries for key in one}
+
+
+def save_model_that_says(folder, phrases, template=None):
+    """Each phrase is one token. Returns the flags that load the model and have it draw only among those."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(phrases)
+    if template:
+        tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / template).read_text()
+        tokenizer.eos_token = phrases[-1]
+    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    bias = json.dumps({"logit_bias": dict.fromkeys(tokenizer.convert_tokens_to_ids(phrases), 100)})
+    unweighted = ("--vllm_importance_sampling_correction", False)
+    return "--model_name_or_path", folder / "model", "--generation_kwargs", bias, "--temperature", 5, *unweighted
+
+
+def said(text):
+    return [{"role": "assistant", "content": text}]
+
+
+@pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_parses_with_nothing_to_remark(path, caplog):
+    problems = Findings()
+    config = build_config(read_yaml(path), path.parent, problems)
+    assert (problems, [record for record in caplog.records if record.name.startswith("recipes")]) == ([], [])
+    assert config.args.output_dir == f"runs/{path.stem}"
+
+
+@pytest.mark.parametrize("recipe", ["math", "lora"])
+def test_the_maths_recipes_train_on_a_copy_of_gsm8ks_layout(tmp_path, recipe):
+    for split in ("train", "test"):
+        Dataset.from_list(GSM8K).to_parquet(tmp_path / f"gsm8k/main/{split}-00000-of-00001.parquet")
+    files = [{"split": split, "path": f"main/{split}-*"} for split in ("train", "test")]
+    card = json.dumps({"configs": [{"config_name": "main", "data_files": files}]})
+    (tmp_path / "gsm8k/README.md").write_text(f"---\n{card}\n---\n")
+    model = save_model_that_says(tmp_path, ["\\boxed{7}", "\\boxed{6}"])
+    metrics = run(recipe, tmp_path, *model, "--dataset_name", tmp_path / "gsm8k", "--max_completion_length", 1)
+    assert 0 < sum(metrics["rewards/math_reward/mean"]) < 2
+    assert max(metrics["grad_norm"]) > 0
+    assert len(metrics["eval_reward"]) == 2
+    assert (tmp_path / "run/adapter_model.safetensors").exists() == (recipe == "lora")
+
+
+def test_the_maths_reward_compares_values():
+    cases = [
+        ("So \\boxed{1000}.", "500*2=1000\n#### 1,000", 1),
+        ("\\boxed{500}", "500*2=1000\n#### 1,000", 0),
+        ("\\boxed{0.5}", "\\frac{1}{2}", 1),
+        ("\\boxed{2}", "2\\sqrt{3}", 0),
+        ("\\boxed{-3}", -3, 1),
+        ("\\boxed{1}", "", None),
+    ]
+    texts, answers, expected = zip(*cases, strict=True)
+    assert maths.math_reward(list(map(said, texts)), answers) == list(expected)
+
+
+def test_the_tools_recipe_calls_its_tool_over_several_turns(tmp_path):
+    row = calculator.load()["train"][0]
+    call = json.dumps({"name": "multiply", "arguments": {"a": int(row["answer"]), "b": 1}})
+    model = save_model_that_says(tmp_path, [f"<tool_call>\n{call}\n</tool_call>", "<|im_end|>"], "qwen3.jinja")
+    (tmp_path / "rows.json").write_text(json.dumps([row] * 2))
+    (tmp_path / "turns.py").write_text(
+        "def again(completions):\n"
+        "    return [[turn['role'] for turn in turns].count('assistant') > 2 for turns in completions]\n"
+    )
+    metrics = run(
+        "tools", tmp_path, *model, "--dataset_name", tmp_path / "rows.json", "--max_completion_length", 400,
+        "--vllm_max_model_length", 2048, "--reward_funcs", "product_reward", f"{tmp_path}/turns.py:again",
+    )  # fmt: skip
+    assert max(metrics["rewards/again/mean"]) > 0
+    assert max(metrics["rewards/product_reward/mean"]) > 0
+    assert max(metrics["tools/failure_frequency"]) == 0
+
+
+def test_the_rewards_of_the_generated_tasks():
+    computed = [{"role": "tool", "content": "1200"}]
+    turns = [computed + said("It is 1,200."), computed, said("1200"), said("12")]
+    assert calculator.product_reward(turns, ["1200"] * 4) == [1, 0.5, 0.5, 0]
+    assert shapes.colour_reward(list(map(said, ["Red.", "red blue", ""])), ["red"] * 3) == [1, 0.25, 0]
+    texts = ['{"a": 1, "b": "x"}', '{"a": 2, "b": "x"}', '{"a": 1', "[1]"]
+    assert orders.fields_reward(texts, ['{"a": 1, "b": "x"}'] * 4) == [1, 0.5, 0, 0]
+
+
+def test_the_custom_loop_learns_with_the_sampler_alone(tmp_path):
+    imports = [
+        node for node in ast.walk(ast.parse(Path(loop.__file__).read_text())) if isinstance(node, ast.ImportFrom)
+    ]
+    assert {node.module for node in imports} == {"typing", "transformers", "rollout"}
+    rewards = loop.train(save_tiny_model(tmp_path), steps=30, rate=2e-3)
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
