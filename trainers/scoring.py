@@ -25,6 +25,12 @@ class RowSupports(NamedTuple):
     constrained: bool = False
     """If so, entropy is that of the support too, so that a forced token carries no gradient."""
 
+    def draws_of(self, rows: torch.Tensor, width: int) -> torch.Tensor:
+        """`[rows, width, 1]`, the shape in which TRL carries candidate sets to the scorer."""
+        found = [self.draws[row][:width] for row in rows.tolist()]
+        padded = np.stack([np.pad(draws, (0, width - len(draws)), constant_values=-1) for draws in found])
+        return torch.from_numpy(padded)[..., None].to(rows.device)
+
 
 def check_head(config: Any) -> None:
     for name in _OTHER_LOGIT_SCALES:
@@ -44,12 +50,11 @@ class SupportScorer:
     temperature: float
     in_float32: bool
 
-    def __call__(self, labels: torch.Tensor, support_ids: torch.Tensor, fused_lm_head: bool, **inputs: Any) -> Any:
-        # TRL fills the completion's columns of `support_ids` with the row's number, and the prompt's with -1.
-        width = int((support_ids[0, :, 0] >= 0).sum())
-        scored, targets = labels[:, -width:] != -100, labels[:, -width:]
-        rows = [self.supports.draws[row][:width] for row in support_ids[:, -1, 0].tolist()]
-        draws = np.stack([np.pad(row, (0, width - len(row)), constant_values=-1) for row in rows])[scored.cpu().numpy()]
+    def __call__(self, support_ids: torch.Tensor, fused_lm_head: bool, **inputs: Any) -> Any:
+        """`support_ids` holds each token's draw in `supports`, aligned with `labels` or with `shift_labels`."""
+        targets = inputs.pop("shift_labels") if "shift_labels" in inputs else inputs.pop("labels")[:, 1:]
+        scored, width = targets != -100, targets.size(1)
+        draws = support_ids[:, -width:, 0][scored].cpu().numpy()
         base = Policy(self.wrapped).base
         softcap = getattr(base.config.get_text_config(), "final_logit_softcapping", None)
         score = _Score(self.supports, draws, targets[scored], self.temperature, softcap)
@@ -57,7 +62,7 @@ class SupportScorer:
 
         # The work is done inside the output layer's own call, where FSDP and DeepSpeed have its weight gathered.
         def take_input(_: Any, args: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
-            hidden.append(args[0][:, -width - 1 : -1][scored])
+            hidden.append(args[0][:, :width][scored])
             return (args[0][:, :0],)
 
         def replace_output(head: Any, *_: Any) -> torch.Tensor:

@@ -1,0 +1,95 @@
+"""Training on the same completions with our trainer and with TRL's, and comparing each step's gradients."""
+
+import copy
+import os
+import random
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import TrainerCallback
+
+from tests.models import EOS, random_prompt, randomise, tiny_model
+from tests.training import build_trainer, logged, low_ids
+
+_SETTINGS = {
+    "max_steps": 2, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "gradient_accumulation_steps": 2,
+    "pad_to_multiple_of": 4,  # TRL's 128 would take most of these tests' time
+}  # fmt: skip
+_AS_WITHOUT_VLLM = {"decoder": "transformers", "vllm_importance_sampling_correction": False}
+
+
+def scripted(tools=False, longest=8):
+    """A `rollout_func` whose ragged completions depend only on the prompt, the row and the step."""
+
+    def rollout(prompts, trainer):
+        rng = random.Random(f"{prompts},{trainer.state.global_step},{trainer.args.process_index}")
+        completions = [random_prompt(rng.randint(1, longest), rng.random()) for _ in prompts]
+        completions = [[*ids[:-1], EOS] if rng.random() < 0.6 else ids for ids in completions]
+        output = {
+            "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+            "completion_ids": completions,
+            "logprobs": [[-6.0] * len(ids) for ids in completions],
+        }
+        masks = [[int(at == 0 or rng.random() < 0.7) for at in range(len(ids))] for ids in completions]
+        return output | ({"env_mask": masks} if tools else {})
+
+    return rollout
+
+
+def half_flat(prompts, completion_ids, **_):
+    """Equal rewards for prompts of even length."""
+    return [0.25 if len(p) % 2 == 0 else reward for p, reward in zip(prompts, low_ids(completion_ids), strict=True)]
+
+
+def with_lora(model, **options):
+    torch.manual_seed(0)
+    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options))
+
+
+class Gradients(TrainerCallback):
+    def __init__(self):
+        self.steps = []
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        grads = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        self.steps.append({name: getattr(g, "full_tensor", g.clone)().float() for name, g in grads.items()})
+
+
+def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, **settings):
+    """A trainer that has trained, with `.gradients` for each step and `.tokens` for each pass through the policy."""
+    settings = _SETTINGS | ({} if stock else _AS_WITHOUT_VLLM) | settings
+    model, gradients = model(), Gradients()
+    if settings.get("beta") and not hasattr(model, "peft_config"):  # TRL loads the reference from the model's path
+        model.config.name_or_path = reference = f"{folder}/reference-{os.getpid()}"
+        randomise(copy.deepcopy(model), seed=1).bfloat16().save_pretrained(reference)
+    options = {"rollout_func": rollout or scripted(), "callbacks": [gradients]} | (trainer_options or {})
+    trainer = build_trainer(folder, model, stock=stock, trainer_options=options, **settings)
+    tokens = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].shape))
+    trainer.gradients, trainer.tokens = gradients.steps, tokens
+    trainer.train()
+    return trainer
+
+
+def worst_error(ours, stock):
+    """The largest relative error of any gradient in any step."""
+    assert len(ours) == len(stock) > 0
+    assert all(a.keys() == b.keys() for a, b in zip(ours, stock, strict=True))
+    errors = [(a[name] - b[name]).norm() / b[name].norm() for a, b in zip(ours, stock, strict=True) for name in b]
+    return torch.stack(errors).max().item()
+
+
+def assert_same_training(ours, stock):
+    assert worst_error(ours.gradients, stock.gradients) < 1e-4
+    # The advantages of a group sum to zero, so a loss may be rounding alone.
+    torch.testing.assert_close(logged(ours, "loss"), logged(stock, "loss"), rtol=1e-4, atol=1e-6)
+
+
+def compare(folder, **settings):
+    ours, stock = run(folder, **settings), run(folder, stock=True, **settings)
+    assert_same_training(ours, stock)
+    return ours, stock
+
+
+def is_packed(trainer):
+    return all(rows == 1 for rows, _ in trainer.tokens)

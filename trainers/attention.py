@@ -1,0 +1,117 @@
+"""Attention over one packed row, in which each completion sees its prompt and itself."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+_NAME = "volley_packed"  # Transformers builds no mask for a name that has no mask function
+
+
+class Segments:
+    """A packed row, cut into runs of queries. Each attends to a list of positions that ends with its own.
+
+    It is not a dataclass or a tuple, which DDP and FSDP would take apart on its way to the layers.
+    """
+
+    def __init__(self, query_counts: list[int], keys: list[torch.Tensor], device: torch.device, restores: str) -> None:
+        self.query_counts, self.key_counts = query_counts, [len(positions) for positions in keys]
+        self.keys = torch.cat(keys).to(device)
+        self.query_starts, self.key_starts = (
+            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
+            for counts in (self.query_counts, self.key_counts)
+        )
+        self.restores = restores
+        """The attention that the model was loaded with."""
+
+
+def accept_segments(backbone: Any) -> None:
+    """Let the model be called with `segments=`. Every other call keeps the attention that it was loaded with.
+
+    Each attention layer switches for itself, because gradient checkpointing calls it again after the forward pass.
+    """
+    for module in backbone.modules():
+        attends = module is backbone or hasattr(module, "is_causal")
+        if attends and _switch not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_switch, with_kwargs=True)
+            module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True)
+
+
+def _switch(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if "segments" in kwargs:
+        module.config._attn_implementation = _NAME
+
+
+def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    if "segments" in kwargs:
+        module.config._attn_implementation = kwargs["segments"].restores
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: None,
+    *,
+    segments: Segments,
+    scaling: float,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[torch.Tensor, None]:
+    """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
+    device = query.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
+    query = query[0].transpose(0, 1).to(dtype)
+
+    def gather(states: torch.Tensor) -> torch.Tensor:
+        # Through float32, in which the backward pass then sums a prompt's gradient over its completions.
+        states = states[0].transpose(0, 1).float().index_select(0, segments.keys.to(device)).to(dtype)
+        return states[:, :, None].expand(-1, -1, query.size(1) // states.size(1), -1).flatten(1, 2)
+
+    window = sliding_window if sliding_window and sliding_window < max(segments.key_counts) else None
+    attend = flash_attention if _has_flash(query) else plain_attention
+    return attend(query, gather(key), gather(value), segments, scaling, window)[None], None
+
+
+def _has_flash(query: torch.Tensor) -> bool:
+    fits = query.dtype in (torch.bfloat16, torch.float16) and query.size(-1) in range(8, 257, 8)
+    return fits and query.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
+
+
+def flash_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
+) -> Any:
+    """One call of the FlashAttention that ships in PyTorch. It aligns each segment's last query with its last key."""
+    return varlen_attn(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        segments.query_starts.to(query.device),
+        segments.key_starts.to(query.device),
+        max(segments.query_counts),
+        max(segments.key_counts),
+        scale=scale,
+        window_size=(window - 1 if window else -1, 0),
+    )
+
+
+def plain_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
+) -> torch.Tensor:
+    """The same, one segment at a time, for any device and type. Tensors are `[tokens, heads, size]`."""
+    outputs = []
+    parts = query.split(segments.query_counts), key.split(segments.key_counts), value.split(segments.key_counts)
+    for q, k, v in zip(*parts, strict=True):
+        visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+        if window:
+            visible = visible.triu(len(k) - len(q) - window + 1)
+        q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
+        outputs.append(scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+AttentionInterface.register(_NAME, _attention)
