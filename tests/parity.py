@@ -51,11 +51,12 @@ class Gradients(TrainerCallback):
         self.steps = []
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        grads = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        grads = {name.replace("._checkpoint_wrapped_module", ""): p.grad for name, p in trained}
         self.steps.append({name: getattr(g, "full_tensor", g.clone)().float() for name, g in grads.items()})
 
 
-def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, **settings):
+def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, prepare=None, **settings):
     """A trainer that has trained, with `.gradients` for each step and `.tokens` for each pass through the policy."""
     settings = _SETTINGS | ({} if stock else _AS_WITHOUT_VLLM) | settings
     model, gradients = model(), Gradients()
@@ -67,6 +68,8 @@ def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=Non
     tokens = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].shape))
     trainer.gradients, trainer.tokens = gradients.steps, tokens
+    if prepare:
+        prepare(trainer)
     trainer.train()
     return trainer
 

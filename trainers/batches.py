@@ -8,15 +8,12 @@ from trl.trainer.utils import pad, permute_sequence_dict, split_tensor_dict
 Batch = dict[str, Any]
 
 
-def flat_groups(rewards: torch.Tensor, weights: torch.Tensor, size: int, summed: bool) -> torch.Tensor:
-    """Which groups of `size` adjacent rows have equal rewards, from `[rows, functions]`. NaN is no reward.
-
-    With `summed` the weighted sums are compared, and otherwise each function's rewards.
-    """
-    rewards = rewards * weights.to(rewards.device)
-    if summed:
+def flat_groups(trainer: Any, rewards: torch.Tensor) -> torch.Tensor:
+    """Which groups of adjacent rows have equal rewards, from `[rows, reward functions]`. NaN is no reward."""
+    rewards = rewards * trainer.reward_weights.to(rewards.device)
+    if getattr(trainer, "multi_objective_aggregation", None) != "normalize_then_sum":
         rewards = rewards.nansum(1, keepdim=True).masked_fill(rewards.isnan().all(1, keepdim=True), torch.nan)
-    grouped = rewards.unflatten(0, (-1, size))
+    grouped = rewards.unflatten(0, (-1, trainer.num_generations))
     return (grouped.nan_to_num(-torch.inf).amax(1) <= grouped.nan_to_num(torch.inf).amin(1)).all(1)
 
 

@@ -5,19 +5,21 @@ from dataclasses import dataclass
 import trl
 
 from trainers.arguments import RolloutArguments
+from trainers.dynamic import DynamicSamplingArguments, DynamicSamplingMixin
 from trainers.mixin import SamplerMixin
+from trainers.overlong import OverlongArguments, OverlongMixin
 from trainers.timing import TimingMixin
 from trainers.update import UpdateArguments, UpdateMixin
 
 
 @dataclass
-class GRPOConfig(UpdateArguments, RolloutArguments, trl.GRPOConfig):
+class GRPOConfig(DynamicSamplingArguments, UpdateArguments, OverlongArguments, RolloutArguments, trl.GRPOConfig):
     """TRL's arguments, each with its meaning, and those of the other bases."""
 
     _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "engine_kwargs"]  # noqa: RUF012
 
 
-class GRPOTrainer(UpdateMixin, TimingMixin, SamplerMixin, trl.GRPOTrainer):
+class GRPOTrainer(UpdateMixin, DynamicSamplingMixin, TimingMixin, OverlongMixin, SamplerMixin, trl.GRPOTrainer):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.GRPOConfig`."""
 
     _config_class = GRPOConfig

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from rollout.policy import Policy
-from rollout.support import Support, unpack
+from rollout.support import unpack
 
 _CHUNK_LOGITS = 1 << 26
 _OTHER_LOGIT_SCALES = ("logit_scale", "output_multiplier", "lm_head_multiplier", "logits_scaling")
 
 
 class RowSupports(NamedTuple):
-    support: Support
+    support: Any  # has `bitmasks(draws, vocab, device)`, as a `Support` does
     draws: list[np.ndarray]  # for each row's completion tokens, their draws in `support`; -1 for a tool's output
     constrained: bool = False
     """If so, entropy is that of the support too, so that a forced token carries no gradient."""

@@ -51,6 +51,8 @@ class UpdateMixin(_Trainer):
         choice = _choice(self.args)
         reason = None if choice == "false" else self._why_cannot_pack()
         if reason and choice == "true":
+            if self.sampler:
+                self.sampler.close()  # the traceback would keep the engine alive, and bar the next one
             raise ValueError(f"`share_prompts=True` cannot be honoured, because {reason}.")
         if reason:
             logger.info("The update runs each prompt once for every row, as TRL does, because %s.", reason)
@@ -91,13 +93,9 @@ class UpdateMixin(_Trainer):
             total, start = len(inputs) * self.accelerator.num_processes, len(inputs) * self.accelerator.process_index
             columns = [list(self._logs["rewards"][name])[-total:] for name in self.reward_func_names]
             if len(set(self.reward_func_names)) == len(columns) and len(columns[0]) == total:
-                flat = self._flat_groups(torch.tensor(columns).T).repeat_interleave(self.num_generations)
+                flat = flat_groups(self, torch.tensor(columns).T).repeat_interleave(self.num_generations)
                 batch["advantages"][flat[start : start + len(inputs)]] = 0
         return batch
-
-    def _flat_groups(self, rewards: torch.Tensor) -> torch.Tensor:
-        summed = getattr(self, "multi_objective_aggregation", None) != "normalize_then_sum"
-        return flat_groups(rewards, self.reward_weights, self.num_generations, summed)
 
     def _prepare_inputs(self, generation_batch: Any) -> Batch:
         before = self._buffered_inputs
