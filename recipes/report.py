@@ -39,7 +39,7 @@ def series(history: list[dict[str, Any]], key: str) -> dict[int, float]:
 
 def save_config(folder: Path, resolved: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    text = yaml.safe_dump(json.loads(json.dumps(resolved, default=str)), allow_unicode=True, width=120)
+    text = yaml.safe_dump(json.loads(json.dumps(resolved, default=str)), allow_unicode=True, sort_keys=False)
     (folder / "resolved_config.yaml").write_text(text, encoding="utf-8")
 
 

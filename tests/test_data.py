@@ -145,7 +145,9 @@ def test_json_values_keep_their_types_and_shapes(tmp_path, monkeypatch, chunk):
 def test_schemas_that_differ_by_row_arrive_as_their_own_text(tmp_path):
     schemas = [{"properties": {"a": {"type": "string"}}}, {"properties": {"b": {"const": None}}}]
     path = save(tmp_path, "a.jsonl", jsonl({"prompt": "p", "schema": schema} for schema in schemas))
-    assert [row["schema"] for row in load(path, schema_column="schema")] == list(map(json.dumps, schemas))
+    assert [row["schema"] for row in load(path, needed=["schema"], schema_column="schema")] == list(
+        map(json.dumps, schemas)
+    )
 
 
 @pytest.mark.parametrize("cell", [json.dumps(CHAT), repr(CHAT)])

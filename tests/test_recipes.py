@@ -324,6 +324,16 @@ def test_a_stream_trains_without_its_overlong_rows():
     assert len(metrics("reward")) == 2
 
 
+def test_each_row_follows_the_schema_in_its_column():
+    rows = [{"prompt": f"Say {n}", "schema": {"const": {"ab"[n]: None}}, "answer": {"ab"[n]: None}} for n in range(2)]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ("--dataset_name", "rows.jsonl", "--constraint_column", "schema", "--reward_funcs", "fields_reward")
+    launch(*flags, "--max_completion_length", 32)
+    assert metrics("reward") == [1, 1]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, [*rows, rows[0] | {"schema": {"type": "text"}}])))
+    assert re.search(r"rows.jsonl, line 3: .*Bad `json` constraint", refusal(*flags, "--check"))
+
+
 def test_files_are_found_beside_the_recipe_and_the_template_is_used(monkeypatch):
     Path("mine.jinja").write_text("{% for m in messages %}[{{ m.content }}]{% endfor %}")
     folder = Path.cwd()

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import trl
+import yaml
 from datasets import Dataset
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from recipes import loop
 from recipes.config import build_config
@@ -107,6 +109,44 @@ def test_the_tools_recipe_calls_its_tool_over_several_turns(tmp_path):
     assert max(metrics["rewards/again/mean"]) > 0
     assert max(metrics["rewards/product_reward/mean"]) > 0
     assert max(metrics["tools/failure_frequency"]) == 0
+
+
+def test_the_extraction_recipe_writes_its_schema_from_the_first_step(tmp_path):
+    (tmp_path / "form.py").write_text(
+        "import json\n"
+        "def keys(completions):\n"
+        "    return [list(json.loads(one['content'])) == ['item', 'quantity', 'city'] for (one,) in completions]\n"
+    )
+    metrics = run(
+        "extraction", tmp_path, "--model_name_or_path", save_tiny_model(tmp_path / "model"), "--do_eval", False,
+        "--max_completion_length", 128, "--reward_funcs", "fields_reward", f"{tmp_path}/form.py:keys",
+    )  # fmt: skip
+    assert metrics["rewards/keys/mean"] == [1, 1]
+    saved = yaml.safe_load((tmp_path / "run/resolved_config.yaml").read_text())
+    assert list(saved["constraint"]["properties"]) == ["item", "quantity", "city"]
+
+
+def test_the_images_recipe_trains_and_counts_its_images_as_prompt(tmp_path):
+    name = read_yaml(SHIPPED / "images.yaml")["model_name_or_path"].value
+    config = AutoConfig.from_pretrained(name)
+    for part in (config.text_config, config.vision_config):
+        part.update({"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1})
+    config.text_config.update({"num_key_value_heads": 1, "head_dim": 32})
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    processor = AutoProcessor.from_pretrained(name, do_image_splitting=False, size={"longest_edge": 512})
+    processor.save_pretrained(tmp_path / "model")
+    model = ("--model_name_or_path", tmp_path / "model", "--do_eval", False)
+    metrics = run("images", tmp_path, *model)
+    assert max(metrics["grad_norm"]) > 0
+
+    row = shapes.load()["train"][0]
+    parts = [{"type": "image", "image": row["image"]}, {"type": "text", "text": row["prompt"][0]["content"]}]
+    (ids,) = processor.apply_chat_template(
+        [[{"role": "user", "content": parts}]], add_generation_prompt=True, tokenize=True
+    )
+    assert len(ids) > 64
+    with pytest.raises(SystemExit, match=rf"row 0 \({len(ids)} tokens\)"):
+        run("images", tmp_path, *model, "--vllm_max_model_length", 64)
 
 
 def test_the_rewards_of_the_generated_tasks():

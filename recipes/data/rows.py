@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 
 from recipes.data.files import Source
 from recipes.problems import Findings, suggest
+from trainers.constraints import cell_constraint
 
 logger = logging.getLogger(__name__)
 
@@ -102,13 +103,13 @@ class _Decoder:
 
     def value(self, name: str, value: Any) -> Any:
         if name in self.encoded and value is not None:
-            value = json.loads(value)
+            text, value = value, json.loads(value)
+            if name == self.layout.schema_column and isinstance(value, dict):
+                return text
         if name == "prompt":
             return self._prompt(value)
         if name == "images":
             return [self._image(one) for one in (value if isinstance(value, list) else [value]) if one]
-        if name == self.layout.schema_column and isinstance(value, dict):
-            return json.dumps(value)
         return self._image(value) if name == "image" else value
 
     def _prompt(self, prompt: Any) -> Any:
@@ -173,6 +174,8 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
             for name in _IMAGES:
                 if name in row:
                     decode.value(name, row[name])
+            if column := layout.schema_column:
+                cell_constraint(decode.value(column, row[column]), column, at)
         except ValueError as error:
             problems.add_row(f"{source.name}, {source.locate(at)}: {error}")
             continue
