@@ -73,7 +73,8 @@ def read_yaml(path: Path) -> dict[str, Setting]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}{start}.") from error
+        hint = " The file has no-break spaces, as text from a web page does. Retype them." * ("\xa0" in text)
+        raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}{start}.{hint}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{path}, line {line}: holds the control character {error.character:#x}.") from error

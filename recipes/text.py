@@ -30,6 +30,8 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[str]:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line) > limit:
                     raise ValueError(f"{path}, line {number}: longer than the limit of {limit} characters.")
+                if number == 1 and line.startswith("```"):
+                    raise ValueError(f"{path}, line 1: a Markdown code fence. Remove it, and the one at the end.")
                 yield line.removeprefix("\ufeff")  # also where files were joined
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read: {error}") from error

@@ -94,6 +94,7 @@ REFUSED = {
     "no-prompt.csv": ("prompt,answer\na,1\n,2\n", r"line 3: the prompt is empty"),
     "other-column.csv": ("Export\n\nproblem;answer\na, b;1\n", r"no column `prompt`.* are: 'problem', 'answer'"),
     "header-only.csv": ("prompt,answer\n", r"has no rows"),
+    "fenced.csv": ("```csv\nprompt\na\n```\n", r"line 1: a Markdown code fence"),
     "empty.csv": ("", r"has no rows"),
     "cyrillic.csv": ("prompt\nok\nЖизнь\n".encode("cp1251"), r"line 3: neither UTF-8 nor Windows-1252"),
     "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),

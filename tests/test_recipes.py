@@ -238,6 +238,7 @@ def test_a_mistake_is_found_by_the_check(flags, message):
     [
         ("seed: 1\nbeta: [1\n", "line 3: not valid YAML"),
         ("seed: 1\n\tbeta: 1\n", "line 2: not valid YAML"),
+        ("seed:\xa01\nbeta: 0\n", "no-break spaces"),
         ("seed:1", "must hold lines of `key: value`"),
         ("", "must hold lines of `key: value`"),
         ("seed: 1\nrun_name: a\x1b\n", "line 2: holds the control character 0x1b"),
@@ -248,7 +249,7 @@ def test_a_mistake_is_found_by_the_check(flags, message):
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "past the limit"),
         ("#" * (2 << 20), "larger than the limit"),
     ],
-    ids=range(11),
+    ids=lambda text: text[:20],
 )
 def test_a_file_that_is_no_recipe_is_refused(text, message):
     Path("bad.yaml").write_text(text)
