@@ -1,5 +1,7 @@
 """Models of real shapes with random weights, which cost the same to run as the real ones and need no download."""
 
+from typing import Any
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -14,12 +16,17 @@ SHAPES = {
 }
 
 
-def write_random_model(shape: str, tokenizer_name: str, folder: str) -> None:
+def random_model(shape: str) -> Any:
+    """On the GPU, in bfloat16."""
     family, *sizes = SHAPES[shape]
     fields = dict(zip(_FIELDS, sizes, strict=True))
     config = AutoConfig.for_model(family, **fields, head_dim=128, max_position_embeddings=32768)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def write_random_model(shape: str, tokenizer_name: str, folder: str) -> None:
+    random_model(shape).save_pretrained(folder)
     torch.cuda.empty_cache()
     AutoTokenizer.from_pretrained(tokenizer_name, model_max_length=32768).save_pretrained(folder)

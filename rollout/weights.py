@@ -117,12 +117,12 @@ class _Merge(nn.Module):
     def forward(self, merged: torch.Tensor) -> torch.Tensor:
         layer = self.layer
         for adapter in layer.active_adapters:
-            if adapter in layer.lora_variant:
-                merged = layer.lora_variant[adapter].merge_safe(layer, adapter, merged)
-            elif adapter in layer.lora_A and is_a(layer.base_layer, "Linear"):  # in place, to need no second copy
+            if adapter in layer.lora_A and is_a(layer.base_layer, "Linear"):  # in place, to need no second copy
                 merged.addmm_(layer.lora_B[adapter].weight, layer.lora_A[adapter].weight, alpha=layer.scaling[adapter])
             elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:
                 merged += layer.get_delta_weight(adapter)
+            if adapter in layer.lora_variant:  # DoRA. PEFT's own merge reads and rewrites the base weight.
+                merged *= (layer.lora_magnitude_vector[adapter].weight / merged.norm(dim=1))[:, None]
         return merged
 
 
@@ -160,5 +160,12 @@ def _refuse_unsupported(policy: Policy) -> None:
     for module in policy.module.modules():
         if is_a(module, "FullyShardedDataParallel"):
             raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        if variants := is_a(module, "LoraLayer") and module.lora_variant:
+            is_dora = all(type(variant).__name__ == "DoraLinearVariant" for variant in variants.values())
+            if not is_dora or module.fan_in_fan_out or len(module.active_adapters) > 1:
+                raise ValueError(
+                    "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one active "
+                    'adapter. Use that or plain LoRA, or `decoder="transformers"`.'
+                )
         if is_a(module, "Linear8bitLt"):
             raise ValueError("8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits.")

@@ -1,17 +1,23 @@
 """The resident decoder inside a real engine, against the engine decoder and Transformers."""
 
 import copy
+import dataclasses
+import json
 import logging
 from contextlib import contextmanager
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig
 from scipy.stats import chisquare
 
-from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout import Constraint, Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from tests.launching import train_quickstart
 from tests.models import DEVICE, EOS, completion_logits, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.schemas import SCHEMAS
+from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "max_position_embeddings": 50000}
@@ -150,6 +156,18 @@ class TestOneEngine:
         assert sampler.stats.prefill_tokens <= 24 * (64 + 10)
         assert mean_gap(model, second) < BF16_GAP
 
+    def test_constrained_rows_are_valid_and_carry_their_sets(self, shared):
+        model, sampler = shared
+        rows = [Prompt(RAGGED[2], constraint=Constraint(json=schema)) for schema in SCHEMAS] + [RAGGED[1]]
+        for settings in ({}, {"top_p": 0.9}, {"engine": True}):
+            sampling = dataclasses.replace(free(100, **settings), ignore_eos=False)
+            completions = sampler.generate(rows, sampling, n=2)
+            finished = [(row // 2, c.text) for row, c in enumerate(completions[:-2]) if c.finish_reason == "stop"]
+            assert len(finished) > 80
+            for row, text in finished:
+                jsonschema.validate(json.loads(text), SCHEMAS[row])
+            assert mean_gap(model, completions[::3]) < BF16_GAP
+
     def test_the_checksum_catches_a_missing_shard(self, shared):
         from rollout.engine.loading import load_weights
 
@@ -186,6 +204,31 @@ def test_graphs_survive_sleep_and_close_frees_the_memory():
             graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
         assert graphs[0] == graphs[2] != {}
     assert allocated() - before < 1 << 24
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatch, lora):
+    from rollout.memory import plan
+
+    monkeypatch.setattr(plan, "SHARINGS", plan.SHARINGS[-1:])  # a tiny model would never need it
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
+    settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
+    trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
+    backend, during = trainer.sampler._backend, []
+    real = backend.decoder_for
+
+    def devices():
+        state = [moments["exp_avg"] for moments in trainer.optimizer.state.values()]
+        return {tensor.device.type for tensor in state}, {p.device.type for p in trainer.model.parameters()}
+
+    monkeypatch.setattr(backend, "decoder_for", lambda sampling: during.append(devices()) or real(sampling))
+    trainer.train()
+    trainer.sampler.close()
+    assert during[-1] == ({"cpu"}, {"cpu", "cuda"} if lora else {"cuda"})
+    assert devices() == ({"cuda"}, {"cuda"})
+    assert trainer.sampler.stats.decoder == "resident"
+    assert max(logged(trainer, "rollout/logprob_gap")) < BF16_GAP
 
 
 def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):

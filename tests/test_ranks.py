@@ -27,11 +27,11 @@ def working():
 
 @pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
 def test_two_ranks(working, check):
-    assert f"passed: {check}." in working.stdout, working.stderr[-8000:]
+    assert f"passed: {check}." in working.stdout, working.stderr
 
 
 def test_two_ranks_exit_cleanly(working):
-    assert working.returncode == 0, working.stderr[-8000:]
+    assert working.returncode == 0, working.stderr
 
 
 @pytest.fixture(scope="module")
@@ -44,8 +44,8 @@ def failing():
     [
         ("raises", "rank 1 raised OSError: the disk is on fire"),
         ("killed", "rank 1 was killed"),
-        ("stalls", "rank 1 made no progress in decode for 4 s"),
-        ("stalls in a collective", "rank 1 made no progress in sync for 4 s"),
+        ("stalls", "rank 1 made no progress in decode for 8 s"),
+        ("stalls in a collective", "rank 1 made no progress in sync for 8 s"),
         ("interrupted", "rank 1 raised KeyboardInterrupt"),
     ],
 )

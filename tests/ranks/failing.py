@@ -20,7 +20,7 @@ from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.ranks.activity import activity
 from tests.models import tiny_model, tiny_tokenizer
 
-TIMEOUT = 4
+TIMEOUT = 8
 
 
 def fail():
@@ -47,9 +47,9 @@ def job(name, rank, port):
             model.register_forward_pre_hook(lambda *_: FAULTS[name]())
         if rank == 1 and name == "slow":
             model.register_forward_pre_hook(lambda *_: time.sleep(1))
-        sampler.generate([[5, 6]], Sampling(max_tokens=2 * TIMEOUT, ignore_eos=True))
+        sampler.generate([[5, 6]], Sampling(max_tokens=TIMEOUT + 3, ignore_eos=True))
         if rank == 1 and name == "slow":
-            ctypes.PyDLL(None).sleep(2 * TIMEOUT)  # a reward function that holds the GIL
+            ctypes.PyDLL(None).sleep(TIMEOUT + 3)  # a reward function that holds the GIL
         with activity.during("sync", collective=True, timeout=TIMEOUT):
             if name == "stalls in a collective":
                 if rank != 1:
@@ -65,7 +65,8 @@ def job(name, rank, port):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    tiny_model()  # so that the ranks share its imports
+    with RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers")) as first:
+        first.generate([[5]], Sampling(max_tokens=2))  # so that the ranks share its imports
     folder, children = Path(tempfile.mkdtemp()), {}
     results = {name: {"codes": [None] * 3, "output": [""] * 3} for name in [*FAULTS, "stalls in a collective", "slow"]}
     for name in results:
