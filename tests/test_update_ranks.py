@@ -1,0 +1,112 @@
+"""The update and dynamic sampling on two real ranks over gloo. The checks share one launch of this file."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.utils import gather_object
+from torch.distributed.tensor import DTensor
+
+from tests.launching import ROOT
+from tests.models import tiny_model
+from tests.parity import assert_same_training, compare, half_flat, is_packed, run, with_lora
+from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
+from tests.training import GAP, build_trainer, logged, low_ids, prompts
+
+pytestmark = pytest.mark.cpu
+SPLIT_GROUPS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}  # six rows a rank, in fours
+
+
+def flat_on_rank_one(completion_ids, **_):
+    return [0.0] * len(completion_ids) if dist.get_rank() else low_ids(completion_ids)
+
+
+def ddp(folder):
+    for settings in (
+        SPLIT_GROUPS,
+        {"loss_type": "grpo", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},
+    ):
+        ours, _ = compare(folder, reward=half_flat, gradient_checkpointing=True, **settings)
+        assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert is_packed(ours)
+    assert max(logged(ours, "step/rows_skipped")) > 0
+
+
+def ddp_with_an_idle_rank(folder):
+    compare(folder, reward=flat_on_rank_one)
+
+
+def dynamic_sampling(folder):
+    assert_trains_as_trl_does_on_the_chosen_rows(folder, **SPLIT_GROUPS)
+
+
+def dynamic_sampling_resumes(folder):
+    settings = {"dynamic_sampling": 30, "top_p": 0.8, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    options = {"train_dataset": prompts(200)}
+    build = partial(build_trainer, folder, reward=every_fourth, trainer_options=options, decoder="transformers")
+    whole, resumed = build(**settings, **SPLIT_GROUPS), build(**settings, **SPLIT_GROUPS)
+    whole.train()
+    assert max(logged(whole, GAP)) < 1e-3
+    assert logged(whole, "frac_reward_zero_std") == [0, 0]
+    # Transformers cannot load it on CPU ranks, and the next rollout does not depend on it.
+    Path(folder, "checkpoint-1/optimizer.pt").unlink(missing_ok=True)
+    resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-1")
+    assert resumed._logs["completion"] == whole._logs["completion"]
+
+
+def fsdp2(folder):
+    def shard(trainer):
+        """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
+        state = trainer.accelerator.state
+        state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
+        )
+
+    # With `cache_implementation` there is no sampler, which would need an engine to serve a sharded model.
+    settings = {"reward": half_flat, "cache_implementation": "dynamic", "per_device_train_batch_size": 2}
+    settings |= {"gradient_accumulation_steps": 8}
+    models = (tiny_model, lambda: with_lora(tiny_model()))
+    for model, stock in [(model, run(folder, model, stock=True, **settings)) for model in models]:
+        ours = run(folder, model, prepare=shard, **settings)
+        assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
+        assert is_packed(ours)
+        assert max(logged(ours, "step/rows_skipped")) > 0
+        assert_same_training(ours, stock)
+
+
+CHECKS = [ddp, ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2]
+
+
+@pytest.fixture(scope="module")
+def launch():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *launcher, "-m", "tests.test_update_ranks"]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
+def test_two_ranks(launch, check):
+    assert f"passed: {check}." in launch.stdout, launch.stderr[-8000:]
+
+
+if __name__ == "__main__":
+    PartialState(cpu=True)
+    assert dist.get_world_size() == 2
+    for check in [check for check in CHECKS if check.__name__ in sys.argv[1:] or not sys.argv[1:]]:
+        with tempfile.TemporaryDirectory() as own:
+            check(gather_object([own])[0])
+            dist.barrier()
+        if dist.get_rank() == 0:
+            print(f"passed: {check.__name__}.", flush=True)
