@@ -1,0 +1,86 @@
+"""Training with either trainer, in a process of its own, and timing each step."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
+
+from benchmarks import worker
+
+
+def in_processes(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Iterator[Any]:
+    """One call at a time. A process holds one engine; on a GPU the next does its imports meanwhile."""
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in calls]
+    for at, (arm, *arguments) in enumerate(calls):
+        for ahead in range(at, min(len(calls), at + 1 + torch.cuda.is_available())):
+            pools[ahead].submit(_preload, calls[ahead][0])
+        with pools[at] as pool:
+            yield pool.submit(function, arm, *arguments).result()
+
+
+def _preload(arm: str) -> None:
+    os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+    worker.preload(arm)
+    importlib.import_module("trl.trainer.grpo_trainer")
+
+
+def train(
+    arm: str, model: str, dataset: Any, reward: Any, settings: dict[str, Any], trl_engine_gib: float, lora: int = 0
+) -> list[dict[str, float]]:
+    """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
+    package: Any = importlib.import_module("trl" if arm == "trl" else "trainers")
+    on_gpu = torch.cuda.is_available()
+    if not on_gpu:  # TRL cannot sync vLLM's CPU build, so both arms then sample with Transformers
+        settings = settings | {"use_cpu": True, "bf16": False, "use_vllm": False, "gradient_checkpointing": False}
+    elif arm == "trl":  # at its fastest: the engine never sleeps, and has room for the whole batch
+        fraction = (_weight_bytes(model) + trl_engine_gib * 2**30) / torch.cuda.mem_get_info()[1]
+        settings = settings | {
+            "use_vllm": True,
+            "vllm_enable_sleep_mode": False,
+            "vllm_gpu_memory_utilization": fraction,
+        }
+    adapter = importlib.import_module("peft").LoraConfig(r=lora, target_modules="all-linear") if lora else None
+    recorder = _Recorder()
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+        args = package.GRPOConfig(folder, **quiet, **settings)
+        trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], peft_config=adapter)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    if sampler := getattr(trainer, "sampler", None):
+        print(f"{arm} used the {sampler.stats.decoder} decoder", flush=True)
+        sampler.close()
+    return [logs | measured for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
+
+
+def _weight_bytes(model: str) -> int:
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config).get_memory_footprint()
+
+
+class _Recorder(TrainerCallback):
+    """A step runs from the end of the one before, so that data loading and logging count."""
+
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+        self._began = 0.0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._began = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        step = {}
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+            step["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+            torch.cuda.reset_peak_memory_stats()
+        began, self._began = self._began, time.perf_counter()
+        self.steps.append(step | {"seconds": self._began - began})
