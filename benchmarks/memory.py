@@ -79,6 +79,7 @@ def cycle(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
             if number in (10, args.cycles // 2, args.cycles):
                 used[f"gpu_gib_after_{number}"] = taken() / GIB
                 used[f"host_gib_after_{number}"] = psutil.Process().memory_info().rss / GIB
+                logging.getLogger("rollout").info("Cycle %d: %s %s", number, used, sampler.stats.seconds)
         ids = torch.tensor([completion.prompt_token_ids + completion.token_ids], device=model.device)
         expected = model(ids).logits[0, -9:-1].float().log_softmax(-1)[range(8), completion.token_ids].cpu()
         gap = (expected - torch.tensor(completion.logprobs)).abs().mean().item()
@@ -92,7 +93,7 @@ def main(args: argparse.Namespace) -> None:
     logging.getLogger("rollout").setLevel(logging.INFO)
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, model_max_length=32768)
     # The process's own context counts against what is left.
-    size = int(torch.cuda.mem_get_info()[1] - args.leave_gib * GIB) if args.leave_gib else 0
+    size = int(torch.cuda.mem_get_info()[0] + taken() - args.leave_gib * GIB) if args.leave_gib else 0
     ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
     with tempfile.TemporaryDirectory() as folder, Peaks() as peaks:
         try:

@@ -164,8 +164,8 @@ def _refuse_unsupported(policy: Policy) -> None:
             is_dora = all(type(variant).__name__ == "DoraLinearVariant" for variant in variants.values())
             if not is_dora or module.fan_in_fan_out or len(module.active_adapters) > 1:
                 raise ValueError(
-                    "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one active "
-                    'adapter. Use that or plain LoRA, or `decoder="transformers"`.'
+                    "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one "
+                    'active adapter. Use that or plain LoRA, or `decoder="transformers"`.'
                 )
         if is_a(module, "Linear8bitLt"):
             raise ValueError("8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits.")

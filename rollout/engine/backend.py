@@ -101,6 +101,7 @@ class EngineBackend:
 
     def close(self) -> None:
         self._resident = self._cache_owner = None
+        self._make_room()  # the engine wakes in order to close
         self._engine.close()
         self._offload.restore()
 

@@ -1,11 +1,12 @@
 """The life of one vLLM engine in the trainer's process: start, sleep, wake, close."""
 
+import atexit
 import gc
 import logging
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -75,7 +76,7 @@ class Engine:
         quiet_logs()
         # The finalizer owns the `LLM`, so that it runs in order, whether at `close`, collection or exit.
         self._held: list[Any] = []
-        self.close = weakref.finalize(self, _release, self._held, folder, not dist.is_initialized())
+        self.close = weakref.finalize(self, _release, self._held, self._asleep, folder, not dist.is_initialized())
         try:
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
@@ -90,6 +91,7 @@ class Engine:
             raise
         internals.keep_process_group(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
+        atexit.register(self.close)  # registered after vLLM's own exit handler, so it runs before it
         _live.add(self)
 
     @property
@@ -99,22 +101,17 @@ class Engine:
     def sleep(self) -> None:
         """Drop the weights and the KV cache. Their addresses stay reserved, so captured graphs stay valid."""
         if len(self._asleep) < 2:
-            self.wake("weights", "kv_cache")  # vLLM ignores a sleep while any part is still asleep
+            self.wake("weights", "kv_cache")  # vLLM would unmap a sleeping part twice
             before = torch.cuda.mem_get_info(self.device)[0]
             with _heap_frozen():
-                self.llm.sleep(level=2)
+                internals.sleep(self.llm)
             freed = torch.cuda.mem_get_info(self.device)[0] - before
             if freed < self._kv_bytes // 2:
                 logger.warning("The engine's sleep freed only %s. Its KV cache is %s.", gib(freed), gib(self._kv_bytes))
-            self._asleep = {"weights", "kv_cache"}
+            self._asleep.update(("weights", "kv_cache"))
 
     def wake(self, *tags: str) -> None:
-        # Asked for a part that is awake, vLLM wakes nothing at all.
-        if asleep := [tag for tag in tags if tag in self._asleep]:
-            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-            with _heap_frozen():
-                self.llm.wake_up(tags=asleep)
-            self._asleep -= set(asleep)
+        _wake(self.llm, self._asleep, set(tags))
 
     def reset_caches(self) -> None:
         """Forget everything that was computed with the weights so far."""
@@ -133,8 +130,21 @@ def _heap_frozen() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _release(held: list[Any], folder: tempfile.TemporaryDirectory[str], owns_process_group: bool) -> None:
+def _wake(llm: Any, asleep: set[str], tags: set[str]) -> None:
+    if tags := tags & asleep:
+        torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
+        with _heap_frozen():
+            internals.wake(llm, sorted(tags))
+        asleep -= tags
+
+
+def _release(
+    held: list[Any], asleep: set[str], folder: tempfile.TemporaryDirectory[str], owns_process_group: bool
+) -> None:
     _live.clear()
+    # Freeing memory that is asleep unmaps it twice, and the error that this leaves fails the next engine's start.
+    with suppress(RuntimeError):
+        _wake(held and held[0], asleep, set(asleep))
     internals.shut_down(held.pop() if held else None, owns_process_group)
     folder.cleanup()
     gc.collect()

@@ -1,8 +1,9 @@
 """Every private vLLM name that Volley leans on, and the differences between releases."""
 
 import gc
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ except ImportError as error:
     raise version_error(f"lacks something that Volley needs ({error})") from error
 
 __all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
+_allocators: list[Any] = []
 
 
 def device_type() -> str:
@@ -98,10 +100,30 @@ def keep_process_group(llm: Any) -> None:
         finalizer.detach()
 
 
+def sleep(llm: Any) -> None:
+    """Straight to the worker: its last act is to assert that the GPU has not filled, which a neighbour can trip."""
+    with suppress(AssertionError):
+        llm.collective_rpc("sleep", kwargs={"level": 2})
+
+
+def wake(llm: Any, tags: list[str]) -> None:
+    llm.collective_rpc("wake_up", kwargs={"tags": tags})
+
+
 def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
     """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
+    cumem = sys.modules.get("vllm.device_allocator.cumem")
+    pools = cumem and cumem.CuMemAllocator.instance
+    if pools:  # a tensor that outlives its pool is still freed through the pool's allocator, which torch does not hold
+        _allocators.extend(
+            allocator
+            for entry in pools.allocator_and_pools.values()
+            for _, allocator in (entry if isinstance(entry, list) else [entry])
+        )
     if llm is not None:
         llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
+    if pools:
+        pools.release_pools()  # a start that failed leaves one, and the next engine would abort on it
     destroy_model_parallel()
     if destroy_process_group:
         destroy_distributed_environment()
