@@ -13,7 +13,7 @@ from datasets import Dataset
 
 from benchmarks import step_runs
 from benchmarks.rollout import machine
-from recipes import sums
+from recipes.tasks import sums
 
 ARMS = {"trl": "#8c8c8c", "volley": "#d95f02", "dynamic": "#1b9e77"}  # "dynamic" is Volley with dynamic sampling
 _SMOOTHING = 3  # steps

@@ -138,6 +138,18 @@ def test_environments_keep_the_observations_that_they_were_sampled_with(tmp_path
     assert rewards == pytest.approx(list(trainer._logs["rewards"]["reward"]))
 
 
+def test_each_chosen_row_is_scored_under_its_own_constraint(tmp_path):
+    patterns = [json.dumps({"regex": regex}) for regex in ("[a-z]{3}", "[0-9]{2,5}", "[A-Z]+")]
+    data = prompts(200).map(lambda _, at: {"rule": patterns[at % 3]}, with_indices=True)
+    trainer = run(
+        tmp_path, reward=every_fourth, trainer_options={"train_dataset": data, "eval_dataset": None} | SAMPLED,
+        dynamic_sampling=20, constraint_column="rule", vllm_importance_sampling_correction=True,
+    )  # fmt: skip
+    assert min(logged(trainer, "dynamic_sampling/extra_rounds")) > 0
+    assert max(logged(trainer, GAP)) < 1e-3
+    assert max(logged(trainer, "rollout/cut_short_share")) <= 1
+
+
 @pytest.mark.parametrize("value", [True, -1, 1.5, "4"])
 def test_it_must_be_a_number_of_rounds(tmp_path, value):
     with pytest.raises(ValueError, match="dynamic_sampling"):

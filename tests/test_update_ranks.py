@@ -62,6 +62,24 @@ def dynamic_sampling_resumes(folder):
     assert resumed._logs["completion"] == whole._logs["completion"]
 
 
+def keep_batches(drawn, trainer):
+    generate = trainer._generate
+
+    def keeping(prompts):
+        drawn.append((generate(prompts), trainer.vllm_generation.supports["train"]))
+        return drawn[-1][0]
+
+    trainer._generate = keeping
+
+
+def replay_batches(drawn, trainer):
+    def replaying(_):
+        generated, trainer.vllm_generation.supports["train"] = drawn.pop(0)
+        return generated
+
+    trainer._generate = replaying
+
+
 def fsdp2(folder):
     def shard(trainer):
         """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
@@ -75,12 +93,18 @@ def fsdp2(folder):
     settings = {"reward": half_flat, "cache_implementation": "dynamic", "per_device_train_batch_size": 2}
     settings |= {"gradient_accumulation_steps": 8}
     models = (tiny_model, lambda: with_lora(tiny_model()))
+    filtered = {"top_p": 0.8, "vllm_importance_sampling_correction": True, "trainer_options": {"rollout_func": None}}
+    drawn = []
+    unsharded = run(folder, prepare=partial(keep_batches, drawn), **filtered)
     for model, stock in [(model, run(folder, model, stock=True, **settings)) for model in models]:
         ours = run(folder, model, prepare=shard, **settings)
         assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
         assert is_packed(ours)
         assert max(logged(ours, "step/rows_skipped")) > 0
         assert_same_training(ours, stock)
+    ours = run(folder, prepare=lambda trainer: (shard(trainer), replay_batches(drawn, trainer)), **filtered)
+    assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
+    assert_same_training(ours, unsharded)
 
 
 CHECKS = [ddp, ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2]

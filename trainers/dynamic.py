@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import torch
 from datasets import Dataset
 
 from trainers.batches import Batch, flat_groups
-from trainers.rounds import Replay, Round, fill
-from trainers.scoring import RowSupports
+from trainers.rounds import Generated, Replay, Round, fill
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer as _Trainer
@@ -92,8 +92,9 @@ class DynamicSamplingMixin(_Trainer):
             return self._replay.generated
         generated = super()._generate(prompts)
         if self._round:
-            supports: RowSupports | None = self.vllm_generation.supports.pop("train", None) if self.sampler else None
-            self._round.prompts, self._round.generated, self._round.supports = prompts, generated, supports
+            self._round.prompts, self._round.generated = prompts, Generated(*generated)
+            if self.sampler and self._round.generated.sampling_mask:
+                self._round.supports = self.vllm_generation.supports["train"]
         return generated
 
     def _get_per_token_logps_and_entropies(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,11 +125,13 @@ class DynamicSamplingMixin(_Trainer):
         """Leave one value of each of the sampler's metrics for the batch, as there is without dynamic sampling."""
         metrics = self._metrics["train"]
         for key, values in metrics.items():
-            if key.startswith(("rollout/", "completions/")) and (added := values[earlier.get(key, 0) :]):
-                values[-len(added) :] = [max(added) if key.endswith("_gib") else sum(added)] * key.startswith(
-                    "rollout/"
-                )
-        rewards = torch.cat([sampled.rewards for sampled in rounds])
+            start = earlier.get(key, 0)
+            if key.startswith("completions/"):
+                del values[start:]
+            elif key.startswith("rollout/") and values[start:]:
+                combine: Any = max if key.endswith("_gib") else fmean if key.endswith("_share") else sum
+                values[start:] = [combine(values[start:])]
+        rewards = rounds[0].rewards
         rewards = (rewards * self.reward_weights.to(rewards.device))[~rewards.isnan().all(1)].nansum(1)
         metrics["dynamic_sampling/sampled_reward"].append(rewards.mean().item())
         metrics["dynamic_sampling/discarded"].append(1 - 1 / len(rounds))
@@ -136,7 +139,7 @@ class DynamicSamplingMixin(_Trainer):
 
     def _log_lengths(self, replay: Replay) -> None:
         """TRL measures completions as it samples them, which would describe the discarded ones too."""
-        _, completions, tool_masks, *_ = replay.generated
+        completions, tool_masks = replay.generated.completion_ids, replay.generated.tool_mask
         ends = [*self.eos_token_ids, self._tokenizer.pad_token_id]
         own = [sum(mask) for mask in tool_masks] if tool_masks else [len(ids) for ids in completions]
         local = torch.tensor([own, [ids[-1] in ends for ids in completions]], device=self.accelerator.device)

@@ -3,12 +3,26 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from trainers.scoring import RowSupports
+
+
+class Generated(NamedTuple):
+    """What `GRPOTrainer._generate` returns. All but `extra_fields` have an item for each row, or none at all."""
+
+    prompt_ids: Any
+    completion_ids: Any
+    tool_mask: Any
+    completions: Any
+    logprobs: Any
+    sampling_mask: Any
+    extra_fields: Any
+    images: Any
+    tool_images: Any
 
 
 @dataclass
@@ -17,8 +31,8 @@ class Round:
 
     inputs: list[dict[str, Any]]
     prompts: list[Any] = field(init=False)
-    generated: tuple[Any, ...] = field(init=False)  # what `GRPOTrainer._generate` returned
-    supports: RowSupports | None = field(init=False)
+    generated: Generated = field(init=False)
+    supports: RowSupports | None = None
     extra_logs: dict[str, list[Any]] = field(init=False)
     rewards: torch.Tensor = field(init=False)
     flat: list[bool] = field(init=False)
@@ -63,18 +77,16 @@ class Replay:
         logs = {name: pick([sampled.extra_logs.get(name) for sampled in rounds]) for name in names}
         self.extra_logs = {name: values for name, values in logs.items() if values}
 
-        parts = list(zip(*(sampled.generated for sampled in rounds), strict=True))
-        prompt_ids, ids, tool_masks, completions, logprobs, sets = map(pick, parts[:6])
-        images, tool_images = map(pick, parts[7:])
-        if tool_masks:  # a `rollout_func` may give them in only some rounds
-            tool_masks = [mask or [1] * len(tokens) for mask, tokens in zip(tool_masks, ids, strict=True)]
+        # The extra fields of a `rollout_func` are for the reward functions, which have run.
+        parts = zip(*(sampled.generated._replace(extra_fields=None) for sampled in rounds), strict=True)
+        chosen = Generated(*map(pick, parts))
+        if chosen.tool_mask:  # a `rollout_func` may give one in only some rounds
+            pairs = zip(chosen.tool_mask, chosen.completion_ids, strict=True)
+            chosen = chosen._replace(tool_mask=[mask or [1] * len(ids) for mask, ids in pairs])
         self.supports = _join_supports([sampled.supports for sampled in rounds], own)
         if self.supports:
-            sets = [[[row]] for row in range(count)]
-        # The extra fields of a `rollout_func` are for the reward functions, which have run.
-        self.generated: tuple[Any, ...] = (
-            prompt_ids, ids, tool_masks, completions, logprobs, sets, {}, images, tool_images or [],
-        )  # fmt: skip
+            chosen = chosen._replace(sampling_mask=[[[row]] for row in range(count)])
+        self.generated = chosen._replace(extra_fields={}, tool_images=chosen.tool_images or [])
 
 
 def _join_supports(parts: list[RowSupports | None], rows: list[tuple[int, int]]) -> RowSupports | None:
