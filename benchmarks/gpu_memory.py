@@ -28,7 +28,11 @@ def cached() -> int:
 
 
 class Peaks:
-    """Sampled every few milliseconds, because torch's own peak counts an engine that is asleep."""
+    """Sampled every few milliseconds, because torch's own peak counts an engine that is asleep.
+
+    Never sample while an engine that can sleep starts or closes. vLLM's allocator then needs the GIL while it holds
+    torch's allocator lock, and `cached` needs that lock while it holds the GIL.
+    """
 
     with_cache = in_use = 0
 

@@ -38,7 +38,7 @@ def parse_args() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int) -> dict[str, Any]:
+def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, peaks: Peaks) -> dict[str, Any]:
     model, package = random_model(args.model), trl if args.stock else trainers
     if args.stock:  # its engine reads a checkpoint
         model.config.name_or_path = model.name_or_path = folder
@@ -57,7 +57,8 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int) -
         return [ids[0] % 1000 / 1000 for ids in completion_ids]
 
     trainer = package.GRPOTrainer(model, reward, config, data, processing_class=tokenizer, peft_config=adapter)
-    trainer.train()
+    with peaks:
+        trainer.train()
     last = trainer.state.log_history[-2]
     result = {"step_seconds": last["step_time"], "logprob_gap": last["sampling/sampling_logp_difference/mean"]}
     if not args.stock:
@@ -68,10 +69,10 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int) -
     return result
 
 
-def cycle(args: argparse.Namespace, tokenizer: Any) -> dict[str, Any]:
+def cycle(args: argparse.Namespace, tokenizer: Any, peaks: Peaks) -> dict[str, Any]:
     model, used = random_model(args.model), {}
     config = RolloutConfig(max_model_len=256, engine_kwargs={"enable_sleep_mode": True, "kv_cache_memory_bytes": GIB})
-    with RolloutSampler(model, tokenizer, config) as sampler, torch.no_grad():
+    with RolloutSampler(model, tokenizer, config) as sampler, peaks, torch.no_grad():
         for number in range(1, args.cycles + 1):
             model.model.norm.weight.uniform_(0.5, 1.5)
             sampler.sync_weights()
@@ -95,13 +96,20 @@ def main(args: argparse.Namespace) -> None:
     # The process's own context counts against what is left.
     size = int(torch.cuda.mem_get_info()[0] + taken() - args.leave_gib * GIB) if args.leave_gib else 0
     ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
-    with tempfile.TemporaryDirectory() as folder, Peaks() as peaks:
+    peaks = Peaks()
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            result = cycle(args, tokenizer) if args.cycles else train(args, tokenizer, folder, len(ballast))
+            result = (
+                cycle(args, tokenizer, peaks) if args.cycles else train(args, tokenizer, folder, len(ballast), peaks)
+            )
         except Exception as error:  # how a job fails is a result too
             logging.exception("The job failed.")
             result = {"failed": f"{type(error).__name__}: {error}"[:500]}
-    result |= {"peak_in_use_gib": (peaks.in_use - size) / GIB, "peak_with_cache_gib": (peaks.with_cache - size) / GIB}
+    if peaks.with_cache:
+        result |= {
+            "peak_in_use_gib": (peaks.in_use - size) / GIB,
+            "peak_with_cache_gib": (peaks.with_cache - size) / GIB,
+        }
     print(json.dumps({key: round(value, 3) if isinstance(value, float) else value for key, value in result.items()}))
 
 

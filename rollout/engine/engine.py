@@ -144,7 +144,8 @@ def _release(
     _live.clear()
     # Freeing memory that is asleep unmaps it twice, and the error that this leaves fails the next engine's start.
     with suppress(RuntimeError):
-        _wake(held and held[0], asleep, set(asleep))
+        if held:
+            _wake(held[0], asleep, set(asleep))
     internals.shut_down(held.pop() if held else None, owns_process_group)
     folder.cleanup()
     gc.collect()

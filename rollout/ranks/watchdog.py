@@ -80,18 +80,23 @@ class Watchdog:
         # A data loader's worker must not keep the connection of a dead rank open.
         os.register_at_fork(after_in_child=lambda: [link.close() for link in links.values()])
         atexit.register(self._leave)
+        activity.report = self._report
         threading.Thread(target=self._watch, name="volley-watchdog", daemon=True).start()
 
     def _watch(self) -> None:
         while self._links:
             time.sleep(_BEAT_SECONDS)
             with self._lock:
-                self._note(self._rank, vars(activity).copy())
+                self._note(self._rank, activity.state())
                 for peer in list(self._links):
                     self._read(peer)
                 self._send({"state": self._states[self._rank]})
                 if stall := self._stall():
                     self._fail(stall)
+
+    def _report(self) -> None:
+        with self._lock:
+            self._send({"state": activity.state()})
 
     def _read(self, peer: int) -> None:
         closed = False

@@ -62,7 +62,13 @@ def tensor_parallel():
 
 
 def with_lora(use_dora=False):
-    return randomise(get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear", use_dora=use_dora)), 2)
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules="all-linear", use_dora=use_dora, init_lora_weights=False)
+    model = get_peft_model(tiny_model(), config)
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name:
+            parameter.data *= 0.5 + torch.rand_like(parameter)
+    return model
 
 
 def fsdp2():

@@ -1,0 +1,120 @@
+"""Tokens a second under each constraint, for Volley and lean vLLM: `python -m benchmarks.constrained`."""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from importlib.resources import files
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.integrations.mistral import convert_tekken_tokenizer
+
+from benchmarks import worker
+from benchmarks.arms import Setup
+from benchmarks.shapes import SHAPES, random_model
+from benchmarks.workloads import GROUP_SIZE, Workload
+
+Rules = list[dict[str, Any] | None]  # one for each group
+Arm = Callable[[list[list[int]], Rules], int]  # returns the tokens drawn
+
+
+def record(*names: str) -> dict[str, Any]:
+    properties = {name: {"type": "string"} for name in names}
+    return {"json": {"type": "object", "properties": properties, "required": list(names)}}
+
+
+CASES: dict[str, Callable[[int, int], dict[str, Any] | None]] = {
+    "none": lambda group, repeat: None,
+    "two strings": lambda group, repeat: record("name", "description"),
+    "think and answer": lambda group, repeat: {"regex": r"<think>[^<]*</think><answer>\d+</answer>"},
+    "maxLength 2048": lambda group, repeat: {"json": {"type": "string", "maxLength": 2048}},
+    "a new schema for each group": lambda group, repeat: record(f"name_{repeat}_{group}", "description"),
+}
+
+
+def volley(setup: Setup, tokens: int) -> Arm:
+    from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
+
+    config = RolloutConfig(max_model_len=setup.max_length, engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes})
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")
+    sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
+
+    def call(prompts: list[list[int]], rules: Rules) -> int:
+        rows = [
+            Prompt(ids, constraint=Constraint(**rule) if rule else None)
+            for ids, rule in zip(prompts, rules, strict=True)
+        ]
+        sampler.generate(rows, Sampling(max_tokens=tokens), n=GROUP_SIZE)
+        return sampler.stats.completion_tokens
+
+    return call
+
+
+def lean(setup: Setup, tokens: int) -> Arm:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    from vllm import LLM, SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    llm = LLM(setup.model, **setup.engine_options)
+    options = {"n": GROUP_SIZE, "max_tokens": tokens, "logprobs": 0, "detokenize": False, "flat_logprobs": True}
+
+    def call(prompts: list[list[int]], rules: Rules) -> int:
+        params = [
+            SamplingParams(structured_outputs=rule and StructuredOutputsParams(**rule), **options) for rule in rules
+        ]
+        outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        return sum(len(completion.token_ids) for output in outputs for completion in output.outputs)
+
+    return call
+
+
+def measure(arm: str, setup: Setup, workload: Workload, repeats: int) -> dict[str, float]:
+    """Only tokens of rows that were still running count. The first run of each case is a warm-up."""
+    worker.preload(arm)
+    call = {"volley": volley, "lean": lean}[arm](setup, workload.completion_tokens)
+    speeds = {}
+    for number, (name, rule) in enumerate(CASES.items()):
+        runs = []
+        for repeat in range(repeats + 1):
+            prompts = workload.batch(100 * number + repeat, vocab_size=250).prompts[::GROUP_SIZE]
+            began = time.perf_counter()
+            runs.append(
+                call(prompts, [rule(group, repeat) for group in range(len(prompts))]) / (time.perf_counter() - began)
+            )
+        speeds[name] = median(runs[1:])
+    return speeds
+
+
+def main(args: argparse.Namespace) -> None:
+    workload, speeds = Workload(192, args.tokens, groups=args.groups), {}
+    with tempfile.TemporaryDirectory() as folder:
+        if args.model in SHAPES:  # with Mistral's tokenizer, which has 131,072 tokens
+            random_model(args.model).save_pretrained(folder)
+            torch.cuda.empty_cache()
+            convert_tekken_tokenizer(str(files("mistral_common") / "data/tekken_240911.json")).save_pretrained(folder)
+        model = folder if args.model in SHAPES else args.model
+        setup = Setup(model, workload.max_length, args.groups * GROUP_SIZE, int(args.kv_gib * 2**30))
+        for arm in ("volley", "lean"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                speeds[arm] = pool.submit(measure, arm, setup, workload, args.repeats).result()
+    print("| Constraint | Volley, tokens/s | Share of its free speed | Lean vLLM, tokens/s | Volley is faster by |")
+    print("|---|---|---|---|---|")
+    for name, ours in speeds["volley"].items():
+        theirs, share = speeds["lean"][name], ours / speeds["volley"]["none"]
+        print(f"| {name} | {ours:.0f} | {share:.2f} | {theirs:.0f} | {ours / theirs:.1f}x |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape: {', '.join(SHAPES)}")
+    parser.add_argument("--groups", type=int, default=16, help="of 16 rows each")
+    parser.add_argument("--tokens", type=int, default=128, help="the most in a completion")
+    parser.add_argument("--repeats", type=int, default=3, help="after a warm-up")
+    parser.add_argument("--kv-gib", type=float, default=4, help="the KV cache of each arm")
+    main(parser.parse_args())
