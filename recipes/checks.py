@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+from collections import deque
 from dataclasses import dataclass, field
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +19,14 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import supports_tool_calling
 
 from recipes.config import Config, build_config
-from recipes.data.rows import Layout, prepare_rows
+from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
 from recipes.data.sources import find_splits, hold_out
 from recipes.functions import Reward, find_function, guard
 from recipes.problems import Findings, Problems
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
 from recipes.text import read_lines
-from trainers.overlong import PromptLimit, context_length
+from trainers.overlong import PromptLimit, model_context
 
 logger = logging.getLogger(__name__)
 
@@ -115,7 +117,19 @@ def _load_processor(run: Run) -> None:
         processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template
     if run.tools and not supports_tool_calling(processor):
         raise ValueError("its chat template cannot write tool calls. Choose another model, or set `chat_template`.")
-    run.processor, run.context = processor, args and context_length(args, shape)
+    run.processor = processor
+    if args:
+        _set_context(run, model_context(shape))
+
+
+def _set_context(run: Run, positions: int | None) -> None:
+    args = run.config.args
+    if positions and (args.vllm_max_model_length or 0) > positions:
+        if not run.config.context_is_derived:
+            raise ValueError(f"it has {positions} positions, so `vllm_max_model_length` can be no more.")
+        logger.warning("`vllm_max_model_length` is lowered to the model's %d positions.", positions)
+        args.vllm_max_model_length = run.config.resolved["vllm_max_model_length"] = positions
+    run.context = args.vllm_max_model_length or positions
 
 
 def _read_template(template: str) -> str:
@@ -139,6 +153,8 @@ def _load_data(run: Run) -> None:
             if run.context:
                 limit = PromptLimit(args, run.processor, run.context, {"tools": run.tools or None})
                 rows = limit.apply(rows, source.name, source.locate)
+                if not isinstance(rows, Dataset):  # a stream is measured only as it is read
+                    deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
         except ArrowException:
             raise
         except ValueError as error:  # these name the file themselves

@@ -67,11 +67,14 @@ class Config:
     mixture: Any
     resolved: dict[str, Any]
     """Every key with its value, as a recipe that repeats the run."""
+    context_is_derived: bool
+    """Whether `vllm_max_model_length` was worked out from an older key, and so may be cut to the model's."""
 
 
 def build_config(settings: dict[str, Setting], folder: Path, problems: Findings) -> Config:
     """Goes on past a mistake, to find the others. `folder` is the recipe's own."""
     values = _typed(settings, problems)
+    context_is_derived = not values.get("vllm_max_model_length")
     _translate_older_keys(values)
     for key in values.keys() & _FILES:
         values[key] = _beside_recipe(values[key], folder)
@@ -84,7 +87,7 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         with problems.catching("The settings are refused", Exception):
             parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
     recipe, args, model, mixture = parts
-    return Config(recipe, args, model, mixture, resolved)
+    return Config(recipe, args, model, mixture, resolved, context_is_derived)
 
 
 def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:

@@ -37,9 +37,8 @@ def main(argv: list[str]) -> None:
         if (only_check := flags.pop("check", None)) and only_check.words:
             raise ValueError("`--check` takes no value.")
         settings, folder = _read_recipe(flags.pop("config", None))
-        # These take seconds, and some of what they import reads the environment that the recipe has just set.
+        # This takes seconds, and some of what it imports reads the environment that the recipe has just set.
         from recipes.checks import prepare
-        from recipes.training import train
 
         run = prepare({key: settings[key] for key in settings if key not in flags} | flags, folder)
         if only_check:
@@ -47,8 +46,10 @@ def main(argv: list[str]) -> None:
             print(f"No problems found. Rows to train on: {rows[0]}. Rows held out: {rows[1]}.")
             print(f"The first prompt: {next(iter(run.train))['prompt']!r:.500}")
         else:
+            from recipes.training import train
+
             train(run)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         if os.environ.get("TRANSFORMERS_VERBOSITY") == "debug":
             raise
         sys.exit("\n".join(f"error: {line}" for line in (error.args if isinstance(error, Problems) else [error])))
@@ -69,14 +70,19 @@ def _read_recipe(config: Setting | None) -> tuple[dict[str, Setting], Path]:
 
 def _set_up_logging() -> None:
     logging.basicConfig(format="%(message)s")
-    first = os.environ.get("RANK", "0") == "0"
-    for package in ("rollout", "trainers", "recipes"):
-        logging.getLogger(package).setLevel(
-            logging.INFO if first else logging.ERROR if package == "recipes" else logging.WARNING
-        )
-    # Without a GPU, importing vLLM or DeepSpeed makes PyTorch report that it found no CUDA runtime.
-    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
+    first = os.environ.get("RANK", "0") == "0"  # every rank runs the checks, and finds the same
+    logging.getLogger("recipes").setLevel(logging.INFO if first else logging.ERROR)
+    for package in ("rollout", "trainers"):
+        logging.getLogger(package).setLevel(logging.INFO if first else logging.WARNING)
+    for name in ("torch.utils.cpp_extension", "DeepSpeed"):
+        logging.getLogger(name).addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """On a machine without a GPU, these libraries say so when they are imported."""
+    return not str(record.msg).startswith(("No CUDA runtime", "Setting accelerator to CPU"))
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # prompts may be in any script
     main(sys.argv[1:])

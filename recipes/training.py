@@ -1,9 +1,11 @@
 """A checked run -> a trained model."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback
+from transformers.utils.logging import disable_progress_bar
 from trl import get_peft_config, get_quantization_config
 
 from recipes.checks import Run
@@ -14,6 +16,8 @@ from trainers import GRPOTrainer
 
 def train(run: Run) -> None:
     args, folder = run.config.args, Path(run.config.args.output_dir)
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     trainer = _build_trainer(run)
     try:
         if args.should_save:
@@ -34,6 +38,8 @@ def train(run: Run) -> None:
     _summarise(trainer)
     if args.push_to_hub:
         trainer.push_to_hub(dataset_name=run.config.recipe.dataset_name)
+    if args.world_size > 1:
+        trainer.accelerator.end_training()  # destroys the process group, whose threads could otherwise abort the exit
 
 
 def _build_trainer(run: Run) -> Any:

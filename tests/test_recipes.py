@@ -225,6 +225,7 @@ def test_all_problems_are_reported_at_once():
         ("--resume_from_checkpoint true", "no checkpoint in run"),
         ("--resume_from_checkpoint run", "run is not a checkpoint"),
         ("--output_dir data.csv/run", "`output_dir` cannot be made"),
+        ("--vllm_max_model_length 513", "it has 512 positions"),
         ("--report_to tensorbored", "tensorbored is not supported"),
         ("--vllm_max_model_length 9", "8 of 8 prompts leave no room for a completion in a context of 9 tokens: line 2"),
     ],
@@ -285,6 +286,11 @@ def test_older_keys_are_translated_or_set_aside_with_a_notice(caplog):
     assert all(f"`{key}` is " in caplog.text for key in older)
 
 
+def test_an_older_prompt_limit_yields_to_the_models_context(caplog):
+    launch("--check", "--max_prompt_length", 512)
+    assert "lowered to the model's 512 positions" in caplog.text
+
+
 def test_every_key_of_trls_script_is_read_as_trl_reads_it(monkeypatch):
     monkeypatch.setenv("VOLLEY_TEST", "")
     parser = make_parser()
@@ -321,6 +327,7 @@ def test_a_stream_trains_without_its_overlong_rows():
     Dataset.from_list(rows).to_parquet("stream/train.parquet")
     flags = ("--dataset_name", "stream", "--dataset_streaming", "--dataset_prompt_column", "question")
     assert "`max_steps` must be set" in refusal(*flags, "--max_steps", -1)
+    assert "a prompt of 601 tokens leaves no room" in refusal(*flags, "--check")
     launch(*flags, "--overlong_prompts", "drop")
     assert len(metrics("reward")) == 2
 

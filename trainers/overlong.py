@@ -60,7 +60,8 @@ class OverlongMixin(_Trainer):
         if isinstance(data, dict):
             return type(data)({key: self._fit_prompts(part, f"{name} {key!r}") for key, part in data.items()})
         sampler = getattr(self, "sampler", None)
-        context = sampler.max_model_len if sampler else context_length(self.args, self.model.config)
+        context = sampler.max_model_len if sampler else self.args.vllm_max_model_length
+        context = context or model_context(self.model.config)
         # A `rollout_func` makes its own token ids from the prompts.
         if not context or getattr(self, "rollout_func", None) or not isinstance(data, Dataset | IterableDataset):
             return data
@@ -71,11 +72,11 @@ class OverlongMixin(_Trainer):
         return PromptLimit(self.args, self.processing_class, context, template).apply(data, name)
 
 
-def context_length(args: Any, config: Any) -> int | None:
-    """The most tokens in a prompt and its completion, as far as that is known without a sampler."""
+def model_context(config: Any) -> int | None:
+    """The most tokens in a prompt and its completion, where the model's config says so plainly."""
     text = config.get_text_config()
     stretched = (getattr(text, "rope_parameters", None) or {}).get("rope_type") == "yarn"
-    return args.vllm_max_model_length or (None if stretched else getattr(text, "max_position_embeddings", None))
+    return None if stretched else getattr(text, "max_position_embeddings", None)
 
 
 class PromptLimit:

@@ -99,7 +99,10 @@ class _Decoder:
         return {name: [self.value(name, value) for value in values] for name, values in batch.items()}
 
     def row(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: self.value(name, value) for name, value in row.items()}
+        try:
+            return {name: self.value(name, value) for name, value in row.items()}
+        except ValueError as error:
+            raise ValueError(f"In the streamed row {dict(row)!r:.200}, {error}") from error
 
     def value(self, name: str, value: Any) -> Any:
         if name in self.encoded and value is not None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import datasets
 import numpy as np
+from datasets.data_files import DataFilesDict, DataFilesList
+from datasets.io.parquet import ParquetDatasetReader
 from trl import get_dataset
 
 from recipes.data.files import READERS, Source, extension, read_files
@@ -64,10 +66,9 @@ def _folder(path: Path, recipe: Any, streaming: bool) -> Splits:
 def _files(paths: list[Path], prompt_column: str, streaming: bool) -> Source:
     path = paths[0]
     if extension(path) == ".parquet":
-        kind = datasets.IterableDataset if streaming else datasets.Dataset
         # A list of data files is taken as it is, where a name would be read as a pattern.
-        files = datasets.data_files.DataFilesList([str(path.absolute())], [(path.stat().st_mtime_ns,)])
-        rows = kind.from_parquet(datasets.data_files.DataFilesDict(train=files))["train"]
+        files = DataFilesList([str(path.absolute())], [(path.stat().st_mtime_ns,)])
+        rows = ParquetDatasetReader(DataFilesDict(train=files), streaming=streaming).read()["train"]
         return Source(rows, str(path), folder=path.parent)
     if extension(path) not in READERS:
         raise ValueError(f"this kind of file is not read. Save it as one of {', '.join(READERS)} or .parquet.")
