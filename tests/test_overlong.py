@@ -1,19 +1,10 @@
-from dataclasses import dataclass
-
 import pytest
 import trl
 from datasets import Dataset
 
 from tests.models import random_text, tiny_model, tiny_tokenizer
 from tests.training import arguments, logged, low_ids
-from trainers import GRPOConfig, GRPOTrainer
-from trainers.overlong import OverlongArguments, OverlongMixin
-
-if issubclass(GRPOTrainer, OverlongMixin):
-    Config, Trainer = GRPOConfig, GRPOTrainer
-else:
-    Config = dataclass(type("Config", (OverlongArguments, GRPOConfig), {}))
-    Trainer = type("Trainer", (OverlongMixin, GRPOTrainer), {})
+from trainers import GRPOTrainer
 
 
 def rows(*lengths):
@@ -23,7 +14,7 @@ def rows(*lengths):
 
 def build(folder, train, evaluation=None, reward=low_ids, **settings):
     settings = {"decoder": "transformers", "vllm_max_model_length": 32, "max_steps": 2} | settings
-    return Trainer(tiny_model(), reward, arguments(folder, Config, **settings), train, evaluation, tiny_tokenizer())
+    return GRPOTrainer(tiny_model(), reward, arguments(folder, **settings), train, evaluation, tiny_tokenizer())
 
 
 def test_the_error_names_each_row_that_leaves_no_room(tmp_path):
@@ -84,9 +75,9 @@ def test_dropping_every_row_is_refused(tmp_path):
 def test_without_a_sampler_the_limit_is_the_models(tmp_path):
     args = arguments(tmp_path, trl.GRPOConfig, cache_implementation="static")
     with pytest.raises(ValueError, match=r"context of 512 tokens: row 1 \(512 tokens\)"):
-        Trainer(tiny_model(), low_ids, args, rows(511, 512), None, tiny_tokenizer())
+        GRPOTrainer(tiny_model(), low_ids, args, rows(511, 512), None, tiny_tokenizer())
 
 
 def test_an_unknown_policy_is_refused(tmp_path):
     with pytest.raises(ValueError, match="one of error, drop, truncate, not 'skip'"):
-        arguments(tmp_path, Config, overlong_prompts="skip")
+        arguments(tmp_path, overlong_prompts="skip")

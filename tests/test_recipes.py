@@ -20,9 +20,7 @@ from recipes.problems import Findings
 from recipes.settings import read_flags, read_yaml
 from recipes.train import main
 from tests.launching import save_tiny_model
-from trainers import GRPOConfig
 
-NEEDS_OVERLONG = pytest.mark.skipif(not hasattr(GRPOConfig, "overlong_prompts"), reason="needs `overlong_prompts`")
 RECIPE = """\
 model_name_or_path: {model}
 dataset_name: data.csv
@@ -277,7 +275,6 @@ def test_flags_override_the_file_and_take_json():
     assert (args.shuffle_dataset, args.log_completions) == (False, True)
 
 
-@NEEDS_OVERLONG
 def test_older_keys_are_translated_or_set_aside_with_a_notice(caplog):
     older = {"torch_dtype": "bfloat16", "max_prompt_length": 100, "warmup_ratio": 0.1, "overwrite_output_dir": True}
     config = configured(yaml.dump(older | {"max_completion_length": 28}))
@@ -321,12 +318,11 @@ def test_a_trl_file_with_a_mixture_a_reward_model_and_env_runs(monkeypatch, mode
     assert len(metrics("eval_rewards/think_format_reward/mean")) == 3
 
 
-@NEEDS_OVERLONG
 def test_a_stream_trains_without_its_overlong_rows():
     rows = [{"question": "x" * 600 if n == 3 else f"Agent {n}?", "answer": n} for n in range(5)]
     Dataset.from_list(rows).to_parquet("stream/train.parquet")
     flags = ("--dataset_name", "stream", "--dataset_streaming", "--dataset_prompt_column", "question")
-    assert "`max_steps` must be set" in refusal(*flags, "--max_steps", -1)
+    assert "`max_steps` must be set" in refusal(*flags, "--overlong_prompts", "drop", "--max_steps", -1)
     assert "a prompt of 601 tokens leaves no room" in refusal(*flags, "--check")
     launch(*flags, "--overlong_prompts", "drop")
     assert len(metrics("reward")) == 2
