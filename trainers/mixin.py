@@ -108,8 +108,9 @@ class SamplerMixin(_Trainer):
             raise ValueError(
                 "`constraint_column` does not reach a `rollout_func`. Give each `Prompt` its constraint there."
             )
-        for data in (self.train_dataset, self.eval_dataset) if column else ():
-            check_column(data, column)
+        if column:
+            check_column(self.train_dataset, column)
+            check_column(self.eval_dataset, column)
 
     @property
     def _mode(self) -> str:

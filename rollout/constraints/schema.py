@@ -42,7 +42,7 @@ def load_schema(source: Any) -> dict[str, Any]:
         raise ValueError(f"the schema is not valid JSON ({error}).") from error
     if not isinstance(schema, dict):
         raise ValueError(f"a schema is a JSON object, not {schema!r:.60}.")
-    level = [schema]
+    level: list[Any] = [schema]
     for _ in range(MAX_DEPTH):
         level = [
             v

@@ -45,7 +45,8 @@ def _connect() -> dict[int, socket.socket]:
         return {0: link}
     family, host = _own_address()
     with socket.create_server((host, 0), family=family, backlog=dist.get_world_size()) as server:
-        token, links = secrets.token_bytes(16), {}
+        token = secrets.token_bytes(16)
+        links: dict[int, socket.socket] = {}
         dist.broadcast_object_list([(server.getsockname()[:2], token)])
         server.settimeout(60)
         while len(links) < dist.get_world_size() - 1:
@@ -77,11 +78,15 @@ class Watchdog:
         for link in links.values():
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
-        # A data loader's worker must not keep the connection of a dead rank open.
-        os.register_at_fork(after_in_child=lambda: [link.close() for link in links.values()])
+        os.register_at_fork(after_in_child=self._close_links)
         atexit.register(self._leave)
         activity.report = self._report
         threading.Thread(target=self._watch, name="volley-watchdog", daemon=True).start()
+
+    def _close_links(self) -> None:
+        """A forked worker, such as a data loader's, must not keep the connection of a dead rank open."""
+        for link in self._links.values():
+            link.close()
 
     def _watch(self) -> None:
         while self._links:
