@@ -38,6 +38,8 @@ class Backend(Protocol):
 
 
 def open_backend(policy: Policy, processing_class: Any, config: RolloutConfig) -> Backend:
+    if policy.has_virtual_tokens:
+        raise ValueError("No decoder can sample under prompt or prefix tuning. Use another adapter, such as LoRA.")
     if config.decoder == "transformers":
         return PolicyBackend(policy, processing_class, config)
     if find_spec("vllm") is None:

@@ -45,14 +45,27 @@ class ImageEncoder:
             if image.size not in self._runs:
                 self._runs[image.size] = self._process(self._placeholder, [image], add_special_tokens=False)
             run = self._runs[image.size]
+            # Gemma 3 puts blank lines around an image, and they merge with any newline beside them.
+            before, after = (text if (text := self._text(end)).isspace() else "" for end in (run[0], run[-1]))
+            run = run[bool(before) : len(run) - bool(after)]
             at = next((at for at, token in enumerate(ids) if token == run[0] and ids[at : at + len(run)] == run), None)
             if at is None:
                 raise ValueError(
                     f"the token ids lack the {len(run)} tokens that the processor makes for image {number}."
                 )
-            collapsed += [*ids[:at], self.processor.tokenizer.convert_tokens_to_ids(self._placeholder)]
-            ids = ids[at + len(run) :]
+            head, ids = ids[:at], ids[at + len(run) :]
+            if before and head:
+                head[-1:] = self._ids(self._text(head[-1]).removesuffix(before))
+            if after and ids:
+                ids[:1] = self._ids(self._text(ids[0]).removeprefix(after))
+            collapsed += [*head, self.processor.tokenizer.convert_tokens_to_ids(self._placeholder)]
         return collapsed + ids
+
+    def _text(self, token: int) -> str:
+        return self.processor.tokenizer.decode([token])
+
+    def _ids(self, text: str) -> list[int]:
+        return self.processor.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     @property
     def _placeholder(self) -> str:

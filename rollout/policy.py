@@ -63,6 +63,11 @@ class Policy:
             hasattr(parameter, "ds_id") for parameter in self.module.parameters()
         )
 
+    @property
+    def has_virtual_tokens(self) -> bool:
+        """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
+        return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())
+
     def context_length(self, requested: int | None) -> int:
         """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""
         text = self.config.get_text_config()

@@ -1,5 +1,6 @@
 """`RolloutSampler`: group the rows, decode each group once, restore the order."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from rollout.prompts import Content, Prompt, PromptEncoder, Request
 from rollout.ranks.activity import activity
 from rollout.ranks.team import Team
 from rollout.ranks.watchdog import start_watchdog
+
+logger = logging.getLogger(__name__)
 
 MAX_ROWS = 1 << 20
 _STATE_FORMAT = 1
@@ -48,6 +51,7 @@ class RolloutSampler:
         self._open: Backend | None = open_backend(self._policy, processing_class, config)
         vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
         self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
+        self._cache_limits_rows = length < self._policy.context_length(config.max_model_len)
         self._growth = GrowthWatch(self._policy.device)
 
     @property
@@ -103,6 +107,7 @@ class RolloutSampler:
             memory=self._growth.measure(),
         )
         self._seconds = {}
+        self._warn_if_cache_cut(completions)
         return completions
 
     def sync_weights(self) -> None:
@@ -172,6 +177,15 @@ class RolloutSampler:
             raise ValueError(f"The call asks for {len(requests) * n} completions. The limit is {MAX_ROWS}.")
         self._backend.check(sampling, requests)
         return [request for request in requests for _ in range(n)]
+
+    def _warn_if_cache_cut(self, completions: list[Completion]) -> None:
+        lengths = (len(c.prompt_token_ids) + len(c.token_ids) for c in completions if c.finish_reason == "length")
+        if self._cache_limits_rows and self.max_model_len in lengths:
+            self._cache_limits_rows = False  # once is enough
+            logger.warning(
+                "A row was cut at %d tokens, all that the KV cache holds. Set `max_model_len` to plan for more.",
+                self.max_model_len,
+            )
 
     def _load_weights(self) -> None:
         with self._phase("sync", collective=self._policy.is_sharded):

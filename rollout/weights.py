@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.modeling_utils import set_zero3_state
 
 from rollout.errors import RolloutError
 from rollout.policy import Policy, is_a, unwrap
@@ -22,7 +23,8 @@ class WeightStream:
     """
 
     def __init__(self, policy: Policy) -> None:
-        _refuse_unsupported(policy)
+        if problem := why_not_streamed(policy):
+            raise ValueError(problem)
         self._policy = policy
         self.config = copy.deepcopy(policy.config)
         """The config of the plain model that the stream describes."""
@@ -30,7 +32,7 @@ class WeightStream:
         self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = policy.is_tied
         vars(self.config).pop("quantization_config", None)
         self.config._attn_implementation = "eager"
-        with torch.device("meta"):
+        with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would try to shard the parts of a composite model
             plain = policy.architecture(copy.deepcopy(self.config))
         self._names = set(plain.state_dict())
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
@@ -140,32 +142,33 @@ def _merged(layer: Any, weight: torch.Tensor) -> torch.Tensor:
         return torch.func.functional_call(merge, whole, (weight.to(device).to(torch.float32, copy=True),))
 
 
-def _refuse_unsupported(policy: Policy) -> None:
+def why_not_streamed(policy: Policy) -> str | None:
     for name, config in getattr(policy.module, "peft_config", {}).items():
         if not is_a(config, "LoraConfig"):
-            raise ValueError(
+            return (
                 f"Adapter {name!r} is a {type(config).__name__}, and only LoRA can be merged for the engine. "
                 'Use `LoraConfig`, or `decoder="transformers"`.'
             )
         for option in ("lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"):
             if getattr(config, option, None):
-                raise ValueError(f'LoRA with `{option}` cannot be merged. Unset it, or use `decoder="transformers"`.')
+                return f'LoRA with `{option}` cannot be merged. Unset it, or use `decoder="transformers"`.'
     ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
     first, last = (getattr(end, "original_module", end).weight for end in ends)
     if first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends)):
-        raise ValueError(
+        return (
             "The model ties its embeddings to its output layer, but PEFT trains them apart. Take them out of "
             "`target_modules`; for `modules_to_save`, set `ensure_weight_tying=True` or take them out too."
         )
     for module in policy.module.modules():
         if is_a(module, "FullyShardedDataParallel"):
-            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+            return "FSDP1 is not supported. Set `fsdp_version: 2`."
         if variants := is_a(module, "LoraLayer") and module.lora_variant:
             is_dora = all(type(variant).__name__ == "DoraLinearVariant" for variant in variants.values())
             if not is_dora or module.fan_in_fan_out or len(module.active_adapters) > 1:
-                raise ValueError(
+                return (
                     "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one "
                     'active adapter. Use that or plain LoRA, or `decoder="transformers"`.'
                 )
         if is_a(module, "Linear8bitLt"):
-            raise ValueError("8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits.")
+            return "8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits."
+    return None

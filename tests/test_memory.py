@@ -3,9 +3,11 @@
 import logging
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.growth import GrowthWatch
@@ -102,6 +104,28 @@ def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
     trainer.train()
     assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
     assert needs.lasting == 0
+
+
+def test_what_deepspeed_or_fsdp_offloads_is_not_counted(tmp_path, monkeypatch):
+    trainer = build_trainer(tmp_path, decoder="transformers")
+    for name in ("ACCELERATE_DEEPSPEED_ZERO3_INIT", "FSDP_CPU_RAM_EFFICIENT_LOADING"):  # the plugins write them
+        monkeypatch.setenv(name, "false")
+
+    def on_device(**plugins):
+        trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled = "fsdp_plugin" in plugins, "deepspeed_plugin" in plugins
+        trainer.accelerator = SimpleNamespace(state=SimpleNamespace(**plugins))
+        needs = training_needs(trainer)
+        return needs.optimizer > 0, needs.gradients > 0, needs.lasting >= 0
+
+    def zero(stage, **offload):
+        return on_device(deepspeed_plugin=DeepSpeedPlugin(zero_stage=stage, **offload))
+
+    def fsdp(offload):
+        return on_device(fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2, cpu_offload=offload))
+
+    assert zero(2) == fsdp(False) == (True, True, True)
+    assert zero(2, offload_optimizer_device="cpu") == (False, False, True)
+    assert zero(3, offload_optimizer_device="cpu", offload_param_device="cpu") == fsdp(True) == (False, False, False)
 
 
 def test_growth_after_the_warm_up_is_reported(caplog):

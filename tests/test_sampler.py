@@ -298,4 +298,6 @@ def test_extra_reaches_vllm_whose_warnings_still_show(shared, sampler):
         return
     (completion,) = sampler.generate([A], Sampling(logit_bias={EOS: 100}, extra={"min_tokens": 3}))
     assert len(completion.token_ids) == 4
+    short, _ = sampler.generate([Prompt(A, max_tokens=2), A], Sampling(top_p=0.99, extra={"min_tokens": 3}))
+    assert (len(short.token_ids), short.support) == (2, None)
     assert logging.getLogger("vllm").getEffectiveLevel() == logging.WARNING

@@ -1,17 +1,19 @@
 """The engine's life and its weights: a sync is complete or it raises."""
 
 import copy
+import gc
 import os
 import random
 import runpy
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
@@ -114,6 +116,18 @@ def test_start_and_close_leave_the_process_as_it_was():
         sampler.generate(PROMPTS)
 
 
+def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights(caplog):
+    config = RolloutConfig(engine_kwargs={"kv_cache_memory_bytes": 1 << 18})
+    with RolloutSampler(tiny_model(), tiny_tokenizer(), config) as sampler:
+        sampler.generate([random_prompt(100)], Sampling(max_tokens=4, ignore_eos=True))
+        assert "cut at" not in caplog.text
+        sampler.generate([random_prompt(120)], Sampling(max_tokens=20, ignore_eos=True))
+        assert "cut at 128 tokens" in caplog.text
+        (weights,) = sampler._backend._engine.llm.apply_model(lambda model: list(map(weakref.ref, model.parameters())))
+    gc.collect()
+    assert [weight() for weight in weights] == [None] * len(weights)
+
+
 def test_the_callers_process_group_outlives_a_dropped_sampler():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
@@ -144,7 +158,8 @@ def test_adapters_are_merged_into_a_copy(options):
     [
         (LoraConfig(modules_to_save=["lm_head"]), "ensure_weight_tying"),
         (LoraConfig(target_modules=["embed_tokens"]), "trains them apart"),
-        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "only LoRA"),
+        (PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "prompt or prefix tuning"),
+        (IA3Config(task_type="CAUSAL_LM"), "only LoRA"),
     ],
 )
 def test_adapters_that_the_engine_cannot_hold_are_refused_at_start_up(config, message):
@@ -157,6 +172,7 @@ def test_adapters_that_the_engine_cannot_hold_are_refused_at_start_up(config, me
     [
         ({"decoder": "resident"}, "needs an NVIDIA GPU"),
         ({"engine_kwargs": {"logprobs_mode": "raw_logprobs"}}, "cannot change 'logprobs_mode'"),
+        ({"engine_kwargs": {"enforce_eager": False}}, "would keep old weights"),
         ({"engine_kwargs": {"max_model_len": 99}}, "comes from the sampler's `max_model_len`"),
         ({"engine_kwargs": {"kv_cache_memory_bytes": 1 << 18}}, "KV cache holds 128 tokens"),
     ],

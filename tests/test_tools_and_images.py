@@ -4,9 +4,18 @@ import pytest
 import torch
 from datasets import Dataset
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from tokenizers import Tokenizer, models
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Gemma3ImageProcessor,
+    Gemma3Processor,
+    PreTrainedTokenizerFast,
+)
 
 from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout.images import ImageEncoder
 from tests.models import randomise, tiny_model, tiny_tokenizer
 from tests.tools import ToolUser
 from tests.training import GAP, build_trainer, logged
@@ -78,6 +87,18 @@ def test_a_vision_model_trains(tmp_path):
     trainer.sampler.close()
     assert logged(trainer, "rollout/unique_prompts") == [2] * 3
     assert max(logged(trainer, GAP)) < 1e-3
+
+
+@pytest.mark.parametrize("text", ["a\n{0}b", "a{0}\nb", "a{0}b", "{0}b{0}"], ids=repr)
+def test_blank_lines_around_an_image_are_taken_back_out(text):
+    vocabulary = {token: at for at, token in enumerate(["\n", "\n\n", "\n\n\n", "a", "b"])}
+    pieces = Tokenizer(models.BPE(vocabulary, [("\n", "\n"), ("\n\n", "\n")]))
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="<pad>", extra_special_tokens=marks)
+    encoder = ImageEncoder(Gemma3Processor(Gemma3ImageProcessor(), tokenizer, image_seq_length=4))
+    images = [RED] * text.count("{0}")
+    expanded, placeholders = encoder.encode_text(text.format("<start_of_image>"), images, add_special_tokens=False)
+    assert encoder.collapse(expanded, images) == placeholders
 
 
 def test_images_without_a_processor_are_refused():

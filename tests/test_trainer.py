@@ -8,7 +8,7 @@ import pytest
 import torch
 import trl
 from datasets import Dataset
-from peft import LoraConfig
+from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import TrainerCallback
 
 from rollout import RolloutError, Sampling
@@ -148,6 +148,46 @@ def test_a_rollout_function_samples_over_several_turns(tmp_path, sampling):
     with pytest.raises(ValueError, match="does not apply this `temperature`"):
         trainer.train()
     trainer.sampler.close()
+
+
+def test_a_rollout_functions_own_stop_strings_do_not_count_as_truncation(tmp_path):
+    drawn = []
+
+    def rollout(prompts, trainer):
+        drawn.extend(trainer.sampler.generate(prompts, Sampling(max_tokens=8, stop=list("abcdefghijklmnopqrstuvwxyz"))))
+        names = {"prompt_ids": "prompt_token_ids", "completion_ids": "token_ids", "logprobs": "logprobs"}
+        return {key: [getattr(completion, name) for completion in drawn] for key, name in names.items()}
+
+    options = {"use_vllm": False, "mask_truncated_completions": True}
+    trainer = build_trainer(tmp_path, trainer_options={"rollout_func": rollout}, **options)
+    trainer.model.train()
+    batch = trainer._generate_and_score_completions([{"prompt": "12"}] * 32)
+    stopped = [completion.finish_reason == "stop" or completion.token_ids[-1] == 0 for completion in drawn]
+    assert 4 < sum(stopped) < 28
+    assert batch["completion_mask"].any(1).tolist() == stopped
+
+
+def test_a_policy_that_vllm_cannot_load_falls_back_unless_vllm_is_asked_for(tmp_path, caplog):
+    adapter = {"peft_config": IA3Config(task_type="CAUSAL_LM")}
+    trainer = build_trainer(tmp_path, trainer_options=adapter)
+    trainer.train()
+    assert trainer.sampler.stats.decoder == "transformers"
+    assert max(logged(trainer, GAP)) < 1e-3
+    assert "without vLLM" in caplog.text
+    with pytest.raises(ValueError, match="only LoRA"):
+        build_trainer(tmp_path, trainer_options=adapter, use_vllm=True)
+    tuned = get_peft_model(tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    assert build_trainer(tmp_path, tuned).sampler is None
+
+
+def test_trls_own_generation_refuses_an_option_that_it_would_ignore(tmp_path):
+    with pytest.raises(ValueError, match="'max_tokens'"):
+        build_trainer(tmp_path, generation_kwargs={"max_tokens": 2, "suppress_tokens": [5]})
+
+
+def test_a_cache_too_small_for_a_whole_completion_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"holds 128 tokens, too few for one row of 2\d\d"):
+        build_trainer(tmp_path, max_completion_length=200, engine_kwargs={"kv_cache_memory_bytes": 1 << 18})
 
 
 def test_a_job_that_cannot_fit_is_refused_before_step_one(tmp_path):

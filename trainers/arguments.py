@@ -63,12 +63,14 @@ def uses_server(args: Any) -> bool:
     return bool(args.use_vllm) and args.vllm_mode == "server"
 
 
-def translate(args: Any) -> Settings:
+def translate(args: Any, engine_can_load: bool = True) -> Settings:
     """Raises `ValueError` for a setting that cannot be honoured, or that would bias training."""
     if args.vllm_mode not in ("colocate", "server"):
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     decoder = _decoder(args)
     insists = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
+    if not (engine_can_load or insists or getattr(args, "engine_kwargs", None)):
+        decoder = "transformers"
 
     sampling = _sampling(args)
     only_trl = [
@@ -150,6 +152,15 @@ def _is_transformers_option(key: str) -> bool:
     from transformers import GenerationConfig
 
     return hasattr(GenerationConfig(), key)
+
+
+def check_trl_can_generate(args: Any, reason: str) -> None:
+    """Transformers would take an option under vLLM's name, and ignore it."""
+    for key in args.generation_kwargs or {}:
+        if key not in _HARMLESS and not _is_transformers_option(key):
+            raise ValueError(
+                f"`generation_kwargs[{key!r}]` is not an option of Transformers, which generates: {reason}."
+            )
 
 
 def why_scoring_differs(sampling: Sampling, scored: Sampling) -> str | None:

@@ -1,42 +1,34 @@
 """Putting the sampler under a TRL trainer."""
 
-import json
 import logging
 import weakref
 from collections import Counter
-from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import ProcessorMixin
 
 from rollout.config import is_filtered
 from rollout.memory.sizes import GIB
-from rollout.ranks.activity import activity
-from trainers.arguments import Settings, translate, uses_server, why_scoring_differs
+from rollout.policy import Policy
+from rollout.weights import why_not_streamed
+from trainers.arguments import Settings, check_trl_can_generate, translate, uses_server, why_scoring_differs
 from trainers.constraints import cell_constraint, check_column
 from trainers.guards import check_groups, check_logprob_gap
+from trainers.lifecycle import SamplerLifecycle
 from trainers.needs import training_needs
 from trainers.provenance import find_spans, row_supports
 from trainers.scoring import check_head
 from trainers.seam import Call, SamplerGeneration, StopStringEnd, TrainerSampler
-
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as _Trainer
-else:
-    _Trainer = object
 
 logger = logging.getLogger(__name__)
 _SAMPLING_MASK = 5  # its place in what `GRPOTrainer._generate` returns
 _GAP = "sampling/sampling_logp_difference/mean"
 
 
-class SamplerMixin(_Trainer):
+class SamplerMixin(SamplerLifecycle):
     _config_class: type
     eos_token_ids: list[Any]
-    sampler: TrainerSampler | None = None
-    """None where TRL generates by itself, as it does in server mode."""
 
     def __init__(self, model: Any, reward_funcs: Any = None, args: Any = None, *others: Any, **named: Any) -> None:
         if args is None:
@@ -54,9 +46,14 @@ class SamplerMixin(_Trainer):
             super().__init__(model, reward_funcs, args, *others, **named)
         finally:
             args.use_vllm, args.generation_kwargs = hidden
+        if settings.config.decoder == "auto" and (problem := why_not_streamed(Policy(self.model))):
+            settings = translate(args, engine_can_load=False)
+            if settings.config.decoder == "transformers":
+                logger.warning("Going on without vLLM, which is slower. %s", problem)
         if reason := settings.needs_trl or self._why_sampler_cannot_serve(settings):
             if settings.constrained:
                 raise ValueError(f"A constraint cannot be honoured, because {reason}.")
+            check_trl_can_generate(args, reason)
             logger.info("Generating with TRL's own Transformers path, because %s.", reason)
             self.generation_kwargs.update(args.generation_kwargs or {})
             self.generation_config.update(**(args.generation_kwargs or {}))
@@ -66,6 +63,8 @@ class SamplerMixin(_Trainer):
     def _why_sampler_cannot_serve(self, settings: Settings) -> str | None:
         if settings.config.decoder != "transformers":
             return None
+        if Policy(self.model).has_virtual_tokens:
+            return "the adapter adds virtual tokens"
         if isinstance(self.processing_class, ProcessorMixin):
             return "the model takes images and vLLM is not in use"
         if self.is_fsdp_enabled or (
@@ -78,7 +77,8 @@ class SamplerMixin(_Trainer):
         config, sampling = settings.config, settings.sampling
         if isinstance(self.processing_class, ProcessorMixin):  # a sampled image token would have no image
             sampling = replace(sampling, logit_bias={self.model.config.image_token_id: -100, **sampling.logit_bias})
-        ends = [*self.eos_token_ids, *sampling.stop_token_ids, *[StopStringEnd()] * bool(sampling.stop)]
+        has_own_ends = bool(sampling.stop or getattr(self, "rollout_func", None))
+        ends = [*self.eos_token_ids, *sampling.stop_token_ids, *[StopStringEnd()] * has_own_ends]
         self.eos_token_ids = list(dict.fromkeys(ends))
         self._constrained = settings.constrained
         self._scores_over_support = settings.constrained or (settings.corrects and is_filtered(sampling))
@@ -174,47 +174,3 @@ class SamplerMixin(_Trainer):
             if self._all_rows_are_the_samplers:
                 check_logprob_gap(gaps[-1], self.temperature)
         return loss
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        # TRL syncs when the step number moves. Weights also change between calls, and by loading a checkpoint.
-        self._last_loaded_step = -1
-        try:
-            with activity.noting_errors():
-                return super().train(*args, **kwargs)
-        finally:
-            self._last_loaded_step = -1
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        swaps_weights = "schedule_free" in self.args.optim  # such an optimizer evaluates other weights than it trains
-        if swaps_weights or not self.is_in_train:
-            self._last_loaded_step = -1
-        try:
-            with self.sampler.awake() if self.sampler else nullcontext():
-                return super().evaluation_loop(*args, **kwargs)
-        finally:
-            if swaps_weights:
-                self._last_loaded_step = -1
-
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_checkpoint(*args, **kwargs)
-        self._last_loaded_step = -1
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        self._last_loaded_step = -1
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        if self.sampler:
-            self._state_file(output_dir).write_text(json.dumps(self.sampler.state_dict()))
-
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        super()._load_rng_state(checkpoint)
-        if self.sampler and checkpoint:
-            if (file := self._state_file(checkpoint)).exists():
-                self.sampler.load_state_dict(json.loads(file.read_text()))
-            else:  # TRL's own checkpoint, or one of fewer ranks: go on from streams that no earlier step can have used
-                self.sampler.load_state_dict(self.sampler.state_dict() | {"calls": self.state.global_step << 32})
-
-    def _state_file(self, checkpoint: str) -> Path:
-        return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")

@@ -9,7 +9,7 @@ from datasets import Dataset
 
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.sizes import bytes_of, head_size, mlp_width
-from rollout.policy import Policy
+from rollout.policy import Policy, is_a
 
 _SAMPLED_PROMPTS = 256
 _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
@@ -33,10 +33,12 @@ def training_needs(trainer: Any) -> TrainingNeeds:
     )
     # The trainer may not have placed or sharded the model yet.
     placed = (getattr(parameter, "ds_tensor", parameter) for parameter in parameters)
-    lasting = weights // weight_ranks - bytes_of(tensor for tensor in placed if tensor.device == args.device)
+    state_is_away, weights_are_away = _offloaded(trainer)
+    lasting = 0 if weights_are_away else weights // weight_ranks
+    lasting -= bytes_of(tensor for tensor in placed if tensor.device == args.device)
     if args.world_size > 1 and state_ranks == 1:
         lasting += own_bytes  # DDP's buckets
-    gradients = master_bytes // gradient_ranks
+    gradients = 0 if state_is_away and zero != 1 else master_bytes // gradient_ranks
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
@@ -46,17 +48,31 @@ def training_needs(trainer: Any) -> TrainingNeeds:
     movable = state_ranks == 1 and not zero and not trainer.is_fsdp_enabled
     optimizer = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
     return TrainingNeeds(
-        optimizer=(optimizer + master_bytes * bool(zero and mixed)) // state_ranks,
+        optimizer=0 if state_is_away else (optimizer + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
         gradients=gradients,
         activations=_activations(args, policy, prompt[1], completion, count),
         rows=rows,
         kv_tokens=(rows // args.num_generations + 1) * prompt[0] + rows * (completion + _PAGE_TOKENS),
+        row_tokens=prompt[1] + completion if args.max_completion_length else 0,
         optimizer_state=(lambda: _optimizer_state(trainer.optimizer))
         if movable and "paged" not in args.optim
         else None,
         frozen_weights=(lambda: _frozen_weights(trainer)) if movable else None,
     )
+
+
+def _offloaded(trainer: Any) -> tuple[bool, bool]:
+    """Whether DeepSpeed or FSDP keeps the optimizer's state off the device, and whether the weights."""
+    state = trainer.accelerator.state
+    if trainer.is_deepspeed_enabled:
+        optimizer, weights = (
+            state.deepspeed_plugin.get_value(f"zero_optimization.offload_{part}.device") in ("cpu", "nvme")
+            for part in ("optimizer", "param")
+        )
+        return optimizer, weights and state.deepspeed_plugin.zero_stage == 3
+    offloads = trainer.is_fsdp_enabled and is_a(state.fsdp_plugin.cpu_offload, "CPUOffloadPolicy")
+    return offloads, offloads
 
 
 def _numel(parameter: torch.Tensor) -> int:

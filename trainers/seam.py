@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from rollout import Completion, Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout import Completion, Constraint, Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.completion import Stats
 from trainers.scoring import RowSupports
 
@@ -23,14 +23,32 @@ class TrainerSampler(RolloutSampler):
         super().__init__(model, processing_class, config)
         self._sampling = sampling
         self._batch: list[Call] | None = None
+        self._is_stale = False
 
     def generate(self, prompts: Sequence[Any], sampling: Sampling | None = None, *, n: int = 1) -> list[Completion]:
-        if self._batch is None and not self._policy.is_sharded:  # a callback, say: TRL has not synced for it
-            self.sync_weights()
-        completions = super().generate(prompts, sampling or self._sampling, n=n)
+        sampling = sampling or self._sampling
+        if self._batch is None:  # a callback, say: TRL has not synced for it
+            self._catch_up()
+        completions = super().generate(prompts, sampling, n=n)
         if self._batch is not None:
-            self._batch.append(Call(sampling or self._sampling, completions, self.stats))
+            self._batch.append(Call(sampling, completions, self.stats))
+            for completion in completions if sampling.stop or sampling.stop_token_ids else ():
+                if completion.finish_reason == "stop":
+                    completion.token_ids[-1] = _LastToken(completion.token_ids[-1])
         return completions
+
+    def sync_weights(self) -> None:
+        super().sync_weights()
+        self._is_stale = False
+
+    def _catch_up(self) -> None:
+        if not self._policy.is_sharded:
+            self.sync_weights()
+        elif self._is_stale and self._backend.has_weights:  # a sync would hang if only this rank made the call
+            raise RolloutError(
+                "The sharded policy has changed since the last sync. "
+                "Call `trainer.sampler.sync_weights()` on every rank first."
+            )
 
 
 class SamplerGeneration:
@@ -54,9 +72,6 @@ class SamplerGeneration:
         with profiler or nullcontext():
             completions = self._sampler.generate(rows)
         token_ids = [completion.token_ids[:] for completion in completions]
-        if self._sampler._sampling.stop:
-            for ids, completion in zip(token_ids, completions, strict=True):
-                ids[-1] = _LastToken(ids[-1]) if completion.finish_reason == "stop" else ids[-1]
         return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
     def _limits(self, prompts: list[list[int]]) -> list[int]:
@@ -68,7 +83,7 @@ class SamplerGeneration:
 
 
 class _LastToken(int):
-    """A token that completed a stop string."""
+    """A stop token, or a token that completed a stop string."""
 
 
 class StopStringEnd:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
@@ -30,6 +31,8 @@ class EngineBackend:
         self._policy, self._weights = policy, WeightStream(policy)
         self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
         device = engine_device(policy)
+        if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
+            raise ValueError("`enforce_eager` must stay on for a CPU, where a compiled graph would keep old weights.")
         dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
         self.plan = plan_memory(policy, config, device, dtype, self._weights.numel)
         self.sleeps, self.moves_policy = self.plan.sharing.sleeps, self.plan.sharing.moves_frozen
@@ -95,22 +98,27 @@ class EngineBackend:
     def rest(self) -> None:
         if self.sleeps:
             self.has_weights = False
-            self._clear_caches()
-            self._engine.sleep()
-            self._offload.restore()
+            try:
+                self._clear_caches()
+                self._engine.sleep()
+            finally:
+                self._offload.restore()
 
     def close(self) -> None:
         self._resident = self._cache_owner = None
-        self._make_room()  # the engine wakes in order to close
-        self._engine.close()
-        self._offload.restore()
+        try:
+            self._make_room()  # the engine wakes in order to close
+            self._engine.close()
+        finally:
+            self._offload.restore()
 
     def _make_room(self) -> None:
         needs = self.plan.demand.training
-        if self.plan.moves_optimizer and needs.optimizer_state:
-            self._offload.park(needs.optimizer_state())
-        if self.moves_policy and needs.frozen_weights:
-            self._offload.park(needs.frozen_weights())
+        with suppress(ReferenceError):  # the sampler has outlived its trainer
+            if self.plan.moves_optimizer and needs.optimizer_state:
+                self._offload.park(needs.optimizer_state())
+            if self.moves_policy and needs.frozen_weights:
+                self._offload.park(needs.frozen_weights())
 
     def _start_resident(self) -> None:
         """Build the resident decoder, and keep it only if it agrees with the engine on the synced weights."""

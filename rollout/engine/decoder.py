@@ -34,7 +34,8 @@ class EngineDecoder:
 
     def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
         requests = [(group, members) for group in groups for members in _by_limit(group.members)]
-        width = ranking_width(sampling, self._vocab_size)
+        # What `extra` does to the distribution cannot be replayed, so the filters' support is then unknown.
+        width = 0 if sampling.extra else ranking_width(sampling, self._vocab_size)
         params = [
             _params(sampling, group.grammar, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
             for group, m in requests
@@ -148,7 +149,7 @@ def _by_limit(members: list[Member]) -> list[list[Member]]:
 
 
 def _params(sampling: Sampling, grammar: Grammar | None = None, **request: Any) -> Any:
-    options = {
+    options: dict[str, Any] = {
         "temperature": float(sampling.temperature),
         "top_p": float(sampling.top_p),
         "top_k": int(sampling.top_k),
@@ -165,4 +166,7 @@ def _params(sampling: Sampling, grammar: Grammar | None = None, **request: Any) 
         "flat_logprobs": True,
         "structured_outputs": grammar and internals.StructuredOutputsParams(grammar=grammar.lark),
     }
-    return internals.SamplingParams(**{**options, **sampling.extra, **request})
+    options |= {**sampling.extra, **request}
+    if "min_tokens" in options and request:  # a row's own limit wins
+        options["min_tokens"] = min(options["min_tokens"], options["max_tokens"])
+    return internals.SamplingParams(**options)

@@ -92,6 +92,7 @@ class Engine:
         internals.keep_process_group(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
         atexit.register(self.close)  # registered after vLLM's own exit handler, so it runs before it
+        atexit.register(self._asleep.clear)  # no engine follows an exit, and there may be no room to wake this one
         _live.add(self)
 
     @property

@@ -122,6 +122,7 @@ def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
         )
     if llm is not None:
         llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
+    reload.layerwise.LAYERWISE_INFO.clear()  # it holds every layer that was ever reloaded
     if pools:
         pools.release_pools()  # a start that failed leaves one, and the next engine would abort on it
     destroy_model_parallel()

@@ -38,10 +38,10 @@ def fit_length(policy: Policy, config: RolloutConfig, dtype: torch.dtype, plan: 
     """The user's `max_model_len`, or else the most that both model and KV cache allow."""
     length = policy.context_length(config.max_model_len)
     room = (plan.kv_bytes // kv_token_bytes(policy, config, dtype) // BLOCK_TOKENS - 1) * BLOCK_TOKENS
-    if room < (config.max_model_len or 2):
+    if room < (row := config.max_model_len or min(length, max(2, plan.demand.training.row_tokens))):
         raise ValueError(
-            f"The KV cache holds {max(room, 0)} tokens, too few for one row of max_model_len={length}. Lower that, or "
-            "raise `kv_cache_memory_bytes` or `gpu_memory_utilization`, or unset them."
+            f"The KV cache holds {max(room, 0)} tokens, too few for one row of {row}. Lower `max_model_len` or the "
+            "completion length, or raise `kv_cache_memory_bytes` or `gpu_memory_utilization`, or unset them."
         )
     return min(length, room)
 

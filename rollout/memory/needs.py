@@ -23,6 +23,8 @@ class TrainingNeeds:
     """The most in one call."""
     kv_tokens: int | None = None
     """What one call stores, with prompts shared."""
+    row_tokens: int = 0
+    """The longest prompt and completion together, where the trainer bounds them."""
     optimizer_state: Tensors | None = None
     """Given if it may wait on the host during rollouts. Likewise `frozen_weights`."""
     frozen_weights: Tensors | None = None

@@ -9,6 +9,7 @@ class HostOffload:
     def __init__(self) -> None:
         self._parked: list[tuple[torch.Tensor, torch.device]] = []
 
+    @torch.inference_mode(False)  # a copy made in that mode could never be trained with
     def park(self, tensors: Iterable[torch.Tensor]) -> None:
         """Each keeps its identity, so optimizers and modules still hold it. Torch caches the pinned buffers."""
         for tensor in tensors:
@@ -17,6 +18,7 @@ class HostOffload:
                 self._parked.append((tensor, tensor.device))
                 tensor.data = host
 
+    @torch.inference_mode(False)
     def restore(self) -> None:
         while self._parked:
             tensor, device = self._parked[-1]

@@ -65,7 +65,7 @@ def kv_token_bytes(policy: Policy, config: RolloutConfig, dtype: torch.dtype) ->
 def _demand(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Demand:
     text, needs = policy.config.get_text_config(), training_needs(policy, config)
     length, token_bytes = policy.context_length(config.max_model_len), kv_token_bytes(policy, config, dtype)
-    least = (config.max_model_len or min(length, _SHORTEST_CONTEXT)) + 2 * BLOCK_TOKENS
+    least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
     ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_ROWS * min(length, 4096)
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up

@@ -9,12 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from transformers import LlavaConfig, LlavaForConditionalGeneration
+from transformers.integrations import HfDeepSpeedConfig
 
-from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.policy import Policy
+from rollout.weights import WeightStream
 from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.tools import ToolUser
 from tests.training import GAP, build_trainer, logged
@@ -134,9 +139,35 @@ def ranks_take_different_numbers_of_tool_turns():
     assert max(logged(trainer, GAP)) < 1e-3
 
 
+def trainer_under_fsdp2():
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = build_trainer(folder, top_p=0.9, max_steps=2, optim="adamw_torch")
+        state = trainer.accelerator.state  # Accelerate ignores FSDP on a CPU, unless its state says otherwise
+        before, state.distributed_type, trainer.is_fsdp_enabled = state.distributed_type, DistributedType.FSDP, True
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
+        trainer.train()
+        state.distributed_type = before
+    assert trainer.sampler._policy.is_sharded
+    assert max(logged(trainer, GAP)) < 1e-3
+    with trainer.sampler as sampler:
+        with pytest.raises(RolloutError, match="on every rank"):
+            sampler.generate([B], FREE)
+        sampler.sync_weights()
+        assert len(sampler.generate([B], FREE)) == 1
+
+
+def zero3_leaves_the_plain_copy_of_a_vision_model_alone():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = LlavaConfig(vision_config=sizes, text_config=sizes | {"vocab_size": 64})
+    model = LlavaForConditionalGeneration(config)
+    zero = HfDeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
+    assert zero.is_zero3()
+    assert WeightStream(Policy(model)).numel == model.num_parameters()
+
+
 CHECKS = [
     data_parallel, tensor_parallel, fsdp2, trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
-    zero2, zero3, zero3_with_lora,
+    zero2, zero3, zero3_with_lora, zero3_leaves_the_plain_copy_of_a_vision_model_alone, trainer_under_fsdp2,
 ]  # fmt: skip
 
 if __name__ == "__main__":
