@@ -11,8 +11,9 @@ demo: $(READY)
 	$(BIN)/accelerate launch --config_file accelerate_configs/$(if $(filter cuda,$(BUILD)),single_gpu,cpu).yaml \
 		-m recipes.train --config recipes/quickstart.yaml
 
+# The tests of a file share engines, so files are what is dealt out. On a GPU, an engine needs the card to itself.
 test: $(READY)
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile
 
 # The engine's tests again, on the newest CPU build of vLLM.
 test-newest: .newest/.venv/.ready-newest
