@@ -68,6 +68,10 @@ def reloading(llm: Any) -> Iterator[None]:
     This is what vLLM's `reload_weights` call does, but that only logs which weights were loaded.
     """
     model, config = model_of(llm), config_of(llm)
+    if device_type() == "cpu":  # newer releases pack a CPU's expert weights only when they build the kernel
+        for module in model.modules():
+            if getattr(getattr(module, "quant_method", None), "moe_kernel", None):
+                module.quant_method.moe_kernel = None
     with set_current_vllm_config(config):
         getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
         try:
