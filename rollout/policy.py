@@ -1,5 +1,7 @@
 """The live model, seen through its wrappers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -67,6 +69,22 @@ class Policy:
     def has_virtual_tokens(self) -> bool:
         """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
         return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())
+
+    def runs_freely_on(self, device: torch.device) -> bool:
+        """Whether a forward pass there needs no other rank and changes nothing: bitsandbytes may repack weights."""
+        is_there = all(parameter.device == device for parameter in self.module.parameters())
+        return is_there and not self.is_sharded and not getattr(self.base, "is_quantized", False)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout and gradient checkpointing off, and afterwards each module back in the mode that it was in."""
+        modes = {module: module.training for module in self.module.modules()}
+        self.module.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
     def context_length(self, requested: int | None) -> int:
         """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""

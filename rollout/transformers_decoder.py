@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +34,7 @@ class TransformersDecoder:
     @torch.no_grad()
     def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
         samples, prefilled = {}, 0
-        with _evaluating(self._policy.module):
+        with self._policy.evaluating():
             for wave in self._waves(groups):
                 samples.update({row.index: row.sample() for row in self._decode_wave(wave, sampling)})
                 prefilled += sum(len(group.prompt) for group in wave)
@@ -109,15 +108,3 @@ class TransformersDecoder:
             seen = None if seen is None else seen[keep].scatter_(1, ids, True)
             inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions[keep, None]}
             logits = model(**inputs, past_key_values=cache, **self._options).logits[:, -1]
-
-
-@contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Dropout and gradient checkpointing off, and afterwards each module back in the mode that it was in."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

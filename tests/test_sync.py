@@ -116,6 +116,17 @@ def test_start_and_close_leave_the_process_as_it_was():
         sampler.generate(PROMPTS)
 
 
+def test_an_engine_that_runs_another_function_than_the_policy_is_refused():
+    model = tiny_model()
+    hook = model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
+    with open_sampler(model) as sampler:
+        for _ in range(2):
+            with pytest.raises(RolloutError, match="does not run this model as Transformers does"):
+                sampler.generate(PROMPTS, FREE)
+        hook.remove()
+        assert_current(sampler, model)
+
+
 def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights(caplog):
     config = RolloutConfig(engine_kwargs={"kv_cache_memory_bytes": 1 << 18})
     with RolloutSampler(tiny_model(), tiny_tokenizer(), config) as sampler:

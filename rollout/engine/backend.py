@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
 from rollout.engine import internals
+from rollout.engine.agreement import check_agreement
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.engine.loading import load_weights
@@ -55,6 +56,7 @@ class EngineBackend:
         )
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
         self._in_place = device.type == "cuda" and policy.config.model_type in FAMILIES and is_plain
+        self._must_compare = is_plain and not (self._in_place or self.moves_policy)
         self._resident: ResidentDecoder | None = None
         self._cache_owner: Decoder | None = None
         self._announced: set[str] = set()
@@ -80,6 +82,10 @@ class EngineBackend:
         self._make_room()
         self._engine.wake("weights")
         load_weights(self._engine.llm, self._weights, self._in_place)
+        if self._must_compare and self._policy.runs_freely_on(self._engine.device):
+            self._engine.wake("kv_cache")
+            check_agreement(self._policy, self._score, self._tokenizer, self.max_model_len)
+        self._must_compare = False
         self._clear_caches()
         self.has_weights = True
 
