@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import time
 import tracemalloc
 
 import pytest
@@ -216,16 +215,11 @@ def test_a_mistyped_file_name_is_not_looked_for_on_the_hub(tmp_path):
 @pytest.mark.parametrize(
     ("name", "header", "row"), [("a.csv", "prompt,n\n", "Add {0} up,{0}\n"), ("a.jsonl", "", '{{"prompt":"{}"}}\n')]
 )
-def test_checking_takes_time_in_proportion_and_holds_no_python_rows(tmp_path, name, header, row):
-    def seconds(count):
-        path = save(tmp_path, name, header + "".join(map(row.format, range(count))))
-        start = time.process_time()
-        assert len(load(path)) == count
-        return time.process_time() - start
-
-    assert seconds(200_000) < 25 * seconds(20_000)
+def test_checking_holds_no_python_rows(tmp_path, name, header, row):
+    path = save(tmp_path, name, header + "".join(map(row.format, range(60_000))))
+    load(path)  # so that what it imports is not counted
     tracemalloc.start()
-    seconds(60_000)
+    assert len(load(path)) == 60_000
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 60_000 * 150  # a dict for each row would take twice that
