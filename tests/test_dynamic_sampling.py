@@ -67,6 +67,19 @@ def test_a_replacement_keeps_its_rows_on_the_same_ranks():
     assert fill([first, second], 4, rows_per_rank=10) == [(1, 0), (0, 1), (0, 2), (0, 3), (1, 3)]
 
 
+@pytest.mark.cpu
+def test_it_fills_the_batch_through_vllm_with_stop_strings(tmp_path):
+    settings = {"dynamic_sampling": 20, "top_p": 0.9, "generation_kwargs": {"stop": list("aeiou")}}
+    trainer = build_trainer(tmp_path, reward=every_fourth, trainer_options={"train_dataset": prompts(64)}, **settings)
+    trainer.train()
+    trainer.sampler.close()
+    assert trainer.sampler.stats.decoder == "engine"
+    assert logged(trainer, "frac_reward_zero_std") == [0] * 3
+    assert max(logged(trainer, "dynamic_sampling/discarded")) > 0.5
+    assert min(logged(trainer, "completions/clipped_ratio")) < 1
+    assert max(logged(trainer, GAP)) < 1e-3
+
+
 def test_it_ends_when_no_group_qualifies(tmp_path):
     trainer = run(tmp_path, reward=lambda prompts, **_: [1.0] * len(prompts), dynamic_sampling=3)
     assert logged(trainer, "dynamic_sampling/extra_rounds") == [3, 3]

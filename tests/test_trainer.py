@@ -204,9 +204,11 @@ def test_a_users_subclass_of_trls_trainer_gets_the_sampler(tmp_path):
     class Mine(GRPOTrainer, Theirs):
         pass
 
-    trainer = Mine(tiny_model(), low_ids, arguments(tmp_path, use_vllm=False), prompts(), None, tiny_tokenizer())
+    trainer = Mine(tiny_model(), low_ids, arguments(tmp_path), prompts(), None, tiny_tokenizer())
     trainer.train()
-    assert (trainer.losses, trainer.sampler.stats.rows) == (3, 8)
+    trainer.sampler.close()
+    assert (trainer.losses, trainer.sampler.stats.rows, trainer.sampler.stats.decoder) == (3, 8, "engine")
+    assert max(logged(trainer, GAP)) < 1e-3
 
 
 def sampling_of(trainer):
