@@ -17,10 +17,9 @@ from transformers import AutoTokenizer
 import trainers
 from benchmarks.gpu_memory import Peaks, taken
 from benchmarks.shapes import SHAPES, random_model
+from benchmarks.workloads import WORDS
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.sizes import GIB
-
-WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at"]
 
 
 def parse_args() -> argparse.Namespace:

@@ -14,10 +14,7 @@ from datasets import Dataset
 from benchmarks import step_runs
 from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, write_random_model
-from benchmarks.workloads import GROUP_SIZE, WORKLOADS
-
-# Each is one token in the usual tokenizers.
-_WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at"]
+from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
 
 def parse_args() -> argparse.Namespace:
@@ -88,7 +85,7 @@ def measure(arm: str, model: str, micro_batch: int, args: argparse.Namespace) ->
 def prompts(name: str, half_flat: bool, seed: int) -> list[dict[str, Any]]:
     rng, rows = random.Random(seed), WORKLOADS[name].batch(0, 100).prompts[::GROUP_SIZE]
     return [
-        {"prompt": " ".join(rng.choices(_WORDS, k=len(ids))), "flat": half_flat and group % 2 == 0}
+        {"prompt": " ".join(rng.choices(WORDS, k=len(ids))), "flat": half_flat and group % 2 == 0}
         for group, ids in enumerate(rows)
     ]
 

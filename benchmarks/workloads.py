@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 GROUP_SIZE = 16
 TOOL_TOKENS = 64
+# Each is one token in the usual tokenizers.
+WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at"]
 
 
 class Batch(NamedTuple):

@@ -11,18 +11,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from datasets import Dataset
 
+from trainers.base import MixinBase
 from trainers.batches import Batch, flat_groups
 from trainers.rounds import Generated, Replay, Round, fill
-
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as _Trainer
-else:
-    _Trainer = object
 
 _STATE_FILE, _STATE_FORMAT = "dynamic_sampling.json", 1
 
@@ -45,7 +41,7 @@ class _Scored(Exception):
     """Ends a round."""
 
 
-class DynamicSamplingMixin(_Trainer):
+class DynamicSamplingMixin(MixinBase):
     _round: Round | None = None
     _replay: Replay | None = None
     _fresh: Iterator[dict[str, Any]] | None = None

@@ -3,18 +3,14 @@
 import json
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollout.ranks.activity import activity
+from trainers.base import MixinBase
 from trainers.seam import TrainerSampler
 
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as _Trainer
-else:
-    _Trainer = object
 
-
-class SamplerLifecycle(_Trainer):
+class SamplerLifecycle(MixinBase):
     sampler: TrainerSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
 

@@ -4,17 +4,15 @@ import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from datasets import Dataset, IterableDataset
 from tqdm.auto import tqdm
 from trl.data_utils import prepare_multimodal_messages
 
+from trainers.base import MixinBase
+
 logger = logging.getLogger(__name__)
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as _Trainer
-else:
-    _Trainer = object
 
 POLICIES = ("error", "drop", "truncate")
 _NAMED_ROWS = 10
@@ -35,7 +33,7 @@ class OverlongArguments:
         super().__post_init__()  # type: ignore[misc]
 
 
-class OverlongMixin(_Trainer):
+class OverlongMixin(MixinBase):
     """Applies `overlong_prompts` to every dataset. It goes before the mixin that builds the sampler."""
 
     train_dataset: Any

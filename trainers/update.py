@@ -4,22 +4,19 @@ import logging
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from trl.trainer.utils import permute_sequence_dict
 
 from rollout.policy import Policy
 from trainers.attention import accept_segments
+from trainers.base import MixinBase
 from trainers.batches import Batch, flat_groups, has_gradient, regroup
 from trainers.packing import PackedScorer, why_model_cannot_pack
 from trainers.scoring import SupportScorer
 
 logger = logging.getLogger(__name__)
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as _Trainer
-else:
-    _Trainer = object
 
 # Every other loss is a mean over the micro-batch's rows, but for BNPO's, which is over its tokens.
 _NORMALISED_BY_WHOLE_BATCH = ("dapo", "cispo", "vespo")
@@ -45,7 +42,7 @@ def _choice(args: Any) -> str:
     return choice
 
 
-class UpdateMixin(_Trainer):
+class UpdateMixin(MixinBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         choice = _choice(self.args)

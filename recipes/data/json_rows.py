@@ -8,6 +8,7 @@ from typing import Any
 
 from recipes.problems import Findings
 from recipes.text import read_lines
+from rollout.constraints.schema import is_nested_deeper
 
 MAX_DEPTH = 100
 MAX_DOCUMENT = 1 << 31  # characters, in a file that has to be parsed whole
@@ -75,12 +76,7 @@ def _checked(row: Any, line: str | None = None) -> dict[str, Any]:
     if not isinstance(row, dict):
         raise ValueError(f'a row is an object such as {{"prompt": "..."}}, not {row!r:.40}.')
     if line is None or line.count("[") + line.count("{") > MAX_DEPTH or "\\ud" in line or "\\uD" in line:
-        level = [row]
-        for _ in range(MAX_DEPTH):
-            children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
-            if not (level := [child for child in children if isinstance(child, dict | list)]):  # type: ignore[misc]
-                break
-        else:
+        if is_nested_deeper(row, MAX_DEPTH):
             raise ValueError(_TOO_DEEP)
         json.dumps(row, ensure_ascii=False).encode()
     return row

@@ -42,15 +42,7 @@ def load_schema(source: Any) -> dict[str, Any]:
         raise ValueError(f"the schema is not valid JSON ({error}).") from error
     if not isinstance(schema, dict):
         raise ValueError(f"a schema is a JSON object, not {schema!r:.60}.")
-    level: list[Any] = [schema]
-    for _ in range(MAX_DEPTH):
-        level = [
-            v
-            for node in level
-            for v in (node.values() if isinstance(node, dict) else node)
-            if isinstance(v, dict | list)
-        ]
-    if level:
+    if is_nested_deeper(schema, MAX_DEPTH):
         raise ValueError(f"the schema is nested more than {MAX_DEPTH} deep.")
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict) or options.get("lenient") or options.get("coerce_one_of"):
@@ -58,6 +50,16 @@ def load_schema(source: Any) -> dict[str, Any]:
     for inner, path in _schemas_in(schema, "#"):
         _check_keywords(inner, path)
     return schema
+
+
+def is_nested_deeper(value: dict[str, Any] | list[Any], limit: int) -> bool:
+    """Level by level, so that no depth can overflow the stack."""
+    level = [value]
+    for _ in range(limit):
+        children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return False
+    return True
 
 
 def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
