@@ -91,13 +91,18 @@ def measure(arm: str, setup: Setup, workload: Workload, repeats: int) -> dict[st
     return speeds
 
 
+def write_model(shape: str, folder: str) -> None:
+    """With Mistral's tokenizer, which has 131,072 tokens."""
+    random_model(shape).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    convert_tekken_tokenizer(str(files("mistral_common") / "data/tekken_240911.json")).save_pretrained(folder)
+
+
 def main(args: argparse.Namespace) -> None:
     workload, speeds = Workload(192, args.tokens, groups=args.groups), {}
     with tempfile.TemporaryDirectory() as folder:
-        if args.model in SHAPES:  # with Mistral's tokenizer, which has 131,072 tokens
-            random_model(args.model).save_pretrained(folder)
-            torch.cuda.empty_cache()
-            convert_tekken_tokenizer(str(files("mistral_common") / "data/tekken_240911.json")).save_pretrained(folder)
+        if args.model in SHAPES:
+            write_model(args.model, folder)
         model = folder if args.model in SHAPES else args.model
         setup = Setup(model, workload.max_length, args.groups * GROUP_SIZE, int(args.kv_gib * 2**30))
         for arm in ("volley", "lean"):
@@ -110,11 +115,15 @@ def main(args: argparse.Namespace) -> None:
         print(f"| {name} | {ours:.0f} | {share:.2f} | {theirs:.0f} | {ours / theirs:.1f}x |")
 
 
-if __name__ == "__main__":
+def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape: {', '.join(SHAPES)}")
     parser.add_argument("--groups", type=int, default=16, help="of 16 rows each")
     parser.add_argument("--tokens", type=int, default=128, help="the most in a completion")
     parser.add_argument("--repeats", type=int, default=3, help="after a warm-up")
     parser.add_argument("--kv-gib", type=float, default=4, help="the KV cache of each arm")
-    main(parser.parse_args())
+    return parser.parse_args()
+
+
+if __name__ == "__main__":
+    main(parse_args())

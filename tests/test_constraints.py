@@ -5,8 +5,12 @@ import re
 import time
 
 import jsonschema
+import numpy as np
 import pytest
 from datasets import Dataset
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
+from transformers import AutoTokenizer
 
 from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.constraints.masks import GrammarCompiler
@@ -14,6 +18,7 @@ from tests.models import EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
 from tests.resident_helpers import resident_decoder
 from tests.schemas import SCHEMAS, Pet
 from tests.training import GAP, build_trainer, logged
+from trainers.constraints import cell_constraint
 
 pytestmark = pytest.mark.cpu
 A = random_prompt(6)
@@ -120,6 +125,26 @@ def test_equal_constraints_compile_once():
     compiler = GrammarCompiler(tiny_tokenizer(), 260)
     forms = [Pet, Pet.model_json_schema(), json.dumps(Pet.model_json_schema(), indent=2)]
     assert len({id(compiler.compile(Constraint(json=form))) for form in forms}) == 1
+
+
+def test_our_slices_of_the_vocabulary_change_no_mask():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    compiler, unsliced = GrammarCompiler(tokenizer, len(tokenizer)), from_tokenizer(tokenizer, slices=[])
+    rng = np.random.default_rng(0)
+    for rule in ({"regex": "<a>[^<]*</a>"}, {"regex": "[^é,]{0,40},"}, {"json": {"type": "string", "maxLength": 60}}):
+        grammar = compiler.compile(Constraint(**rule))
+        ours, plain = grammar.start.deep_copy(), LLMatcher(unsliced, grammar.lark)
+        for _ in range(15):
+            mask = plain.compute_bitmask()
+            assert ours.compute_bitmask() == mask
+            token = int(rng.choice(np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))))
+            assert ours.consume_token(token)
+            assert plain.consume_token(token)
+
+
+@pytest.mark.parametrize("schema", [{"type": "null"}, {"enum": ["nullable", None]}, {"description": "Not null."}])
+def test_a_dict_cell_may_speak_of_null(schema):
+    assert cell_constraint(schema, "form", 0) == Constraint(json=schema)
 
 
 def nested(depth):

@@ -56,11 +56,18 @@ def run_constraint(args: Any) -> Constraint | None:
 
 def cell_constraint(cell: Any, column: str, row: int) -> Constraint | None:
     try:
-        if isinstance(cell, dict) and "null" in json.dumps(cell).replace('"null"', ""):
+        if isinstance(cell, dict) and _holds_null(cell):
             raise ValueError("the dict holds nulls, which is how Arrow pads dicts that differ. Store it as JSON text.")
         return as_constraint(cell)
     except ValueError as error:
         raise ValueError(f"Row {row} of column {column!r}: {error}") from error
+
+
+def _holds_null(value: Any) -> bool:
+    """As the value of a key. Arrow does not pad lists, so a null in an `enum` is the user's own."""
+    if isinstance(value, dict):
+        return any(inner is None or _holds_null(inner) for inner in value.values())
+    return isinstance(value, list) and any(map(_holds_null, value))
 
 
 def check_column(data: Any, column: str) -> None:

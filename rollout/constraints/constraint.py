@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import lru_cache
 from threading import Thread
 from typing import Any
 
@@ -44,12 +45,17 @@ class Constraint:
                 object.__setattr__(self, "json", source := load_schema(source))
             object.__setattr__(self, "_lark", _to_lark(given[0], source))
             _check_size(self._lark)
-            failed, messages = within_time(llguidance.LLMatcher.validate_grammar_with_warnings, self._lark)
             # A token that a grammar names can only be checked against a tokenizer, which the sampler does.
-            if failed and not (given == ["grammar"] and "token" in first_lines(messages[0])):
-                raise ValueError(first_lines(messages[0]))
+            if (problem := _problem_with(self._lark)) and not (given == ["grammar"] and "token" in problem):
+                raise ValueError(problem)
         except ValueError as error:
             raise ValueError(f"Bad `{given[0]}` constraint: {error}") from error
+
+
+@lru_cache(1024)
+def _problem_with(lark: str) -> str | None:
+    failed, messages = within_time(llguidance.LLMatcher.validate_grammar_with_warnings, lark)
+    return first_lines(messages[0]) if failed else None
 
 
 def within_time(function: Any, *args: Any) -> Any:

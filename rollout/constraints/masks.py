@@ -12,6 +12,9 @@ import numpy as np
 from rollout.constraints.constraint import Constraint, first_lines, within_time
 
 _CACHED_GRAMMARS = 1024
+# llguidance allows a whole slice of the vocabulary at once where it can, and tries the other tokens one by one. Its
+# own slices suit JSON strings. This one, of tokens without ASCII punctuation, suits text up to a mark, as in `[^<]*`.
+_SLICES = [*llguidance.LLTokenizer.general_slices(), r"[^\x00-\x1F!-/:-@\[-`{-\x7F]{1,30}"]
 
 
 class Grammar(NamedTuple):
@@ -32,7 +35,7 @@ class GrammarCompiler:
 
         if len(self._tokenizer) > self._vocab_size:
             raise ValueError(f"the tokenizer has more tokens than the model's {self._vocab_size}.")
-        return from_tokenizer(self._tokenizer, self._vocab_size)
+        return from_tokenizer(self._tokenizer, self._vocab_size, slices=_SLICES)
 
     def _compile(self, constraint: Constraint) -> Grammar:
         lark = self._after_thinking(constraint.after, constraint._lark) if constraint.after else constraint._lark
