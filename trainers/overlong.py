@@ -10,7 +10,7 @@ from datasets import Dataset, IterableDataset
 from tqdm.auto import tqdm
 from trl.data_utils import prepare_multimodal_messages
 
-from trainers.base import MixinBase
+from trainers.base import MixinBase, closing_on_error
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +41,9 @@ class OverlongMixin(MixinBase):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        try:
+        with closing_on_error(self):
             self.train_dataset = self._fit_prompts(self.train_dataset, "the training data")
             self.eval_dataset = self._fit_prompts(self.eval_dataset, "the evaluation data")
-        except ValueError:
-            if sampler := getattr(self, "sampler", None):
-                sampler.close()  # the traceback would keep the engine alive, and bar the next one
-            raise
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:

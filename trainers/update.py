@@ -11,7 +11,7 @@ from trl.trainer.utils import permute_sequence_dict
 
 from rollout.policy import Policy
 from trainers.attention import accept_segments
-from trainers.base import MixinBase
+from trainers.base import MixinBase, closing_on_error
 from trainers.batches import Batch, flat_groups, has_gradient, regroup
 from trainers.packing import PackedScorer, why_model_cannot_pack
 from trainers.scoring import SupportScorer
@@ -45,12 +45,11 @@ def _choice(args: Any) -> str:
 class UpdateMixin(MixinBase):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        choice = _choice(self.args)
-        reason = None if choice == "false" else self._why_cannot_pack()
-        if reason and choice == "true":
-            if self.sampler:
-                self.sampler.close()  # the traceback would keep the engine alive, and bar the next one
-            raise ValueError(f"`share_prompts=True` cannot be honoured, because {reason}.")
+        with closing_on_error(self):
+            choice = _choice(self.args)
+            reason = None if choice == "false" else self._why_cannot_pack()
+            if reason and choice == "true":
+                raise ValueError(f"`share_prompts=True` cannot be honoured, because {reason}.")
         if reason:
             logger.info("The update runs each prompt once for every row, as TRL does, because %s.", reason)
         self._packs = choice != "false" and not reason
