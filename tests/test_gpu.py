@@ -4,52 +4,20 @@ import copy
 import dataclasses
 import json
 import logging
-from contextlib import contextmanager
 
 import jsonschema
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig
 from scipy.stats import chisquare
 
-from rollout import Constraint, Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout import Constraint, Prompt, RolloutError, Sampling
+from tests.gpu_helpers import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.launching import train_quickstart
-from tests.models import DEVICE, EOS, completion_logits, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.models import EOS, completion_logits, gaps, random_prompt, randomise
 from tests.schemas import SCHEMAS
-from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.gpu
-SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "max_position_embeddings": 50000}
-RAGGED = [random_prompt(length) for length in (1, 64, 65, 300, 1111)]
-BF16_GAP = 0.05  # mean. Reading one wrong page gives about 1 on these models.
-
-
-def free(max_tokens=40, engine=False, **settings):
-    return Sampling(max_tokens=max_tokens, ignore_eos=True, extra={"min_tokens": 0} if engine else {}, **settings)
-
-
-def gpu_model(family="qwen2", **overrides):
-    return tiny_model(family, dtype=torch.bfloat16, device=DEVICE, **SHAPE | overrides)
-
-
-def mean_gap(model, completions, temperature=1.0):
-    """From the same weights computed in float32."""
-    exact = copy.deepcopy(model).float()
-    return gaps(exact, completions, temperature).mean().item()
-
-
-def allocated():
-    torch._C._cuda_clearCublasWorkspaces()  # torch keeps 32 MiB for each stream that ever ran a product
-    return torch.cuda.memory_allocated()
-
-
-@contextmanager
-def sampling_from(model, decoder="resident", max_model_len=2048, **engine_kwargs):
-    engine_kwargs = {"kv_cache_memory_bytes": 1 << 28} | engine_kwargs
-    config = RolloutConfig(decoder=decoder, max_model_len=max_model_len, engine_kwargs=engine_kwargs)
-    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
-        yield sampler
 
 
 @pytest.mark.parametrize(
@@ -191,44 +159,16 @@ class TestOneEngine:
             assert mean_gap(model, sampler.generate(RAGGED, free(engine=engine))) < BF16_GAP
 
 
-def test_graphs_survive_sleep_and_close_frees_the_memory():
-    model = gpu_model("llama", head_dim=64)
-    before = allocated()
-    with sampling_from(model, enable_sleep_mode=True) as sampler:
-        graphs = []
-        for seed in range(3):
-            randomise(model, seed)
-            sampler.sync_weights()
-            for _ in range(2):  # the second call finds the engine asleep, with no sync in between
-                assert mean_gap(model, sampler.generate(RAGGED, free(), n=3)) < BF16_GAP
-            graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
-        assert graphs[0] == graphs[2] != {}
-    assert allocated() - before < 1 << 24
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatch, lora):
-    from rollout.memory import plan
-
-    monkeypatch.setattr(plan, "SHARINGS", plan.SHARINGS[-1:])  # a tiny model would never need it
-    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
-    settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
-    trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
-    backend, during = trainer.sampler._backend, []
-    real = backend.decoder_for
-
-    def devices():
-        state = [moments["exp_avg"] for moments in trainer.optimizer.state.values()]
-        return {tensor.device.type for tensor in state}, {p.device.type for p in trainer.model.parameters()}
-
-    monkeypatch.setattr(backend, "decoder_for", lambda sampling: during.append(devices()) or real(sampling))
-    trainer.train()
-    trainer.sampler.close()
-    assert during[-1] == ({"cpu"}, {"cpu", "cuda"} if lora else {"cuda"})
-    assert devices() == ({"cuda"}, {"cuda"})
-    assert trainer.sampler.stats.decoder == "resident"
-    assert max(logged(trainer, "rollout/logprob_gap")) < BF16_GAP
+def test_a_sync_of_unchanged_experts_changes_nothing():
+    """Some kernels rearrange the experts, and a raw load would write the checkpoint's layout over theirs."""
+    model = gpu_model("qwen3_moe", num_experts=4, num_experts_per_tok=4, moe_intermediate_size=128)
+    with sampling_from(model, "engine", enforce_eager=True) as sampler:
+        before = sampler.generate(RAGGED, free(temperature=0))
+        sampler.sync_weights()
+        assert sampler.generate(RAGGED, free(temperature=0)) == before
+        randomise(model, 1)
+        sampler.sync_weights()
+        assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
 
 
 def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):

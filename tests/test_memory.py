@@ -60,6 +60,12 @@ def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works
         assert plan.kv_bytes >= asked.kv_least
 
 
+def test_evaluation_is_counted_beside_the_engine_that_stays_awake_for_it():
+    asked = demand(34)
+    assert make_plan(asked).sharing == SLEEP
+    assert make_plan(replace(asked, training=replace(asked.training, scoring=2 * GIB))).sharing == MOVE_OPTIMIZER
+
+
 def test_a_refusal_shows_the_sum_and_the_settings_that_would_help():
     with pytest.raises(ValueError, match=r"(?s)needs 20\.00 GiB and has 19\.00.*optimizer state +0\.00 +6\.00.*LoRA"):
         make_plan(demand(19))
@@ -104,6 +110,7 @@ def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
     trainer.train()
     assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
     assert needs.lasting == 0
+    assert 0 < needs.scoring < needs.activations
 
 
 def test_what_deepspeed_or_fsdp_offloads_is_not_counted(tmp_path, monkeypatch):

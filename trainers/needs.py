@@ -45,13 +45,15 @@ def training_needs(trainer: Any) -> TrainingNeeds:
     prompt, completion = _lengths(trainer, policy)
     rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows *= args.vllm_tensor_parallel_size
+    evaluates = trainer.eval_dataset is not None
     movable = state_ranks == 1 and not zero and not trainer.is_fsdp_enabled
     optimizer = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
     return TrainingNeeds(
         optimizer=0 if state_is_away else (optimizer + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
         gradients=gradients,
-        activations=_activations(args, policy, prompt[1], completion, count),
+        activations=_activations(args, policy, prompt[1], completion, count, trains=True),
+        scoring=_activations(args, policy, prompt[1], completion, count, trains=False) * evaluates,
         rows=rows,
         kv_tokens=(rows // args.num_generations + 1) * prompt[0] + rows * (completion + _PAGE_TOKENS),
         row_tokens=prompt[1] + completion if args.max_completion_length else 0,
@@ -106,24 +108,27 @@ def _lengths(trainer: Any, policy: Policy) -> tuple[tuple[int, int], int]:
     return (sum(lengths) // len(lengths), longest), min(args.max_completion_length or context, context)
 
 
-def _activations(args: Any, policy: Policy, prompt: int, completion: int, trained: int) -> int:
-    """What one micro-batch's backward pass holds at its peak."""
+def _activations(args: Any, policy: Policy, prompt: int, completion: int, trained: int, trains: bool) -> int:
+    """What one micro-batch holds at its peak: in the backward pass, or else in evaluation."""
     text = policy.config.get_text_config()
     multiple = args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else 1
     length = sum(-(-part // multiple) * multiple for part in (prompt, completion))
-    tokens, hidden = args.per_device_train_batch_size * length, text.hidden_size
+    rows = args.per_device_train_batch_size if trains else args.per_device_eval_batch_size
+    tokens, hidden = rows * length, text.hidden_size
     size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
     # Two norms in float32, attention's inputs, output and mask, and the four tensors of a gated MLP.
     layer = 8 * hidden + size * (
         4 * hidden + 4 * text.num_attention_heads * head_size(text) + 4 * mlp_width(text) + length
     )
-    if args.gradient_checkpointing:  # each layer's input, and one layer recomputed with its gradients
+    if not trains:
+        body = tokens * layer
+    elif args.gradient_checkpointing:  # each layer's input, and one layer recomputed with its gradients
         body = tokens * (text.num_hidden_layers * hidden * policy.dtype.itemsize + 3 * layer // 2)
     else:
         body = tokens * text.num_hidden_layers * layer
     casts = trained * size * (size < policy.dtype.itemsize)  # autocast's copies of float32 weights
     head = policy.base.get_output_embeddings().weight
-    head_gradient = text.vocab_size * hidden * (4 + size) * head.requires_grad
+    head_gradient = text.vocab_size * hidden * (4 + size) * (trains and head.requires_grad)
     tile = min(_FUSED_HEAD_TILE, tokens * text.vocab_size) * size
     return body + casts + head_gradient + tile
 

@@ -3,16 +3,14 @@
 import atexit
 import gc
 import logging
-import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from rollout.engine import internals
+from rollout.engine.holdings import Holdings, release_lingering
 from rollout.engine.process import quiet_logs, starting_engine
 from rollout.errors import RolloutError
 from rollout.memory.sizes import gib
@@ -69,18 +67,16 @@ def check_no_live_engine() -> None:
 class Engine:
     def __init__(self, config: Any, processing_class: Any, device: torch.device, options: Mapping[str, Any]) -> None:
         self.device, self._kv_bytes = device, options["kv_cache_memory_bytes"]
-        self._asleep: set[str] = set()
-        folder = tempfile.TemporaryDirectory(prefix="volley-")
-        config.save_pretrained(folder.name)
-        processing_class.save_pretrained(folder.name)
+        release_lingering()
+        self._held = held = Holdings(device)
+        self.close = weakref.finalize(self, _close, held)
         quiet_logs()
-        # The finalizer owns the `LLM`, so that it runs in order, whether at `close`, collection or exit.
-        self._held: list[Any] = []
-        self.close = weakref.finalize(self, _release, self._held, self._asleep, folder, not dist.is_initialized())
         try:
+            config.save_pretrained(held.folder.name)
+            processing_class.save_pretrained(held.folder.name)
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
-                self._held.append(internals.LLM(folder.name, **{**_DEFAULTS, **options, **_FIXED, **_UNUSED}))
+                held.llm = internals.LLM(held.folder.name, **{**_DEFAULTS, **options, **_FIXED, **_UNUSED})
         except BaseException as error:
             self.close()
             if isinstance(error, Exception):
@@ -91,28 +87,20 @@ class Engine:
             raise
         internals.keep_process_group(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
-        atexit.register(self.close)  # registered after vLLM's own exit handler, so it runs before it
-        atexit.register(self._asleep.clear)  # no engine follows an exit, and there may be no room to wake this one
+        atexit.register(held.shut_down)  # registered after vLLM's own exit handler, so it runs before it
         _live.add(self)
 
     @property
     def llm(self) -> Any:
-        return self._held[0]
+        return self._held.llm
 
     def sleep(self) -> None:
         """Drop the weights and the KV cache. Their addresses stay reserved, so captured graphs stay valid."""
-        if len(self._asleep) < 2:
-            self.wake("weights", "kv_cache")  # vLLM would unmap a sleeping part twice
-            before = torch.cuda.mem_get_info(self.device)[0]
-            with _heap_frozen():
-                internals.sleep(self.llm)
-            freed = torch.cuda.mem_get_info(self.device)[0] - before
-            if freed < self._kv_bytes // 2:
-                logger.warning("The engine's sleep freed only %s. Its KV cache is %s.", gib(freed), gib(self._kv_bytes))
-            self._asleep.update(("weights", "kv_cache"))
+        if (freed := self._held.sleep()) < self._kv_bytes // 2:
+            logger.warning("The engine's sleep freed only %s. Its KV cache is %s.", gib(freed), gib(self._kv_bytes))
 
     def wake(self, *tags: str) -> None:
-        _wake(self.llm, self._asleep, set(tags))
+        self._held.wake(*tags)
 
     def reset_caches(self) -> None:
         """Forget everything that was computed with the weights so far."""
@@ -121,33 +109,6 @@ class Engine:
         self.llm.llm_engine.reset_encoder_cache()
 
 
-@contextmanager
-def _heap_frozen() -> Iterator[None]:
-    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _wake(llm: Any, asleep: set[str], tags: set[str]) -> None:
-    if tags := tags & asleep:
-        torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-        with _heap_frozen():
-            internals.wake(llm, sorted(tags))
-        asleep -= tags
-
-
-def _release(
-    held: list[Any], asleep: set[str], folder: tempfile.TemporaryDirectory[str], owns_process_group: bool
-) -> None:
+def _close(held: Holdings) -> None:
     _live.clear()
-    # Freeing memory that is asleep unmaps it twice, and the error that this leaves fails the next engine's start.
-    with suppress(RuntimeError):
-        if held:
-            _wake(held[0], asleep, set(asleep))
-    internals.shut_down(held.pop() if held else None, owns_process_group)
-    folder.cleanup()
-    gc.collect()
-    torch.cuda.empty_cache()
+    held.release()

@@ -19,6 +19,8 @@ class TrainingNeeds:
     """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
     gradients: int = 0
     activations: int = 0
+    scoring: int = 0
+    """The activations of evaluation, during which the engine stays awake."""
     rows: int | None = None
     """The most in one call."""
     kv_tokens: int | None = None

@@ -49,11 +49,12 @@ class Plan:
         """Each item's bytes during a rollout, and during an update."""
         demand, training, sharing = self.demand, self.demand.training, self.sharing
         held, awake = demand.held + training.lasting, not sharing.sleeps
+        scoring = training.scoring * (not sharing.moves_frozen)  # otherwise the engine sleeps after each batch
         return [
             ("models and what is already there", held - sharing.moves_frozen * demand.movable_frozen, held),
             ("optimizer state", training.optimizer * (not self.moves_optimizer), training.optimizer),
             ("gradients", 0, training.gradients),
-            ("activations", demand.engine_scratch, training.activations),
+            ("activations", max(demand.engine_scratch, scoring), training.activations),
             ("engine weights", demand.engine_weights, demand.engine_weights * awake),
             ("engine buffers and graphs", demand.engine_runtime, demand.engine_runtime),
             ("KV cache", self.kv_bytes, self.kv_bytes * awake),

@@ -1,0 +1,87 @@
+"""What an engine holds, and giving it back: for a while in sleep, or for good."""
+
+import gc
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rollout.engine import internals
+from rollout.memory.sizes import free_bytes
+
+_PARTS = ("weights", "kv_cache")
+_lingering: list["Holdings"] = []
+
+
+class Holdings:
+    """Apart from the `Engine`, so that they outlive it and are released in order, at `close`, collection or exit."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.llm: Any = None
+        self.folder = tempfile.TemporaryDirectory(prefix="volley-")
+        self._device, self._owns_process_group = device, not dist.is_initialized()
+        self._asleep: set[str] = set()
+        self._freed, self._is_shut_down = 0, False
+
+    def sleep(self) -> int:
+        """Returns the bytes that sleeping has freed."""
+        if len(self._asleep) < len(_PARTS):
+            self.wake(*_PARTS)  # vLLM would unmap a sleeping part twice
+            before = free_bytes(self._device)
+            with _heap_frozen():
+                internals.sleep(self.llm)
+            self._freed = free_bytes(self._device) - before
+            self._asleep.update(_PARTS)
+        return self._freed
+
+    def wake(self, *parts: str) -> None:
+        if asleep := self._asleep.intersection(parts):
+            torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
+            with _heap_frozen():
+                internals.wake(self.llm, sorted(asleep))
+            self._asleep -= asleep
+
+    def release(self) -> None:
+        """Freeing memory that is asleep unmaps it twice, and the error that this leaves fails the next engine's start.
+
+        So the engine wakes first. Without room for that it sleeps on, holding little, until another is to start.
+        """
+        if self._asleep and free_bytes(self._device) < self._freed:
+            _lingering.append(self)
+        else:
+            self.wake_and_shut_down()
+
+    def wake_and_shut_down(self) -> None:
+        with suppress(RuntimeError):
+            self.wake(*_PARTS)
+        self.shut_down()
+
+    def shut_down(self) -> None:
+        """Called alone at exit, which no engine follows."""
+        if not self._is_shut_down:
+            self._is_shut_down = True
+            self._asleep.clear()
+            internals.shut_down(self.llm, self._owns_process_group)
+            self.llm = None
+            self.folder.cleanup()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def release_lingering() -> None:
+    """For when room has been made for a new engine."""
+    while _lingering:
+        _lingering.pop().wake_and_shut_down()
+
+
+@contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

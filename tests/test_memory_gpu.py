@@ -1,0 +1,108 @@
+"""Sharing a real GPU: sleep, offload, a full card, and giving it all back."""
+
+import gc
+import logging
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from rollout import RolloutConfig, RolloutSampler
+from rollout.memory.sizes import GIB
+from tests.gpu_helpers import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
+from tests.launching import run_python
+from tests.models import randomise, tiny_tokenizer
+from tests.training import build_trainer, logged
+
+pytestmark = pytest.mark.gpu
+
+
+def allocated():
+    torch._C._cuda_clearCublasWorkspaces()  # torch keeps 32 MiB for each stream that ever ran a product
+    return torch.cuda.memory_allocated()
+
+
+def fill_card(leaving):
+    torch.cuda.empty_cache()
+    return torch.empty(torch.cuda.mem_get_info()[0] - leaving, dtype=torch.uint8, device="cuda")
+
+
+def test_graphs_survive_sleep_and_close_frees_the_memory():
+    model = gpu_model("llama", head_dim=64)
+    before = allocated()
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        graphs = []
+        for seed in range(3):
+            randomise(model, seed)
+            sampler.sync_weights()
+            for _ in range(2):  # the second call finds the engine asleep, with no sync in between
+                assert mean_gap(model, sampler.generate(RAGGED, free(), n=3)) < BF16_GAP
+            graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
+        assert graphs[0] == graphs[2] != {}
+    assert allocated() - before < 1 << 24
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatch, lora):
+    from rollout.memory import plan
+
+    monkeypatch.setattr(plan, "SHARINGS", plan.SHARINGS[-1:])  # a tiny model would never need it
+    options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
+    settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
+    trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
+    backend, during = trainer.sampler._backend, []
+    real = backend.decoder_for
+
+    def devices():
+        state = [moments["exp_avg"] for moments in trainer.optimizer.state.values()]
+        return {tensor.device.type for tensor in state}, {p.device.type for p in trainer.model.parameters()}
+
+    monkeypatch.setattr(backend, "decoder_for", lambda sampling: during.append(devices()) or real(sampling))
+    trainer.train()
+    trainer.sampler.close()
+    assert during[-1] == ({"cpu"}, {"cpu", "cuda"} if lora else {"cuda"})
+    assert devices() == ({"cuda"}, {"cuda"})
+    assert trainer.sampler.stats.decoder == "resident"
+    assert max(logged(trainer, "rollout/logprob_gap")) < BF16_GAP
+
+
+def test_cycles_of_sync_and_sleep_leave_the_card_as_it_was():
+    with sampling_from(gpu_model(), enable_sleep_mode=True) as sampler:
+        left = []
+        for _ in range(40):
+            sampler.sync_weights()
+            sampler.generate(RAGGED, free(4))
+            left.append(torch.cuda.mem_get_info()[0])
+    assert abs(left[5] - left[-1]) < 1 << 22
+
+
+def test_a_fraction_of_a_half_full_card_and_a_sampler_dropped_without_room_to_wake():
+    model, total = gpu_model(), torch.cuda.mem_get_info()[1]
+    ballast = [fill_card(leaving=total // 2)]
+    options = {"gpu_memory_utilization": 0.3, "enable_sleep_mode": True}
+    sampler = RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=2048, engine_kwargs=options))
+    assert sampler._backend.plan.kv_bytes > 0.3 * total - 2 * GIB
+    assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+    ballast.append(fill_card(leaving=GIB))
+    del sampler
+    gc.collect()
+    ballast.clear()
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+
+
+def test_sleep_frees_memory_under_expandable_segments_and_an_exit_while_asleep_is_clean(monkeypatch):
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # read when a process starts
+    output = run_python("-m", "tests.test_memory_gpu")
+    assert "The engine is asleep." in output
+    assert "freed only" not in output
+    assert "Traceback" not in output
+
+
+if __name__ == "__main__":
+    logging.basicConfig()
+    options = {"kv_cache_memory_bytes": GIB, "enable_sleep_mode": True}
+    model = gpu_model()
+    sampler = RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=2048, engine_kwargs=options))
+    assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+    print("The engine is asleep.")
