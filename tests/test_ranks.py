@@ -1,15 +1,11 @@
 """Several processes: they share the work correctly, and when one fails, all of them end."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from tests.launching import ROOT, run_python
+from tests.launching import ROOT, run_on_two_ranks, run_python
 from tests.ranks.working import CHECKS
 
 pytestmark = pytest.mark.cpu
@@ -17,12 +13,7 @@ pytestmark = pytest.mark.cpu
 
 @pytest.fixture(scope="module")
 def working():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *launcher, "-m", "tests.ranks.working"]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
+    return run_on_two_ranks("tests.ranks.working")
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])

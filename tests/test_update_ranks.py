@@ -1,8 +1,5 @@
 """The update and dynamic sampling on two real ranks over gloo. The checks share one launch of this file."""
 
-import os
-import socket
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -15,7 +12,7 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.utils import gather_object
 from torch.distributed.tensor import DTensor
 
-from tests.launching import ROOT
+from tests.launching import run_on_two_ranks
 from tests.models import tiny_model
 from tests.parity import assert_same_training, compare, half_flat, is_packed, run, with_lora
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
@@ -112,12 +109,7 @@ CHECKS = [ddp, ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes
 
 @pytest.fixture(scope="module")
 def launch():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *launcher, "-m", "tests.test_update_ranks"]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    return run_on_two_ranks("tests.test_update_ranks")
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])

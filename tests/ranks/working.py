@@ -66,6 +66,19 @@ def tensor_parallel():
         check_split_groups(sampler, model)
 
 
+def tensor_parallel_straight_after_a_lora_update():
+    model = with_lora()
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with open_sampler(wrapped, tensor_parallel_size=2) as sampler:
+        for _ in range(2):
+            ids = torch.tensor([A[RANK:]])
+            wrapped(input_ids=ids, labels=ids).loss.backward()
+            optimizer.step()
+            sampler.sync_weights()
+            check_split_groups(sampler, model)
+
+
 def with_lora(use_dora=False):
     torch.manual_seed(0)
     config = LoraConfig(target_modules="all-linear", use_dora=use_dora, init_lora_weights=False)
@@ -166,7 +179,8 @@ def zero3_leaves_the_plain_copy_of_a_vision_model_alone():
 
 
 CHECKS = [
-    data_parallel, tensor_parallel, fsdp2, trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
+    data_parallel, tensor_parallel, tensor_parallel_straight_after_a_lora_update, fsdp2,
+    trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
     zero2, zero3, zero3_with_lora, zero3_leaves_the_plain_copy_of_a_vision_model_alone, trainer_under_fsdp2,
 ]  # fmt: skip
 
