@@ -4,6 +4,7 @@ import argparse
 import json
 import random
 import string
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,8 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from benchmarks import step_runs
+from benchmarks import copying, step_runs
 from benchmarks.rollout import machine
-from recipes.tasks import sums
 
 ARMS = {"trl": "#8c8c8c", "volley": "#d95f02", "dynamic": "#1b9e77"}  # "dynamic" is Volley with dynamic sampling
 _SMOOTHING = 3  # steps
@@ -22,36 +22,40 @@ _SMOOTHING = 3  # steps
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add(
-        "--task", default="sums", choices=["sums", "rare"], help="in `rare`, most groups of an untrained model are flat"
-    )
+    add("--task", default="copy", choices=["copy", "rare"], help="in `rare`, most groups are flat at first")
+    add("--model", help="a checkpoint, for `rare`. `copy` makes its own")
     add("--arms", nargs="+", default=["volley", "trl"], choices=ARMS)
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--steps", type=int, default=20)
-    add("--rows", type=int, default=128, help="of each step, in groups of 8")
-    add("--max-tokens", type=int, default=64)
-    add("--learning-rate", type=float, default=1e-5)
+    add("--steps", type=int, default=40)
+    add("--rows", type=int, default=256, help="of each step, in groups of 8")
+    add("--max-tokens", type=int, default=copying.LENGTH + 1)
+    add("--learning-rate", type=float, default=1e-4)
     add("--target", type=float, default=0.8, help=f"the reward to reach, as a mean over {_SMOOTHING} steps")
     add("--output", type=Path, help="write the results here as JSON")
     add("--chart", type=Path)
-    return parser.parse_args()
+    args = parser.parse_args()
+    if (args.task == "rare") != bool(args.model):
+        parser.error("`--model` and `--task rare` go together")
+    return args
 
 
 def main(args: argparse.Namespace) -> None:
-    calls = [(arm, seed, args) for seed in args.seeds for arm in args.arms]
     results: dict[str, Any] = {"task": args.task, "machine": machine(), "runs": {arm: [] for arm in args.arms}}
-    for (arm, *_), run in zip(calls, step_runs.in_processes(learn, calls), strict=True):
-        results["runs"][arm].append(run)
-        if args.output:
-            args.output.write_text(json.dumps(results) + "\n")
+    with tempfile.TemporaryDirectory() as folder:
+        if args.task == "copy":
+            copying.write_model(folder)
+        calls = [(arm, args.model or folder, seed, args) for seed in args.seeds for arm in args.arms]
+        for (arm, *_), run in zip(calls, step_runs.in_processes(learn, calls), strict=True):
+            results["runs"][arm].append(run)
+            if args.output:
+                args.output.write_text(json.dumps(results) + "\n")
     print(table(results, args.target))
     if args.chart:
         chart(results, args.chart)
 
 
-def learn(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
-    micro_batch = min(args.rows, 32)
+def learn(arm: str, model: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
+    micro_batch = min(args.rows, 256)
     settings = {
         "seed": seed,
         "max_steps": args.steps,
@@ -64,9 +68,9 @@ def learn(arm: str, seed: int, args: argparse.Namespace) -> dict[str, Any]:
         **({"vllm_max_model_length": 128 + args.max_tokens} if torch.cuda.is_available() else {}),
         **({"dynamic_sampling": 8} if arm == "dynamic" else {}),
     }
-    dataset = sums.load()["train"] if args.task == "sums" else random_words()
-    reward = sums.sums_reward if args.task == "sums" else begins_with_a_vowel
-    steps = step_runs.train(arm, args.model, dataset, reward, settings, trl_engine_gib=6)
+    dataset = copying.prompts() if args.task == "copy" else random_words()
+    reward = copying.share_copied if args.task == "copy" else begins_with_a_vowel
+    steps = step_runs.train(arm, model, dataset, reward, settings, trl_engine_gib=6)
     return {
         "seed": seed,
         # Under dynamic sampling `reward` is that of the chosen groups, which says little about the policy.

@@ -16,6 +16,8 @@ from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, write_random_model
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
+_KEPT = ("seconds", "peak", "resting", "step/")
+
 
 def parse_args() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
@@ -77,7 +79,7 @@ def measure(arm: str, model: str, micro_batch: int, args: argparse.Namespace) ->
     assert {step["completions/min_length"] for step in steps} == {length}
     cases: dict[str, list[dict[str, float]]] = {}
     for (name, flat), step in zip(plan[1:], steps[1:], strict=True):
-        kept = {key: round(value, 3) for key, value in step.items() if key.startswith(("seconds", "peak", "step/"))}
+        kept = {key: round(value, 3) for key, value in step.items() if key.startswith(_KEPT)}
         cases.setdefault(name + ", half flat" * flat, []).append(kept)
     return cases
 
@@ -99,8 +101,8 @@ def table(results: dict[str, Any]) -> str:
     lines = [
         f"{results['model']}{' with LoRA' * bool(results['lora'])} on {results['machine']}",
         "",
-        "| Case | Arm | Seconds | Steps | Of which update | Peak GiB | Faster than TRL by |",
-        "|---|---|---|---|---|---|---|",
+        "| Case | Arm | Seconds | Steps | Of which update | Peak GiB | Above rest | Faster than TRL by |",
+        "|---|---|---|---|---|---|---|---|",
     ]
     for case, arms in results["cases"].items():
         stock = results["cases"][case.replace(", half flat", "")].get("trl")  # TRL does the same work either way
@@ -108,7 +110,8 @@ def table(results: dict[str, Any]) -> str:
             seconds = median(step["seconds"] for step in steps)
             update = f"{median(step['step/update_seconds'] for step in steps):.2f}" if arm == "volley" else ""
             ratio = f"{median(step['seconds'] for step in stock) / seconds:.2f}x" if stock and arm == "volley" else ""
-            peak = f"{max(step['peak_gib'] for step in steps):.1f}" if "peak_gib" in steps[0] else ""
+            top = max(steps, key=lambda step: step.get("peak_gib", 0))
+            peak = f"{top['peak_gib']:.1f} | {top['peak_gib'] - top['resting_gib']:.1f}" if "peak_gib" in top else " | "
             lines.append(f"| {case} | {arm} | {seconds:.2f} | {len(steps)} | {update} | {peak} | {ratio} |")
     return "\n".join(lines)
 

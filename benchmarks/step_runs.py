@@ -81,6 +81,7 @@ class _Recorder(TrainerCallback):
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             step["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+            step["resting_gib"] = torch.cuda.memory_allocated() / 2**30  # weights, optimizer state and engine
             torch.cuda.reset_peak_memory_stats()
         began, self._began = self._began, time.perf_counter()
         self.steps.append(step | {"seconds": self._began - began})

@@ -1,0 +1,51 @@
+"""A task that needs no download: repeat the prompt. The model is first taught it by a careless teacher."""
+
+import random
+from typing import Any
+
+import torch
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.workloads import WORDS
+
+LENGTH = 32  # words
+_TOKENS = [*WORDS, ":", "<end>", "<pad>"]
+_SLIPS = 0.5  # the share of the teacher's words that are drawn at random
+_SHAPE = {
+    "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 512,
+}  # fmt: skip
+
+
+def write_model(folder: str, steps: int = 300) -> None:
+    mark, end, pad = range(len(WORDS), len(_TOKENS))
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        config = AutoConfig.for_model("qwen3", **_SHAPE, vocab_size=64, eos_token_id=end, pad_token_id=pad)
+        model = AutoModelForCausalLM.from_config(config)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(steps):
+            words, slips = torch.randint(len(WORDS), (2, 32, LENGTH))
+            taught = torch.where(torch.rand(words.shape) < _SLIPS, slips, words)
+            ids = torch.cat([words, torch.full((32, 1), mark), taught, torch.full((32, 1), end)], 1)
+            optimizer.param_groups[0]["lr"] = 1e-3 * min((step + 1) / 20, 1, 4 * (1 - step / steps))
+            model(ids, labels=ids.masked_fill(torch.arange(ids.size(1)) <= LENGTH, -100)).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+    model.save_pretrained(folder)
+    core = Tokenizer(models.WordLevel({token: at for at, token in enumerate(_TOKENS)}, "<pad>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>").save_pretrained(folder)
+
+
+def prompts() -> Dataset:
+    rng = random.Random(0)
+    return Dataset.from_list([{"prompt": " ".join([*rng.choices(WORDS, k=LENGTH), ":"])} for _ in range(4096)])
+
+
+def share_copied(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+    pairs = zip(prompts, completions, strict=True)
+    return [sum(map(str.__eq__, prompt.split()[:LENGTH], text.split())) / LENGTH for prompt, text in pairs]
