@@ -17,7 +17,7 @@ def free(max_tokens=40, engine=False, **settings):
     return Sampling(max_tokens=max_tokens, ignore_eos=True, extra={"min_tokens": 0} if engine else {}, **settings)
 
 
-def gpu_model(family="qwen2", **overrides):
+def gpu_model(family="llama", **overrides):
     return tiny_model(family, dtype=torch.bfloat16, device=DEVICE, **SHAPE | overrides)
 
 

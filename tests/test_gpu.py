@@ -77,9 +77,13 @@ class TestOneEngine:
         assert shared[1]._backend._resident._model.logits_dtype == torch.float32
 
     @pytest.mark.parametrize("engine", [False, True])
-    def test_filters_carry_their_support(self, shared, engine):
+    def test_filters_carry_their_support(self, shared, engine, monkeypatch):
         model, sampler = shared
-        completions = sampler.generate(RAGGED, free(engine=engine, top_p=0.5, min_p=0.02), n=2)
+        if engine:  # not by way of `extra`, under which a support is unknown
+            backend = sampler._backend
+            monkeypatch.setattr(backend, "decoder_for", lambda _: backend._hand_cache_to(backend._decoder))
+        completions = sampler.generate(RAGGED, free(top_p=0.5, min_p=0.02), n=2)
+        assert sampler.stats.decoder == ("engine" if engine else "resident")
         assert mean_gap(model, completions) < BF16_GAP
 
     def test_greedy_with_bias_and_penalty_is_the_engines(self, shared):

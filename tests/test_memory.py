@@ -14,6 +14,7 @@ from rollout.memory.growth import GrowthWatch
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import SHARINGS, Demand, make_plan
 from rollout.memory.sizes import GIB, bytes_of, parse_budget
+from tests.failed_start import fail_a_start
 from tests.models import tiny_model, tiny_tokenizer
 from tests.training import build_trainer
 from trainers.needs import training_needs
@@ -157,3 +158,10 @@ def test_the_plan_is_printed_and_many_cycles_leave_host_memory_flat(caplog):
             sampler.generate([[5, 6]], Sampling(max_tokens=2), n=2)
             held.append(sampler.stats.memory["host"])
     assert held[-1] - held[20] < 1 << 24  # a copy of the weights for each cycle would be ten times this
+
+
+def test_a_start_that_fails_holds_no_weights_while_its_error_is_kept():
+    error, weights = fail_a_start(tiny_model())
+    assert weights
+    assert [weight() for weight in weights] == [None] * len(weights)
+    assert "in initialize" in error.__cause__.__notes__[0]

@@ -8,7 +8,9 @@ import torch
 from peft import LoraConfig
 
 from rollout import RolloutConfig, RolloutSampler
+from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.sizes import GIB
+from tests.failed_start import fail_a_start
 from tests.gpu_helpers import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.launching import run_python
 from tests.models import randomise, tiny_tokenizer
@@ -64,6 +66,26 @@ def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatc
     assert devices() == ({"cuda"}, {"cuda"})
     assert trainer.sampler.stats.decoder == "resident"
     assert max(logged(trainer, "rollout/logprob_gap")) < BF16_GAP
+
+
+def test_parked_weights_leave_their_blocks_though_adapters_sat_in_them():
+    torch.cuda.empty_cache()
+    base = [torch.randn(3584, 3584, dtype=torch.bfloat16, device="cuda") for _ in range(48)]
+    adapters = [torch.randn(16, 18944, device="cuda") for _ in base]
+    expected, before, offload = [t.cpu() for t in base + adapters], torch.cuda.memory_reserved(), HostOffload()
+    offload.park(base)
+    repack_small(base + adapters)
+    assert before - torch.cuda.memory_reserved() > 0.9 * sum(tensor.nbytes for tensor in base)
+    offload.restore()
+    assert all(t.is_cuda and t.cpu().equal(was) for t, was in zip(base + adapters, expected, strict=True))
+
+
+def test_an_engine_starts_after_one_that_failed_to():
+    model = gpu_model()
+    error, _ = fail_a_start(model, enable_sleep_mode=True, kv_cache_memory_bytes=1 << 28)
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+    assert "ZeroDivisionError" in str(error)
 
 
 def test_cycles_of_sync_and_sleep_leave_the_card_as_it_was():

@@ -14,7 +14,7 @@ from rollout.engine.loading import load_weights
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.errors import NonFiniteLogprob, RolloutError
 from rollout.groups import Decoder
-from rollout.memory.offload import HostOffload
+from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.survey import plan_memory, step_rows
 from rollout.policy import Policy
 from rollout.prompts import Request
@@ -125,6 +125,7 @@ class EngineBackend:
                 self._offload.park(needs.optimizer_state())
             if self.moves_policy and needs.frozen_weights:
                 self._offload.park(needs.frozen_weights())
+                repack_small(self._policy.module.parameters())
 
     def _start_resident(self) -> None:
         """Build the resident decoder, and keep it only if it agrees with the engine on the synced weights."""

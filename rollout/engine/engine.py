@@ -76,7 +76,7 @@ class Engine:
             processing_class.save_pretrained(held.folder.name)
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
-                held.llm = internals.LLM(held.folder.name, **{**_DEFAULTS, **options, **_FIXED, **_UNUSED})
+                held.start({**_DEFAULTS, **options, **_FIXED, **_UNUSED})
         except BaseException as error:
             self.close()
             if isinstance(error, Exception):

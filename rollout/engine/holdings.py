@@ -1,7 +1,9 @@
 """What an engine holds, and giving it back: for a while in sleep, or for good."""
 
 import gc
+import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -21,10 +23,21 @@ class Holdings:
 
     def __init__(self, device: torch.device) -> None:
         self.llm: Any = None
+        self._executor: Any = None
         self.folder = tempfile.TemporaryDirectory(prefix="volley-")
         self._device, self._owns_process_group = device, not dist.is_initialized()
         self._asleep: set[str] = set()
         self._freed, self._is_shut_down = 0, False
+
+    def start(self, options: dict[str, Any]) -> None:
+        callers = sys.exception()
+        try:
+            self.llm = internals.LLM(self.folder.name, **options)
+        except BaseException as error:
+            self._executor = internals.half_built_executor(error)
+            _let_go_of_frames(error, callers)
+            raise
+        self._executor = internals.executor_of(self.llm)
 
     def sleep(self) -> int:
         """Returns the bytes that sleeping has freed."""
@@ -64,8 +77,8 @@ class Holdings:
         if not self._is_shut_down:
             self._is_shut_down = True
             self._asleep.clear()
-            internals.shut_down(self.llm, self._owns_process_group)
-            self.llm = None
+            internals.shut_down(self._executor, self._owns_process_group)
+            self.llm = self._executor = None
             self.folder.cleanup()
             gc.collect()
             torch.cuda.empty_cache()
@@ -75,6 +88,13 @@ def release_lingering() -> None:
     """For when room has been made for a new engine."""
     while _lingering:
         _lingering.pop().wake_and_shut_down()
+
+
+def _let_go_of_frames(error: BaseException | None, callers: BaseException | None) -> None:
+    """Keep the traceback as text. Its frames hold the engine's tensors, for as long as a notebook keeps the error."""
+    while error is not None and error is not callers:
+        error.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)))
+        error = error.with_traceback(None).__context__
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -114,7 +115,18 @@ def wake(llm: Any, tags: list[str]) -> None:
     llm.collective_rpc("wake_up", kwargs={"tags": tags})
 
 
-def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
+def executor_of(llm: Any) -> Any:
+    return llm.llm_engine.engine_core.engine_core.model_executor
+
+
+def half_built_executor(error: BaseException) -> Any:
+    """A start that fails returns no `LLM`, so its executor can be found only in the traceback."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    executors = (getattr(owner, "model_executor", owner) for owner in owners)
+    return next((executor for executor in executors if hasattr(executor, "driver_worker")), None)
+
+
+def shut_down(executor: Any, destroy_process_group: bool) -> None:
     """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
     cumem = sys.modules.get("vllm.device_allocator.cumem")
     pools = cumem and cumem.CuMemAllocator.instance
@@ -124,8 +136,8 @@ def shut_down(llm: Any | None, destroy_process_group: bool) -> None:
             for entry in pools.allocator_and_pools.values()
             for _, allocator in (entry if isinstance(entry, list) else [entry])
         )
-    if llm is not None:
-        llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
+    with suppress(AttributeError):  # a start that failed leaves no executor, or one that lacks some parts
+        executor.shutdown()
     reload.layerwise.LAYERWISE_INFO.clear()  # it holds every layer that was ever reloaded
     if pools:
         pools.release_pools()  # a start that failed leaves one, and the next engine would abort on it

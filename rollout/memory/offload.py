@@ -4,6 +4,10 @@ from collections.abc import Iterable
 
 import torch
 
+_SLAB = 2 << 30  # torch rounds a pinned buffer up to a power of two, which would nearly double a model's weights
+_ALIGNMENT = 512
+_SMALL = 10 << 20  # below this, torch puts several tensors in one block
+
 
 class HostOffload:
     def __init__(self) -> None:
@@ -12,11 +16,16 @@ class HostOffload:
     @torch.inference_mode(False)  # a copy made in that mode could never be trained with
     def park(self, tensors: Iterable[torch.Tensor]) -> None:
         """Each keeps its identity, so optimizers and modules still hold it. Torch caches the pinned buffers."""
-        for tensor in tensors:
-            if tensor.is_cuda:
-                host = torch.empty_like(tensor.data, device="cpu", pin_memory=True).copy_(tensor.data)
-                self._parked.append((tensor, tensor.device))
-                tensor.data = host
+        moving = list({id(tensor): tensor for tensor in tensors if tensor.is_cuda}.values())
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in moving]
+        slab, left = torch.empty(0, dtype=torch.uint8), sum(sizes)
+        for tensor, size in zip(moving, sizes, strict=True):
+            if len(slab) < size:
+                slab = torch.empty(max(size, min(left, _SLAB)), dtype=torch.uint8, device="cpu", pin_memory=True)
+            host = slab[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.data)
+            slab, left = slab[size:], left - size
+            self._parked.append((tensor, tensor.device))
+            tensor.data = host
 
     @torch.inference_mode(False)
     def restore(self) -> None:
@@ -24,3 +33,13 @@ class HostOffload:
             tensor, device = self._parked[-1]
             tensor.data = tensor.data.to(device, non_blocking=True)
             self._parked.pop()
+
+
+def repack_small(tensors: Iterable[torch.Tensor]) -> None:
+    """An adapter's weights fill the spare ends of the base's blocks, which would stay taken once the base has left."""
+    away = HostOffload()
+    try:
+        away.park(tensor for tensor in tensors if tensor.nbytes < _SMALL)
+        torch.cuda.empty_cache()
+    finally:
+        away.restore()

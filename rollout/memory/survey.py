@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 BLOCK_TOKENS = 128  # the largest KV block that vLLM uses by default. It keeps one for itself.
 _SHORTEST_CONTEXT = 2048  # where the user sets no length, a cache that holds less is of no use
+_RECOVERED = 0.95  # of weights that leave the device. Tensors that stay hold on to some of their blocks.
 
 
 def plan_memory(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Plan:
@@ -76,7 +77,7 @@ def _demand(policy: Policy, config: RolloutConfig, device: torch.device, dtype: 
         budget=sizes.budget_bytes(config.memory_budget, device),
         held=sizes.held_bytes(device),
         training=needs,
-        movable_frozen=sizes.bytes_of(weight for weight in frozen if weight.device == device),
+        movable_frozen=int(_RECOVERED * sizes.bytes_of(weight for weight in frozen if weight.device == device)),
         engine_weights=numel * dtype.itemsize // config.tensor_parallel_size,
         engine_runtime=sizes.GIB // 2 + step_rows(needs) * text.vocab_size * 4,
         engine_scratch=prefill // config.tensor_parallel_size,
