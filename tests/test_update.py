@@ -1,18 +1,21 @@
 """Shared prompts and skipped rows, against stock TRL on the same completions in float32."""
 
+import copy
 import logging
 import time
 from functools import partial
 
 import pytest
+import torch
 import trl
 from datasets import Dataset
 from transformers import HfArgumentParser
 
-from tests.models import tiny_model, tiny_tokenizer
+from tests.models import random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.parity import compare, half_flat, is_packed, run, scripted, with_lora, worst_error
 from tests.training import arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
+from trainers.norms import fuse_norms
 from trainers.packing import FAMILIES
 
 LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
@@ -170,3 +173,26 @@ def test_each_phase_of_a_step_is_timed(tmp_path):
     assert all(len(seconds) == 2 and min(seconds) >= 0 for seconds in phases.values())
     assert min(phases["reward"]) >= 0.05
     assert sum(map(sum, phases.values())) < runtime - sum(logged(trainer, "eval_runtime"))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "olmo2", "gemma3_text"])
+def test_fused_norms_agree_with_the_plain_ones_and_survive_a_copy(family):
+    plain = tiny_model(family)
+    fused = copy.deepcopy(plain)
+    fuse_norms(fused)
+    fused = copy.deepcopy(fused)
+    assert ("forward" in vars(fused.model.norm)) == (family != "gemma3_text")
+    for model in (plain, fused):
+        randomise(model, seed=1)
+    ids = torch.tensor([random_prompt(20)])
+    torch.testing.assert_close(fused(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_equal_prompts_are_tokenized_once_and_as_trl_would(tmp_path, monkeypatch, chat):
+    trainer = build_trainer(tmp_path, tiny_model(), decoder="transformers")
+    prompts = [[{"role": "user", "content": text}] if chat else text for text in ["ab", "ab", "ab", "c", "ab", "ab"]]
+    real, sizes = trl.GRPOTrainer._tokenize_prompts, []
+    monkeypatch.setattr(trl.GRPOTrainer, "_tokenize_prompts", lambda *call: sizes.append(len(call[1])) or real(*call))
+    assert trainer._tokenize_prompts(prompts) == real(trainer, prompts)
+    assert sizes == [3]

@@ -17,13 +17,14 @@ ON_GPU = {"use_cpu": False, "max_steps": 1, "gradient_checkpointing": True}
 
 
 @pytest.mark.parametrize("window", [None, 50])
-def test_flash_attention_matches_the_plain_one(window):
-    query_counts, key_counts = [300, 1, 129, 64, 1], [300, 301, 429, 64, 1]
+@pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
+def test_flash_attention_matches_the_plain_one(window, query_counts):
+    key_counts = [300, 301, 429, 64, 1]
     segments = Segments(query_counts, [torch.arange(count) for count in key_counts], DEVICE, "sdpa")
     torch.manual_seed(0)
     *inputs, weights = (
-        torch.randn(sum(counts), 4, 128, device=DEVICE).bfloat16()
-        for counts in (query_counts, key_counts, key_counts, query_counts)
+        torch.randn(sum(counts), heads, 128, device=DEVICE).bfloat16()
+        for counts, heads in ((query_counts, 6), (key_counts, 2), (key_counts, 2), (query_counts, 6))
     )
     assert _has_flash(inputs[0])
     results = []

@@ -4,7 +4,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -65,12 +64,11 @@ def _attention(
     """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
     device = query.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
-    query = query[0].transpose(0, 1).to(dtype)
+    query = query.squeeze(0).transpose(0, 1).to(dtype)
 
     def gather(states: torch.Tensor) -> torch.Tensor:
         # Through float32, in which the backward pass then sums a prompt's gradient over its completions.
-        states = states[0].transpose(0, 1).float().index_select(0, segments.keys.to(device)).to(dtype)
-        return states[:, :, None].expand(-1, -1, query.size(1) // states.size(1), -1).flatten(1, 2)
+        return states.squeeze(0).transpose(0, 1).float().index_select(0, segments.keys.to(device)).to(dtype)
 
     window = sliding_window if sliding_window and sliding_window < max(segments.key_counts) else None
     attend = flash_attention if _has_flash(query) else plain_attention
@@ -85,8 +83,11 @@ def _has_flash(query: torch.Tensor) -> bool:
 def flash_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
 ) -> Any:
-    """One call of the FlashAttention that ships in PyTorch. It aligns each segment's last query with its last key."""
-    return varlen_attn(
+    """One call of the FlashAttention that ships in PyTorch. It aligns each segment's last query with its last key.
+
+    `varlen_attn` wraps this operator in Python, and takes grouped query heads differently from release to release.
+    """
+    return torch.ops.aten._flash_attention_forward(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
@@ -94,9 +95,13 @@ def flash_attention(
         segments.key_starts.to(query.device),
         max(segments.query_counts),
         max(segments.key_counts),
+        dropout_p=0.0,
+        is_causal=not window,
+        return_debug_mask=False,
         scale=scale,
-        window_size=(window - 1 if window else -1, 0),
-    )
+        window_size_left=window - 1 if window else -1,
+        window_size_right=0,
+    )[0]
 
 
 def plain_attention(
@@ -109,6 +114,7 @@ def plain_attention(
         visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
         if window:
             visible = visible.triu(len(k) - len(q) - window + 1)
+        k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
         q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
         outputs.append(scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from transformers import ProcessorMixin
@@ -124,6 +125,17 @@ class SamplerMixin(SamplerLifecycle):
                 cell_constraint(row[column], column, at) for at, row in enumerate(inputs)
             ]
         return super()._generate_and_score_completions(inputs)
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """Each run of equal prompts once. Images, and the tools of an environment, belong to a row."""
+        tokenize = super()._tokenize_prompts  # type: ignore[misc]
+        if isinstance(self.processing_class, ProcessorMixin) or getattr(self, "environment_factories", None):
+            return tokenize(prompts)
+        runs = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
+        ids, images, fields = tokenize([prompt for prompt, _ in runs])
+        if images or fields:
+            return tokenize(prompts)
+        return [list(row) for row, (_, count) in zip(ids, runs, strict=True) for _ in range(count)], images, fields
 
     def _generate(self, prompts: list[Any]) -> Any:
         if self.sampler is None:

@@ -13,6 +13,7 @@ from rollout.policy import Policy
 from trainers.attention import accept_segments
 from trainers.base import MixinBase, closing_on_error
 from trainers.batches import Batch, flat_groups, has_gradient, regroup
+from trainers.norms import fuse_norms
 from trainers.packing import PackedScorer, why_model_cannot_pack
 from trainers.scoring import SupportScorer
 
@@ -57,7 +58,8 @@ class UpdateMixin(MixinBase):
         if self._packs:
             for model in (self.model, self.ref_model):
                 if model is not None:
-                    accept_segments(Policy(model).base.base_model)
+                    accept_segments(backbone := Policy(model).base.base_model)
+                    fuse_norms(backbone)
 
     def _why_cannot_pack(self) -> str | None:
         if name := next((name for name in ("torch_compile", "neftune_noise_alpha") if getattr(self.args, name)), None):
