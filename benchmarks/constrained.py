@@ -1,13 +1,13 @@
 """Tokens a second under each constraint, for Volley and lean vLLM: `python -m benchmarks.constrained`."""
 
 import argparse
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.resources import files
+from itertools import count
 from statistics import median
 from typing import Any
 
@@ -15,13 +15,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from benchmarks import worker
+from benchmarks import step_runs
 from benchmarks.arms import Setup
 from benchmarks.shapes import SHAPES, random_model
 from benchmarks.workloads import GROUP_SIZE, Workload
 
 Rules = list[dict[str, Any] | None]  # one for each group
-Arm = Callable[[list[list[int]], Rules], int]  # returns the tokens drawn
+Arm = Callable[[list[list[int]], Rules, int], int]  # takes the most tokens for a row, and returns the tokens drawn
+_WARM_UP_TOKENS = 16
 
 
 def record(*names: str) -> dict[str, Any]:
@@ -38,14 +39,14 @@ CASES: dict[str, Callable[[int, int], dict[str, Any] | None]] = {
 }
 
 
-def volley(setup: Setup, tokens: int) -> Arm:
+def volley(setup: Setup) -> Arm:
     from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
 
     config = RolloutConfig(max_model_len=setup.max_length, engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes})
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")
     sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
 
-    def call(prompts: list[list[int]], rules: Rules) -> int:
+    def call(prompts: list[list[int]], rules: Rules, tokens: int) -> int:
         rows = [
             Prompt(ids, constraint=Constraint(**rule) if rule else None)
             for ids, rule in zip(prompts, rules, strict=True)
@@ -56,17 +57,18 @@ def volley(setup: Setup, tokens: int) -> Arm:
     return call
 
 
-def lean(setup: Setup, tokens: int) -> Arm:
+def lean(setup: Setup) -> Arm:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
     llm = LLM(setup.model, **setup.engine_options)
-    options = {"n": GROUP_SIZE, "max_tokens": tokens, "logprobs": 0, "detokenize": False, "flat_logprobs": True}
+    options = {"n": GROUP_SIZE, "logprobs": 0, "detokenize": False, "flat_logprobs": True}
 
-    def call(prompts: list[list[int]], rules: Rules) -> int:
+    def call(prompts: list[list[int]], rules: Rules, tokens: int) -> int:
         params = [
-            SamplingParams(structured_outputs=rule and StructuredOutputsParams(**rule), **options) for rule in rules
+            SamplingParams(structured_outputs=rule and StructuredOutputsParams(**rule), max_tokens=tokens, **options)
+            for rule in rules
         ]
         outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
         return sum(len(completion.token_ids) for output in outputs for completion in output.outputs)
@@ -74,20 +76,29 @@ def lean(setup: Setup, tokens: int) -> Arm:
     return call
 
 
-def measure(arm: str, setup: Setup, workload: Workload, repeats: int) -> dict[str, float]:
-    """Only tokens of rows that were still running count. The first run of each case is a warm-up."""
-    worker.preload(arm)
-    call = {"volley": volley, "lean": lean}[arm](setup, workload.completion_tokens)
+def measure(arm: str, setup: Setup, workload: Workload, args: argparse.Namespace) -> dict[str, float]:
+    """Tokens a second. Only tokens of rows that were still running count."""
+    call, seeds = {"volley": volley, "lean": lean}[arm](setup), count()
+
+    def run(name: str, tokens: int) -> tuple[int, float]:
+        prompts = workload.batch(seed := next(seeds), vocab_size=250).prompts[::GROUP_SIZE]
+        began = time.perf_counter()
+        drawn = call(prompts, [CASES[name](group, seed) for group in range(len(prompts))], tokens)
+        return drawn, time.perf_counter() - began
+
+    for name in CASES:
+        run(name, _WARM_UP_TOKENS)
+    return time_cases(partial(run, tokens=workload.completion_tokens), args)
+
+
+def time_cases(run: Callable[[str], tuple[int, float]], args: argparse.Namespace) -> dict[str, float]:
     speeds = {}
-    for number, (name, rule) in enumerate(CASES.items()):
-        runs = []
-        for repeat in range(repeats + 1):
-            prompts = workload.batch(100 * number + repeat, vocab_size=250).prompts[::GROUP_SIZE]
-            began = time.perf_counter()
-            runs.append(
-                call(prompts, [rule(group, repeat) for group in range(len(prompts))]) / (time.perf_counter() - began)
-            )
-        speeds[name] = median(runs[1:])
+    for name in CASES:
+        runs: list[tuple[int, float]] = []
+        while len(runs) < args.repeats and sum(seconds for _, seconds in runs) < args.seconds:
+            runs.append(run(name))
+        print(f"{name}: " + ", ".join(f"{drawn} tokens in {seconds:.3f} s" for drawn, seconds in runs), flush=True)
+        speeds[name] = median(drawn / seconds for drawn, seconds in runs)
     return speeds
 
 
@@ -99,15 +110,14 @@ def write_model(shape: str, folder: str) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    workload, speeds = Workload(192, args.tokens, groups=args.groups), {}
+    workload, arms = Workload(192, args.tokens, groups=args.groups), ("volley", "lean")
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_model(args.model, folder)
         model = folder if args.model in SHAPES else args.model
         setup = Setup(model, workload.max_length, args.groups * GROUP_SIZE, int(args.kv_gib * 2**30))
-        for arm in ("volley", "lean"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                speeds[arm] = pool.submit(measure, arm, setup, workload, args.repeats).result()
+        timed = step_runs.in_processes(measure, [(arm, setup, workload, args) for arm in arms])
+        speeds = dict(zip(arms, timed, strict=True))
     print("| Constraint | Volley, tokens/s | Share of its free speed | Lean vLLM, tokens/s | Volley is faster by |")
     print("|---|---|---|---|---|")
     for name, ours in speeds["volley"].items():
@@ -121,6 +131,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--groups", type=int, default=16, help="of 16 rows each")
     parser.add_argument("--tokens", type=int, default=128, help="the most in a completion")
     parser.add_argument("--repeats", type=int, default=3, help="after a warm-up")
+    parser.add_argument("--seconds", type=float, default=3, help="an arm stops repeating a case that has had this long")
     parser.add_argument("--kv-gib", type=float, default=4, help="the KV cache of each arm")
     return parser.parse_args()
 

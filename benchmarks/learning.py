@@ -26,11 +26,11 @@ def parse_args() -> argparse.Namespace:
     add("--model", help="a checkpoint, for `rare`. `copy` makes its own")
     add("--arms", nargs="+", default=["volley", "trl"], choices=ARMS)
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    add("--steps", type=int, default=40)
-    add("--rows", type=int, default=256, help="of each step, in groups of 8")
+    add("--steps", type=int, default=20)
+    add("--rows", type=int, default=128, help="of each step, in groups of 8")
     add("--max-tokens", type=int, default=copying.LENGTH + 1)
     add("--learning-rate", type=float, default=1e-4)
-    add("--target", type=float, default=0.8, help=f"the reward to reach, as a mean over {_SMOOTHING} steps")
+    add("--target", type=float, default=0.65, help=f"the reward to reach, as a mean over {_SMOOTHING} steps")
     add("--output", type=Path, help="write the results here as JSON")
     add("--chart", type=Path)
     args = parser.parse_args()
@@ -70,7 +70,7 @@ def learn(arm: str, model: str, seed: int, args: argparse.Namespace) -> dict[str
     }
     dataset = copying.prompts() if args.task == "copy" else random_words()
     reward = copying.share_copied if args.task == "copy" else begins_with_a_vowel
-    steps = step_runs.train(arm, model, dataset, reward, settings, trl_engine_gib=6)
+    steps = step_runs.train(arm, model, dataset, reward, settings, kv_gib=1)
     return {
         "seed": seed,
         # Under dynamic sampling `reward` is that of the chosen groups, which says little about the policy.

@@ -27,10 +27,10 @@ def parse_args() -> argparse.Namespace:
     add("--workloads", nargs="+", default=["short", "long"], choices=["short", "long", "document", "smoke"])
     add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl"])
     add("--micro-batches", nargs="+", type=int, default=[16, 4], help="each takes a new process for each arm")
-    add("--steps", type=int, default=3, help="timed steps of each workload, after one warm-up step for the process")
+    add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
     add("--half-flat", action="store_true", help="also time Volley with equal rewards in half of the groups")
     add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
-    add("--trl-engine-gib", type=float, default=12, help="what TRL's engine gets beyond its weights")
+    add("--kv-gib", type=float, default=6, help="TRL's KV cache. Volley plans its own")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     if len({WORKLOADS[name].completion_tokens for name in args.workloads}) > 1:
@@ -58,7 +58,7 @@ def measure(arm: str, model: str, micro_batch: int, args: argparse.Namespace) ->
     """One trainer goes through all the cases, a few steps of each."""
     shares = [False, True] if args.half_flat and arm == "volley" else [False]
     plan = [(name, flat) for name in args.workloads for flat in shares for _ in range(args.steps)]
-    plan.insert(0, plan[0])
+    plan, warm_ups = [(name, False) for name in args.workloads] + plan, len(args.workloads)
     workload = WORKLOADS[args.workloads[0]]
     length = workload.completion_tokens
     has_engine = arm == "volley" or torch.cuda.is_available()
@@ -75,10 +75,10 @@ def measure(arm: str, model: str, micro_batch: int, args: argparse.Namespace) ->
     if torch.cuda.is_available():
         settings["vllm_max_model_length"] = max(WORKLOADS[name].max_length for name in args.workloads)
     dataset = Dataset.from_list([row for seed, case in enumerate(plan) for row in prompts(*case, seed)])
-    steps = step_runs.train(arm, model, dataset, reward, settings, args.trl_engine_gib, args.lora)
+    steps = step_runs.train(arm, model, dataset, reward, settings, args.kv_gib, args.lora, warm_ups)
     assert {step["completions/min_length"] for step in steps} == {length}
     cases: dict[str, list[dict[str, float]]] = {}
-    for (name, flat), step in zip(plan[1:], steps[1:], strict=True):
+    for (name, flat), step in zip(plan[warm_ups:], steps[warm_ups:], strict=True):
         kept = {key: round(value, 3) for key, value in step.items() if key.startswith(_KEPT)}
         cases.setdefault(name + ", half flat" * flat, []).append(kept)
     return cases

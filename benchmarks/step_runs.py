@@ -7,10 +7,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks import worker
 
@@ -32,7 +33,14 @@ def _preload(arm: str) -> None:
 
 
 def train(
-    arm: str, model: str, dataset: Any, reward: Any, settings: dict[str, Any], trl_engine_gib: float, lora: int = 0
+    arm: str,
+    model: str,
+    dataset: Any,
+    reward: Any,
+    settings: dict[str, Any],
+    kv_gib: float,
+    lora: int = 0,
+    warm_ups: int = 0,
 ) -> list[dict[str, float]]:
     """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
     package: Any = importlib.import_module("trl" if arm == "trl" else "trainers")
@@ -40,12 +48,9 @@ def train(
     if not on_gpu:  # TRL cannot sync vLLM's CPU build, so both arms then sample with Transformers
         settings = settings | {"use_cpu": True, "bf16": False, "use_vllm": False, "gradient_checkpointing": False}
     elif arm == "trl":  # at its fastest: the engine never sleeps, and has room for the whole batch
-        fraction = (_weight_bytes(model) + trl_engine_gib * 2**30) / torch.cuda.mem_get_info()[1]
-        settings = settings | {
-            "use_vllm": True,
-            "vllm_enable_sleep_mode": False,
-            "vllm_gpu_memory_utilization": fraction,
-        }
+        settings = settings | {"use_vllm": True, "vllm_enable_sleep_mode": False, "vllm_gpu_memory_utilization": 0.01}
+        generation: Any = importlib.import_module("trl.generation.vllm_generation")  # it takes no size in bytes
+        generation.LLM = partial(generation.LLM, kv_cache_memory_bytes=int(kv_gib * 2**30))
     adapter = importlib.import_module("peft").LoraConfig(r=lora, target_modules="all-linear") if lora else None
     recorder = _Recorder()
     with tempfile.TemporaryDirectory() as folder:
@@ -53,6 +58,7 @@ def train(
         args = package.GRPOConfig(folder, **quiet, **settings)
         trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], peft_config=adapter)
         trainer.remove_callback(PrinterCallback)
+        trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
         trainer.train()
     if sampler := getattr(trainer, "sampler", None):
         print(f"{arm} used the {sampler.stats.decoder} decoder", flush=True)
@@ -60,10 +66,13 @@ def train(
     return [logs | measured for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
 
 
-def _weight_bytes(model: str) -> int:
-    config = AutoConfig.from_pretrained(model)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config).get_memory_footprint()
+def _warm_up_or_train(trainer: Any, warm_ups: int, training_step: Callable[..., Any], *args: Any) -> Any:
+    """A warm-up step samples in full, but runs only its first and last micro-batch."""
+    is_first = trainer._step % trainer.args.gradient_accumulation_steps == 0
+    if trainer.state.global_step >= warm_ups or is_first or trainer.accelerator.sync_gradients:
+        return training_step(*args)
+    trainer._step += 1
+    return torch.zeros((), device=trainer.args.device)
 
 
 class _Recorder(TrainerCallback):
