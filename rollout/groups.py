@@ -1,6 +1,7 @@
 """Rows -> groups with limits and seeds, and back."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -65,6 +66,7 @@ def group_rows(
     # Rows are matched by content, never by stride: ranks split groups, and tool turns make copies diverge.
     groups: dict[Hashable, Group] = {}
     first_like: dict[Hashable, int] = {}
+    rows_under: Counter[Hashable] = Counter()
     sources = []
     previous, token_bytes = None, b""
     for row, (prompt, max_tokens, pictures, constraint) in enumerate(rows):
@@ -75,8 +77,8 @@ def group_rows(
         sources.append(first_like.setdefault((key, max_tokens), row) if greedy else row)
         if sources[-1] == row:
             if key not in groups:
-                groups[key] = Group(
-                    prompt, [], pictures, grammars.compile(constraint) if grammars and constraint else None
-                )
+                grammar = grammars.compile(constraint, rows_under[constraint]) if grammars and constraint else None
+                groups[key] = Group(prompt, [], pictures, grammar)
+            rows_under[constraint] += 1
             groups[key].members.append(Member(row, max_tokens, derive_seed(seed, row)))
     return list(groups.values()), sources

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +57,7 @@ class Support(Sequence[list[int]]):
 
     @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
-        return cls(found for part in parts for found in part._sets)
+        return cls(chain.from_iterable(part._sets for part in parts))
 
     def bitmasks(self, draws: np.ndarray, vocab: int, device: torch.device) -> torch.Tensor:
         """The dense `[len(draws), words]` bitmasks of some draws."""
@@ -79,7 +79,7 @@ class SupportTable:
         """From `[draws, words]`, on any device."""
         factors = _hash_factors(bitmasks.shape[1], bitmasks.device)
         keys = torch.cat([(part * factors).sum(1) for part in bitmasks.split(2048)]).tolist()
-        new = list({key: draw for draw, key in enumerate(keys) if key not in self._sets}.items())
+        new = [pair for pair in dict(zip(keys, range(len(keys)), strict=True)).items() if pair[0] not in self._sets]
         for start in range(0, len(new), 2048):
             new_keys, draws = zip(*new[start : start + 2048], strict=True)
             masks = bitmasks[list(draws)]

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from array import array
 
 import jsonschema
 import numpy as np
@@ -13,7 +14,11 @@ from llguidance.hf import from_tokenizer
 from transformers import AutoTokenizer
 
 from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout.constraints import masks
 from rollout.constraints.masks import GrammarCompiler
+from rollout.engine.supports import replay
+from rollout.groups import group_rows
+from rollout.prompts import Request
 from tests.models import EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
 from tests.resident_helpers import resident_decoder
 from tests.schemas import SCHEMAS, Pet
@@ -125,6 +130,59 @@ def test_equal_constraints_compile_once():
     compiler = GrammarCompiler(tiny_tokenizer(), 260)
     forms = [Pet, Pet.model_json_schema(), json.dumps(Pet.model_json_schema(), indent=2)]
     assert len({id(compiler.compile(Constraint(json=form))) for form in forms}) == 1
+
+
+def test_many_rows_under_one_constraint_take_several_lanes(monkeypatch):
+    monkeypatch.setattr(masks, "_cores", lambda: 3)
+    monkeypatch.setattr(masks, "_LANE_SECONDS", 1000)
+    compiler, constraint = GrammarCompiler(tiny_tokenizer(), 260), Constraint(regex=TAGS)
+    rows = [Request(array("i", [4 + row // 8]), 5, None, constraint) for row in range(64)]
+    lanes = [[id(group.grammar) for group in group_rows(rows, call, False, compiler)[0]] for call in range(2)]
+    assert lanes[0] == lanes[1]
+    assert [lanes[0].index(lane) for lane in lanes[0]] == [0, 0, 2, 2, 4, 4, 0, 0]
+
+
+FAR = {"type": "string", "maxLength": 512}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {**FAR, "maxLength": 511},
+        {**FAR, "pattern": "^a{0,600}b$"},
+        {**FAR, "minLength": 3},
+        {**FAR, "enum": ["a", "b" * 600]},
+        {"allOf": [FAR, {"pattern": "^(a|b{600})$"}]},
+        {"anyOf": [FAR], "pattern": "^(a|b{600})$"},
+        {"$defs": {"far": FAR}, "$ref": "#/$defs/far", "pattern": "^(a|b{600})$"},
+    ],
+)
+def test_no_shortcut_is_taken_where_a_bound_could_bite_early(schema):
+    assert GrammarCompiler(tiny_tokenizer(), 260).compile(Constraint(json=schema)).shortcut is None
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"json": FAR},
+        {"json": {"anyOf": [FAR, {"type": "null"}], "title": "Optional"}, "after": "a"},
+        {"json": {"type": "array", "items": {"$ref": "#/$defs/far"}, "minItems": 1, "$defs": {"far": FAR}}},
+    ],
+)
+def test_a_shortcut_changes_no_mask_and_the_bound_still_holds(rule):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    model, constraint = tiny_model(vocab_size=len(tokenizer), hidden_size=32), Constraint(**rule)
+    compiler, ends = GrammarCompiler(tokenizer, len(tokenizer)), [tokenizer.eos_token_id]
+    groups, _ = group_rows([Request(array("i", A), 130, None, constraint)] * 4, 0, False, compiler)
+    assert groups[0].grammar.shortcut
+    samples = resident_decoder(model).decode(groups, Sampling(stop_token_ids=ends)).samples
+    plain = replay({row: (groups[0].grammar.start, s.token_ids) for row, s in samples.items()}, len(tokenizer))
+    for row, sample in samples.items():
+        draws = np.arange(len(sample.token_ids))
+        assert sample.support.bitmasks(draws, len(tokenizer), "cpu").equal(
+            plain[row].bitmasks(draws, len(tokenizer), "cpu")
+        )
+    assert max(len(tokenizer.decode(sample.token_ids)) for sample in samples.values()) > 512
 
 
 def test_our_slices_of_the_vocabulary_change_no_mask():

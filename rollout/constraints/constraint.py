@@ -11,7 +11,7 @@ from typing import Any
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
-from rollout.constraints.schema import for_llguidance, load_schema
+from rollout.constraints.schema import for_llguidance, load_schema, without_far_bounds
 
 MAX_CHARACTERS = 1 << 20
 COMPILE_SECONDS = 5
@@ -31,6 +31,8 @@ class Constraint:
     after: str | None = None
     """The model writes freely up to and including this text, such as "</think>", and is constrained from there."""
     _lark: str = field(init=False, repr=False)
+    _loose: tuple[str, int] | None = field(default=None, init=False, repr=False, compare=False)
+    """A simpler grammar, and the number of bytes up to which it allows the same."""
 
     def __post_init__(self) -> None:
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
@@ -48,6 +50,8 @@ class Constraint:
             # A token that a grammar names can only be checked against a tokenizer, which the sampler does.
             if (problem := _problem_with(self._lark)) and not (given == ["grammar"] and "token" in problem):
                 raise ValueError(problem)
+            if given == ["json"] and (loose := without_far_bounds(source)):
+                object.__setattr__(self, "_loose", (_to_lark("json", loose[0]), loose[1]))
         except ValueError as error:
             raise ValueError(f"Bad `{given[0]}` constraint: {error}") from error
 

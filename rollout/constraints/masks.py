@@ -1,8 +1,10 @@
 """Compiling constraints for one tokenizer, and following rows through them."""
 
 import json
+import os
+import time
 from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import llguidance
@@ -12,14 +14,29 @@ import numpy as np
 from rollout.constraints.constraint import Constraint, first_lines, within_time
 
 _CACHED_GRAMMARS = 1024
+_LANE_ROWS = 16
+_LANE_SECONDS = 0.5  # for compiling all of a grammar's lanes
 # llguidance allows a whole slice of the vocabulary at once where it can, and tries the other tokens one by one. Its
 # own slices suit JSON strings. This one, of tokens without ASCII punctuation, suits text up to a mark, as in `[^<]*`.
 _SLICES = [*llguidance.LLTokenizer.general_slices(), r"[^\x00-\x1F!-/:-@\[-`{-\x7F]{1,30}"]
 
 
+class Shortcut(NamedTuple):
+    """A grammar that gives the same masks until a row has drawn `room` bytes, and gives them ten times as fast.
+
+    llguidance keeps a row's mask while its state stays the same, as it does inside a string unless that has a bound.
+    """
+
+    start: llguidance.LLMatcher
+    room: int
+    token_bytes: list[int]
+
+
 class Grammar(NamedTuple):
     lark: str
     start: llguidance.LLMatcher  # rows take copies of it
+    shortcut: Shortcut | None
+    lanes: int
 
 
 class GrammarCompiler:
@@ -27,7 +44,12 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def compile(self, constraint: Constraint, rows_before: int = 0) -> Grammar:
+        """Copies of a matcher share one lexer, behind a lock. So that cores need not queue, rows take several lanes."""
+        first = self._compiled(constraint, 0)
+        return self._compiled(constraint, rows_before // _LANE_ROWS % first.lanes)
 
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -37,18 +59,24 @@ class GrammarCompiler:
             raise ValueError(f"the tokenizer has more tokens than the model's {self._vocab_size}.")
         return from_tokenizer(self._tokenizer, self._vocab_size, slices=_SLICES)
 
-    def _compile(self, constraint: Constraint) -> Grammar:
-        lark = self._after_thinking(constraint.after, constraint._lark) if constraint.after else constraint._lark
+    @cached_property
+    def _token_bytes(self) -> tuple[list[int], int]:
+        sizes = [len(self._vocabulary.decode_bytes([token])) for token in range(self._vocab_size)]
+        return sizes, max(sizes)
 
-        def build(vocabulary: llguidance.LLTokenizer) -> llguidance.LLMatcher:
-            matcher = llguidance.LLMatcher(vocabulary, lark, log_level=0)
-            matcher.compute_bitmask()  # this fails if nothing matches, and leaves the lexer warm for the copies
-            return matcher
-
-        matcher = within_time(build, self._vocabulary)
-        if matcher.is_error():
-            raise ValueError(f"the constraint cannot be met: {first_lines(matcher.get_error())}")
-        return Grammar(lark, matcher)
+    def _compile(self, constraint: Constraint, lane: int) -> Grammar:
+        vocabulary, shortcut = self._vocabulary, None
+        whole = partial(self._after_thinking, constraint.after) if constraint.after else str
+        lark, began = whole(constraint._lark), time.perf_counter()
+        start = within_time(_start, vocabulary, lark)
+        lanes = min(_cores(), max(1, int(_LANE_SECONDS / (time.perf_counter() - began))))
+        if start.is_error():
+            raise ValueError(f"the constraint cannot be met: {first_lines(start.get_error())}")
+        if constraint._loose:
+            (loose, bound), (sizes, longest) = constraint._loose, self._token_bytes
+            if bound > longest:
+                shortcut = Shortcut(within_time(_start, vocabulary, whole(loose)), bound - longest, sizes)
+        return Grammar(lark, start, shortcut, lanes)
 
     def _after_thinking(self, marker: str, answer: str) -> str:
         # To llguidance, a token such as Qwen's "</think>" is a symbol of its own, and not text.
@@ -66,6 +94,12 @@ class GrammarCompiler:
         return f"start: thought /[ \\n]{{0,2}}/ answer\n{thought}\nanswer: %lark {{\n{answer}\n}}"
 
 
+def _start(vocabulary: llguidance.LLTokenizer, lark: str) -> llguidance.LLMatcher:
+    matcher = llguidance.LLMatcher(vocabulary, lark, log_level=0)
+    matcher.compute_bitmask()  # this fails if nothing matches, and leaves the lexer warm for the copies
+    return matcher
+
+
 def fill_masks(matchers: Sequence[tuple[llguidance.LLMatcher, int]], masks: np.ndarray) -> None:
     """Write each matcher's bitmask of allowed tokens into its row of `masks`, on all cores."""
     if matchers:
@@ -74,8 +108,19 @@ def fill_masks(matchers: Sequence[tuple[llguidance.LLMatcher, int]], masks: np.n
 
 def advance(matchers: Sequence[tuple[llguidance.LLMatcher, int]]) -> None:
     """Give each matcher its token. One that cannot take it is left in error."""
-    if matchers:
+    if SERIAL:
+        for matcher, token in matchers:
+            matcher.consume_token(token)
+    elif matchers:
         _executor().consume_token_par(list(matchers))
+
+
+SERIAL = False
+
+
+@cache
+def _cores() -> int:
+    return min(16, os.cpu_count() or 1)
 
 
 @cache

@@ -22,6 +22,8 @@ _NOTES = {
     "readOnly", "writeOnly", "discriminator",
 }  # fmt: skip
 _KNOWN = _SCHEMA_MAPS | _SCHEMA_LISTS | _SCHEMAS | _RULES | _NOTES
+_ALTERNATIVES = {"anyOf", "$ref", "enum", "const"}
+_FAR_BOUND = 512  # characters
 # Free whitespace lets a model spend its whole budget on it.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # llguidance's dates include the year 0, and 29 February of any year.
@@ -69,6 +71,22 @@ def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
         if inner.get("format") in ("date", "date-time"):
             inner["allOf"] = [*inner.get("allOf", []), {"pattern": _REAL_DAY}]
     return {"x-guidance": _COMPACT, **tightened}
+
+
+def without_far_bounds(schema: dict[str, Any]) -> tuple[dict[str, Any], int] | None:
+    """The schema less its large `maxLength`s, and the least of them. The two allow the same up to that many bytes.
+
+    None unless each such string could end anywhere. One that must also match a pattern, say, may run out of room.
+    """
+    loose = copy.deepcopy(schema)
+    parts, bounds = [part for part, _ in _schemas_in(loose, "#")], []
+    for part in parts:
+        rules = (part.keys() & _KNOWN) - _NOTES - {"type", "$defs", "definitions"}
+        if rules & {"allOf", "oneOf", "patternProperties"} or (len(rules) > 1 and rules & _ALTERNATIVES):
+            return None  # several schemas hold for one value
+        if rules == {"maxLength"} and isinstance(part["maxLength"], int) and part["maxLength"] >= _FAR_BOUND:
+            bounds.append(part.pop("maxLength"))
+    return (loose, min(bounds)) if bounds else None
 
 
 def _schemas_in(schema: Any, path: str) -> Iterator[tuple[dict[str, Any], str]]:

@@ -1,6 +1,8 @@
 """Steps for constrained rows. The host makes a step's masks while the device runs that step's forward pass."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -25,27 +27,35 @@ class Guide:
         draw: Callable[[int], torch.Tensor],
     ) -> None:
         """`forward` and `draw` only queue work. `draw` takes the step's number and returns its tokens."""
-        staged, count = self._staged.numpy(), len(rows)
-        staged[[at for at, row in enumerate(rows) if row.matcher is None]] = -1
-        live = [(row.matcher, at) for at, row in enumerate(rows) if row.matcher is not None]
+        staged, masks, drawn = (tensor[: len(rows)] for tensor in (self._staged, self.masks, self._drawn))
+        words, history = staged.numpy(), []
+        words[[at for at, row in enumerate(rows) if row.matcher is None]] = -1
         left = [row.max_length - len(row.tokens) for row in rows]
+        live: list[tuple[Any, int]] = [(row.matcher, at) for at, row in enumerate(rows) if row.matcher is not None]
+        stream = torch.cuda.current_stream() if self._uploads else None
         forward()
-        for step in range(steps):
-            fill_masks(live, staged)
-            self._upload(count)
-            self._drawn[:count].copy_(draw(step)[:count], non_blocking=True)
-            drawn = torch.cuda.current_stream().record_event() if self._uploads else None
-            if step + 1 < steps:
+        fill_masks(live, words)
+        for step in range(1, steps + 1):
+            # Beside the forward pass, not behind it. The last draw has ended, so nothing reads the old masks.
+            with self._uploads or nullcontext():
+                masks.copy_(staged, non_blocking=True)
+            if stream and self._uploads:
+                stream.wait_stream(self._uploads)
+            drawn.copy_(draw(step - 1)[: len(rows)], non_blocking=True)
+            arrival = stream.record_event() if stream else None
+            if step < steps:
                 forward()
-            if drawn:
-                drawn.synchronize()
-            tokens = self._drawn[:count].tolist()
-            advance([(matcher, tokens[at]) for matcher, at in live])
-            live = [pair for pair in live if left[pair[1]] > step + 1 and tokens[pair[1]] not in stop_ids]
-
-    def _upload(self, count: int) -> None:
-        """Beside the forward pass, not behind it. The last draw has ended, so nothing reads the old masks."""
-        with torch.cuda.stream(self._uploads):
-            self.masks[:count].copy_(self._staged[:count], non_blocking=True)
-        if self._uploads:
-            torch.cuda.current_stream().wait_stream(self._uploads)
+            if arrival:
+                arrival.synchronize()
+            history.append(tokens := drawn.tolist())
+            moves = [(matcher, tokens[at]) for matcher, at in live]
+            going = [at for _, at in live if left[at] > step and tokens[at] not in stop_ids]
+            for at in going:
+                if shortcut := (row := rows[at]).shortcut:
+                    row.room -= shortcut.token_bytes[tokens[at]]
+                    if row.room < 0:
+                        row.leave_shortcut([earlier[at] for earlier in history])
+            live = [(rows[at].matcher, at) for at in going]
+            advance(moves)  # straight before the masks, so that the threads are woken only once
+            if step < steps:
+                fill_masks(live, words)

@@ -22,6 +22,15 @@ class PagedRow(Row):
         self.order = order
         self.pages: Pages = array("i")
         self.seat = -1  # its place in per-row device state, which it keeps while it runs
+        self.shortcut = group.grammar.shortcut if group.grammar else None
+        if self.shortcut:
+            self._exact, self.matcher, self.room = self.matcher, self.shortcut.start.deep_copy(), self.shortcut.room
+
+    def leave_shortcut(self, uncollected: list[int]) -> None:
+        """Go on under the constraint's own grammar, which has yet to see any of the row's draws."""
+        assert self._exact
+        self._exact.consume_tokens([*self.tokens[self.prompt_length :], *uncollected])
+        self.matcher, self.shortcut = self._exact, None
 
     @property
     def stored(self) -> int:
