@@ -108,14 +108,8 @@ def fill_masks(matchers: Sequence[tuple[llguidance.LLMatcher, int]], masks: np.n
 
 def advance(matchers: Sequence[tuple[llguidance.LLMatcher, int]]) -> None:
     """Give each matcher its token. One that cannot take it is left in error."""
-    if SERIAL:
-        for matcher, token in matchers:
-            matcher.consume_token(token)
-    elif matchers:
+    if matchers:
         _executor().consume_token_par(list(matchers))
-
-
-SERIAL = False
 
 
 @cache
