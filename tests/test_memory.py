@@ -2,6 +2,7 @@
 
 import logging
 import random
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -165,3 +166,22 @@ def test_a_start_that_fails_holds_no_weights_while_its_error_is_kept():
     assert weights
     assert [weight() for weight in weights] == [None] * len(weights)
     assert "in initialize" in error.__cause__.__notes__[0]
+
+
+def test_sleeping_often_does_not_keep_the_callers_garbage():
+    from rollout.engine import holdings
+
+    def freeze(times):
+        for _ in range(times):
+            with holdings._heap_frozen():
+                pass
+
+    young, old = torch.nn.Identity(), torch.nn.Identity()
+    young.cycle, old.cycle = [young], [old]
+    watched = weakref.ref(young), weakref.ref(old)
+    del young
+    freeze(1)
+    assert watched[0]() is None
+    del old
+    freeze(holdings._FULL_COLLECTION_EVERY)
+    assert watched[1]() is None

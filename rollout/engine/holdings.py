@@ -6,6 +6,7 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from rollout.engine import internals
 from rollout.memory.sizes import free_bytes
 
 _PARTS = ("weights", "kv_cache")
+_FULL_COLLECTION_EVERY = 256  # freezes, of which a step has three
+_freezes = count(1)
 _lingering: list["Holdings"] = []
 
 
@@ -99,7 +102,11 @@ def _let_go_of_frames(error: BaseException | None, callers: BaseException | None
 
 @contextmanager
 def _heap_frozen() -> Iterator[None]:
-    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second."""
+    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second.
+
+    Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here.
+    """
+    gc.collect(1 if next(_freezes) % _FULL_COLLECTION_EVERY else 2)
     gc.freeze()
     try:
         yield
