@@ -185,6 +185,18 @@ def test_a_shortcut_changes_no_mask_and_the_bound_still_holds(rule):
     assert max(len(tokenizer.decode(sample.token_ids)) for sample in samples.values()) > 512
 
 
+@pytest.mark.parametrize(("key", "target"), [("x-parts", "#/x-parts/a"), ("default", "#/default/a")])
+def test_a_reference_may_not_lead_past_the_checks(key, target):
+    with pytest.raises(ValueError, match=r"'\$ref' at # must point"):
+        Constraint(json={key: {"a": {"type": "string", "maxLenght": 3}}, "$ref": target})
+
+
+@pytest.mark.parametrize("target", ["#/$defs/a~1b/items", "#/%24defs/a~1b/items", "#digit"])
+def test_references_may_be_nested_escaped_or_anchors(target):
+    schema = {"$defs": {"a/b": {"type": "array", "items": {"$anchor": "digit", "enum": [1, 2]}}}, "$ref": target}
+    assert [accepts(Constraint(json=schema), text) for text in "13"] == [True, False]
+
+
 def test_our_slices_of_the_vocabulary_change_no_mask():
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     compiler, unsliced = GrammarCompiler(tokenizer, len(tokenizer)), from_tokenizer(tokenizer, slices=[])

@@ -3,8 +3,10 @@
 import copy
 import difflib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 MAX_DEPTH = 100  # of JSON nesting, which is about 50 levels of objects
 
@@ -22,6 +24,9 @@ _NOTES = {
     "readOnly", "writeOnly", "discriminator",
 }  # fmt: skip
 _KNOWN = _SCHEMA_MAPS | _SCHEMA_LISTS | _SCHEMAS | _RULES | _NOTES
+# An anchor, or a path through schemas alone. What stands under any other key, such as an `x-` one, is not checked.
+_NAMED = "|".join(map(re.escape, _SCHEMA_MAPS | _SCHEMA_LISTS))
+_REFERENCE = re.compile(rf"#([^/]+|(/(({_NAMED})/[^/]*|items/\d+|{'|'.join(_SCHEMAS)}))*)")
 _ALTERNATIVES = {"anyOf", "$ref", "enum", "const"}
 _FAR_BOUND = 512  # characters
 # Free whitespace lets a model spend its whole budget on it.
@@ -111,5 +116,7 @@ def _check_keywords(schema: dict[str, Any], path: str) -> None:
         if keyword not in _KNOWN and not keyword.startswith("x-"):
             hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(keyword, _KNOWN, 1, 0.8))
             raise ValueError(f"the keyword {keyword!r} at {path} is not supported.{hint}")
-    if not str(target := schema.get("$ref", "#")).startswith("#"):
-        raise ValueError(f"the keyword '$ref' at {path} must point inside the schema, not to {target!r:.60}.")
+    if not _REFERENCE.fullmatch(unquote(str(target := schema.get("$ref", "#")))):
+        raise ValueError(
+            f"the keyword '$ref' at {path} must point inside the schema, as into '$defs', not to {target!r:.60}."
+        )
