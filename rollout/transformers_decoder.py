@@ -45,7 +45,8 @@ class TransformersDecoder:
         device = self._policy.device
         token_bytes = kv_bytes_per_token(self._policy.config, self._policy.dtype)
         # The cache is copied as it grows, and prefill needs room for activations.
-        capacity = (budget_bytes(self._budget, device) - held_bytes(device)) // 4 // token_bytes
+        held = held_bytes(device)
+        capacity = (budget_bytes(self._budget, device, held) - held) // 4 // token_bytes
         wave: list[Group] = []
         rows = longest = 0
         for group in sorted(groups, key=lambda group: len(group.prompt)):

@@ -74,7 +74,7 @@ def test_parked_weights_leave_their_blocks_though_adapters_sat_in_them():
     adapters = [torch.randn(16, 18944, device="cuda") for _ in base]
     expected, before, offload = [t.cpu() for t in base + adapters], torch.cuda.memory_reserved(), HostOffload()
     offload.park(base)
-    repack_small(base + adapters)
+    repack_small(base + adapters, adapters[0].device)
     assert before - torch.cuda.memory_reserved() > 0.9 * sum(tensor.nbytes for tensor in base)
     offload.restore()
     assert all(t.is_cuda and t.cpu().equal(was) for t, was in zip(base + adapters, expected, strict=True))
@@ -110,6 +110,7 @@ def test_a_fraction_of_a_half_full_card_and_a_sampler_dropped_without_room_to_wa
     gc.collect()
     ballast.clear()
     with sampling_from(model, enable_sleep_mode=True) as sampler:
+        assert sampler._backend.plan.demand.held < 0.2 * total  # the first engine's cache is not counted
         assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
 
 

@@ -10,6 +10,7 @@ from rollout.engine import internals
 from rollout.engine.agreement import check_agreement
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
+from rollout.engine.holdings import lingering_bytes
 from rollout.engine.loading import load_weights
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.errors import NonFiniteLogprob, RolloutError
@@ -31,11 +32,11 @@ class EngineBackend:
         check_no_live_engine()
         self._policy, self._weights = policy, WeightStream(policy)
         self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        device = engine_device(policy)
+        self._device = device = engine_device(policy)
         if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
             raise ValueError("`enforce_eager` must stay on for a CPU, where a compiled graph would keep old weights.")
         dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
-        self.plan = plan_memory(policy, config, device, dtype, self._weights.numel)
+        self.plan = plan_memory(policy, config, device, dtype, self._weights.numel, lingering_bytes())
         self.sleeps, self.moves_policy = self.plan.sharing.sleeps, self.plan.sharing.moves_frozen
         self.max_model_len = fit_length(policy, config, dtype, self.plan)
         options = {
@@ -125,7 +126,7 @@ class EngineBackend:
                 self._offload.park(needs.optimizer_state())
             if self.moves_policy and needs.frozen_weights:
                 self._offload.park(needs.frozen_weights())
-                repack_small(self._policy.module.parameters())
+                repack_small(self._policy.module.parameters(), self._device)
 
     def _start_resident(self) -> None:
         """Build the resident decoder, and keep it only if it agrees with the engine on the synced weights."""

@@ -87,6 +87,11 @@ class Holdings:
             torch.cuda.empty_cache()
 
 
+def lingering_bytes() -> int:
+    """What torch still counts as allocated, though the engines that held it sleep."""
+    return sum(held._freed for held in _lingering)
+
+
 def release_lingering() -> None:
     """For when room has been made for a new engine."""
     while _lingering:

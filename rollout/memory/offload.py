@@ -35,11 +35,19 @@ class HostOffload:
             self._parked.pop()
 
 
-def repack_small(tensors: Iterable[torch.Tensor]) -> None:
-    """An adapter's weights fill the spare ends of the base's blocks, which would stay taken once the base has left."""
-    away = HostOffload()
+def repack_small(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
+    """An adapter's weights fill the spare ends of the base's blocks, which would stay taken once the base has left.
+
+    Only their storage moves. A parameter that changed its device would lose DDP's hook, and no longer be averaged.
+    """
+    storages = {tensor.untyped_storage() for tensor in tensors if tensor.device == device}
+    small = [storage for storage in storages if 0 < storage.nbytes() < _SMALL and storage.resizable()]
+    copies = [torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage) for storage in small]
     try:
-        away.park(tensor for tensor in tensors if tensor.nbytes < _SMALL)
+        for storage in small:
+            storage.resize_(0)
         torch.cuda.empty_cache()
     finally:
-        away.restore()
+        for storage, copy in zip(small, copies, strict=True):
+            storage.resize_(copy.nbytes())
+            storage.copy_(copy)

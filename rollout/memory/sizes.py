@@ -56,9 +56,9 @@ def held_bytes(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) + _CUDA_CONTEXT
 
 
-def budget_bytes(setting: Any, device: torch.device) -> int:
+def budget_bytes(setting: Any, device: torch.device, held: int) -> int:
     """A `memory_budget`, cut down to what other processes leave."""
-    available = held_bytes(device) + int(free_bytes(device) * (1 - _MARGIN))
+    available = held + int(free_bytes(device) * (1 - _MARGIN))
     asked = parse_budget(setting) or available
     return min(available, int(asked * total_bytes(device)) if isinstance(asked, float) else asked)
 

@@ -21,9 +21,11 @@ _SHORTEST_CONTEXT = 2048  # where the user sets no length, a cache that holds le
 _RECOVERED = 0.95  # of weights that leave the device. Tensors that stay hold on to some of their blocks.
 
 
-def plan_memory(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Plan:
+def plan_memory(
+    policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int, asleep: int
+) -> Plan:
     """Collective: every rank gets the plan of the rank with least room, since waking may itself be collective."""
-    demand = _demand(policy, config, device, dtype, numel)
+    demand = _demand(policy, config, device, dtype, numel, sizes.held_bytes(device) - asleep)
     if dist.is_initialized() and dist.get_world_size() > 1:
         demands: list[Any] = [None] * dist.get_world_size()
         bare = replace(demand.training, optimizer_state=None, frozen_weights=None)
@@ -63,7 +65,9 @@ def kv_token_bytes(policy: Policy, config: RolloutConfig, dtype: torch.dtype) ->
     return sizes.kv_bytes_per_token(policy.config, dtype) // min(config.tensor_parallel_size, kv_heads)
 
 
-def _demand(policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int) -> Demand:
+def _demand(
+    policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int, held: int
+) -> Demand:
     text, needs = policy.config.get_text_config(), training_needs(policy, config)
     length, token_bytes = policy.context_length(config.max_model_len), kv_token_bytes(policy, config, dtype)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
@@ -74,8 +78,8 @@ def _demand(policy: Policy, config: RolloutConfig, device: torch.device, dtype: 
     frozen = needs.frozen_weights() if needs.frozen_weights else []
     prefill = PREFILL_TOKENS * (3 * sizes.mlp_width(text) + 8 * text.hidden_size) * dtype.itemsize
     return Demand(
-        budget=sizes.budget_bytes(config.memory_budget, device),
-        held=sizes.held_bytes(device),
+        budget=sizes.budget_bytes(config.memory_budget, device, held),
+        held=held,
         training=needs,
         movable_frozen=int(_RECOVERED * sizes.bytes_of(weight for weight in frozen if weight.device == device)),
         engine_weights=numel * dtype.itemsize // config.tensor_parallel_size,

@@ -18,6 +18,7 @@ from transformers import LlavaConfig, LlavaForConditionalGeneration
 from transformers.integrations import HfDeepSpeedConfig
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.memory.offload import repack_small
 from rollout.policy import Policy
 from rollout.weights import WeightStream
 from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
@@ -51,6 +52,19 @@ def data_parallel():
     model = tiny_model()
     with open_sampler(torch.nn.parallel.DistributedDataParallel(model)) as sampler:
         check_split_groups(sampler, model)
+
+
+def gradients_are_still_averaged_after_a_repack():
+    model = tiny_model()
+    wrapped, expected = torch.nn.parallel.DistributedDataParallel(model), copy.deepcopy(model.state_dict())
+    before = [parameter.data_ptr() for parameter in model.parameters()]
+    repack_small(model.parameters(), model.device)
+    assert before != [parameter.data_ptr() for parameter in model.parameters()]
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    ids = torch.tensor([random_prompt(9, RANK)])
+    wrapped(ids, labels=ids).loss.backward()
+    ours, theirs = from_all([parameter.grad.sum().item() for parameter in model.parameters()])
+    assert ours == theirs
 
 
 def tensor_parallel():
@@ -180,7 +194,7 @@ def zero3_leaves_the_plain_copy_of_a_vision_model_alone():
 
 CHECKS = [
     data_parallel, tensor_parallel, tensor_parallel_straight_after_a_lora_update, fsdp2,
-    trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
+    gradients_are_still_averaged_after_a_repack, trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
     zero2, zero3, zero3_with_lora, zero3_leaves_the_plain_copy_of_a_vision_model_alone, trainer_under_fsdp2,
 ]  # fmt: skip
 
