@@ -26,7 +26,7 @@ class Holdings:
 
     def __init__(self, device: torch.device) -> None:
         self.llm: Any = None
-        self._executor: Any = None
+        self._half_built: Any = None  # the executor of a start that failed
         self.folder = tempfile.TemporaryDirectory(prefix="volley-")
         self._device, self._owns_process_group = device, not dist.is_initialized()
         self._asleep: set[str] = set()
@@ -37,10 +37,9 @@ class Holdings:
         try:
             self.llm = internals.LLM(self.folder.name, **options)
         except BaseException as error:
-            self._executor = internals.half_built_executor(error)
+            self._half_built = internals.half_built_executor(error)
             _let_go_of_frames(error, callers)
             raise
-        self._executor = internals.executor_of(self.llm)
 
     def sleep(self) -> int:
         """Returns the bytes that sleeping has freed."""
@@ -80,8 +79,8 @@ class Holdings:
         if not self._is_shut_down:
             self._is_shut_down = True
             self._asleep.clear()
-            internals.shut_down(self._executor, self._owns_process_group)
-            self.llm = self._executor = None
+            internals.shut_down(self.llm, self._half_built, self._owns_process_group)
+            self.llm = self._half_built = None
             self.folder.cleanup()
             gc.collect()
             torch.cuda.empty_cache()

@@ -115,10 +115,6 @@ def wake(llm: Any, tags: list[str]) -> None:
     llm.collective_rpc("wake_up", kwargs={"tags": tags})
 
 
-def executor_of(llm: Any) -> Any:
-    return llm.llm_engine.engine_core.engine_core.model_executor
-
-
 def half_built_executor(error: BaseException) -> Any:
     """A start that fails returns no `LLM`, so its executor can be found only in the traceback."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -126,7 +122,7 @@ def half_built_executor(error: BaseException) -> Any:
     return next((executor for executor in executors if hasattr(executor, "driver_worker")), None)
 
 
-def shut_down(executor: Any, destroy_process_group: bool) -> None:
+def shut_down(llm: Any | None, half_built: Any | None, destroy_process_group: bool) -> None:
     """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
     cumem = sys.modules.get("vllm.device_allocator.cumem")
     pools = cumem and cumem.CuMemAllocator.instance
@@ -136,8 +132,11 @@ def shut_down(executor: Any, destroy_process_group: bool) -> None:
             for entry in pools.allocator_and_pools.values()
             for _, allocator in (entry if isinstance(entry, list) else [entry])
         )
-    with suppress(AttributeError):  # a start that failed leaves no executor, or one that lacks some parts
-        executor.shutdown()
+    if llm is not None:
+        llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
+    elif half_built is not None:
+        with suppress(AttributeError):  # it may lack the parts that it would release
+            half_built.shutdown()
     reload.layerwise.LAYERWISE_INFO.clear()  # it holds every layer that was ever reloaded
     if pools:
         pools.release_pools()  # a start that failed leaves one, and the next engine would abort on it
