@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cpu
 
 @pytest.fixture(scope="module")
 def working():
-    return run_on_two_ranks("tests.ranks.working")
+    return run_on_two_ranks("tests.ranks.working", timeout=900)
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])

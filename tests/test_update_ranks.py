@@ -109,7 +109,7 @@ CHECKS = [ddp, ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes
 
 @pytest.fixture(scope="module")
 def launch():
-    return run_on_two_ranks("tests.test_update_ranks")
+    return run_on_two_ranks("tests.test_update_ranks", timeout=600)
 
 
 @pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
