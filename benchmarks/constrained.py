@@ -5,7 +5,6 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from importlib.resources import files
 from itertools import count
 from statistics import median
@@ -88,15 +87,11 @@ def measure(arm: str, setup: Setup, workload: Workload, args: argparse.Namespace
 
     for name in CASES:
         run(name, _WARM_UP_TOKENS)
-    return time_cases(partial(run, tokens=workload.completion_tokens), args)
-
-
-def time_cases(run: Callable[[str], tuple[int, float]], args: argparse.Namespace) -> dict[str, float]:
     speeds = {}
     for name in CASES:
         runs: list[tuple[int, float]] = []
         while len(runs) < args.repeats and sum(seconds for _, seconds in runs) < args.seconds:
-            runs.append(run(name))
+            runs.append(run(name, workload.completion_tokens))
         print(f"{name}: " + ", ".join(f"{drawn} tokens in {seconds:.3f} s" for drawn, seconds in runs), flush=True)
         speeds[name] = median(drawn / seconds for drawn, seconds in runs)
     return speeds

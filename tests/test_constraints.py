@@ -133,7 +133,7 @@ def test_equal_constraints_compile_once():
 
 
 def test_many_rows_under_one_constraint_take_several_lanes(monkeypatch):
-    monkeypatch.setattr(masks, "_cores", lambda: 3)
+    monkeypatch.setattr(masks, "_MAX_LANES", 3)
     monkeypatch.setattr(masks, "_LANE_SECONDS", 1000)
     compiler, constraint = GrammarCompiler(tiny_tokenizer(), 260), Constraint(regex=TAGS)
     rows = [Request(array("i", [4 + row // 8]), 5, None, constraint) for row in range(64)]

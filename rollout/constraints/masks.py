@@ -15,6 +15,7 @@ from rollout.constraints.constraint import Constraint, first_lines, within_time
 
 _CACHED_GRAMMARS = 1024
 _LANE_ROWS = 16
+_MAX_LANES = min(16, os.cpu_count() or 1)
 _LANE_SECONDS = 0.5  # for compiling all of a grammar's lanes
 # llguidance allows a whole slice of the vocabulary at once where it can, and tries the other tokens one by one. Its
 # own slices suit JSON strings. This one, of tokens without ASCII punctuation, suits text up to a mark, as in `[^<]*`.
@@ -69,7 +70,7 @@ class GrammarCompiler:
         whole = partial(self._after_thinking, constraint.after) if constraint.after else str
         lark, began = whole(constraint._lark), time.perf_counter()
         start = within_time(_start, vocabulary, lark)
-        lanes = min(_cores(), max(1, int(_LANE_SECONDS / (time.perf_counter() - began))))
+        lanes = min(_MAX_LANES, max(1, int(_LANE_SECONDS / (time.perf_counter() - began))))
         if start.is_error():
             raise ValueError(f"the constraint cannot be met: {first_lines(start.get_error())}")
         if constraint._loose:
@@ -110,11 +111,6 @@ def advance(matchers: Sequence[tuple[llguidance.LLMatcher, int]]) -> None:
     """Give each matcher its token. One that cannot take it is left in error."""
     if matchers:
         _executor().consume_token_par(list(matchers))
-
-
-@cache
-def _cores() -> int:
-    return min(16, os.cpu_count() or 1)
 
 
 @cache
