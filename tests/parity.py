@@ -96,3 +96,7 @@ def compare(folder, **settings):
 
 def is_packed(trainer):
     return all(rows == 1 for rows, _ in trainer.tokens)
+
+
+def largest_pass(trainer):
+    return max(shape.numel() for shape in trainer.tokens)

@@ -75,8 +75,7 @@ def test_each_prompt_runs_once_and_nothing_is_padding(tmp_path):
     dataset = Dataset.from_dict({"prompt": ["", "abc", "abcdefgh", "abcdefXh"]})  # BOS is added to each
     options = {"train_dataset": dataset}
     ours, _ = compare(tmp_path, max_steps=1, rollout=scripted(longest=1), trainer_options=options, reward=by_row)
-    assert len(ours.tokens) == 2
-    assert sum(length for _, length in ours.tokens) == (0 + 3 + 8 + 8) + 16
+    assert ours.tokens == [(1, (0 + 3 + 8 + 8) + 16)]
     assert logged(ours, "step/prompt_tokens_saved") == [pytest.approx(1 - (19 + 16) / (4 * 23))]
 
 
@@ -102,10 +101,10 @@ def test_evaluation_matches_trl(tmp_path):
     ],
 )
 def test_what_cannot_be_packed_takes_trls_path(tmp_path, caplog, settings, reason):
-    with caplog.at_level(logging.INFO, "trainers.update"):
+    with caplog.at_level(logging.INFO, "trainers.sharing"):
         ours, _ = compare(tmp_path, max_steps=1, reward=by_row, **settings)
     assert not is_packed(ours)
-    assert [reason in record.message for record in caplog.records if record.name == "trainers.update"] == [True]
+    assert [reason in record.message for record in caplog.records if record.name == "trainers.sharing"] == [True]
     with pytest.raises(ValueError, match=f"share_prompts=True.*{reason}"):
         run(tmp_path, share_prompts=True, **settings)
 

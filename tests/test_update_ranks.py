@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from tests.launching import run_on_two_ranks
 from tests.models import tiny_model
-from tests.parity import assert_same_training, compare, half_flat, is_packed, run, with_lora
+from tests.parity import assert_same_training, compare, half_flat, is_packed, largest_pass, run, scripted, with_lora
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.training import GAP, build_trainer, logged, low_ids, prompts
 
@@ -35,6 +35,16 @@ def ddp(folder):
         assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
         assert is_packed(ours)
     assert max(logged(ours, "step/rows_skipped")) > 0
+
+
+def ddp_with_passes_that_fill_sooner_on_one_rank(folder):
+    def rollout(prompts, trainer):
+        return scripted(longest=16 if dist.get_rank() else 2)(prompts, trainer)
+
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "loss_type": "grpo"}
+    ours, stock = compare(folder, rollout=rollout, **settings)
+    assert len(ours.tokens) < len(stock.tokens)
+    assert largest_pass(ours) <= largest_pass(stock)
 
 
 def ddp_with_an_idle_rank(folder):
@@ -88,7 +98,7 @@ def fsdp2(folder):
 
     # With `cache_implementation` there is no sampler, which would need an engine to serve a sharded model.
     settings = {"reward": half_flat, "cache_implementation": "dynamic", "per_device_train_batch_size": 2}
-    settings |= {"gradient_accumulation_steps": 8}
+    settings |= {"gradient_accumulation_steps": 8, "num_iterations": 2}
     models = (tiny_model, lambda: with_lora(tiny_model()))
     filtered = {"top_p": 0.8, "vllm_importance_sampling_correction": True, "trainer_options": {"rollout_func": None}}
     drawn = []
@@ -104,7 +114,10 @@ def fsdp2(folder):
     assert_same_training(ours, unsharded)
 
 
-CHECKS = [ddp, ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2]
+CHECKS = [
+    ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_with_an_idle_rank,
+    dynamic_sampling, dynamic_sampling_resumes, fsdp2,
+]  # fmt: skip
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from trl.trainer.utils import pad, permute_sequence_dict, split_tensor_dict
+from trl.trainer.utils import pad, permute_sequence_dict
 
 Batch = dict[str, Any]
+NOMINAL_ROWS = "nominal_rows"  # how many rows a micro-batch had before they were dealt anew
 
 
 def flat_groups(trainer: Any, rewards: torch.Tensor) -> torch.Tensor:
@@ -23,13 +24,20 @@ def has_gradient(batch: Batch) -> torch.Tensor:
     return (advantages != 0).view(len(advantages), -1).any(1) & batch["completion_mask"].bool().any(1)
 
 
-def regroup(batches: list[Batch], idle_first: bool) -> list[Batch]:
-    """The same rows in as many micro-batches, with those of one prompt side by side."""
+def regroup(batches: list[Batch], busy_first: bool) -> Batch:
+    """The rows of all the micro-batches, with those of one prompt side by side."""
     whole = {key: _join(key, [batch[key] for batch in batches]) for key in batches[0]}
     prompts = whole["prompt_ids"].tolist()
-    busy = has_gradient(whole).tolist() if idle_first else [True] * len(prompts)
-    order = sorted(range(len(prompts)), key=lambda row: (busy[row], prompts[row]))
-    return split_tensor_dict(permute_sequence_dict(whole, torch.tensor(order)), len(batches))
+    busy = has_gradient(whole).tolist() if busy_first else [True] * len(prompts)
+    order = sorted(range(len(prompts)), key=lambda row: (not busy[row], prompts[row]))
+    return permute_sequence_dict(whole, torch.tensor(order))
+
+
+def deal(rows: Batch, sizes: list[int], count: int) -> list[Batch]:
+    """`count` micro-batches, filled from the last, which reduces the gradients. Those left over are empty."""
+    spans = torch.arange(sum(sizes)).split(sizes + [0] * (count - len(sizes)))
+    nominal = {NOMINAL_ROWS: torch.tensor(sum(sizes) // count)}
+    return [permute_sequence_dict(rows, span) | nominal for span in reversed(spans)]
 
 
 def _join(key: str, parts: list[Any]) -> Any:

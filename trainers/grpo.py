@@ -8,12 +8,13 @@ from trainers.arguments import RolloutArguments
 from trainers.dynamic import DynamicSamplingArguments, DynamicSamplingMixin
 from trainers.mixin import SamplerMixin
 from trainers.overlong import OverlongArguments, OverlongMixin
+from trainers.sharing import SharingArguments
 from trainers.timing import TimingMixin
-from trainers.update import UpdateArguments, UpdateMixin
+from trainers.update import UpdateMixin
 
 
 @dataclass
-class GRPOConfig(DynamicSamplingArguments, UpdateArguments, OverlongArguments, RolloutArguments, trl.GRPOConfig):
+class GRPOConfig(DynamicSamplingArguments, SharingArguments, OverlongArguments, RolloutArguments, trl.GRPOConfig):
     """TRL's arguments, each with its meaning, and those of the other bases."""
 
     _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "engine_kwargs"]  # noqa: RUF012

@@ -55,7 +55,7 @@ class PackedScorer:
         self, input_ids: torch.Tensor, attention_mask: torch.Tensor, labels: torch.Tensor, **inputs: Any
     ) -> Any:
         mask, first = attention_mask.bool().cpu(), input_ids.size(1) - self.width
-        if inputs.keys() - {"fused_lm_head", "support_ids"} or not _is_packable(mask, first):
+        if inputs.keys() - {"fused_lm_head", "support_ids"} or not is_packable(mask, first):
             return self.wrapped(input_ids=input_ids, attention_mask=attention_mask, labels=labels, **inputs)
         places, positions, segments = self._lay_out(input_ids.cpu(), mask, first, input_ids.device)
         if "support_ids" in inputs:
@@ -112,7 +112,7 @@ class PackedScorer:
         return torch.cat(places).to(device), torch.cat(positions).to(device), segments
 
 
-def _is_packable(mask: torch.Tensor, first: int) -> bool:
+def is_packable(mask: torch.Tensor, first: int) -> bool:
     """Whether each row is a prompt padded on the left, then a completion padded on the right, as TRL's own are."""
     steps = mask.char().diff()
     return bool(

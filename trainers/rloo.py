@@ -7,12 +7,13 @@ import trl
 from trainers.arguments import RolloutArguments
 from trainers.mixin import SamplerMixin
 from trainers.overlong import OverlongArguments, OverlongMixin
+from trainers.sharing import SharingArguments
 from trainers.timing import TimingMixin
-from trainers.update import UpdateArguments, UpdateMixin
+from trainers.update import UpdateMixin
 
 
 @dataclass
-class RLOOConfig(UpdateArguments, OverlongArguments, RolloutArguments, trl.RLOOConfig):
+class RLOOConfig(SharingArguments, OverlongArguments, RolloutArguments, trl.RLOOConfig):
     """TRL's arguments, each with its meaning, and those of the other bases."""
 
     _VALID_DICT_FIELDS = [*trl.RLOOConfig._VALID_DICT_FIELDS, "engine_kwargs"]  # noqa: RUF012

@@ -1,0 +1,121 @@
+"""Micro-batches that share a pass: TRL's gradient, in fewer passes, none larger than TRL's own."""
+
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+
+from tests.models import random_text, tiny_model
+from tests.parity import assert_same_training, compare, half_flat, largest_pass, run, scripted, with_lora
+from tests.test_update import LOSSES, by_row
+from tests.training import GAP, logged
+from trainers import GRPOTrainer
+from trainers.merging import _costs, pass_sizes
+
+SMALL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
+LONG_PROMPTS = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in (40, 51, 62, 63)]})}
+
+
+@pytest.mark.parametrize("beta", [0, 0.1])
+@pytest.mark.parametrize("loss_type", LOSSES)
+def test_each_loss_matches_trl_in_fewer_passes(tmp_path, loss_type, beta):
+    settings = {"loss_type": loss_type, "beta": beta, "rollout": scripted(tools=True), "trainer_options": LONG_PROMPTS}
+    ours, stock = compare(tmp_path, reward=by_row, **settings, **SMALL)
+    assert len(stock.tokens) == 8
+    assert len(ours.tokens) == 8 if loss_type == "bnpo" else len(ours.tokens) <= 4
+    assert largest_pass(ours) <= largest_pass(stock)
+
+
+@pytest.mark.parametrize("settings", [{}, {"num_iterations": 2, "max_steps": 2}, {"steps_per_generation": 4}], ids=str)
+def test_merged_passes_skip_flat_groups(tmp_path, settings):
+    settings = SMALL | settings | {"loss_type": "grpo", "trainer_options": LONG_PROMPTS}
+    ours, stock = compare(tmp_path, reward=half_flat, **settings)
+    assert len(ours.tokens) < len(stock.tokens) / 2
+
+
+@pytest.mark.parametrize("model", [tiny_model, lambda: with_lora(tiny_model())], ids=["full", "lora"])
+def test_the_old_policy_and_the_reference_take_fewer_passes_too(tmp_path, model):
+    def watch(trainer):
+        for scorer in filter(None, (trainer.model, trainer.ref_model)):
+            scorer.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+
+    passes = []
+    settings = SMALL | {"model": model, "beta": 0.1, "num_iterations": 2, "max_steps": 2}
+    settings |= {"trainer_options": LONG_PROMPTS}
+    assert_same_training(run(tmp_path, prepare=watch, **settings), run(tmp_path, stock=True, **settings))
+    assert passes.count(False) == 2 * 4  # one for each group, where TRL takes two
+
+
+def test_merged_passes_score_each_row_over_its_own_support(tmp_path):
+    settings = SMALL | {"top_p": 0.7, "num_iterations": 2, "vllm_importance_sampling_correction": True}
+    trainer = run(tmp_path, trainer_options=LONG_PROMPTS | {"rollout_func": None}, **settings)
+    assert sum(rows == 1 for rows, _ in trainer.tokens) <= 2 * 4  # the others are the sampler's
+    assert logged(trainer, GAP)[0] < 1e-3
+
+
+def test_a_subclasss_scorer_gets_micro_batches_of_trls_size(tmp_path):
+    def watch(trainer):
+        def score(model, input_ids, *args, **kwargs):
+            sizes.append(len(input_ids))
+            return GRPOTrainer._get_per_token_logps_and_entropies(trainer, model, input_ids, *args, **kwargs)
+
+        trainer._get_per_token_logps_and_entropies = score
+
+    sizes = []
+    run(tmp_path, reward=by_row, prepare=watch, trainer_options=LONG_PROMPTS, **SMALL)
+    assert sizes == [2] * 8
+
+
+def rows_of(prompts, completions):
+    """`prompts` holds a token and a length for each row."""
+    tokens, lengths = torch.tensor(prompts).T[:, :, None]
+    prompt_mask = torch.arange(lengths.max()).flip(0) < lengths
+    completion_mask = torch.arange(max(completions)) < torch.tensor(completions)[:, None]
+    return tokens * prompt_mask, torch.cat([prompt_mask, completion_mask], 1)
+
+
+def sizes_on(ranks, micro_batch):
+    config = tiny_model().config
+    costs = torch.stack([_costs(*rows, micro_batch, config) for rows in ranks])
+    return pass_sizes(*ranks[0], micro_batch, config, lambda _: costs)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "micro_batch", "expected"),
+    [
+        (1000, 10, 3, [8, 8, 8]),  # two prompts and some of the second's rows would fit
+        (1, 100, 3, [3] * 8),  # nothing is saved
+        (20000, 10, 3, [3] * 8),  # the GPU is busy as it is
+    ],
+)
+def test_passes_end_with_a_group_and_grow_only_where_that_pays(prompt, completion, micro_batch, expected):
+    rows = rows_of([(row // 8, prompt) for row in range(24)], [completion] * 24)
+    assert sizes_on([rows], micro_batch) == expected
+
+
+def test_rows_that_one_rank_cannot_pack_keep_their_micro_batches():
+    whole, holed = (rows_of([(1, 100)] * 6, [4] * 6) for _ in range(2))
+    holed[1][5, -2] = False
+    assert sizes_on([whole], 2) == [6]
+    assert sizes_on([whole, holed], 2) == [2] * 3
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_pass_fits_in_trls_micro_batch_on_every_rank(seed):
+    rng = random.Random(seed)
+    micro_batch, count = rng.randint(1, 5), rng.randint(1, 8)
+    total = micro_batch * count
+    ranks = [
+        (sorted(rng.choices([(rng.randint(0, 2), rng.randint(1, 60)) for _ in range(4)], k=total)),
+         [rng.randint(0, 30) for _ in range(total - 1)] + [30])
+        for _ in range(rng.randint(1, 3))
+    ]  # fmt: skip
+    sizes = sizes_on([rows_of(*rank) for rank in ranks], micro_batch)
+    assert sum(sizes) == total
+    assert len(sizes) <= count
+    for prompts, completions in ranks:
+        padded = micro_batch * (max(length for _, length in prompts) + 30)
+        for span in torch.arange(total).split(sizes):
+            packed = sum(length for _, length in {prompts[row] for row in span}) + sum(completions[row] for row in span)
+            assert packed <= padded
