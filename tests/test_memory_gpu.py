@@ -1,5 +1,6 @@
 """Sharing a real GPU: sleep, offload, a full card, and giving it all back."""
 
+import atexit
 import gc
 import logging
 
@@ -114,16 +115,37 @@ def test_a_fraction_of_a_half_full_card_and_a_sampler_dropped_without_room_to_wa
         assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
 
 
+def test_an_engine_starts_after_one_that_could_not_wake_to_close():
+    output = run_python("-c", "from tests.test_memory_gpu import close_without_room; close_without_room()")
+    assert "The second engine agrees." in output
+
+
+def close_without_room():
+    """In a process of its own, because torch counts the first engine's addresses as reserved from then on."""
+    model = gpu_model()
+    config = RolloutConfig(max_model_len=2048, engine_kwargs={"kv_cache_memory_bytes": GIB, "enable_sleep_mode": True})
+    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+        ballast = fill_card(leaving=GIB // 2)
+        sampler._backend._engine._held.wake_and_shut_down()
+    del ballast
+    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+        for _ in range(2):
+            assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+    print("The second engine agrees.")
+
+
 def test_sleep_frees_memory_under_expandable_segments_and_an_exit_while_asleep_is_clean(monkeypatch):
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")  # read when a process starts
     output = run_python("-m", "tests.test_memory_gpu")
     assert "The engine is asleep." in output
     assert "freed only" not in output
     assert "Traceback" not in output
+    assert "Its sleeping cache was left alone: True" in output  # freeing it crashes, though only now and then
 
 
 if __name__ == "__main__":
     logging.basicConfig()
+    atexit.register(lambda: print("Its sleeping cache was left alone:", torch.cuda.memory_reserved() > 0.9 * GIB))
     options = {"kv_cache_memory_bytes": GIB, "enable_sleep_mode": True}
     model = gpu_model()
     sampler = RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=2048, engine_kwargs=options))

@@ -60,9 +60,9 @@ class Holdings:
             self._asleep -= asleep
 
     def release(self) -> None:
-        """Freeing memory that is asleep unmaps it twice, and the error that this leaves fails the next engine's start.
+        """vLLM cannot free memory that is asleep, so the engine wakes first.
 
-        So the engine wakes first. Without room for that it sleeps on, holding little, until another is to start.
+        Without room for that it sleeps on, holding little, until another is to start.
         """
         if self._asleep and free_bytes(self._device) < self._freed:
             _lingering.append(self)
@@ -78,6 +78,8 @@ class Holdings:
         """Called alone at exit, which no engine follows."""
         if not self._is_shut_down:
             self._is_shut_down = True
+            if self._asleep:
+                internals.abandon_pools()
             self._asleep.clear()
             internals.shut_down(self.llm, self._half_built, self._owns_process_group)
             self.llm = self._half_built = None

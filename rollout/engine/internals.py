@@ -1,5 +1,6 @@
 """Every private vLLM name that Volley leans on, and the differences between releases."""
 
+import ctypes
 import gc
 import sys
 import traceback
@@ -122,10 +123,25 @@ def half_built_executor(error: BaseException) -> Any:
     return next((executor for executor in executors if hasattr(executor, "driver_worker")), None)
 
 
+def _pools() -> Any:
+    """vLLM's allocator of memory that can sleep, if this process has used it."""
+    cumem = sys.modules.get("vllm.device_allocator.cumem")
+    return cumem and cumem.CuMemAllocator.instance
+
+
+def abandon_pools() -> None:
+    """See to it that their blocks are never freed. vLLM would release a sleeping one again, which can crash the driver.
+
+    Torch frees a pool's blocks only with the pool, and a reference that Python does not own outlasts its exit.
+    """
+    if pools := _pools():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(pools.allocator_and_pools.values())))
+        pools.pointer_to_data.clear()  # or the next engine's sleep would release them
+
+
 def shut_down(llm: Any | None, half_built: Any | None, destroy_process_group: bool) -> None:
     """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
-    cumem = sys.modules.get("vllm.device_allocator.cumem")
-    pools = cumem and cumem.CuMemAllocator.instance
+    pools = _pools()
     if pools:  # a tensor that outlives its pool is still freed through the pool's allocator, which torch does not hold
         _allocators.extend(
             allocator
