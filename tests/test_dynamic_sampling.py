@@ -58,7 +58,7 @@ def assert_trains_as_trl_does_on_the_chosen_rows(folder, **settings):
 def test_the_step_and_its_metrics_are_those_of_the_chosen_rows(tmp_path, settings):
     ours = assert_trains_as_trl_does_on_the_chosen_rows(tmp_path, **settings)
     assert logged(ours, "dynamic_sampling/sampled_reward") < logged(ours, "reward")
-    assert len(ours.tokens) == (4 if settings else 2)  # no pass over a discarded row
+    assert len(ours.tokens) == (2 if settings else 1)  # no pass over a discarded row
 
 
 def test_a_replacement_keeps_its_rows_on_the_same_ranks():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from tests.models import random_text, tiny_model
+from tests.models import random_prompt, random_text, tiny_model
 from tests.parity import assert_same_training, compare, half_flat, largest_pass, run, scripted, with_lora
 from tests.test_update import LOSSES, by_row
 from tests.training import GAP, logged
@@ -52,6 +52,19 @@ def test_merged_passes_score_each_row_over_its_own_support(tmp_path):
     trainer = run(tmp_path, trainer_options=LONG_PROMPTS | {"rollout_func": None}, **settings)
     assert sum(rows == 1 for rows, _ in trainer.tokens) <= 2 * 4  # the others are the sampler's
     assert logged(trainer, GAP)[0] < 1e-3
+
+
+def test_logged_means_are_trls_though_passes_differ_in_size(tmp_path):
+    settings = SMALL | {"num_generations": 8, "beta": 0.1, "trainer_options": LONG_PROMPTS}
+    ours, stock = compare(tmp_path, reward=by_row, rollout=of_equal_length, **settings)
+    assert len(ours.tokens) == 4  # each group needs a long pass and a short one
+    for name in ("kl", "entropy"):
+        assert logged(ours, name) == pytest.approx(logged(stock, name), rel=1e-4)
+
+
+def of_equal_length(prompts, trainer):
+    completions = [random_prompt(8, row) for row in range(len(prompts))]
+    return scripted()(prompts, trainer) | {"completion_ids": completions, "logprobs": [[-6.0] * 8] * len(prompts)}
 
 
 def test_a_subclasss_scorer_gets_micro_batches_of_trls_size(tmp_path):

@@ -11,11 +11,23 @@ import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import gather_object
 from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
 
 from tests.launching import run_on_two_ranks
 from tests.models import tiny_model
-from tests.parity import assert_same_training, compare, half_flat, is_packed, largest_pass, run, scripted, with_lora
+from tests.parity import (
+    assert_same_training,
+    compare,
+    half_flat,
+    is_packed,
+    largest_pass,
+    run,
+    scripted,
+    with_lora,
+    worst_error,
+)
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
+from tests.test_merging import LONG_PROMPTS
 from tests.training import GAP, build_trainer, logged, low_ids, prompts
 
 pytestmark = pytest.mark.cpu
@@ -45,6 +57,21 @@ def ddp_with_passes_that_fill_sooner_on_one_rank(folder):
     ours, stock = compare(folder, rollout=rollout, **settings)
     assert len(ours.tokens) < len(stock.tokens)
     assert largest_pass(ours) <= largest_pass(stock)
+
+
+class StopsMidStep(TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_training_stop = not hasattr(self, "has_stopped")
+        self.has_stopped = True
+
+
+def ddp_trains_again_after_a_step_was_cut_short(folder):
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "trainer_options": LONG_PROMPTS}
+    trainer = run(folder, prepare=lambda trainer: trainer.add_callback(StopsMidStep()), **settings)
+    assert not trainer.gradients
+    trainer.train()
+    own, other = gather_object([trainer.gradients])
+    assert worst_error(own, other) == 0
 
 
 def ddp_with_an_idle_rank(folder):
@@ -115,8 +142,8 @@ def fsdp2(folder):
 
 
 CHECKS = [
-    ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_with_an_idle_rank,
-    dynamic_sampling, dynamic_sampling_resumes, fsdp2,
+    ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
+    ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2,
 ]  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from trainers.arguments import RolloutArguments
 from trainers.dynamic import DynamicSamplingArguments, DynamicSamplingMixin
 from trainers.mixin import SamplerMixin
 from trainers.overlong import OverlongArguments, OverlongMixin
-from trainers.sharing import SharingArguments
+from trainers.sharing import SharingArguments, SharingMixin
 from trainers.timing import TimingMixin
 from trainers.update import UpdateMixin
 
@@ -20,7 +20,9 @@ class GRPOConfig(DynamicSamplingArguments, SharingArguments, OverlongArguments, 
     _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "engine_kwargs"]  # noqa: RUF012
 
 
-class GRPOTrainer(UpdateMixin, DynamicSamplingMixin, TimingMixin, OverlongMixin, SamplerMixin, trl.GRPOTrainer):
+class GRPOTrainer(
+    UpdateMixin, DynamicSamplingMixin, SharingMixin, TimingMixin, OverlongMixin, SamplerMixin, trl.GRPOTrainer
+):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.GRPOConfig`."""
 
     _config_class = GRPOConfig

@@ -68,13 +68,20 @@ class UpdateMixin(SharingMixin):
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if not self.model.training:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        kept = self._rows_to_run(inputs)
+        kept, logged = self._rows_to_run(inputs), {name: len(values) for name, values in self._metrics["train"].items()}
         if kept is inputs and NOMINAL_ROWS not in inputs:
             loss = super().compute_loss(model, inputs, *args, **kwargs)
         elif len(kept["advantages"]):
             loss = super().compute_loss(model, kept, *args, **kwargs) * self._share_of_normaliser(kept, inputs)
+        elif self.accelerator.sync_gradients:
+            # A step was cut short, so later ones end elsewhere than planned. Only a real pass reduces the gradients.
+            spare = permute_sequence_dict(self._buffered_inputs[-1], torch.arange(1))
+            loss = super().compute_loss(model, spare, *args, **kwargs) * 0
         else:
             loss = torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        if NOMINAL_ROWS in inputs:  # TRL logs plain means of these lists, in which a pass must count by its rows
+            for name, values in self._metrics["train"].items():
+                values += values[logged.get(name, 0) :] * (len(kept["prompt_mask"]) - 1)
         self._log_savings(kept, inputs)
         return loss
 
@@ -104,7 +111,7 @@ class UpdateMixin(SharingMixin):
         counts = self._counts
         for name, rows in {"all": batch, "kept": kept}.items():
             counts.update({f"{name}_rows": len(rows["prompt_mask"]), f"{name}_tokens": rows["prompt_mask"].sum()})
-        if self.accelerator.sync_gradients:
+        if self.accelerator.sync_gradients and counts["all_rows"]:
             run = int(counts["kept_tokens"]) - counts["shared_tokens"]
             self._metrics["train"]["step/prompt_tokens_saved"].append(1 - run / int(counts["all_tokens"]))
             self._metrics["train"]["step/rows_skipped"].append(1 - counts["kept_rows"] / counts["all_rows"])
