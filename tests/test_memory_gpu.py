@@ -10,7 +10,7 @@ from peft import LoraConfig
 
 from rollout import RolloutConfig, RolloutSampler
 from rollout.memory.offload import HostOffload, repack_small
-from rollout.memory.sizes import GIB
+from rollout.memory.sizes import GIB, free_bytes
 from tests.failed_start import fail_a_start
 from tests.gpu_helpers import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.launching import run_python
@@ -128,6 +128,8 @@ def close_without_room():
         ballast = fill_card(leaving=GIB // 2)
         sampler._backend._engine._held.wake_and_shut_down()
     del ballast
+    torch.cuda.empty_cache()
+    assert free_bytes(model.device) < torch.cuda.mem_get_info()[0] + GIB // 2
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
         for _ in range(2):
             assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.engine import internals
-from rollout.memory.sizes import free_bytes
+from rollout.memory.sizes import free_bytes, write_off
 
 _PARTS = ("weights", "kv_cache")
 _FULL_COLLECTION_EVERY = 256  # freezes, of which a step has three
@@ -64,10 +64,13 @@ class Holdings:
 
         Without room for that it sleeps on, holding little, until another is to start.
         """
-        if self._asleep and free_bytes(self._device) < self._freed:
-            _lingering.append(self)
-        else:
+        if self.can_wake():
             self.wake_and_shut_down()
+        else:
+            _lingering.append(self)
+
+    def can_wake(self) -> bool:
+        return not self._asleep or free_bytes(self._device) >= self._freed
 
     def wake_and_shut_down(self) -> None:
         with suppress(RuntimeError):
@@ -75,11 +78,12 @@ class Holdings:
         self.shut_down()
 
     def shut_down(self) -> None:
-        """Called alone at exit, which no engine follows."""
+        """Called alone at exit, or without room to wake."""
         if not self._is_shut_down:
             self._is_shut_down = True
             if self._asleep:
                 internals.abandon_pools()
+                write_off(self._freed)
             self._asleep.clear()
             internals.shut_down(self.llm, self._half_built, self._owns_process_group)
             self.llm = self._half_built = None
@@ -96,7 +100,10 @@ def lingering_bytes() -> int:
 def release_lingering() -> None:
     """For when room has been made for a new engine."""
     while _lingering:
-        _lingering.pop().wake_and_shut_down()
+        held = _lingering.pop()
+        if held.can_wake():  # a wake that failed halfway would keep what it had taken
+            held.wake_and_shut_down()
+        held.shut_down()
 
 
 def _let_go_of_frames(error: BaseException | None, callers: BaseException | None) -> None:

@@ -12,6 +12,7 @@ GIB = 1 << 30
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": GIB, "tib": 1 << 40}
 _MARGIN = 0.03  # of what is free, for fragmentation
 _CUDA_CONTEXT = 3 * GIB // 4  # the driver's and NCCL's share, which torch does not count
+_written_off: list[int] = []
 
 
 def parse_budget(value: Any) -> int | float | None:
@@ -41,12 +42,17 @@ def total_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
+def write_off(size: int) -> None:
+    """Torch will count this much as cached from now on, though no memory is behind it."""
+    _written_off.append(size)
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate, counting what torch has cached."""
     if device.type != "cuda":
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return torch.cuda.mem_get_info(device)[0] + max(0, cached - sum(_written_off))
 
 
 def held_bytes(device: torch.device) -> int:
