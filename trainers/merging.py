@@ -28,7 +28,7 @@ def pass_sizes(
     costs = row_costs + prompt_costs.masked_fill(repeats, 0)
     sizes, start = [], 0
     while start < total:
-        filled = costs[:, start:].cumsum(1) + (prompt_costs * repeats)[:, start, None]
+        filled = costs[:, start:].cumsum(1) + (prompt_costs[:, start] * repeats[:, start])[:, None]
         least = min(start + micro_batch, total)
         most = max(least, start + int((filled <= 1).all(0).sum()))
         end = max((end for end in group_ends if least <= end <= most), default=most)

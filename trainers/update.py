@@ -1,6 +1,8 @@
 """Carrying the group through to the gradient: which rows run together, and which do not run at all."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -68,22 +70,31 @@ class UpdateMixin(SharingMixin):
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
         if not self.model.training:
             return super().compute_loss(model, inputs, *args, **kwargs)
-        kept, logged = self._rows_to_run(inputs), {name: len(values) for name, values in self._metrics["train"].items()}
-        if kept is inputs and NOMINAL_ROWS not in inputs:
-            loss = super().compute_loss(model, inputs, *args, **kwargs)
-        elif len(kept["advantages"]):
-            loss = super().compute_loss(model, kept, *args, **kwargs) * self._share_of_normaliser(kept, inputs)
-        elif self.accelerator.sync_gradients:
-            # A step was cut short, so later ones end elsewhere than planned. Only a real pass reduces the gradients.
-            spare = permute_sequence_dict(self._buffered_inputs[-1], torch.arange(1))
-            loss = super().compute_loss(model, spare, *args, **kwargs) * 0
-        else:
-            loss = torch.zeros((), device=self.accelerator.device, requires_grad=True)
-        if NOMINAL_ROWS in inputs:  # TRL logs plain means of these lists, in which a pass must count by its rows
-            for name, values in self._metrics["train"].items():
-                values += values[logged.get(name, 0) :] * (len(kept["prompt_mask"]) - 1)
+        kept = self._rows_to_run(inputs)
+        with self._metrics_counting(len(kept["advantages"])) if NOMINAL_ROWS in inputs else nullcontext():
+            loss = self._loss_of(model, kept, inputs, *args, **kwargs)
         self._log_savings(kept, inputs)
         return loss
+
+    def _loss_of(self, model: Any, kept: Batch, batch: Batch, *args: Any, **kwargs: Any) -> Any:
+        if kept is batch and NOMINAL_ROWS not in batch:
+            return super().compute_loss(model, batch, *args, **kwargs)
+        if len(kept["advantages"]):
+            return super().compute_loss(model, kept, *args, **kwargs) * self._share_of_normaliser(kept, batch)
+        if self.accelerator.sync_gradients:
+            # A step was cut short, so later ones end elsewhere than planned. Only a real pass reduces the gradients.
+            spare = permute_sequence_dict(self._buffered_inputs[-1], torch.arange(1))
+            return super().compute_loss(model, spare, *args, **kwargs) * 0
+        return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+
+    @contextmanager
+    def _metrics_counting(self, rows: int) -> Iterator[None]:
+        """TRL logs the plain mean of each list, so what a pass adds to one is repeated for each of its rows."""
+        metrics = self._metrics["train"]
+        before = {name: len(values) for name, values in metrics.items()}
+        yield
+        for name, values in metrics.items():
+            values += values[before.get(name, 0) :] * (rows - 1)
 
     def _rows_to_run(self, batch: Batch) -> Batch:
         """Collective. Every rank runs as many rows as the busiest, for which it would wait in any case."""

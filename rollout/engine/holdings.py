@@ -103,7 +103,8 @@ def release_lingering() -> None:
         held = _lingering.pop()
         if held.can_wake():  # a wake that failed halfway would keep what it had taken
             held.wake_and_shut_down()
-        held.shut_down()
+        else:
+            held.shut_down()
 
 
 def _let_go_of_frames(error: BaseException | None, callers: BaseException | None) -> None:
