@@ -62,7 +62,7 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, p
     result = {"step_seconds": last["step_time"], "logprob_gap": last["sampling/sampling_logp_difference/mean"]}
     if not args.stock:
         plan = trainer.sampler._backend.plan
-        result |= {"plan": plan.sharing.description, "planned_gib": (plan.peak - ballast) / GIB}
+        result |= {"plan": plan.placement.description, "planned_gib": (plan.peak - ballast) / GIB}
         result["budget_gib"] = (plan.demand.budget - ballast) / GIB
         result |= {key: value for key, value in last.items() if key.startswith("rollout/") and "seconds" in key}
     return result

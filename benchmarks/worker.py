@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from benchmarks import arms
-from benchmarks.workloads import Batch
+from benchmarks.workloads import Requests
 
 PROCESSES = {
     "volley": arms.volley_arms,
@@ -40,7 +40,7 @@ def start(process: str, setup: arms.Setup, architecture: str) -> list[str]:
     return list(_arms)
 
 
-def run(arm: str, batch: Batch) -> Run:
+def run(arm: str, batch: Requests) -> Run:
     """From lists of token ids to lists of tokens and logprobs, as a trainer sees it."""
     prompts, began = batch.prompts, time.perf_counter()
     output = _arms[arm](prompts, batch.lengths)

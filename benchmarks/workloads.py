@@ -11,7 +11,7 @@ TOOL_TOKENS = 64
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "with", "was", "on", "be", "by", "at"]
 
 
-class Batch(NamedTuple):
+class Requests(NamedTuple):
     prompts: list[list[int]]  # one for each row, repeated as a trainer repeats them
     lengths: list[int]  # of each row's completion, in each turn
     tool_outputs: list[list[list[int]]]  # [turn after the first][row]
@@ -31,7 +31,7 @@ class Workload:
         turn = (self.longest or self.completion_tokens) + TOOL_TOKENS
         return self.prompt_tokens * 5 // 4 + self.turns * turn
 
-    def batch(self, seed: int, vocab_size: int) -> Batch:
+    def batch(self, seed: int, vocab_size: int) -> Requests:
         """`seed` changes the tokens, so that no cache helps a repeat, but not the lengths."""
         shape, content = random.Random(0), random.Random(f"{self},{seed}")
 
@@ -45,7 +45,7 @@ class Workload:
         if self.sigma:
             drawn = (shape.lognormvariate(math.log(self.completion_tokens), self.sigma) for _ in prompts)
             lengths = [min(math.ceil(length), self.longest) for length in drawn]
-        return Batch(prompts, lengths, [[tokens(TOOL_TOKENS) for _ in prompts] for _ in range(self.turns - 1)])
+        return Requests(prompts, lengths, [[tokens(TOOL_TOKENS) for _ in prompts] for _ in range(self.turns - 1)])
 
 
 WORKLOADS = {

@@ -19,9 +19,9 @@ class Backend(Protocol):
     has_weights: bool
     """False before the first load, after a failed one, and after the weights were dropped to free memory."""
     sleeps: bool
-    """Whether `rest` drops the weights."""
+    """Whether `sleep` drops the weights."""
     moves_policy: bool
-    """Whether part of the policy is on the host from `load_weights` until `rest`."""
+    """Whether part of the policy is on the host from `load_weights` until `sleep`."""
 
     def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         """Raise `ValueError` for what this backend cannot honour."""
@@ -31,7 +31,7 @@ class Backend(Protocol):
     def decoder_for(self, sampling: Sampling) -> Decoder:
         """The decoder for this call, ready to run."""
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Give the trainer whatever memory it is owed between rollouts."""
 
     def close(self) -> None: ...
@@ -77,7 +77,7 @@ class PolicyBackend:
     def load_weights(self) -> None:
         pass
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         pass
 
     def close(self) -> None:

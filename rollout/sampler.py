@@ -20,12 +20,12 @@ from rollout.memory.growth import GrowthWatch
 from rollout.policy import Policy
 from rollout.prompts import Content, Prompt, PromptEncoder, Request
 from rollout.ranks.activity import activity
-from rollout.ranks.team import Team
+from rollout.ranks.tensor_parallel import TensorParallelGroup
 from rollout.ranks.watchdog import start_watchdog
 
 logger = logging.getLogger(__name__)
 
-MAX_ROWS = 1 << 20
+MAX_COMPLETIONS = 1 << 20
 _STATE_FORMAT = 1
 
 
@@ -47,7 +47,7 @@ class RolloutSampler:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
             raise ValueError("This is one of several processes. Start their process group before building a sampler.")
         start_watchdog()
-        self._team = Team(config.tensor_parallel_size)
+        self._tensor_parallel = TensorParallelGroup(config.tensor_parallel_size)
         self._open: Backend | None = open_backend(self._policy, processing_class, config)
         vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
         self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
@@ -67,14 +67,14 @@ class RolloutSampler:
         Collective among the ranks of a tensor-parallel engine, and wherever it has to sync.
         """
         self._seconds = {"sync": self._seconds.get("sync", 0.0)}
-        with self._phase("group", collective=self._team.size > 1):
+        with self._phase("group", collective=self._tensor_parallel.size > 1):
             try:
                 resolved = self._resolve(sampling)
                 own: list[Request] | ValueError = self._requests(prompts, sampling, n)
             except ValueError as error:
                 own = error
-            rows, mine = self._team.pool(own, sampling)
-            seed = derive_seed(self._seed, self._team.index, self._calls)
+            rows, mine = self._tensor_parallel.pool(own, sampling)
+            seed = derive_seed(self._seed, self._tensor_parallel.index, self._calls)
             groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
 
         with self._holding():
@@ -84,7 +84,7 @@ class RolloutSampler:
             if not rows:
                 self.stats = Stats()
                 return []
-            with self._phase("decode", collective=self._team.size > 1):
+            with self._phase("decode", collective=self._tensor_parallel.size > 1):
                 decoder = self._backend.decoder_for(sampling)
                 samples, prefill_tokens = decoder.decode(groups, resolved)
         self._calls += 1
@@ -173,8 +173,8 @@ class RolloutSampler:
     def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
         check_whole("n", n, 1)
         requests = self._encoder.encode_rows(prompts, sampling)
-        if len(requests) * n > MAX_ROWS:
-            raise ValueError(f"The call asks for {len(requests) * n} completions. The limit is {MAX_ROWS}.")
+        if len(requests) * n > MAX_COMPLETIONS:
+            raise ValueError(f"The call asks for {len(requests) * n} completions. The limit is {MAX_COMPLETIONS}.")
         self._backend.check(sampling, requests)
         return [request for request in requests for _ in range(n)]
 
@@ -201,7 +201,7 @@ class RolloutSampler:
             self._holds -= 1
             if not self._holds and self._open and backend.sleeps:
                 with self._phase("sleep", collective=False):
-                    backend.rest()
+                    backend.sleep()
 
     @contextmanager
     def _phase(self, name: str, collective: bool) -> Iterator[None]:

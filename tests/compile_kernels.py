@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from rollout import Sampling
 from rollout.resident import kernels
-from rollout.resident.batch import Batch, DrawInputs
+from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.model import Layer
 
 
@@ -25,7 +25,7 @@ def launch_everything():
         return torch.empty(shape, dtype=torch.bfloat16)
 
     ints, floats, cache = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256), half(1, 2, 64, 256)
-    batch = Batch(ints, ints, ints, ints, ints, ints, 16)
+    batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16)
     for rows in (16, 32, 64, 128, 256):
         kernels.gate(half(rows, 256), half(128, 256))
         kernels.project(half(rows, 256), half(128, 256))

@@ -8,7 +8,7 @@ import torch
 
 from rollout import Sampling
 from rollout.resident import kernels, plain
-from rollout.resident.batch import Batch, DrawInputs
+from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.model import Layer
 from rollout.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.resident.stepper import settings_of
@@ -71,7 +71,7 @@ def test_add_norm(parts):
 @pytest.mark.parametrize(("parts", "bias", "norm"), [(1, True, False), (3, False, True)])
 def test_rotate_and_store_skips_finished_rows(parts, bias, norm):
     qkv, angles = normal(parts, 4, 10 * 32, dtype=torch.float32), normal(200, 32)
-    batch = Batch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
+    batch = ForwardBatch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
     layer = Layer(
         None, None, normal(320) if bias else None, *([normal(32), normal(32)] if norm else [None] * 2), *[None] * 5
     )
@@ -107,7 +107,7 @@ def test_attention_in_a_step(heads, kv_heads, size):
     assert (plan.segments[:, COUNT] > 1).sum() > 2
     positions = ints([-1, *(length - 1 for length in lengths[1:]), -1])  # the group's first row has finished
     segments, partials = (ints(np.pad(part, ((0, 1), (0, 0)))) for part in plan)
-    batch = Batch(None, positions, ints(tables), pages, segments, partials, tiling.capacity(9)[1])
+    batch = ForwardBatch(None, positions, ints(tables), pages, segments, partials, tiling.capacity(9)[1])
     queries = 2 * normal(9, heads, size)
     result = kernels.attend(queries, cache, batch)
     assert_close(result[1:], plain.attend(queries, cache, batch)[1:])
@@ -119,7 +119,7 @@ def test_attention_in_a_prefill(heads, kv_heads, size):
     starts, ends = np.array([0, 128, 0]), np.array([150, 200, 1])
     cache, pages, tables = paged_cache(ends.tolist(), [0] * 3, kv_heads, size)
     positions = ints(np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)]))
-    batch = Batch(
+    batch = ForwardBatch(
         None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE)))
     )
     queries = 2 * normal(len(positions), heads, size)
@@ -133,12 +133,12 @@ def draw_inputs(sampling, rows, vocab):
         bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
     if sampling.repetition_penalty != 1:
         seen = pack(torch.rand(rows, vocab) < 0.5).to(DEVICE)
-    seeds, positions, seats = (
+    seeds, positions, slots = (
         torch.randint(1 << 62, (rows,)).to(DEVICE),
         ints(range(rows)) * 999,
         ints(range(rows)).flip(0),
     )
-    return DrawInputs(sampling, settings_of(sampling).to(DEVICE), seeds, positions, seats, bias, seen)
+    return DrawInputs(sampling, settings_of(sampling).to(DEVICE), seeds, positions, slots, bias, seen)
 
 
 @pytest.mark.parametrize(

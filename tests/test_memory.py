@@ -13,14 +13,14 @@ from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.growth import GrowthWatch
 from rollout.memory.needs import TrainingNeeds
-from rollout.memory.plan import SHARINGS, Demand, make_plan
+from rollout.memory.plan import PLACEMENTS, Demand, make_plan
 from rollout.memory.sizes import GIB, bytes_of, parse_budget
 from tests.failed_start import fail_a_start
 from tests.models import tiny_model, tiny_tokenizer
 from tests.training import build_trainer
 from trainers.needs import training_needs
 
-KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = SHARINGS
+KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = PLACEMENTS
 
 
 def demand(budget, **changes):
@@ -31,7 +31,7 @@ def demand(budget, **changes):
 
 
 @pytest.mark.parametrize(
-    ("budget", "sharing", "kv"),
+    ("budget", "placement", "kv"),
     [
         (80, KEEP, 16),
         (38, KEEP, 10),
@@ -41,9 +41,9 @@ def demand(budget, **changes):
         (20, MOVE_FROZEN, 6),
     ],
 )
-def test_the_cheapest_plan_that_fits_is_taken(budget, sharing, kv):
+def test_the_cheapest_plan_that_fits_is_taken(budget, placement, kv):
     plan = make_plan(demand(budget))
-    assert (plan.sharing, plan.kv_bytes) == (sharing, kv * GIB)
+    assert (plan.placement, plan.kv_bytes) == (placement, kv * GIB)
     assert ("waves" in str(plan)) == (kv < 10)
 
 
@@ -64,8 +64,8 @@ def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works
 
 def test_evaluation_is_counted_beside_the_engine_that_stays_awake_for_it():
     asked = demand(34)
-    assert make_plan(asked).sharing == SLEEP
-    assert make_plan(replace(asked, training=replace(asked.training, scoring=2 * GIB))).sharing == MOVE_OPTIMIZER
+    assert make_plan(asked).placement == SLEEP
+    assert make_plan(replace(asked, training=replace(asked.training, scoring=2 * GIB))).placement == MOVE_OPTIMIZER
 
 
 def test_a_refusal_shows_the_sum_and_the_settings_that_would_help():
@@ -74,8 +74,8 @@ def test_a_refusal_shows_the_sum_and_the_settings_that_would_help():
 
 
 def test_the_users_own_settings_win():
-    assert make_plan(demand(80), sleeps=True).sharing == SLEEP
-    assert (make_plan(demand(32), sleeps=False).sharing, make_plan(demand(32), sleeps=False).kv_bytes) == (
+    assert make_plan(demand(80), sleeps=True).placement == SLEEP
+    assert (make_plan(demand(32), sleeps=False).placement, make_plan(demand(32), sleeps=False).kv_bytes) == (
         KEEP,
         4 * GIB,
     )
@@ -169,11 +169,11 @@ def test_a_start_that_fails_holds_no_weights_while_its_error_is_kept():
 
 
 def test_sleeping_often_does_not_keep_the_callers_garbage():
-    from rollout.engine import holdings
+    from rollout.engine import resources
 
     def freeze(times):
         for _ in range(times):
-            with holdings._heap_frozen():
+            with resources._heap_frozen():
                 pass
 
     young, old = torch.nn.Identity(), torch.nn.Identity()
@@ -183,5 +183,5 @@ def test_sleeping_often_does_not_keep_the_callers_garbage():
     freeze(1)
     assert watched[0]() is None
     del old
-    freeze(holdings._FULL_COLLECTION_EVERY)
+    freeze(resources._FULL_COLLECTION_EVERY)
     assert watched[1]() is None

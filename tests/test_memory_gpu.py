@@ -49,7 +49,7 @@ def test_graphs_survive_sleep_and_close_frees_the_memory():
 def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatch, lora):
     from rollout.memory import plan
 
-    monkeypatch.setattr(plan, "SHARINGS", plan.SHARINGS[-1:])  # a tiny model would never need it
+    monkeypatch.setattr(plan, "PLACEMENTS", plan.PLACEMENTS[-1:])  # a tiny model would never need it
     options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
     trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
@@ -126,7 +126,7 @@ def close_without_room():
     config = RolloutConfig(max_model_len=2048, engine_kwargs={"kv_cache_memory_bytes": GIB, "enable_sleep_mode": True})
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
         ballast = fill_card(leaving=GIB // 2)
-        sampler._backend._engine._held.wake_and_shut_down()
+        sampler._backend._engine._resources.wake_and_shut_down()
     del ballast
     torch.cuda.empty_cache()
     assert free_bytes(model.device) < torch.cuda.mem_get_info()[0] + GIB // 2

@@ -7,7 +7,7 @@ import torch
 
 from rollout import RolloutError, Sampling
 from rollout.policy import Policy
-from rollout.resident.qualify import compare_logprobs, why_not_this_model
+from rollout.resident.eligibility import compare_logprobs, why_not_this_model
 from rollout.transformers_decoder import TransformersDecoder
 from tests.models import policy_logprobs, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.resident_helpers import decode, resident_decoder

@@ -57,7 +57,7 @@ def run_call(rng, pool, memory, prompts):
     while not scheduler.done:
         steps = rng.randint(1, 12)
         admission = scheduler.schedule(steps)
-        assert 0 < len({row.seat for row in scheduler.running}) == len(scheduler.running) <= max_rows
+        assert 0 < len({row.slot for row in scheduler.running}) == len(scheduler.running) <= max_rows
         for row, start in admission.prefills:
             assert_stored(memory, row, start)
             memory.update({slot(row.pages, at): prefix(row, at) for at in range(start, row.stored)})

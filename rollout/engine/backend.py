@@ -10,17 +10,17 @@ from rollout.engine import internals
 from rollout.engine.agreement import check_agreement
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
-from rollout.engine.holdings import lingering_bytes
 from rollout.engine.loading import load_weights
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
+from rollout.engine.resources import pending_shutdown_bytes
 from rollout.errors import NonFiniteLogprob, RolloutError
 from rollout.groups import Decoder
+from rollout.memory.estimate import plan_memory, step_rows
 from rollout.memory.offload import HostOffload, repack_small
-from rollout.memory.survey import plan_memory, step_rows
 from rollout.policy import Policy
 from rollout.prompts import Request
 from rollout.resident.decoder import ResidentDecoder
-from rollout.resident.qualify import FAMILIES, build_on_gpu, compare_logprobs, why_not_resident
+from rollout.resident.eligibility import RESIDENT_FAMILIES, build_on_gpu, compare_logprobs, why_not_resident
 from rollout.weights import WeightStream
 
 logger = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class EngineBackend:
         if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
             raise ValueError("`enforce_eager` must stay on for a CPU, where a compiled graph would keep old weights.")
         dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
-        self.plan = plan_memory(policy, config, device, dtype, self._weights.numel, lingering_bytes())
-        self.sleeps, self.moves_policy = self.plan.sharing.sleeps, self.plan.sharing.moves_frozen
+        self.plan = plan_memory(policy, config, device, dtype, self._weights.numel, pending_shutdown_bytes())
+        self.sleeps, self.moves_policy = self.plan.placement.sleeps, self.plan.placement.moves_frozen
         self.max_model_len = fit_length(policy, config, dtype, self.plan)
         options = {
             **config.engine_kwargs,
@@ -56,7 +56,7 @@ class EngineBackend:
             device, self.max_model_len, self._expects_resident, hasattr(processing_class, "image_processor")
         )
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
-        self._in_place = device.type == "cuda" and policy.config.model_type in FAMILIES and is_plain
+        self._in_place = device.type == "cuda" and policy.config.model_type in RESIDENT_FAMILIES and is_plain
         self._must_compare = is_plain and not (self._in_place or self.moves_policy)
         self._resident: ResidentDecoder | None = None
         self._cache_owner: Decoder | None = None
@@ -67,7 +67,7 @@ class EngineBackend:
             self._make_room()
             options = defaults | options | {"enable_sleep_mode": self.sleeps}
             self._engine = Engine(self._weights.config, processing_class, device, options)
-            self.rest()
+            self.sleep()
         finally:
             self._offload.restore()
         self._decoder = EngineDecoder(self._engine, policy.config.get_text_config().vocab_size)
@@ -102,7 +102,7 @@ class EngineBackend:
             )
         return self._hand_cache_to(decoder)
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         if self.sleeps:
             self.has_weights = False
             try:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from rollout.engine import internals
-from rollout.engine.holdings import Holdings, release_lingering
 from rollout.engine.process import quiet_logs, starting_engine
+from rollout.engine.resources import EngineResources, finish_pending_shutdowns
 from rollout.errors import RolloutError
 from rollout.memory.sizes import gib
 
@@ -67,16 +67,16 @@ def check_no_live_engine() -> None:
 class Engine:
     def __init__(self, config: Any, processing_class: Any, device: torch.device, options: Mapping[str, Any]) -> None:
         self.device, self._kv_bytes = device, options["kv_cache_memory_bytes"]
-        release_lingering()
-        self._held = held = Holdings(device)
-        self.close = weakref.finalize(self, _close, held)
+        finish_pending_shutdowns()
+        self._resources = resources = EngineResources(device)
+        self.close = weakref.finalize(self, _close, resources)
         quiet_logs()
         try:
-            config.save_pretrained(held.folder.name)
-            processing_class.save_pretrained(held.folder.name)
+            config.save_pretrained(resources.folder.name)
+            processing_class.save_pretrained(resources.folder.name)
             with starting_engine(device):
                 internals.import_model_class(config.architectures[0])
-                held.start({**_DEFAULTS, **options, **_FIXED, **_UNUSED})
+                resources.start({**_DEFAULTS, **options, **_FIXED, **_UNUSED})
         except BaseException as error:
             self.close()
             if isinstance(error, Exception):
@@ -87,20 +87,20 @@ class Engine:
             raise
         internals.keep_process_group(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
-        atexit.register(held.shut_down)  # registered after vLLM's own exit handler, so it runs before it
+        atexit.register(resources.shut_down)  # registered after vLLM's own exit handler, so it runs before it
         _live.add(self)
 
     @property
     def llm(self) -> Any:
-        return self._held.llm
+        return self._resources.llm
 
     def sleep(self) -> None:
         """Drop the weights and the KV cache. Their addresses stay reserved, so captured graphs stay valid."""
-        if (freed := self._held.sleep()) < self._kv_bytes // 2:
+        if (freed := self._resources.sleep()) < self._kv_bytes // 2:
             logger.warning("The engine's sleep freed only %s. Its KV cache is %s.", gib(freed), gib(self._kv_bytes))
 
     def wake(self, *tags: str) -> None:
-        self._held.wake(*tags)
+        self._resources.wake(*tags)
 
     def reset_caches(self) -> None:
         """Forget everything that was computed with the weights so far."""
@@ -109,6 +109,6 @@ class Engine:
         self.llm.llm_engine.reset_encoder_cache()
 
 
-def _close(held: Holdings) -> None:
+def _close(resources: EngineResources) -> None:
     _live.clear()
-    held.release()
+    resources.release()

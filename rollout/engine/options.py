@@ -6,8 +6,8 @@ import torch
 
 from rollout.config import RolloutConfig
 from rollout.engine import internals
+from rollout.memory.estimate import BLOCK_TOKENS, kv_token_bytes
 from rollout.memory.plan import Plan
-from rollout.memory.survey import BLOCK_TOKENS, kv_token_bytes
 from rollout.policy import Policy
 
 

@@ -7,7 +7,7 @@ from rollout.memory.needs import TrainingNeeds
 from rollout.memory.sizes import GIB, gib
 
 
-class Sharing(NamedTuple):
+class Placement(NamedTuple):
     """A way for trainer and engine to share the device."""
 
     description: str
@@ -17,11 +17,11 @@ class Sharing(NamedTuple):
 
 
 # Cheapest first. Dropping the engine's weights with its cache costs nothing more: a sync rewrites them anyway.
-SHARINGS = (
-    Sharing("everything stays on the device"),
-    Sharing("the engine frees its memory between rollouts", True),
-    Sharing("the engine frees its memory between rollouts, and optimizer state waits on the host", True, True),
-    Sharing("the engine frees its memory between rollouts, and frozen weights wait on the host", True, True, True),
+PLACEMENTS = (
+    Placement("everything stays on the device"),
+    Placement("the engine frees its memory between rollouts", True),
+    Placement("the engine frees its memory between rollouts, and optimizer state waits on the host", True, True),
+    Placement("the engine frees its memory between rollouts, and frozen weights wait on the host", True, True, True),
 )
 
 
@@ -42,16 +42,16 @@ class Demand:
 @dataclass(frozen=True)
 class Plan:
     demand: Demand
-    sharing: Sharing
+    placement: Placement
     kv_bytes: int
 
     def lines(self) -> list[tuple[str, int, int]]:
         """Each item's bytes during a rollout, and during an update."""
-        demand, training, sharing = self.demand, self.demand.training, self.sharing
-        held, awake = demand.held + training.lasting, not sharing.sleeps
-        scoring = training.scoring * (not sharing.moves_frozen)  # otherwise the engine sleeps after each batch
+        demand, training, placement = self.demand, self.demand.training, self.placement
+        held, awake = demand.held + training.lasting, not placement.sleeps
+        scoring = training.scoring * (not placement.moves_frozen)  # otherwise the engine sleeps after each batch
         return [
-            ("models and what is already there", held - sharing.moves_frozen * demand.movable_frozen, held),
+            ("models and what is already there", held - placement.moves_frozen * demand.movable_frozen, held),
             ("optimizer state", training.optimizer * (not self.moves_optimizer), training.optimizer),
             ("gradients", 0, training.gradients),
             ("activations", max(demand.engine_scratch, scoring), training.activations),
@@ -62,7 +62,7 @@ class Plan:
 
     @property
     def moves_optimizer(self) -> bool:
-        return self.sharing.moves_optimizer and self.demand.training.optimizer_state is not None
+        return self.placement.moves_optimizer and self.demand.training.optimizer_state is not None
 
     @property
     def totals(self) -> tuple[int, int]:
@@ -76,7 +76,7 @@ class Plan:
     def kv_room(self) -> int:
         """The largest cache that the budget leaves. Negative if the rest does not fit."""
         rollout, update = replace(self, kv_bytes=0).totals
-        if self.sharing.sleeps and update <= self.demand.budget:
+        if self.placement.sleeps and update <= self.demand.budget:
             return self.demand.budget - rollout
         return self.demand.budget - max(rollout, update)
 
@@ -87,12 +87,12 @@ class Plan:
 
     def __str__(self) -> str:
         waves = ", and large batches are decoded in waves" * (self.kv_bytes < self.demand.kv_batch)
-        return f"Memory plan for {gib(self.demand.budget)}: {self.sharing.description}{waves}.\n{self.table()}"
+        return f"Memory plan for {gib(self.demand.budget)}: {self.placement.description}{waves}.\n{self.table()}"
 
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
     """The cheapest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
-    options = [Plan(demand, sharing, kv_bytes or 0) for sharing in SHARINGS if sleeps in (None, sharing.sleeps)]
+    options = [Plan(demand, placement, kv_bytes or 0) for placement in PLACEMENTS if sleeps in (None, placement.sleeps)]
     roomiest = max(options, key=lambda plan: plan.kv_room)  # the first, of several that are equal
     plan = next((plan for plan in options if plan.kv_room >= (kv_bytes or demand.kv_batch)), roomiest)
     if kv_bytes:
@@ -121,6 +121,6 @@ def _refusal(plan: Plan) -> str:
         cures.append(f"a smaller `max_model_len` (one row's KV takes {gib(demand.kv_least)})")
         cures.append(f"a larger `tensor_parallel_size` (engine weights take {gib(demand.engine_weights)})")
     return (
-        f"The job needs {gib(plan.peak)} and has {gib(demand.budget)}, even when {plan.sharing.description}.\n"
+        f"The job needs {gib(plan.peak)} and has {gib(demand.budget)}, even when {plan.placement.description}.\n"
         f"{plan.table()}\nWhat would help:\n" + "\n".join(f"  - {cure}" for cure in cures)
     )

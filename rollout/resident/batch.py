@@ -7,7 +7,7 @@ import torch
 from rollout.config import Sampling
 
 
-class Batch(NamedTuple):
+class ForwardBatch(NamedTuple):
     tokens: torch.Tensor
     positions: torch.Tensor  # -1 for a finished or padding row, which stores nothing
     tables: torch.Tensor  # where each token's row starts in `pages`
@@ -22,7 +22,7 @@ class DrawInputs(NamedTuple):
     settings: torch.Tensor  # the numbers of `sampling`, on the device so that a graph serves any values
     seeds: torch.Tensor
     positions: torch.Tensor
-    seats: torch.Tensor  # each row's index in `seen`
+    slots: torch.Tensor  # each row's index in `seen`
     bias: torch.Tensor | None  # [vocab]
-    seen: torch.Tensor | None  # [seats, words]: a bitmask of the tokens so far. A draw adds its token.
+    seen: torch.Tensor | None  # [slots, words]: a bitmask of the tokens so far. A draw adds its token.
     masks: torch.Tensor | None = None  # [rows, words]: a bitmask of the tokens that a constraint allows

@@ -18,7 +18,7 @@ from rollout.resident.scheduler import PagedRow, Scheduler
 from rollout.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.stops import StopStrings
 
-MAX_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
+MAX_RUNNING_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
 PREFILL_TOKENS = 8192
 _FIRST_STEPS = 16
 
@@ -27,7 +27,7 @@ class ResidentDecoder:
     name = "resident"
 
     def __init__(
-        self, model: Model, tokenizer: Any, max_rows: int = MAX_ROWS, prefill_tokens: int = PREFILL_TOKENS
+        self, model: Model, tokenizer: Any, max_rows: int = MAX_RUNNING_ROWS, prefill_tokens: int = PREFILL_TOKENS
     ) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._max_rows, self._prefill_tokens = max_rows, prefill_tokens
@@ -59,7 +59,7 @@ class ResidentDecoder:
             prefilled += prefill(self._model, admission.prefills, self._tiling, self._prefill_tokens)
             if admission.copies:
                 self._model.copy_pages(upload(np.array(admission.copies), self._model.device))
-            self._stepper.seat(admission.rows)
+            self._stepper.fill_slots(admission.rows)
             burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
             _collect(scheduler.running, burst, sampling, stops)
             scheduler.retire()

@@ -7,7 +7,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from rollout.memory.sizes import head_size
-from rollout.resident.batch import Batch
+from rollout.resident.batch import ForwardBatch
 
 
 class Layer(NamedTuple):
@@ -51,7 +51,7 @@ class Model:
         half = head_size(config) // 2
         self.angles = torch.cat([cos[0, :, :half], sin[0, :, :half]], 1)
 
-    def forward(self, batch: Batch, logits: torch.Tensor | None = None) -> None:
+    def forward(self, batch: ForwardBatch, logits: torch.Tensor | None = None) -> None:
         """Store the batch's keys and values. If `logits` is given, also write the next token's logits there."""
         ops, eps = self.ops, self.eps
         update = torch.embedding(self.embeddings, batch.tokens)[None]

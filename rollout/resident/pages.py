@@ -17,7 +17,7 @@ class PagePool:
         self.clear()
 
     def clear(self) -> None:
-        self._holders = [0] * self.pages
+        self._ref_counts = [0] * self.pages
         self._blank = list(range(self.pages - 1, -1, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # findable but unheld, oldest first
         # A prefix is named by a number that is never used again, so a recycled page cannot pass for its parent.
@@ -40,14 +40,14 @@ class PagePool:
         return pages
 
     def unheld(self, pages: Pages) -> int:
-        return sum(not self._holders[page] for page in pages)
+        return sum(not self._ref_counts[page] for page in pages)
 
     def hold(self, pages: Pages) -> None:
-        holders = self._holders
+        ref_counts = self._ref_counts
         for page in pages:
-            if not holders[page]:
+            if not ref_counts[page]:
                 del self._idle[page]
-            holders[page] += 1
+            ref_counts[page] += 1
 
     def allocate(self, amount: int) -> Pages:
         pages = array("i")
@@ -57,7 +57,7 @@ class PagePool:
             else:
                 page, _ = self._idle.popitem(last=False)
                 del self._found[self._known.pop(page)[1]]
-            self._holders[page] = 1
+            self._ref_counts[page] = 1
             pages.append(page)
         return pages
 
@@ -76,8 +76,8 @@ class PagePool:
 
     def release(self, pages: Pages) -> None:
         for page in reversed(pages):  # so that the end of a prefix is recycled before its start
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 if page in self._known:
                     self._idle[page] = None
                 else:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from rollout import draw as reference
-from rollout.resident.batch import Batch, DrawInputs
+from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.model import Layer
 from rollout.resident.segments import Tiling
 from rollout.support import pack, unpack
@@ -37,7 +37,9 @@ def add_norm(update: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor,
     return F.rms_norm(residual, weight.shape, weight.float(), eps).to(weight.dtype)
 
 
-def rotate_and_store(qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batch: Batch, eps: float) -> torch.Tensor:
+def rotate_and_store(
+    qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batch: ForwardBatch, eps: float
+) -> torch.Tensor:
     """Add the bias, norm and rotate the heads, write keys and values to their pages, and return the queries."""
     _, kv_heads, page_size, _ = layer.cache.shape
     heads = (qkv.float().sum(0) + (0 if layer.qkv_bias is None else layer.qkv_bias)).unflatten(1, (-1, angles.shape[1]))
@@ -56,17 +58,17 @@ def rotate_and_store(qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batc
     return rotate(queries, layer.query_norm).to(layer.cache.dtype)
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Tensor:
+def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
     """Each query attends to the keys of all its segments, up to its own position."""
     page_size = cache.shape[2]
-    slots: list[list[torch.Tensor]] = [[] for _ in queries]
+    places: list[list[torch.Tensor]] = [[] for _ in queries]
     positions = batch.positions.tolist()
     for first, count, table, start, end, _ in batch.segments.tolist():
         for query in range(first, first + count):
             keys = torch.arange(start, max(start, min(end, positions[query] + 1)), device=cache.device)
-            slots[query].append(torch.stack([batch.pages[table + keys // page_size], keys % page_size]))
+            places[query].append(torch.stack([batch.pages[table + keys // page_size], keys % page_size]))
     output = torch.zeros_like(queries)
-    for query, found in enumerate(slots):
+    for query, found in enumerate(places):
         if positions[query] >= 0:
             pages, offsets = torch.cat(found, 1)
             keys, values = cache[pages, :, offsets].float().transpose(0, 1).chunk(2, -1)
@@ -77,9 +79,9 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Te
 
 
 def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
-    seen = None if inputs.seen is None else unpack(inputs.seen[inputs.seats], logits.shape[1])
+    seen = None if inputs.seen is None else unpack(inputs.seen[inputs.slots], logits.shape[1])
     draws = reference.draw(logits, inputs.sampling, inputs.seeds, inputs.positions, seen, inputs.masks)
     if inputs.seen is not None and seen is not None:
         live = inputs.positions >= 0
-        inputs.seen[inputs.seats[live]] = pack(seen.scatter(1, draws.tokens[:, None], True))[live]
+        inputs.seen[inputs.slots[live]] = pack(seen.scatter(1, draws.tokens[:, None], True))[live]
     return draws

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout.resident.batch import Batch
+from rollout.resident.batch import ForwardBatch
 from rollout.resident.model import Model
 from rollout.resident.scheduler import PagedRow, Prefill
 from rollout.resident.segments import Tiling, plan_prefill
@@ -27,7 +27,7 @@ def prefill(model: Model, prefills: Sequence[Prefill], tiling: Tiling, chunk_tok
         positions = np.concatenate([np.arange(start, end) for _, start, end in spans])
         arrays = tokens, positions, np.repeat(tables, ends - starts), pages, plan_prefill(starts, ends, tables, tiling)
         tokens_at, positions_at, tables_at, pages_at, segments = (upload(values, model.device) for values in arrays)
-        model.forward(Batch(tokens_at, positions_at, tables_at, pages_at, segments))
+        model.forward(ForwardBatch(tokens_at, positions_at, tables_at, pages_at, segments))
     return sum(row.stored - start for row, start in prefills)
 
 

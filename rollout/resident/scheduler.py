@@ -21,7 +21,7 @@ class PagedRow(Row):
         super().__init__(group, member)
         self.order = order
         self.pages: Pages = array("i")
-        self.seat = -1  # its place in per-row device state, which it keeps while it runs
+        self.slot = -1  # its place in per-row device state, which it keeps while it runs
         self.shortcut = group.grammar.shortcut if group.grammar else None
         if self.shortcut:
             self._exact, self.matcher, self.room = self.matcher, self.shortcut.start.deep_copy(), self.shortcut.room
@@ -54,7 +54,7 @@ class Admission:
 class Scheduler:
     def __init__(self, pool: PagePool, groups: Sequence[Group], max_rows: int) -> None:
         self._pool = pool
-        self._seats = list(range(max_rows))
+        self._free_slots = list(range(max_rows))
         # Sorted by prompt, rows with a common prefix are neighbours: a group's, and those of its later turns.
         self.rows: list[PagedRow] = []
         common = []
@@ -75,7 +75,7 @@ class Scheduler:
         """Give the running rows pages for `steps` more steps, then let in the waiting rows that fit."""
         lacking = [self._lacking(row, steps) for row in self.running]
         needed = sum(lacking)
-        while needed > self._pool.free:  # the last row gives way, and is later recomputed from its tokens
+        while needed > self._pool.free:  # the last row is preempted, and later recomputed from its tokens
             needed -= lacking.pop()
             self._waiting.appendleft(self.running.pop())
             self._release(self._waiting[0])
@@ -83,7 +83,7 @@ class Scheduler:
             if amount:
                 row.pages += self._pool.allocate(amount)
         admission = Admission()
-        while self._waiting and self._seats and self._admit(self._waiting[0], steps, admission):
+        while self._waiting and self._free_slots and self._admit(self._waiting[0], steps, admission):
             self.running.append(self._waiting.popleft())
         return admission
 
@@ -107,12 +107,12 @@ class Scheduler:
         twin = admission.rows[-1] if admission.rows and admission.rows[-1].tokens == row.tokens else None
         shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored)
         fresh = self._lacking(row, steps) - len(shared)
-        # A spare page for each running row keeps a row from being let in only to give way at the next burst.
+        # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
         if fresh + (0 if twin else pool.unheld(shared)) + len(self.running) > pool.free:
             assert self.running, "the cache holds one row of the greatest length"
             return False
         pool.hold(shared)
-        row.pages, row.seat = shared + pool.allocate(fresh), self._seats.pop()
+        row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
         if not twin:
             admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
             pool.publish(row.pages, row.tokens, row.stored)  # prefills run in order, so later ones can build on it
@@ -124,7 +124,7 @@ class Scheduler:
     def _release(self, row: PagedRow) -> None:
         self._pool.publish(row.pages, row.tokens, row.stored)
         self._pool.release(row.pages)
-        self._seats.append(row.seat)
+        self._free_slots.append(row.slot)
         row.pages = array("i")
 
 

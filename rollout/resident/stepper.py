@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rollout.config import Sampling, is_filtered
-from rollout.resident.batch import Batch, DrawInputs
+from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.graphs import Graphs
 from rollout.resident.guide import Guide
 from rollout.resident.model import Model
@@ -83,7 +83,7 @@ class Stepper:
         if sampling.logit_bias:
             self._bias.zero_()[list(sampling.logit_bias)] = self._bias.new_tensor(list(sampling.logit_bias.values()))
 
-    def seat(self, rows: Sequence[PagedRow]) -> None:
+    def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""
         if self._sampling.repetition_penalty != 1:
             for at, row in enumerate(rows):
@@ -91,7 +91,7 @@ class Stepper:
                     seen = torch.zeros_like(self._goes_on)
                     seen[upload(np.asarray(row.tokens), seen.device)] = True
                     bitmask = pack(seen)
-                self._seen[row.seat] = bitmask
+                self._seen[row.slot] = bitmask
 
     def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int) -> Burst:
         """Up to `steps` steps. `common` is each row's prefix in common with the row before it."""
@@ -133,15 +133,17 @@ class Stepper:
     def _forward(self, size: int) -> None:
         _, tokens, positions, _, tables, _, partials, segments, pages = self._parts(size)
         _, partial_count = self._tiling.capacity(size)
-        batch = Batch(tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count)
+        batch = ForwardBatch(
+            tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count
+        )
         self._model.forward(batch, self._logits[:size])
 
     def _draw(self, size: int, masks: torch.Tensor | None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
-        seeds, tokens, positions, last, _, seats, *_ = self._parts(size)
+        seeds, tokens, positions, last, _, slots, *_ = self._parts(size)
         bias = self._bias if self._sampling.logit_bias else None
         seen = self._seen if self._sampling.repetition_penalty != 1 else None
-        inputs = DrawInputs(self._sampling, self._settings, seeds.view(torch.long), positions, seats, bias, seen, masks)
+        inputs = DrawInputs(self._sampling, self._settings, seeds.view(torch.long), positions, slots, bias, seen, masks)
         drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
 
         self._tokens[:, :size].index_copy_(0, self._step, drawn[None])
@@ -160,12 +162,12 @@ class Stepper:
 
     def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int) -> None:
         """Send the whole plan in one copy."""
-        seeds, tokens, positions, last, seats = np.array(
-            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.seat) for row in rows]
+        seeds, tokens, positions, last, slots = np.array(
+            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot) for row in rows]
         ).T.copy()
         pages, tables = page_tables(rows)
         plan = plan_step(common, np.minimum(positions + steps, last + 1), tables, self._tiling, self._model.page_size)
-        parts = [seeds.view(np.int32), tokens, positions, last, tables, seats, plan.partials, plan.segments]
+        parts = [seeds.view(np.int32), tokens, positions, last, tables, slots, plan.partials, plan.segments]
         fixed = [
             np.full(entries, -(part is positions)) for part, entries in zip(parts, self._layout(size), strict=True)
         ]

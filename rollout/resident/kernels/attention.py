@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.resident.batch import Batch
+from rollout.resident.batch import ForwardBatch
 from rollout.resident.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.resident.segments import Tiling
 
@@ -21,7 +21,7 @@ def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
     return Tiling(tokens, tokens, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16)
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, batch: Batch) -> torch.Tensor:
+def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
     out = results = torch.empty_like(queries)
     weights = None
@@ -66,13 +66,13 @@ def _attend_segment(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     first, count, table = tl.load(segment), tl.load(segment + 1), pages + tl.load(segment + 2)
     start, end, piece = tl.load(segment + 3), tl.load(segment + 4), tl.load(segment + 5)
-    kv_head, slot, lane, key = (
+    kv_head, entry, lane, key = (
         tl.program_id(0) % KV_HEADS,
         tl.arange(0, QUERIES),
         tl.arange(0, SIZE),
         tl.arange(0, KEYS),
     )
-    token, head, used = first + slot // GROUP, kv_head * GROUP + slot % GROUP, slot < count * GROUP
+    token, head, used = first + entry // GROUP, kv_head * GROUP + entry % GROUP, entry < count * GROUP
     if places is None:
         position, place = tl.load(positions + token, used, 0), token
     else:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from rollout.resident.batch import Batch
+from rollout.resident.batch import ForwardBatch
 from rollout.resident.kernels.launch import overlap, wait_for_inputs
 from rollout.resident.model import Layer
 
@@ -21,7 +21,9 @@ def add_norm(update: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor,
     return normed
 
 
-def rotate_and_store(qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batch: Batch, eps: float) -> torch.Tensor:
+def rotate_and_store(
+    qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batch: ForwardBatch, eps: float
+) -> torch.Tensor:
     parts, rows, width = qkv.shape
     _, kv_heads, page_size, _ = layer.cache.shape
     size = angles.shape[1]

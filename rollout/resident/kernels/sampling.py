@@ -15,7 +15,7 @@ _INF = tl.constexpr(float("inf"))
 def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
     rows, vocab = logits.shape
     blocks, greedy = triton.cdiv(vocab, reference.BLOCK), inputs.sampling.temperature == 0
-    source = logits, inputs.settings, inputs.bias, inputs.seen, inputs.seats, inputs.masks
+    source = logits, inputs.settings, inputs.bias, inputs.seen, inputs.slots, inputs.masks
     cutoffs, support = None, None
     if is_filtered(inputs.sampling):
         cutoffs = logits.new_empty(rows, dtype=torch.float32)
@@ -32,7 +32,7 @@ def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
 
 
 @triton.jit
-def _scores(logits, settings, bias, seen, seats, masks, cutoffs, token, VOCAB: tl.constexpr):
+def _scores(logits, settings, bias, seen, slots, masks, cutoffs, token, VOCAB: tl.constexpr):
     row, inside = tl.program_id(0), token < VOCAB
     scores = tl.load(logits + row * VOCAB + token, inside, -_INF).to(tl.float32)
     if masks is not None:
@@ -41,7 +41,7 @@ def _scores(logits, settings, bias, seen, seats, masks, cutoffs, token, VOCAB: t
     if bias is not None:
         scores += tl.load(bias + token, inside, 0.0)
     if seen is not None:
-        words = tl.load(seen + tl.load(seats + row) * tl.cdiv(VOCAB, 32) + token // 32, inside, 0)
+        words = tl.load(seen + tl.load(slots + row) * tl.cdiv(VOCAB, 32) + token // 32, inside, 0)
         penalty = tl.load(settings + 1)
         scores = tl.where((words >> token % 32 & 1) == 1, scores * tl.where(scores > 0, 1 / penalty, penalty), scores)
     scores *= tl.load(settings)
@@ -58,7 +58,7 @@ def _tally(
     settings,
     bias,
     seen,
-    seats,
+    slots,
     masks,
     pivot,
     top,
@@ -73,7 +73,7 @@ def _tally(
         tl.full((BLOCK,), -_INF, tl.float32),
     )
     for at in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=2):
-        scores = _scores(logits, settings, bias, seen, seats, masks, None, at + tl.arange(0, BLOCK), VOCAB)
+        scores = _scores(logits, settings, bias, seen, slots, masks, None, at + tl.arange(0, BLOCK), VOCAB)
         kept = scores >= pivot
         total += tl.where(kept, tl.exp(scores - top) if BY_MASS else 1.0, 0.0)
         least, greatest = (
@@ -89,7 +89,7 @@ def _bisect(
     settings,
     bias,
     seen,
-    seats,
+    slots,
     masks,
     low,
     top,
@@ -103,37 +103,37 @@ def _bisect(
     while (low < high) & (rounds < 300):  # enough for any floats; about ten are usual
         middle = low / 2 + high / 2
         pivot = tl.where(middle > low, middle, high)
-        total, least, greatest = _tally(logits, settings, bias, seen, seats, masks, pivot, top, VOCAB, BLOCK, BY_MASS)
+        total, least, greatest = _tally(logits, settings, bias, seen, slots, masks, pivot, top, VOCAB, BLOCK, BY_MASS)
         low, high, rounds = tl.where(total >= goal, least, low), tl.where(total >= goal, high, greatest), rounds + 1
     return low
 
 
 @triton.jit
 def _find_cutoff(
-    logits, settings, bias, seen, seats, masks, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits, settings, bias, seen, slots, masks, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     log_min_p, top_k, top_p = tl.load(settings + 2), tl.load(settings + 3), tl.load(settings + 4)
     cutoff = _INF
     if tl.load(positions + tl.program_id(0)) >= 0:
-        _, _, top = _tally(logits, settings, bias, seen, seats, masks, _INF, 0.0, VOCAB, BLOCK, False)
+        _, _, top = _tally(logits, settings, bias, seen, slots, masks, _INF, 0.0, VOCAB, BLOCK, False)
         floor = tl.maximum(top + log_min_p, -3e38)
-        mass, cutoff, _ = _tally(logits, settings, bias, seen, seats, masks, floor, top, VOCAB, BLOCK, True)
+        mass, cutoff, _ = _tally(logits, settings, bias, seen, slots, masks, floor, top, VOCAB, BLOCK, True)
         if top_k > 0:
-            cutoff = _bisect(logits, settings, bias, seen, seats, masks, cutoff, top, top_k, VOCAB, BLOCK, False)
+            cutoff = _bisect(logits, settings, bias, seen, slots, masks, cutoff, top, top_k, VOCAB, BLOCK, False)
             if top_p < 1:
-                mass, _, _ = _tally(logits, settings, bias, seen, seats, masks, cutoff, top, VOCAB, BLOCK, True)
+                mass, _, _ = _tally(logits, settings, bias, seen, slots, masks, cutoff, top, VOCAB, BLOCK, True)
         if top_p < 1:
-            cutoff = _bisect(logits, settings, bias, seen, seats, masks, cutoff, top, top_p * mass, VOCAB, BLOCK, True)
+            cutoff = _bisect(logits, settings, bias, seen, slots, masks, cutoff, top, top_p * mass, VOCAB, BLOCK, True)
     tl.store(cutoffs + tl.program_id(0), tl.minimum(cutoff, 3e38))
 
 
 @triton.jit
 def _summarise(
-    logits, settings, bias, seen, seats, masks, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+    logits, settings, bias, seen, slots, masks, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     """Each block's greatest score and log mass, and its share of the support."""
     row, block = tl.program_id(0), tl.program_id(1)
-    scores = _scores(logits, settings, bias, seen, seats, masks, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
+    scores = _scores(logits, settings, bias, seen, slots, masks, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
     top = tl.maximum(tl.max(scores), -3e38)
     summary = summaries + 2 * (row * tl.num_programs(1) + block)
     tl.store(summary, top)
@@ -157,7 +157,7 @@ def _gumbel(seed, position, index):
 
 @triton.jit
 def _pick(
-    logits, settings, bias, seen, seats, masks, cutoffs, summaries, seeds, positions, tokens, logprobs,
+    logits, settings, bias, seen, slots, masks, cutoffs, summaries, seeds, positions, tokens, logprobs,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, PADDED: tl.constexpr, GREEDY: tl.constexpr,
 ):  # fmt: skip
     row, block, lane = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, BLOCK)
@@ -165,11 +165,11 @@ def _pick(
     summary = summaries + 2 * (row * BLOCKS + block)
     tops, masses = tl.load(summary, block < BLOCKS, -_INF), tl.load(summary + 1, block < BLOCKS, -_INF)
     start = tl.argmax(tops if GREEDY else masses + _gumbel(seed, position, BLOCK + block), 0) * BLOCK
-    scores = _scores(logits, settings, bias, seen, seats, masks, cutoffs, start + lane, VOCAB)
+    scores = _scores(logits, settings, bias, seen, slots, masks, cutoffs, start + lane, VOCAB)
     winner = tl.argmax(scores if GREEDY else scores + _gumbel(seed, position, lane), 0)
     token, top = tl.minimum(start + winner, VOCAB - 1), tl.max(masses)  # NaN logits must still give a valid id
     tl.store(tokens + row, token)
     tl.store(logprobs + row, tl.sum(tl.where(lane == winner, scores, 0.0)) - top - tl.log(tl.sum(tl.exp(masses - top))))
     if seen is not None:
-        word = seen + tl.load(seats + row) * tl.cdiv(VOCAB, 32) + token // 32
+        word = seen + tl.load(slots + row) * tl.cdiv(VOCAB, 32) + token // 32
         tl.atomic_or(word, 1 << token % 32, position >= 0)

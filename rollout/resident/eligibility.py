@@ -16,7 +16,7 @@ from rollout.memory.sizes import head_size
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.model import Model
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+RESIDENT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 PAGE_SIZE = 64
 # Two correct bf16 forward passes differ by 0.02 to 0.06 on average. A wrong one is off by several times this.
 _MAX_MEAN_GAP = 0.2
@@ -40,8 +40,8 @@ def why_not_resident(
 def why_not_this_model(
     config: Any, dtype: torch.dtype, max_length: int, engine_kwargs: Mapping[str, Any]
 ) -> str | None:
-    if config.model_type not in FAMILIES:
-        return f"it runs {', '.join(FAMILIES)} models, not {config.model_type}"
+    if config.model_type not in RESIDENT_FAMILIES:
+        return f"it runs {', '.join(RESIDENT_FAMILIES)} models, not {config.model_type}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it runs 16-bit weights, not {dtype}"
     windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])

@@ -18,10 +18,10 @@ from rollout.memory.sizes import free_bytes, write_off
 _PARTS = ("weights", "kv_cache")
 _FULL_COLLECTION_EVERY = 256  # freezes, of which a step has three
 _freezes = count(1)
-_lingering: list["Holdings"] = []
+_pending_shutdown: list["EngineResources"] = []
 
 
-class Holdings:
+class EngineResources:
     """Apart from the `Engine`, so that they outlive it and are released in order, at `close`, collection or exit."""
 
     def __init__(self, device: torch.device) -> None:
@@ -67,7 +67,7 @@ class Holdings:
         if self.can_wake():
             self.wake_and_shut_down()
         else:
-            _lingering.append(self)
+            _pending_shutdown.append(self)
 
     def can_wake(self) -> bool:
         return not self._asleep or free_bytes(self._device) >= self._freed
@@ -92,19 +92,19 @@ class Holdings:
             torch.cuda.empty_cache()
 
 
-def lingering_bytes() -> int:
+def pending_shutdown_bytes() -> int:
     """What torch still counts as allocated, though the engines that held it sleep."""
-    return sum(held._freed for held in _lingering)
+    return sum(resources._freed for resources in _pending_shutdown)
 
 
-def release_lingering() -> None:
+def finish_pending_shutdowns() -> None:
     """For when room has been made for a new engine."""
-    while _lingering:
-        held = _lingering.pop()
-        if held.can_wake():  # a wake that failed halfway would keep what it had taken
-            held.wake_and_shut_down()
+    while _pending_shutdown:
+        resources = _pending_shutdown.pop()
+        if resources.can_wake():  # a wake that failed halfway would keep what it had taken
+            resources.wake_and_shut_down()
         else:
-            held.shut_down()
+            resources.shut_down()
 
 
 def _let_go_of_frames(error: BaseException | None, callers: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from rollout.memory import sizes
 from rollout.memory.needs import TrainingNeeds, custom_loop_needs
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.policy import Policy
-from rollout.resident.decoder import MAX_ROWS, PREFILL_TOKENS
+from rollout.resident.decoder import MAX_RUNNING_ROWS, PREFILL_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def training_needs(policy: Policy, config: RolloutConfig) -> TrainingNeeds:
 
 def step_rows(needs: TrainingNeeds) -> int:
     """The most rows that are decoded at a time."""
-    return min(needs.rows or MAX_ROWS, MAX_ROWS)
+    return min(needs.rows or MAX_RUNNING_ROWS, MAX_RUNNING_ROWS)
 
 
 def kv_token_bytes(policy: Policy, config: RolloutConfig, dtype: torch.dtype) -> int:
@@ -72,7 +72,7 @@ def _demand(
     length, token_bytes = policy.context_length(config.max_model_len), kv_token_bytes(policy, config, dtype)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
-    ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_ROWS * min(length, 4096)
+    ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, 4096)
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
         batch, ample = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, ample))
     frozen = needs.frozen_weights() if needs.frozen_weights else []

@@ -9,7 +9,7 @@ from rollout.config import Sampling
 from rollout.prompts import Request
 
 
-class Team:
+class TensorParallelGroup:
     def __init__(self, size: int) -> None:
         """Collective over all ranks."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
