@@ -61,7 +61,7 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, p
     last = trainer.state.log_history[-2]
     result = {"step_seconds": last["step_time"], "logprob_gap": last["sampling/sampling_logp_difference/mean"]}
     if not args.stock:
-        plan = trainer.sampler._backend.plan
+        plan = trainer.sampler.plan
         result |= {"plan": plan.placement.description, "planned_gib": (plan.peak - ballast) / GIB}
         result["budget_gib"] = (plan.demand.budget - ballast) / GIB
         result |= {key: value for key, value in last.items() if key.startswith("rollout/") and "seconds" in key}
@@ -90,7 +90,7 @@ def cycle(args: argparse.Namespace, tokenizer: Any, peaks: Peaks) -> dict[str, A
 
 def main(args: argparse.Namespace) -> None:
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("rollout").setLevel(logging.INFO)
+    logging.getLogger("rollout").setLevel(logging.INFO if args.cycles else logging.WARNING)
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer, model_max_length=32768)
     # The process's own context counts against what is left.
     size = int(torch.cuda.mem_get_info()[0] + taken() - args.leave_gib * GIB) if args.leave_gib else 0

@@ -87,6 +87,7 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         with problems.catching("The settings are refused", Exception):
             parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
     recipe, args, model, mixture = parts
+    resolved["request_importance_ratio"] = bool(args and args.request_importance_ratio)
     return Config(recipe, args, model, mixture, resolved, context_is_derived)
 
 

@@ -15,6 +15,7 @@ per_device_train_batch_size: 16
 gradient_accumulation_steps: 16
 num_generations: 8
 max_completion_length: 512
+vllm_importance_sampling_mode: token_truncate  # the default mode drops long completions
 vllm_max_model_length: 1024
 
 eval_strategy: steps

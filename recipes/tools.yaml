@@ -14,6 +14,7 @@ per_device_train_batch_size: 16
 gradient_accumulation_steps: 4
 num_generations: 8
 max_completion_length: 256
+vllm_importance_sampling_mode: token_truncate  # the default mode drops long completions
 vllm_max_model_length: 1024
 
 do_eval: true

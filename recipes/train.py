@@ -72,8 +72,6 @@ def _set_up_logging() -> None:
     logging.basicConfig(format="%(message)s")
     first = os.environ.get("RANK", "0") == "0"  # every rank runs the checks, and finds the same
     logging.getLogger("recipes").setLevel(logging.INFO if first else logging.ERROR)
-    for package in ("rollout", "trainers"):
-        logging.getLogger(package).setLevel(logging.INFO if first else logging.WARNING)
     for name in ("torch.utils.cpp_extension", "DeepSpeed"):
         logging.getLogger(name).addFilter(_is_news)
 

@@ -1,21 +1,28 @@
 """What stands behind a sampler: a vLLM engine and its two decoders, or the policy alone."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+import torch
 
 from rollout.config import RolloutConfig, Sampling, needs_engine
 from rollout.groups import Decoder
+from rollout.memory.plan import Plan
 from rollout.policy import Policy
 from rollout.prompts import Request
 from rollout.transformers_decoder import TransformersDecoder
 
 logger = logging.getLogger(__name__)
+before_an_engine_starts: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
+"""Samplers that give up their engine for a new one, and the function that makes each do so."""
 
 
 class Backend(Protocol):
     max_model_len: int
+    dtype: torch.dtype
     has_weights: bool
     """False before the first load, after a failed one, and after the weights were dropped to free memory."""
     sleeps: bool
@@ -23,8 +30,15 @@ class Backend(Protocol):
     moves_policy: bool
     """Whether part of the policy is on the host from `load_weights` until `sleep`."""
 
+    @property
+    def plan(self) -> Plan | None:
+        """None without an engine."""
+
     def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         """Raise `ValueError` for what this backend cannot honour."""
+
+    def describe(self) -> str:
+        """Which decoder serves, and what keeps the fastest one from it."""
 
     def load_weights(self) -> None: ...
 
@@ -49,6 +63,8 @@ def open_backend(policy: Policy, processing_class: Any, config: RolloutConfig) -
         return PolicyBackend(policy, processing_class, config)
     from rollout.engine.backend import EngineBackend
 
+    for sampler, give_way in list(before_an_engine_starts.items()):
+        give_way(sampler)
     return EngineBackend(policy, processing_class, config)
 
 
@@ -56,11 +72,12 @@ class PolicyBackend:
     """Decodes with the policy's own forward pass, so there is nothing to sync or free."""
 
     has_weights, sleeps, moves_policy = True, False, False
+    plan: Plan | None = None
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         if policy.is_sharded:  # each token would be a collective, and ranks draw different numbers of them
             raise ValueError("The Transformers decoder cannot run a model that FSDP or ZeRO-3 has sharded. Use vLLM.")
-        self.max_model_len = policy.context_length(config.max_model_len)
+        self.max_model_len, self.dtype = policy.context_length(config.max_model_len), policy.dtype
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         self._decoder = TransformersDecoder(policy, tokenizer, config.memory_budget)
 
@@ -70,6 +87,9 @@ class PolicyBackend:
         for row, request in enumerate(requests):
             if request.pictures:
                 raise ValueError(f"Row {row}: images need vLLM, and this sampler uses Transformers.")
+
+    def describe(self) -> str:
+        return "Sampling with the Transformers decoder, without vLLM."
 
     def decoder_for(self, sampling: Sampling) -> Decoder:
         return self._decoder

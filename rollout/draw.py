@@ -34,19 +34,10 @@ def draw(
 
     `seen` marks the tokens that the repetition penalty falls on, and `masks` has a bitmask of allowed tokens.
     """
-    scores = logits.to(torch.float32, copy=True)
-    if masks is not None:
-        scores.masked_fill_(~unpack(masks, scores.shape[1]), -math.inf)
-    if sampling.logit_bias:
-        scores[:, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
-    if seen is not None:
-        penalty = sampling.repetition_penalty
-        scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
-    support = masks
+    scores, support = adjust_logits(logits, sampling, seen, masks), masks
     if sampling.temperature == 0:
         tokens = scores.argmax(-1)
     else:
-        scores *= 1 / sampling.temperature
         if is_filtered(sampling):
             scores = apply_filters(scores, sampling)
             support = pack(scores > -math.inf)
@@ -58,6 +49,21 @@ def draw(
         inside = blocks[torch.arange(len(block), device=block.device), block]
         tokens = block * BLOCK + (inside + noise[:, :BLOCK]).argmax(-1)
     return Draws(tokens, scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1), support)
+
+
+def adjust_logits(
+    logits: torch.Tensor, sampling: Sampling, seen: torch.Tensor | None, masks: torch.Tensor | None
+) -> torch.Tensor:
+    """The scores that a draw is made from, before top-k, top-p and min-p."""
+    scores = logits.to(torch.float32, copy=True)
+    if masks is not None:
+        scores.masked_fill_(~unpack(masks, scores.shape[1]), -math.inf)
+    if sampling.logit_bias:
+        scores[:, list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+    if seen is not None:
+        penalty = sampling.repetition_penalty
+        scores = torch.where(seen, torch.where(scores > 0, scores / penalty, scores * penalty), scores)
+    return scores.mul_(1 / (sampling.temperature or 1))
 
 
 def apply_filters(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:

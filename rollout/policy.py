@@ -70,6 +70,13 @@ class Policy:
         """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
         return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())
 
+    @property
+    def rotary_depends_on_length(self) -> bool:
+        """Whether the rotary frequencies change with the length of the batch."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        forms = [rope, *rope.values()]  # one for the model, or one for each layer type
+        return any(isinstance(form, dict) and form.get("rope_type") in ("dynamic", "longrope") for form in forms)
+
     def runs_freely_on(self, device: torch.device) -> bool:
         """Whether a forward pass there needs no other rank and changes nothing: bitsandbytes may repack weights."""
         is_there = all(parameter.device == device for parameter in self.module.parameters())
@@ -80,6 +87,9 @@ class Policy:
         """Dropout and gradient checkpointing off, and afterwards each module back in the mode that it was in."""
         modes = {module: module.training for module in self.module.modules()}
         self.module.eval()
+        for module in modes:
+            if is_a(module, "Linear4bit"):  # in evaluation on a CPU, bitsandbytes repacks its weight for good
+                module.training = modes[module]
         try:
             yield
         finally:

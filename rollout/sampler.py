@@ -48,10 +48,8 @@ class RolloutSampler:
             raise ValueError("This is one of several processes. Start their process group before building a sampler.")
         start_watchdog()
         self._tensor_parallel = TensorParallelGroup(config.tensor_parallel_size)
-        self._open: Backend | None = open_backend(self._policy, processing_class, config)
-        vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
-        self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
-        self._cache_limits_rows = length < self._policy.context_length(config.max_model_len)
+        self._open: Backend | None = None
+        self._start(processing_class, config)
         self._growth = GrowthWatch(self._policy.device)
 
     @property
@@ -152,6 +150,12 @@ class RolloutSampler:
         if self._open is None:
             raise RolloutError("The sampler is closed. Build a new one.")
         return self._open
+
+    def _start(self, processing_class: Any, config: RolloutConfig) -> None:
+        self._open = open_backend(self._policy, processing_class, config)
+        vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
+        self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
+        self._cache_limits_rows = length < self._policy.context_length(config.max_model_len)
 
     def _resolve(self, sampling: Sampling) -> Sampling:
         """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""

@@ -56,6 +56,12 @@ class Support(Sequence[list[int]]):
         return cls(_split(np.stack([keys, words]).astype(np.int32), np.bincount(keys >> 32, minlength=len(sets))))
 
     @classmethod
+    def everything(cls, draws: int, vocab: int) -> Self:
+        """For tokens that no filter applied to."""
+        words = np.arange(-(-vocab // 32), dtype=np.int32)
+        return cls([np.stack([words, np.full_like(words, -1)])] * draws)
+
+    @classmethod
     def join(cls, parts: Iterable[Self]) -> Self:
         return cls(chain.from_iterable(part._sets for part in parts))
 

@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
+from rollout.policy import Policy
 from tests.models import EOS, random_prompt, randomise, tiny_model
 from tests.training import build_trainer, logged, low_ids
 
@@ -15,7 +16,7 @@ _SETTINGS = {
     "max_steps": 2, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "gradient_accumulation_steps": 2,
     "pad_to_multiple_of": 4,  # TRL's 128 would take most of these tests' time
 }  # fmt: skip
-_AS_WITHOUT_VLLM = {"decoder": "transformers", "vllm_importance_sampling_correction": False}
+_AS_WITHOUT_VLLM = {"decoder": "transformers"}
 
 
 def scripted(tools=False, longest=8):
@@ -56,6 +57,20 @@ class Gradients(TrainerCallback):
         self.steps.append({name: getattr(g, "full_tensor", g.clone)().float() for name, g in grads.items()})
 
 
+def watch_passes(model, tokens, unpadded):
+    """The backbone's own forward pass, which pads rows and masks them, is what packing does without."""
+
+    def note(_, ids):
+        if model.training:
+            tokens.append(ids[0].shape)
+            unpadded.append(not in_backbone)
+
+    in_backbone, backbone = [], Policy(model).base.base_model
+    backbone.register_forward_pre_hook(lambda *_: in_backbone.append(True))
+    backbone.register_forward_hook(lambda *_: in_backbone.clear())
+    model.get_input_embeddings().register_forward_pre_hook(note)
+
+
 def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, prepare=None, **settings):
     """A trainer that has trained, with `.gradients` for each step and `.tokens` for each pass through the policy."""
     settings = _SETTINGS | ({} if stock else _AS_WITHOUT_VLLM) | settings
@@ -65,9 +80,8 @@ def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=Non
         randomise(copy.deepcopy(model), seed=1).bfloat16().save_pretrained(reference)
     options = {"rollout_func": rollout or scripted(), "callbacks": [gradients]} | (trainer_options or {})
     trainer = build_trainer(folder, model, stock=stock, trainer_options=options, **settings)
-    tokens = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].shape))
-    trainer.gradients, trainer.tokens = gradients.steps, tokens
+    trainer.gradients, trainer.tokens, trainer.unpadded = gradients.steps, [], []
+    watch_passes(model, trainer.tokens, trainer.unpadded)
     if prepare:
         prepare(trainer)
     trainer.train()
@@ -95,7 +109,7 @@ def compare(folder, **settings):
 
 
 def is_packed(trainer):
-    return all(rows == 1 for rows, _ in trainer.tokens)
+    return set(trainer.unpadded) == {True} and all(rows == 1 for rows, _ in trainer.tokens)
 
 
 def largest_pass(trainer):

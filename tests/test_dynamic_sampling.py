@@ -11,8 +11,9 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from tests.models import tiny_model, tiny_tokenizer
 from tests.parity import assert_same_training, run, scripted, worst_error
-from tests.training import GAP, arguments, build_trainer, logged, low_ids, prompts
-from trainers.rounds import fill
+from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
+from trainers import GRPOTrainer
+from trainers.dynamic_sampling import fill
 
 SAMPLED = {"rollout_func": None}
 
@@ -69,7 +70,7 @@ def test_a_replacement_keeps_its_rows_on_the_same_ranks():
 
 @pytest.mark.cpu
 def test_it_fills_the_batch_through_vllm_with_stop_strings(tmp_path):
-    settings = {"dynamic_sampling": 20, "top_p": 0.9, "generation_kwargs": {"stop": list("aeiou")}}
+    settings = {"dynamic_sampling": 20, "top_p": 0.9, "generation_kwargs": {"stop": list("aeiou")}} | RATIO
     trainer = build_trainer(tmp_path, reward=every_fourth, trainer_options={"train_dataset": prompts(64)}, **settings)
     trainer.train()
     trainer.sampler.close()
@@ -100,6 +101,7 @@ def test_a_resumed_run_repeats_the_whole_one(tmp_path, streamed):
     def build():
         data = prompts(200).to_iterable_dataset() if streamed else prompts(200)
         settings = {"dynamic_sampling": 20, "top_p": 0.8, "save_strategy": "steps", "save_steps": 2, "max_steps": 3}
+        settings |= RATIO
         options = {"train_dataset": data}
         return build_trainer(tmp_path, reward=every_fourth, trainer_options=options, decoder="transformers", **settings)
 
@@ -161,6 +163,23 @@ def test_each_chosen_row_is_scored_under_its_own_constraint(tmp_path):
     assert min(logged(trainer, "dynamic_sampling/extra_rounds")) > 0
     assert max(logged(trainer, GAP)) < 1e-3
     assert max(logged(trainer, "rollout/cut_short_share")) <= 1
+
+
+@pytest.mark.parametrize("calls_trl", [True, False], ids=["shaped", "replaced"])
+def test_a_subclasss_rewards_count_once(tmp_path, calls_trl):
+    class Shaped(GRPOTrainer):
+        def _calculate_rewards(self, inputs, prompts, completions, ids):
+            rewards = torch.tensor(low_ids(ids))[:, None]
+            if calls_trl:
+                rewards = super()._calculate_rewards(inputs, prompts, completions, ids)
+            return 100 + rewards * torch.tensor([ord(prompt[0]) % 4 == 0 for prompt in prompts])[:, None]
+
+    args = arguments(tmp_path, decoder="transformers", dynamic_sampling=20)
+    trainer = Shaped(tiny_model(), low_ids, args, prompts(200), None, tiny_tokenizer())
+    trainer.train()
+    assert logged(trainer, "frac_reward_zero_std") == [0] * 3
+    assert max(logged(trainer, "dynamic_sampling/extra_rounds")) > 0
+    assert all(100 < reward < 102 for reward in logged(trainer, "reward"))
 
 
 @pytest.mark.parametrize("value", [True, -1, 1.5, "4"])

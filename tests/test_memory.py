@@ -18,7 +18,6 @@ from rollout.memory.sizes import GIB, bytes_of, parse_budget
 from tests.failed_start import fail_a_start
 from tests.models import tiny_model, tiny_tokenizer
 from tests.training import build_trainer
-from trainers.needs import training_needs
 
 KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = PLACEMENTS
 
@@ -107,7 +106,7 @@ def test_budgets_are_read_as_people_write_them():
 
 def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
     trainer = build_trainer(tmp_path, decoder="transformers", max_steps=1)
-    needs = training_needs(trainer)
+    needs = trainer._training_needs()
     assert list(needs.optimizer_state()) == []
     trainer.train()
     assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
@@ -121,9 +120,8 @@ def test_what_deepspeed_or_fsdp_offloads_is_not_counted(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "false")
 
     def on_device(**plugins):
-        trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled = "fsdp_plugin" in plugins, "deepspeed_plugin" in plugins
         trainer.accelerator = SimpleNamespace(state=SimpleNamespace(**plugins))
-        needs = training_needs(trainer)
+        needs = trainer._training_needs()
         return needs.optimizer > 0, needs.gradients > 0, needs.lasting >= 0
 
     def zero(stage, **offload):

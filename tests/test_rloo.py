@@ -1,4 +1,4 @@
-"""`RLOOTrainer`, on the same seam as `GRPOTrainer`."""
+"""`RLOOTrainer`, on the same hooks as `GRPOTrainer`."""
 
 import pytest
 import trl
@@ -21,9 +21,9 @@ def test_it_trains_through_vllm_on_current_weights(tmp_path):
     class Checked(RLOOTrainer):
         def _generate_single_turn(self, *args):
             completion_ids = super()._generate_single_turn(*args)
-            (call,) = self.sampler._batch
-            assert completion_ids == [completion.token_ids for completion in call.completions]
-            found.append(gaps(self.model, call.completions, temperature=0.8).max())
+            completions = [draw.completion for draw in self.vllm_generation.draws]
+            assert completion_ids == [completion.token_ids for completion in completions]
+            found.append(gaps(self.model, completions, temperature=0.8).max())
             return completion_ids
 
     trainer = build(tmp_path, base=Checked, temperature=0.8)
@@ -35,6 +35,7 @@ def test_it_trains_through_vllm_on_current_weights(tmp_path):
     assert min(logged(trainer, "grad_norm")) > 0
     assert len(found) == 5
     assert max(found) < 1e-3
+    assert 0 < max(logged(trainer, "rollout/logprob_gap")) < 1e-4
 
 
 @pytest.mark.parametrize(

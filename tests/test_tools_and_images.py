@@ -29,7 +29,7 @@ QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "te
 @pytest.mark.parametrize("environment", [False, True])
 def test_tool_turns_train_on_one_sync_and_within_the_budget(tmp_path, environment):
     user = ToolUser(turns=3)
-    trainer = user.trainer(tmp_path, environment, top_p=0.9, max_steps=2)
+    trainer = user.trainer(tmp_path, environment, top_p=0.9, use_vllm=True, max_steps=2)
     trainer.train()
     trainer.sampler.close()
     assert max(logged(trainer, "tools/call_frequency")) > 1

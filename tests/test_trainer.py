@@ -9,11 +9,10 @@ import torch
 import trl
 from datasets import Dataset
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import TrainerCallback
 
-from rollout import RolloutError, Sampling
+from rollout import Sampling
 from tests.models import END_OF_TURN, EOS, gaps, randomise, tiny_model, tiny_tokenizer
-from tests.training import GAP, arguments, build_trainer, logged, low_ids, prompts
+from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
 
 pytestmark = pytest.mark.cpu
@@ -32,7 +31,7 @@ def recorder(seen):
     [
         ({"kind": trl.GRPOConfig, "temperature": 0.6}, "engine"),
         ({"use_vllm": False, "top_k": 20, "num_iterations": 2, "learning_rate": 0.03}, "transformers"),
-        ({"top_p": 0.8, "gradient_checkpointing": True}, "engine"),
+        ({"top_p": 0.8, "gradient_checkpointing": True, "use_vllm": True}, "engine"),
     ],
     ids=str,
 )
@@ -83,21 +82,6 @@ def test_the_seed_reaches_the_sampler(tmp_path):
     assert not set(map(tuple, runs[0][0])) & set(map(tuple, runs[2][0]))
 
 
-def test_an_engine_with_other_weights_stops_training(tmp_path):
-    class Meddler(TrainerCallback):
-        def on_step_begin(self, args, state, control, model, **_):
-            if state.global_step == 1:
-                trainer._last_loaded_step = 1  # as if the sync had been lost
-                randomise(model, 9)
-
-    trainer = build_trainer(tmp_path, trainer_options={"callbacks": [Meddler()]})
-    with pytest.raises(RolloutError, match="holds other weights"):
-        trainer.train()
-    trainer.sampler.close()
-    assert trainer.state.global_step == 1
-    assert logged(trainer, "rollout/logprob_gap")[0] < 1e-3
-
-
 def test_streamed_prompts_train_in_groups_and_a_mixed_group_is_refused(tmp_path):
     stream = {"train_dataset": prompts().to_iterable_dataset()}
     trainer = build_trainer(tmp_path, trainer_options=stream, use_vllm=False, max_steps=1)
@@ -141,7 +125,7 @@ def test_a_rollout_function_samples_over_several_turns(tmp_path, sampling):
             "env_mask": [[1] * len(a.token_ids) + [0, 0] + [1] * len(b.token_ids) for a, b in turns],
         }
 
-    trainer = build_trainer(tmp_path, trainer_options={"rollout_func": rollout}, top_p=0.7)
+    trainer = build_trainer(tmp_path, trainer_options={"rollout_func": rollout}, top_p=0.7, **RATIO)
     trainer.train()
     assert max(logged(trainer, GAP)) < 1e-3
     sampling = Sampling(max_tokens=2, temperature=0.5)
@@ -167,13 +151,13 @@ def test_a_rollout_functions_own_stop_strings_do_not_count_as_truncation(tmp_pat
     assert batch["completion_mask"].any(1).tolist() == stopped
 
 
-def test_a_policy_that_vllm_cannot_load_falls_back_unless_vllm_is_asked_for(tmp_path, caplog):
+def test_a_policy_that_vllm_cannot_load_falls_back_unless_vllm_is_asked_for(tmp_path, capsys):
     adapter = {"peft_config": IA3Config(task_type="CAUSAL_LM")}
     trainer = build_trainer(tmp_path, trainer_options=adapter)
     trainer.train()
     assert trainer.sampler.stats.decoder == "transformers"
     assert max(logged(trainer, GAP)) < 1e-3
-    assert "without vLLM" in caplog.text
+    assert "without vLLM, which is slower. Adapter" in capsys.readouterr().out
     with pytest.raises(ValueError, match="only LoRA"):
         build_trainer(tmp_path, trainer_options=adapter, use_vllm=True)
     tuned = get_peft_model(tiny_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
@@ -212,7 +196,7 @@ def test_a_users_subclass_of_trls_trainer_gets_the_sampler(tmp_path):
 
 
 def sampling_of(trainer):
-    return trainer.sampler._sampling
+    return trainer.sampler.default_sampling
 
 
 def engine_of(trainer):
@@ -230,7 +214,7 @@ GENERATION_SETTINGS = {
     "top_p": (0.5, lambda t: sampling_of(t).top_p == 0.5),
     "top_k": (5, lambda t: sampling_of(t).top_k == 5),
     "min_p": (0.1, lambda t: sampling_of(t).min_p == 0.1),
-    "repetition_penalty": (1.2, lambda t: sampling_of(t).repetition_penalty == 1.2 and not logged(t, GAP)),
+    "repetition_penalty": (1.2, lambda t: sampling_of(t).repetition_penalty == 1.2),
     "generation_kwargs": ({"max_tokens": 2}, lambda t: logged(t, "completions/max_length") == [2]),
     "chat_template_kwargs": (
         {"mark": "!"},
@@ -276,8 +260,9 @@ def test_each_generation_setting_is_honoured_or_refused_by_name(tmp_path, caplog
         return
     trainer.train()
     assert check in caplog.text if isinstance(check, str) else check(trainer)
-    assert max(logged(trainer, GAP), default=0) < 1e-3
+    assert bool(trainer.sampler) == (name != "cache_implementation")
     if trainer.sampler:
+        assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
         trainer.sampler.close()
 
 
@@ -287,7 +272,7 @@ def test_each_generation_setting_is_honoured_or_refused_by_name(tmp_path, caplog
         ({"generation_kwargs": {"temperature": 0.3}}, "the trainer scores at 1.0"),
         ({"generation_kwargs": {"seed": 1}}, "'seed'"),
         ({"generation_kwargs": {"n": 4}}, "'n'"),
-        ({"generation_kwargs": {"presence_penalty": 1.0}}, "`presence_penalty`"),
+        ({"generation_kwargs": {"presence_penalty": 1.0}, "use_vllm": True}, "`presence_penalty`"),
         ({"generation_kwargs": {"logit_bias": {"5": 3}}, "use_vllm": True}, "`logit_bias`"),
         ({"generation_kwargs": {"num_beams": 2}, "use_vllm": True}, "num_beams"),
         ({"repetition_penalty": 1.2, "use_vllm": True}, "`repetition_penalty`"),

@@ -1,22 +1,18 @@
 """Shared prompts and skipped rows, against stock TRL on the same completions in float32."""
 
-import copy
-import logging
 import time
 from functools import partial
 
 import pytest
-import torch
 import trl
 from datasets import Dataset
 from transformers import HfArgumentParser
 
-from tests.models import random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.models import tiny_model, tiny_tokenizer
 from tests.parity import compare, half_flat, is_packed, run, scripted, with_lora, worst_error
 from tests.training import arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
-from trainers.norms import fuse_norms
-from trainers.packing import FAMILIES
+from trainers.update.packing import PACKED_FAMILIES
 
 LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
@@ -58,7 +54,7 @@ def test_settings_match_trl(tmp_path, settings):
     assert ours.model.config._attn_implementation == stock.model.config._attn_implementation
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", PACKED_FAMILIES)
 def test_each_family_matches_trl(tmp_path, family):
     shape = MOE if family in ("mixtral", "qwen3_moe") else {}
     if family in ("mistral", "mixtral", "phi3", "qwen3_moe"):
@@ -100,11 +96,10 @@ def test_evaluation_matches_trl(tmp_path):
         ({"neftune_noise_alpha": 1.0}, "neftune_noise_alpha"),
     ],
 )
-def test_what_cannot_be_packed_takes_trls_path(tmp_path, caplog, settings, reason):
-    with caplog.at_level(logging.INFO, "trainers.sharing"):
-        ours, _ = compare(tmp_path, max_steps=1, reward=by_row, **settings)
+def test_what_cannot_be_packed_takes_trls_path(tmp_path, capsys, settings, reason):
+    ours, _ = compare(tmp_path, max_steps=1, reward=by_row, **settings)
     assert not is_packed(ours)
-    assert [reason in record.message for record in caplog.records if record.name == "trainers.sharing"] == [True]
+    assert [reason in line for line in capsys.readouterr().out.splitlines() if "not packed" in line] == [True]
     with pytest.raises(ValueError, match=f"share_prompts=True.*{reason}"):
         run(tmp_path, share_prompts=True, **settings)
 
@@ -174,17 +169,15 @@ def test_each_phase_of_a_step_is_timed(tmp_path):
     assert sum(map(sum, phases.values())) < runtime - sum(logged(trainer, "eval_runtime"))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "olmo2", "gemma3_text"])
-def test_fused_norms_agree_with_the_plain_ones_and_survive_a_copy(family):
-    plain = tiny_model(family)
-    fused = copy.deepcopy(plain)
-    fuse_norms(fused)
-    fused = copy.deepcopy(fused)
-    assert ("forward" in vars(fused.model.norm)) == (family != "gemma3_text")
-    for model in (plain, fused):
-        randomise(model, seed=1)
-    ids = torch.tensor([random_prompt(20)])
-    torch.testing.assert_close(fused(ids).logits, plain(ids).logits, atol=1e-4, rtol=1e-4)
+def test_training_leaves_the_model_as_trl_does(tmp_path):
+    ours, stock = compare(tmp_path, max_steps=1, gradient_checkpointing=True)
+    for own, expected in zip(ours.model.modules(), stock.model.modules(), strict=True):
+        assert vars(own).keys() == vars(expected).keys()
+        assert len(own._forward_pre_hooks) == len(expected._forward_pre_hooks)
+
+
+def test_the_check_for_packing_can_fail(tmp_path):
+    assert not is_packed(run(tmp_path, stock=True, max_steps=1, **ONE_ROW))
 
 
 @pytest.mark.parametrize("chat", [False, True])

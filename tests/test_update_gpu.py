@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from datasets import Dataset
@@ -9,7 +10,7 @@ from datasets import Dataset
 from tests.models import DEVICE, random_text, tiny_model
 from tests.parity import half_flat, is_packed, run, scripted, worst_error
 from tests.training import GAP, logged
-from trainers.attention import Segments, _has_flash, flash_attention, plain_attention
+from trainers.update.attention import Segments, _has_flash, flash_attention, plain_attention
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024}
@@ -20,7 +21,7 @@ ON_GPU = {"use_cpu": False, "max_steps": 1, "gradient_checkpointing": True}
 @pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
 def test_flash_attention_matches_the_plain_one(window, query_counts):
     key_counts = [300, 301, 429, 64, 1]
-    segments = Segments(query_counts, [torch.arange(count) for count in key_counts], DEVICE, "sdpa")
+    segments = Segments(query_counts, [np.arange(count) for count in key_counts], DEVICE)
     torch.manual_seed(0)
     *inputs, weights = (
         torch.randn(sum(counts), heads, 128, device=DEVICE).bfloat16()

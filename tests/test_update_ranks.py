@@ -27,8 +27,8 @@ from tests.parity import (
     worst_error,
 )
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
-from tests.test_merging import LONG_PROMPTS
-from tests.training import GAP, build_trainer, logged, low_ids, prompts
+from tests.test_planner import LONG_PROMPTS
+from tests.training import GAP, RATIO, build_trainer, logged, low_ids, prompts
 
 pytestmark = pytest.mark.cpu
 SPLIT_GROUPS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}  # six rows a rank, in fours
@@ -83,7 +83,7 @@ def dynamic_sampling(folder):
 
 
 def dynamic_sampling_resumes(folder):
-    settings = {"dynamic_sampling": 30, "top_p": 0.8, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
+    settings = {"dynamic_sampling": 30, "top_p": 0.8, "save_strategy": "steps", "save_steps": 1, "max_steps": 2} | RATIO
     options = {"train_dataset": prompts(200)}
     build = partial(build_trainer, folder, reward=every_fourth, trainer_options=options, decoder="transformers")
     whole, resumed = build(**settings, **SPLIT_GROUPS), build(**settings, **SPLIT_GROUPS)
@@ -100,7 +100,7 @@ def keep_batches(drawn, trainer):
     generate = trainer._generate
 
     def keeping(prompts):
-        drawn.append((generate(prompts), trainer.vllm_generation.supports["train"]))
+        drawn.append((generate(prompts), trainer._logprobs.masks["train"]))
         return drawn[-1][0]
 
     trainer._generate = keeping
@@ -108,7 +108,7 @@ def keep_batches(drawn, trainer):
 
 def replay_batches(drawn, trainer):
     def replaying(_):
-        generated, trainer.vllm_generation.supports["train"] = drawn.pop(0)
+        generated, trainer._logprobs.masks["train"] = drawn.pop(0)
         return generated
 
     trainer._generate = replaying

@@ -7,6 +7,7 @@ from tests.models import random_text, tiny_model, tiny_tokenizer
 from trainers import GRPOConfig, GRPOTrainer
 
 GAP = "sampling/sampling_logp_difference/max"
+RATIO = {"vllm_importance_sampling_correction": True}  # with it, `GAP` is TRL's, over every token that is trained on
 
 
 def low_ids(completion_ids, **_):

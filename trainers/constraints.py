@@ -6,8 +6,9 @@ from typing import Any
 
 from datasets import Dataset
 
-from rollout import Constraint
+from rollout import Constraint, Sampling
 from rollout.constraints.constraint import KINDS
+from trainers.trl_compat import is_grpo
 
 _FIELDS = {*KINDS, "after"}
 
@@ -54,6 +55,27 @@ def run_constraint(args: Any) -> Constraint | None:
     return as_constraint(given[0]) if given else None
 
 
+def why_constraints_cannot_train(args: Any, sampling: Sampling) -> str | None:
+    if not is_grpo(args):
+        return "this trainer cannot score tokens over the allowed set. Use `GRPOTrainer`"
+    if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
+        return "`generation_kwargs` also says where a completion ends"
+    if getattr(args, "constraint_column", None) and args.remove_unused_columns:
+        return "`remove_unused_columns` would drop `constraint_column`"
+    return None
+
+
+def check_constrained_run(column: str | None, tools: Any, rollout_func: Any, *datasets: Any) -> None:
+    if tools:
+        raise ValueError("A constraint cannot be honoured with tools, since it would bar the model from calling them.")
+    if column and rollout_func:
+        raise ValueError(
+            "`constraint_column` does not reach a `rollout_func`. Give each `Prompt` its constraint there."
+        )
+    for data in datasets if column else ():
+        _check_column(data, str(column))
+
+
 def cell_constraint(cell: Any, column: str, row: int) -> Constraint | None:
     try:
         if isinstance(cell, dict) and _holds_null(cell):
@@ -70,7 +92,7 @@ def _holds_null(value: Any) -> bool:
     return isinstance(value, list) and any(map(_holds_null, value))
 
 
-def check_column(data: Any, column: str) -> None:
+def _check_column(data: Any, column: str) -> None:
     """Every row of a dataset, before training starts. A stream's rows are checked as they come."""
     for split in data.values() if isinstance(data, dict) else [data] * (data is not None):
         if split.column_names and column not in split.column_names:

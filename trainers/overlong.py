@@ -3,67 +3,18 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 from tqdm.auto import tqdm
 from trl.data_utils import prepare_multimodal_messages
 
-from trainers.base import MixinBase, closing_on_error
-
 logger = logging.getLogger(__name__)
 
 POLICIES = ("error", "drop", "truncate")
 _NAMED_ROWS = 10
 _ADDED_TOKENS = 16  # more than a tokenizer puts around a text
-Row = Mapping[str, Any]
-
-
-@dataclass
-class OverlongArguments:
-    overlong_prompts: str = field(
-        default="error",
-        metadata={"help": "What to do with a prompt that leaves no room for a completion.", "choices": POLICIES},
-    )
-
-    def __post_init__(self) -> None:
-        if self.overlong_prompts not in POLICIES:
-            raise ValueError(f"`overlong_prompts` must be one of {', '.join(POLICIES)}, not {self.overlong_prompts!r}.")
-        super().__post_init__()  # type: ignore[misc]
-
-
-class OverlongMixin(MixinBase):
-    """Applies `overlong_prompts` to every dataset. It goes before the mixin that builds the sampler."""
-
-    train_dataset: Any
-    eval_dataset: Any
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        with closing_on_error(self):
-            self.train_dataset = self._fit_prompts(self.train_dataset, "the training data")
-            self.eval_dataset = self._fit_prompts(self.eval_dataset, "the evaluation data")
-
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        if eval_dataset is not self.eval_dataset:
-            eval_dataset = self._fit_prompts(eval_dataset, "the evaluation data")
-        return super().get_eval_dataloader(eval_dataset)
-
-    def _fit_prompts(self, data: Any, name: str) -> Any:
-        if isinstance(data, dict):
-            return type(data)({key: self._fit_prompts(part, f"{name} {key!r}") for key, part in data.items()})
-        sampler = getattr(self, "sampler", None)
-        context = sampler.max_model_len if sampler else self.args.vllm_max_model_length
-        context = context or model_context(self.model.config)
-        # A `rollout_func` makes its own token ids from the prompts.
-        if not context or getattr(self, "rollout_func", None) or not isinstance(data, Dataset | IterableDataset):
-            return data
-        template = {
-            "tools": getattr(self, "tools", None) or None,
-            "chat_template": getattr(self, "chat_template", None),
-        }
-        return PromptLimit(self.args, self.processing_class, context, template).apply(data, name)
+Example = Mapping[str, Any]
 
 
 def model_context(config: Any) -> int | None:
@@ -86,8 +37,12 @@ class PromptLimit:
 
     def apply(self, data: Any, name: str, locate: Callable[[int], str] = "row {}".format) -> Any:
         """`data` under the policy. A stream has no end to scan to, so its rows are handled as they arrive."""
+        if isinstance(data, dict):
+            return type(data)({key: self.apply(part, f"{name} {key!r}") for key, part in data.items()})
         if isinstance(data, IterableDataset):
             return self._apply_to_stream(data, name)
+        if not isinstance(data, Dataset):
+            return data
         lengths: dict[int, int] = {}
         kept: dict[tuple[str, ...], int] = {}
         quiet = not self._speaks
@@ -120,7 +75,7 @@ class PromptLimit:
         return _shortened(data, kept)
 
     def _apply_to_stream(self, data: Any, name: str) -> Any:
-        def fit(row: Row) -> Row:
+        def fit(row: Example) -> Example:
             if not (length := self._overlong(row)):
                 return row
             if self._policy == "truncate":
@@ -134,11 +89,11 @@ class PromptLimit:
             return data.filter(lambda row: not self._overlong(row))
         return data.map(fit, features=data.features)
 
-    def _overlong(self, row: Row) -> int:
+    def _overlong(self, row: Example) -> int:
         """The prompt's length if it is overlong, or else 0."""
         return self._length_over(row, self._context - 1) if row.get("prompt") else 0  # an environment may supply it
 
-    def _length_over(self, row: Row, most: int) -> int:
+    def _length_over(self, row: Example, most: int) -> int:
         prompt, images = row["prompt"], []
         if isinstance(prompt, str):
             text = prompt
@@ -163,7 +118,7 @@ class PromptLimit:
             length += self._image_tokens[sizes]
         return length if length > most else 0
 
-    def _characters_that_fit(self, row: Row) -> int:
+    def _characters_that_fit(self, row: Example) -> int:
         """How much of each text's end to keep. The template stays whole, and so do the shorter messages."""
 
         def too_long(keep: int) -> bool:
@@ -181,7 +136,7 @@ class PromptLimit:
 _CURE = 'Set `overlong_prompts` to "drop" or "truncate", or raise `vllm_max_model_length` if the model allows.'
 
 
-def _rows(data: Any) -> Iterator[Row]:
+def _rows(data: Any) -> Iterator[Example]:
     read = [name for name in ("prompt", "image", "images") if name in data.column_names]
     if data.format["type"] != "custom":  # a transform may make the prompt from any column
         if "prompt" not in read:
@@ -199,14 +154,14 @@ def _shortened(data: Any, kept: Mapping[tuple[str, ...], int]) -> Any:
         return data.map(shorten, batched=True, input_columns="prompt", features=data.features, keep_in_memory=True)
     transform = data.format["format_kwargs"]["transform"]
 
-    def both(batch: Row) -> Row:
+    def both(batch: Example) -> Example:
         batch = transform(batch)
         return {**batch, **shorten(batch["prompt"])} if "prompt" in batch else batch
 
     return data.with_transform(both, data.format["columns"], data.format["output_all_columns"])
 
 
-def _parts(messages: Any) -> Iterator[Row]:
+def _parts(messages: Any) -> Iterator[Example]:
     for message in messages:
         content = message.get("content") or []
         yield from [{"type": "text", "text": content}] if isinstance(content, str) else content

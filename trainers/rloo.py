@@ -1,25 +1,27 @@
-"""`RLOOConfig` and `RLOOTrainer`."""
+"""`RLOOConfig` and `RLOOTrainer`. Saved configs name this module, so they stay in it."""
 
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
 import trl
 
-from trainers.arguments import RolloutArguments
-from trainers.mixin import SamplerMixin
-from trainers.overlong import OverlongArguments, OverlongMixin
-from trainers.sharing import SharingArguments
-from trainers.timing import TimingMixin
-from trainers.update import UpdateMixin
+from trainers.config import Arguments
+from trainers.trainer import Trainer
 
 
 @dataclass
-class RLOOConfig(SharingArguments, OverlongArguments, RolloutArguments, trl.RLOOConfig):
-    """TRL's arguments, each with its meaning, and those of the other bases."""
+class RLOOConfig(Arguments, trl.RLOOConfig):
+    """TRL's arguments, each with its meaning, and ours."""
 
     _VALID_DICT_FIELDS = [*trl.RLOOConfig._VALID_DICT_FIELDS, "engine_kwargs"]  # noqa: RUF012
 
 
-class RLOOTrainer(UpdateMixin, TimingMixin, OverlongMixin, SamplerMixin, trl.RLOOTrainer):
+class RLOOTrainer(Trainer, trl.RLOOTrainer):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.RLOOConfig`."""
 
     _config_class = RLOOConfig
+
+    @wraps(trl.RLOOTrainer.__init__, assigned=())  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)

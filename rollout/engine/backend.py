@@ -35,7 +35,7 @@ class EngineBackend:
         self._device = device = engine_device(policy)
         if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
             raise ValueError("`enforce_eager` must stay on for a CPU, where a compiled graph would keep old weights.")
-        dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
+        self.dtype = dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
         self.plan = plan_memory(policy, config, device, dtype, self._weights.numel, pending_shutdown_bytes())
         self.sleeps, self.moves_policy = self.plan.placement.sleeps, self.plan.placement.moves_frozen
         self.max_model_len = fit_length(policy, config, dtype, self.plan)
@@ -48,6 +48,7 @@ class EngineBackend:
         options |= {"max_model_len": self.max_model_len, "kv_cache_memory_bytes": self.plan.kv_bytes}
 
         self._wanted, self._expects_resident = config.decoder, config.decoder != "engine"
+        self._description = f"Sampling with {'the resident' if self._expects_resident else 'the engine'} decoder."
         if self._expects_resident and (
             reason := why_not_resident(policy.config, device, dtype, self.max_model_len, options)
         ):
@@ -77,6 +78,9 @@ class EngineBackend:
             if self._wanted == "resident":
                 raise ValueError(f'`extra` ({", ".join(sampling.extra)}) cannot be honoured with `decoder="resident"`.')
             self._decoder.check(sampling)
+
+    def describe(self) -> str:
+        return self._description
 
     def load_weights(self) -> None:
         self.has_weights = False
@@ -163,7 +167,8 @@ class EngineBackend:
             error = ValueError if level == logging.INFO else RolloutError
             raise error(f'`decoder="resident"` cannot be honoured: {reason}.')
         self._expects_resident = False
-        logger.log(level, "Sampling with vLLM's engine decoder, not the resident one: %s.", reason)
+        self._description = f"Sampling with vLLM's engine decoder, not the resident one: {reason}."
+        logger.log(level, "%s", self._description)
 
     def _hand_cache_to(self, decoder: Decoder) -> Decoder:
         # Each decoder overwrites memory that the other's prefix cache still indexes.

@@ -86,6 +86,8 @@ class Engine:
                 ) from error
             raise
         internals.keep_process_group(self.llm)
+        if device.type == "cpu":
+            internals.stop_rewinding_generators(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected
         atexit.register(resources.shut_down)  # registered after vLLM's own exit handler, so it runs before it
         _live.add(self)

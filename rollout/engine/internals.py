@@ -106,6 +106,23 @@ def keep_process_group(llm: Any) -> None:
         finalizer.detach()
 
 
+class _NeverRewound(dict[int, torch.Generator]):
+    """vLLM calls `get` only to rewind a request's generator, after a draw from a prompt that is half prefilled."""
+
+    def get(self, *_: Any) -> None:  # type: ignore[override]
+        return None
+
+
+def stop_rewinding_generators(llm: Any) -> None:
+    """A CPU's generator cannot be rewound, and vLLM raises. Going on from where it is gives draws as random."""
+
+    def replace(worker: Any) -> None:
+        if batch := getattr(worker.model_runner, "input_batch", None):
+            batch.generators = _NeverRewound()
+
+    llm.collective_rpc(replace)
+
+
 def sleep(llm: Any) -> None:
     """Straight to the worker: its last act is to assert that the GPU has not filled, which a neighbour can trip."""
     with suppress(AssertionError):

@@ -5,7 +5,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 import numpy as np
 import psutil
@@ -92,7 +92,8 @@ def starting_engine(device: torch.device) -> Iterator[None]:
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", os.environ["PYTORCH_ALLOC_CONF"])
         os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
-        with caller_random_state(device):
+        # vLLM wants a file descriptor, which a notebook's or a captured `stdout` may lack.
+        with caller_random_state(device), redirect_stdout(sys.__stdout__):
             yield
     finally:
         # Left set, RANK would make a later `Accelerator` think that it was launched, and LD_PRELOAD would reach

@@ -43,10 +43,13 @@ def why_not_this_model(
     if config.model_type not in RESIDENT_FAMILIES:
         return f"it runs {', '.join(RESIDENT_FAMILIES)} models, not {config.model_type}"
     if dtype not in (torch.bfloat16, torch.float16):
-        return f"it runs 16-bit weights, not {dtype}"
+        return f"it runs 16-bit weights, not {dtype}. Unset `dtype` in `engine_kwargs`"
     windowed = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if windowed and (getattr(config, "sliding_window", None) or max_length) < max_length:
-        return f"the model's sliding window of {config.sliding_window} is shorter than max_model_len={max_length}"
+        return (
+            f"the model's sliding window of {config.sliding_window} is shorter than max_model_len={max_length}. "
+            "Lower that limit to the window"
+        )
     rope = config.rope_parameters
     if rope["rope_type"] not in ("default", "linear", "llama3", "yarn") or rope.get("partial_rotary_factor", 1) != 1:
         return f"it does not have this model's rotary embedding ({rope})"
@@ -59,7 +62,7 @@ def why_not_this_model(
     foreign += ["kv_cache_dtype"] * (engine_kwargs.get("kv_cache_dtype", "auto") != "auto")
     overrides = engine_kwargs.get("hf_overrides") or {}
     foreign += ["hf_overrides"] * (callable(overrides) or bool(set(overrides) - {"head_dtype"}))
-    return f"it does not run with {', '.join(foreign)}" if foreign else None
+    return f"it does not run with {', '.join(foreign)}. Unset that" if foreign else None
 
 
 def build_on_gpu(

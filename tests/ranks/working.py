@@ -148,7 +148,7 @@ def trainer_with_split_groups():
     for tensor_parallel_size in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             settings = {"per_device_train_batch_size": 6, "vllm_tensor_parallel_size": tensor_parallel_size}
-            trainer = build_trainer(folder, top_p=0.9, **settings)
+            trainer = build_trainer(folder, top_p=0.9, use_vllm=True, **settings)
             trainer.train()
             trainer.sampler.close()
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
@@ -168,7 +168,7 @@ def ranks_take_different_numbers_of_tool_turns():
 
 def trainer_under_fsdp2():
     with tempfile.TemporaryDirectory() as folder:
-        trainer = build_trainer(folder, top_p=0.9, max_steps=2, optim="adamw_torch")
+        trainer = build_trainer(folder, top_p=0.9, use_vllm=True, max_steps=2, optim="adamw_torch")
         state = trainer.accelerator.state  # Accelerate ignores FSDP on a CPU, unless its state says otherwise
         before, state.distributed_type, trainer.is_fsdp_enabled = state.distributed_type, DistributedType.FSDP, True
         state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")

@@ -1,6 +1,7 @@
 """Micro-batches that share a pass: TRL's gradient, in fewer passes, none larger than TRL's own."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from tests.parity import assert_same_training, compare, half_flat, largest_pass,
 from tests.test_update import LOSSES, by_row
 from tests.training import GAP, logged
 from trainers import GRPOTrainer
-from trainers.merging import _costs, pass_sizes
+from trainers.update.packing import Rows
+from trainers.update.planner import Planner
 
 SMALL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
 LONG_PROMPTS = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in (40, 51, 62, 63)]})}
@@ -85,13 +87,14 @@ def rows_of(prompts, completions):
     tokens, lengths = torch.tensor(prompts).T[:, :, None]
     prompt_mask = torch.arange(lengths.max()).flip(0) < lengths
     completion_mask = torch.arange(max(completions)) < torch.tensor(completions)[:, None]
-    return tokens * prompt_mask, torch.cat([prompt_mask, completion_mask], 1)
+    ids = torch.cat([tokens * prompt_mask, completion_mask], 1)
+    return Rows.of(ids, torch.cat([prompt_mask, completion_mask], 1), max(completions))
 
 
 def sizes_on(ranks, micro_batch):
-    config = tiny_model().config
-    costs = torch.stack([_costs(*rows, micro_batch, config) for rows in ranks])
-    return pass_sizes(*ranks[0], micro_batch, config, lambda _: costs)
+    planner = Planner(SimpleNamespace(device="cpu", gather=lambda _: costs), tiny_model().config, True, True)
+    costs = torch.stack([torch.from_numpy(planner._costs(rows, micro_batch)) for rows in ranks])
+    return [span.stop - span.start for span in planner.split(ranks[0], micro_batch)]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_passes_end_with_a_group_and_grow_only_where_that_pays(prompt, completio
 
 def test_rows_that_one_rank_cannot_pack_keep_their_micro_batches():
     whole, holed = (rows_of([(1, 100)] * 6, [4] * 6) for _ in range(2))
-    holed[1][5, -2] = False
+    holed.mask[5, -2] = False
     assert sizes_on([whole], 2) == [6]
     assert sizes_on([whole, holed], 2) == [2] * 3
 

@@ -1,52 +1,41 @@
 """Attention over one packed row, in which each completion sees its prompt and itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-_NAME = "volley_packed"  # Transformers builds no mask for a name that has no mask function
+_NAME = "volley_packed"
 
 
 class Segments:
     """A packed row, cut into runs of queries. Each attends to a list of positions that ends with its own.
 
-    It is not a dataclass or a tuple, which DDP and FSDP would take apart on its way to the layers.
+    It is not a dataclass or a tuple, which FSDP would take apart on its way to the layers.
     """
 
-    def __init__(self, query_counts: list[int], keys: list[torch.Tensor], device: torch.device, restores: str) -> None:
+    def __init__(self, query_counts: list[int], keys: list[np.ndarray], device: torch.device) -> None:
         self.query_counts, self.key_counts = query_counts, [len(positions) for positions in keys]
-        self.keys = torch.cat(keys).to(device)
+        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
         self.query_starts, self.key_starts = (
             torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
             for counts in (self.query_counts, self.key_counts)
         )
-        self.restores = restores
-        """The attention that the model was loaded with."""
 
 
-def accept_segments(backbone: Any) -> None:
-    """Let the model be called with `segments=`. Every other call keeps the attention that it was loaded with.
-
-    Each attention layer switches for itself, because gradient checkpointing calls it again after the forward pass.
-    """
-    for module in backbone.modules():
-        attends = module is backbone or hasattr(module, "is_causal")
-        if attends and _switch not in module._forward_pre_hooks.values():
-            module.register_forward_pre_hook(_switch, with_kwargs=True)
-            module.register_forward_hook(_switch_back, with_kwargs=True, always_call=True)
-
-
-def _switch(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if "segments" in kwargs:
-        module.config._attn_implementation = _NAME
-
-
-def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-    if "segments" in kwargs:
-        module.config._attn_implementation = kwargs["segments"].restores
+@contextmanager
+def packed_attention(config: Any) -> Iterator[None]:
+    """Inside, the model's layers take `segments=`. Outside, they keep the attention that they were loaded with."""
+    loaded, config._attn_implementation = config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = loaded
 
 
 def _attention(

@@ -1,8 +1,8 @@
 """Working out, before step one, the memory that a trainer will need on each device."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
@@ -16,64 +16,80 @@ _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
 _FUSED_HEAD_TILE = 4096 * 32768  # logits that TRL's output layer holds at a time
 
 
-def training_needs(trainer: Any) -> TrainingNeeds:
-    args, policy = trainer.args, Policy(trainer.model)
-    zero = getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", 0) if trainer.is_deepspeed_enabled else 0
+class Lengths(NamedTuple):
+    mean_prompt: int
+    longest_prompt: int
+    completion: int
+
+
+def measure_lengths(args: Any, data: Any, tokenizer: Any, context: int) -> Lengths:
+    """From prompts spread over the data. An overlong one, which a stream may still hold, is never trained on whole."""
+    if isinstance(data, Dataset):
+        data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
+    lengths = [1]
+    for row in itertools.islice(data, _SAMPLED_PROMPTS):
+        prompt = row.get("prompt") or ""
+        text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
+        images = len(row.get("images") or []) + (row.get("image") is not None)
+        length = len(tokenizer(text, verbose=False)["input_ids"])
+        if length < context or isinstance(data, Dataset) or getattr(args, "overlong_prompts", "") == "truncate":
+            lengths.append(min(length + 1024 * images, context))
+    return Lengths(sum(lengths) // len(lengths), max(lengths), min(args.max_completion_length or context, context))
+
+
+def training_needs(
+    args: Any, state: Any, models: list[Any], optimizer: Callable[[], Any], lengths: Lengths, evaluates: bool
+) -> TrainingNeeds:
+    """`state` is the accelerator's. `models` are the policy, then any reference and reward models."""
+    policy = Policy(models[0])
+    deepspeed, fsdp = getattr(state, "deepspeed_plugin", None), getattr(state, "fsdp_plugin", None)
+    zero = deepspeed.zero_stage if deepspeed else 0
     # Over how many ranks optimizer state, gradients and weights are split.
-    state_ranks, gradient_ranks, weight_ranks = (
-        args.world_size if trainer.is_fsdp_enabled or zero >= stage else 1 for stage in (1, 2, 3)
-    )
-    parameters = list(trainer.model.parameters())
+    state_ranks, gradient_ranks, weight_ranks = (args.world_size if fsdp or zero >= stage else 1 for stage in (1, 2, 3))
+    parameters = list(policy.module.parameters())
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     count, own_bytes = sum(map(_numel, trained)), sum(_numel(p) * p.element_size() for p in trained)
     mixed = args.bf16 or args.fp16
-    master_bytes = 4 * count if mixed and (trainer.is_fsdp_enabled or zero) else own_bytes
-    weights = (
-        sum(_numel(p) * p.element_size() for p in parameters) + (master_bytes - own_bytes) * trainer.is_fsdp_enabled
-    )
+    master_bytes = 4 * count if mixed and (fsdp or zero) else own_bytes
+    weights = sum(_numel(p) * p.element_size() for p in parameters) + (master_bytes - own_bytes) * bool(fsdp)
     # The trainer may not have placed or sharded the model yet.
     placed = (getattr(parameter, "ds_tensor", parameter) for parameter in parameters)
-    state_is_away, weights_are_away = _offloaded(trainer)
+    state_is_away, weights_are_away = _offloaded(deepspeed, fsdp)
     lasting = 0 if weights_are_away else weights // weight_ranks
     lasting -= bytes_of(tensor for tensor in placed if tensor.device == args.device)
+    lasting -= bytes_of(tensor for tensor in _optimizer_state(optimizer()) if tensor.device == args.device)
     if args.world_size > 1 and state_ranks == 1:
         lasting += own_bytes  # DDP's buckets
     gradients = 0 if state_is_away and zero != 1 else master_bytes // gradient_ranks
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    prompt, completion = _lengths(trainer, policy)
+    mean_prompt, prompt, completion = lengths
     rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows *= args.vllm_tensor_parallel_size
-    evaluates = trainer.eval_dataset is not None
-    movable = state_ranks == 1 and not zero and not trainer.is_fsdp_enabled
-    optimizer = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
+    movable = state_ranks == 1 and not zero and not fsdp
+    state_bytes = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
     return TrainingNeeds(
-        optimizer=0 if state_is_away else (optimizer + master_bytes * bool(zero and mixed)) // state_ranks,
+        optimizer=0 if state_is_away else (state_bytes + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
         gradients=gradients,
-        activations=_activations(args, policy, prompt[1], completion, count, trains=True),
-        scoring=_activations(args, policy, prompt[1], completion, count, trains=False) * evaluates,
+        activations=_activations(args, policy, prompt, completion, count, trains=True),
+        scoring=_activations(args, policy, prompt, completion, count, trains=False) * evaluates,
         rows=rows,
-        kv_tokens=(rows // args.num_generations + 1) * prompt[0] + rows * (completion + _PAGE_TOKENS),
-        row_tokens=prompt[1] + completion if args.max_completion_length else 0,
-        optimizer_state=(lambda: _optimizer_state(trainer.optimizer))
-        if movable and "paged" not in args.optim
-        else None,
-        frozen_weights=(lambda: _frozen_weights(trainer)) if movable else None,
+        kv_tokens=(rows // args.num_generations + 1) * mean_prompt + rows * (completion + _PAGE_TOKENS),
+        row_tokens=prompt + completion if args.max_completion_length else 0,
+        optimizer_state=(lambda: _optimizer_state(optimizer())) if movable and "paged" not in args.optim else None,
+        frozen_weights=(lambda: _frozen_weights(*models)) if movable else None,
     )
 
 
-def _offloaded(trainer: Any) -> tuple[bool, bool]:
-    """Whether DeepSpeed or FSDP keeps the optimizer's state off the device, and whether the weights."""
-    state = trainer.accelerator.state
-    if trainer.is_deepspeed_enabled:
-        optimizer, weights = (
-            state.deepspeed_plugin.get_value(f"zero_optimization.offload_{part}.device") in ("cpu", "nvme")
-            for part in ("optimizer", "param")
-        )
-        return optimizer, weights and state.deepspeed_plugin.zero_stage == 3
-    offloads = trainer.is_fsdp_enabled and is_a(state.fsdp_plugin.cpu_offload, "CPUOffloadPolicy")
+def _offloaded(deepspeed: Any, fsdp: Any) -> tuple[bool, bool]:
+    """Whether either plugin keeps the optimizer's state off the device, and whether the weights."""
+    if deepspeed:
+        places = (deepspeed.get_value(f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param"))
+        optimizer, weights = (place in ("cpu", "nvme") for place in places)
+        return optimizer, weights and deepspeed.zero_stage == 3
+    offloads = bool(fsdp) and is_a(fsdp.cpu_offload, "CPUOffloadPolicy")
     return offloads, offloads
 
 
@@ -90,22 +106,6 @@ def _state_bytes(optimizer: str, count: int, master_bytes: int) -> int:
     if "8bit" in optimizer or "4bit" in optimizer:
         return moments * count
     return moments * (4 * count if "bnb" in optimizer or "32bit" in optimizer else master_bytes)
-
-
-def _lengths(trainer: Any, policy: Policy) -> tuple[tuple[int, int], int]:
-    """The mean and greatest prompt length, from prompts spread over the data, and the greatest completion length."""
-    data, args = trainer.train_dataset, trainer.args
-    if isinstance(data, Dataset):
-        data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
-    lengths = [1]
-    for row in itertools.islice(data, _SAMPLED_PROMPTS):
-        prompt = row.get("prompt") or ""
-        text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
-        images = len(row.get("images") or []) + (row.get("image") is not None)
-        lengths.append(len(trainer._tokenizer(text)["input_ids"]) + 1024 * images)
-    context = policy.context_length(args.vllm_max_model_length)
-    longest = min(max(lengths), context)
-    return (sum(lengths) // len(lengths), longest), min(args.max_completion_length or context, context)
 
 
 def _activations(args: Any, policy: Policy, prompt: int, completion: int, trained: int, trains: bool) -> int:
@@ -138,8 +138,6 @@ def _optimizer_state(optimizer: Any) -> Iterator[torch.Tensor]:
         yield from (value for value in state.values() if isinstance(value, torch.Tensor) and value.ndim)
 
 
-def _frozen_weights(trainer: Any) -> Iterator[torch.Tensor]:
-    yield from (parameter for parameter in trainer.model.parameters() if not parameter.requires_grad)
-    for model in (trainer.ref_model, *trainer.reward_funcs):
-        if isinstance(model, torch.nn.Module):
-            yield from model.parameters()
+def _frozen_weights(policy: Any, *others: Any) -> Iterator[torch.Tensor]:
+    yield from (parameter for parameter in policy.parameters() if not parameter.requires_grad)
+    yield from (parameter for model in others for parameter in model.parameters())

@@ -1,0 +1,150 @@
+"""The sampler as a trainer holds it. It knows when its weights are stale, and gives way to a newer engine."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+
+from rollout.backends import Backend, before_an_engine_starts
+from rollout.completion import Completion, Stats
+from rollout.config import RolloutConfig, Sampling, check_whole
+from rollout.errors import RolloutError
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.plan import Plan
+from rollout.policy_check import Draw, PolicyCheck
+from rollout.prompts import Prompt, Request
+from rollout.sampler import RolloutSampler
+
+Recorder = Callable[[list[Draw], Stats], None]
+_SIDE_STREAMS = 1 << 62  # where their call numbers start, far from those of training
+
+
+class ManagedSampler(RolloutSampler):
+    """`needs` is a method of the trainer. It is held weakly, so that a dropped trainer frees its memory."""
+
+    def __init__(
+        self, model: Any, processing_class: Any, config: RolloutConfig, needs: Callable[[], TrainingNeeds]
+    ) -> None:
+        self.default_sampling = Sampling()
+        self._processing_class, self._config, self._needs = processing_class, config, weakref.WeakMethod(needs)
+        self._synced_for: Literal["rollout", "caller"] | None = None
+        self._record: Recorder | None = None
+        self._is_training = self._gave_way = False
+        self._side_calls = 0
+        self._last_requests: list[Request] = []
+        super().__init__(model, processing_class, replace(config, reserve=needs()))
+        before_an_engine_starts[self] = ManagedSampler._give_way
+
+    @property
+    def plan(self) -> Plan | None:
+        """None without an engine."""
+        return self._backend.plan
+
+    def describe(self) -> str:
+        return self._backend.describe()
+
+    def mark_stale(self) -> None:
+        """The policy may have changed. Under sharding, call it on every rank."""
+        self._synced_for = None
+
+    @contextmanager
+    def rollout(self, training: bool, record: Recorder) -> Iterator[None]:
+        """Collective. The calls inside make one batch, from the current policy, and are given to `record`.
+
+        The engine stays awake throughout, so a tool turn neither sleeps, nor syncs, nor runs a collective.
+        """
+        with self._holding():
+            # A caller's own sync is not trusted: it may have copied other weights, as inside `disable_adapter()`.
+            if self._synced_for != "rollout" or not self._backend.has_weights:
+                self._load_weights()
+                self._synced_for = "rollout"
+            self._record, self._is_training = record, training
+            try:
+                yield
+            finally:
+                self._record, self._is_training = None, False
+
+    def generate(self, prompts: Sequence[Any], sampling: Sampling | None = None, *, n: int = 1) -> list[Completion]:
+        """By default with the trainer's settings. Outside a rollout, as in a callback, it syncs first."""
+        sampling = sampling or self.default_sampling
+        if not self._record:
+            self._catch_up()
+        with self._own_random_streams():
+            completions = super().generate(prompts, sampling, n=n)
+        if self._record:
+            pairs = zip(completions, self._last_requests, strict=True)
+            self._record([Draw(completion, request, sampling) for completion, request in pairs], self.stats)
+        return completions
+
+    def sync_weights(self) -> None:
+        self._synced_for = "caller"
+        super().sync_weights()
+
+    def check_against_policy(self, draws: list[Draw], autocast: torch.dtype | None) -> torch.Tensor:
+        """Collective, after a rollout. See `PolicyCheck.run`."""
+        dtypes = [self._backend.dtype, self._policy.dtype, autocast]
+        return PolicyCheck(self._policy, self._processing_class, dtypes, self._config.engine_kwargs).run(draws)
+
+    def probe(self, draw: Draw) -> Draw:
+        """A short, plain draw from the same prompt. It is checked in place of one that only vLLM could replay."""
+        request = draw.request
+        content = Prompt(request.tokens.tolist(), images=request.pictures and request.pictures.images)
+        sampling, was_training, self._is_training = Sampling(max_tokens=16), self._is_training, False
+        stats = self.stats
+        with self._own_random_streams():
+            (completion,) = super().generate([content], sampling)
+        self._is_training, self.stats = was_training, stats
+        return Draw(completion, self._last_requests[0], sampling)
+
+    def state_dict(self) -> dict[str, int]:
+        return super().state_dict() | {"side_calls": self._side_calls}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        super().load_state_dict(state)
+        check_whole("side_calls", side_calls := state.get("side_calls", 0), 0)
+        self._side_calls = side_calls
+
+    def close(self) -> None:
+        self._gave_way = False
+        super().close()
+
+    @property
+    def _backend(self) -> Backend:
+        if self._gave_way:
+            needs = self._needs()
+            self._start(self._processing_class, replace(self._config, reserve=needs() if needs else None))
+            self._gave_way = False
+        return super()._backend
+
+    def _give_way(self) -> None:
+        if self._open and self._open.plan and not self._holds:
+            self.close()
+            self._gave_way = True
+
+    def _catch_up(self) -> None:
+        if not self._policy.is_sharded:
+            self.sync_weights()
+        elif not self._synced_for and self._backend.has_weights:  # a sync would hang if only this rank made the call
+            raise RolloutError(
+                "The sharded policy has changed since the last sync. "
+                "Call `trainer.sampler.sync_weights()` on every rank first."
+            )
+
+    def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
+        self._last_requests = super()._requests(prompts, sampling, n)
+        return self._last_requests
+
+    @contextmanager
+    def _own_random_streams(self) -> Iterator[None]:
+        """Evaluation and callbacks draw from other streams than training, so that they do not change its course."""
+        if self._is_training:
+            yield
+            return
+        calls, self._calls = self._calls, _SIDE_STREAMS + self._side_calls
+        try:
+            yield
+        finally:
+            self._calls, self._side_calls = calls, self._calls - _SIDE_STREAMS

@@ -1,0 +1,47 @@
+"""What `trainers` assumes about TRL's private names, checked on TRL's own trainers."""
+
+import inspect
+
+import pytest
+import torch
+import trl
+
+from tests.models import tiny_model, tiny_tokenizer
+from tests.parity import half_flat, scripted
+from tests.training import arguments, build_trainer, prompts
+from trainers import trl_compat
+from trainers.config import RATIO_FIELDS
+from trainers.trainer import Trainer
+
+
+@pytest.mark.parametrize("kind", [trl.GRPOTrainer, trl.RLOOTrainer])
+def test_every_hook_that_we_override_is_trls_and_no_other_method_shadows_one(kind):
+    for name, _ in inspect.getmembers(Trainer, inspect.isfunction):
+        assert hasattr(kind, name) == (f"super().{name}" in inspect.getsource(Trainer)), name
+    scorer = list(inspect.signature(getattr(kind, trl_compat.SCORER)).parameters)
+    assert scorer[:6] == ["self", "model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"]
+
+
+def test_the_places_in_what_generate_returns(tmp_path):
+    trainer = build_trainer(tmp_path, stock=True, trainer_options={"rollout_func": scripted(tools=True)})
+    expected = scripted(tools=True)(["ab", "c"], trainer)
+    generated = trl_compat.Generated(*trainer._generate(["ab", "c"]))
+    assert generated.tool_mask == expected.pop("env_mask")
+    assert {name: getattr(generated, name) for name in expected} == expected
+    assert (generated.sampling_mask, generated.extra_fields, generated.images) == (None, {}, None)
+    assert "logprobs, sampling_mask, extra_fields, images" in " ".join(inspect.getsource(trainer._generate).split())
+
+
+@pytest.mark.parametrize(("kind", "config"), [(trl.GRPOTrainer, trl.GRPOConfig), (trl.RLOOTrainer, trl.RLOOConfig)])
+def test_the_log_gives_the_flat_rows_and_micro_batches_keep_their_identity(tmp_path, kind, config):
+    args = arguments(tmp_path, config, beta=0.0)
+    trainer = kind(tiny_model().train(), half_flat, args, prompts(), None, tiny_tokenizer())
+    assert trainer._prepare_inputs([{"prompt": "ab"}] * 4 + [{"prompt": "abc"}] * 4) is trainer._buffered_inputs[0]
+    assert torch.equal(trl_compat.flat_rows(trainer, 8), torch.arange(8) < 4)
+    assert trl_compat.is_grpo(args) == (kind is trl.GRPOTrainer)
+    assert trl_compat.describe_loss(trainer).limited_by is None
+
+
+def test_the_private_flags_and_fields_that_we_read(tmp_path):
+    assert not trl_compat.describe_loss(build_trainer(tmp_path, stock=True, entropy_coef=0.1)).is_separable
+    assert set(RATIO_FIELDS) == {name for name in vars(arguments(tmp_path)) if name.startswith("vllm_importance")}

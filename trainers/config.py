@@ -1,0 +1,194 @@
+"""The fields that our configs add, and how any TRL config translates into one `Settings`."""
+# ruff: noqa: RUF009
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Any, Self
+
+from rollout import RolloutConfig, Sampling
+from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
+from trainers.overlong import POLICIES
+from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.trl_compat import is_grpo, trl_default
+
+RATIO_FIELDS = tuple(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap"))
+_SAMPLER_FIELDS = ("decoder", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs")
+
+
+def option(default: Any, text: str, **metadata: Any) -> Any:
+    return field(default=default, metadata={"help": text, **metadata})
+
+
+@dataclass
+class Arguments:
+    use_vllm: bool | None = option(None, "By default, vLLM is used where it is installed and can serve the settings.")
+    decoder: str = option("auto", "auto, resident, engine or transformers.")
+    memory_budget: str = option("auto", "For trainer and engine together: auto, a fraction, or a size such as 40GiB.")
+    stall_timeout: float = option(600.0, "Seconds without progress in generation or sync that end a job of many ranks.")
+    constraint: dict | str | None = option(None, "A `Constraint`, a dict of its arguments, or a JSON schema.")
+    constraint_column: str | None = option(None, "The column with each row's own constraint, as JSON text.")
+    engine_kwargs: dict | str | None = option(None, "Further arguments for `vllm.LLM`.")
+    overlong_prompts: str = option("error", "What to do with a prompt too long for a completion.", choices=POLICIES)
+    # Typed as a string, because Transformers' parser reads `bool | str` as a flag.
+    share_prompts: str = option(
+        "auto", "Run each prompt once in the update: auto (where that is exact), true or false."
+    )
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        # Only here can a field set to its default be told from an unset one. A copy or a parser names them all.
+        if 0 < len(kwargs.keys() & RATIO_FIELDS) < len(RATIO_FIELDS):
+            vars(self)["_names_a_ratio_field"] = True
+        return self
+
+    def __post_init__(self) -> None:
+        if vars(self).pop("_names_a_ratio_field", False):
+            self.request_importance_ratio = True
+        if self.overlong_prompts not in POLICIES:
+            raise ValueError(f"`overlong_prompts` must be one of {', '.join(POLICIES)}, not {self.overlong_prompts!r}.")
+        sharing_choice(self)
+        if constraint := as_constraint(self.constraint):
+            self.constraint = as_arguments(constraint)
+        if self.use_vllm is None and getattr(self, "vllm_mode", None) == "server":
+            self.use_vllm = True
+        # Under vLLM, TRL refuses sampling settings that we can score correctly. Our own checks follow.
+        use_vllm, self.use_vllm = self.use_vllm, uses_server(self)
+        super().__post_init__()  # type: ignore[misc]
+        self.use_vllm = use_vllm
+        if not uses_server(self):
+            translate(self)
+        elif changed := [name for name in _SAMPLER_FIELDS if getattr(self, name) != getattr(Arguments, name)]:
+            raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
+
+
+@dataclass(frozen=True)
+class Settings:
+    config: RolloutConfig
+    sampling: Sampling
+    uses_importance_ratio: bool
+    """Whether the loss weighs tokens by the ratio of the trainer's probability to the sampler's."""
+    constrained: bool
+    needs_trl: str | None
+    """Why only TRL's own Transformers generation can serve, if so."""
+    notes: list[str]
+    """What the job asked for or could have had, and does not get."""
+
+
+def uses_server(args: Any) -> bool:
+    return bool(args.use_vllm) and args.vllm_mode == "server"
+
+
+def added(args: Any, name: str) -> Any:
+    """One of our fields. A plain TRL config has none."""
+    return getattr(args, name, getattr(Arguments, name))
+
+
+def sharing_choice(args: Any) -> str:
+    choice = str(added(args, "share_prompts")).lower()
+    if choice not in ("auto", "true", "false"):
+        raise ValueError(f'`share_prompts` must be "auto", True or False, not {args.share_prompts!r}.')
+    return choice
+
+
+def translate(args: Any, engine_problem: str | None = None) -> Settings:
+    """Raises `ValueError` for a setting that cannot be honoured, or that would bias training.
+
+    `engine_problem` is why vLLM cannot load the policy, once that is known.
+    """
+    if args.vllm_mode not in ("colocate", "server"):
+        raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
+    decoder, notes = _decoder(args), []
+    requires_vllm = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
+    if not find_spec("vllm"):
+        engine_problem = "It is not installed. Install this package's `cuda` or `cpu` extra."
+    if decoder == "auto" and engine_problem and not (requires_vllm or added(args, "engine_kwargs")):
+        decoder = "transformers"
+        notes.append(f"Going on without vLLM, which is slower. {engine_problem}")
+
+    sampling = _sampling(args)
+    only_trl = [
+        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)
+    ]
+    only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if is_transformers_option(key)]
+    if only_trl and requires_vllm:
+        raise ValueError(f"`{only_trl[0]}` is for Transformers' generation, and cannot be honoured with vLLM.")
+    if not only_trl and sampling.extra and decoder in ("transformers", "resident"):
+        raise ValueError(f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder.")
+    needs_trl = f"`{only_trl[0]}` is set. Unset it to use the sampler" if only_trl else None
+    constrained = bool(sampling.constraint or added(args, "constraint_column"))
+    if constrained and (problem := needs_trl or why_constraints_cannot_train(args, sampling)):
+        raise ValueError(f"A constraint cannot be honoured, because {problem}.")
+
+    ratio = _asks_for_ratio(args) and not needs_trl
+    if ratio and (problem := _why_ratio_is_biased(args, sampling)):
+        if args.use_vllm:
+            raise ValueError(f"{problem}. Change that, or set `vllm_importance_sampling_correction=False`.")
+        ratio = False
+        notes.append(f"{problem}. The ratio is left out.")
+    config = RolloutConfig(
+        decoder=decoder,
+        seed=args.seed,
+        memory_budget=added(args, "memory_budget"),
+        tensor_parallel_size=args.vllm_tensor_parallel_size,
+        stall_timeout=added(args, "stall_timeout"),
+        max_model_len=args.vllm_max_model_length,
+        chat_template_kwargs=args.chat_template_kwargs,
+        engine_kwargs=_engine_kwargs(args, has_engine=decoder != "transformers"),
+    )
+    return Settings(config, sampling, ratio, constrained, needs_trl, notes)
+
+
+def _decoder(args: Any) -> str:
+    decoder = added(args, "decoder")
+    # In a plain TRL config False is the default, and so says nothing.
+    refuses_vllm = args.use_vllm is False and isinstance(args, Arguments)
+    if (refuses_vllm and decoder in ("resident", "engine")) or (args.use_vllm and decoder == "transformers"):
+        raise ValueError(f'`use_vllm={args.use_vllm}` contradicts `decoder="{decoder}"`.')
+    if args.use_vllm and not find_spec("vllm"):
+        raise ValueError("`use_vllm=True` needs vLLM. Install this package's `cuda` or `cpu` extra.")
+    return "transformers" if decoder == "auto" and refuses_vllm else decoder
+
+
+def _sampling(args: Any) -> Sampling:
+    if args.temperature <= 0:
+        raise ValueError("`temperature` must be above 0: the trainer divides its logits by it.")
+    sampling = to_sampling(args, args.generation_kwargs or {}, run_constraint(args))
+    if sampling.temperature != args.temperature:
+        raise ValueError(
+            f"`generation_kwargs` would sample at temperature {sampling.temperature}, while the trainer scores at "
+            f"{args.temperature}. Set `temperature` itself."
+        )
+    return sampling
+
+
+def _asks_for_ratio(args: Any) -> bool:
+    """TRL applies it with `use_vllm=True`. We also do where one of its fields is set."""
+    if not (is_grpo(args) and args.vllm_importance_sampling_correction):
+        return False
+    is_set = any(getattr(args, name) != trl_default(args, name) for name in RATIO_FIELDS)
+    return bool(args.use_vllm or is_set or getattr(args, "request_importance_ratio", False))
+
+
+def _why_ratio_is_biased(args: Any, sampling: Sampling) -> str | None:
+    if args.loss_type == "vespo" and not args.vllm_importance_sampling_mode.startswith("token_"):
+        return "The VESPO loss needs `vllm_importance_sampling_mode` to be 'token_truncate' or 'token_mask'"
+    return why_scoring_differs(sampling, args.temperature)
+
+
+def _engine_kwargs(args: Any, has_engine: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if has_engine:
+        for name in ("gpu_memory_utilization", "enable_sleep_mode", "model_impl"):
+            if (value := getattr(args, f"vllm_{name}")) != trl_default(args, f"vllm_{name}"):
+                options[name] = value
+        if args.trust_remote_code:
+            options["trust_remote_code"] = True
+        if args.fp16:
+            options["dtype"] = "float16"
+    own = added(args, "engine_kwargs") or {}
+    if not isinstance(own, dict):
+        raise ValueError(f"`engine_kwargs` must be a dict, not {own!r}.")
+    options |= own
+    if has_engine and getattr(args, "cast_lm_head_to_fp32", False):
+        options["hf_overrides"] = {"head_dtype": "float32", **options.get("hf_overrides", {})}
+    return options

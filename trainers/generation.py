@@ -1,0 +1,117 @@
+"""The object that stands where TRL keeps its vLLM backend, and makes each rollout through the sampler."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from transformers import ProcessorMixin
+
+from rollout import Constraint, Prompt, Sampling
+from rollout.completion import Stats
+from rollout.managed import ManagedSampler
+from rollout.policy import Policy
+from rollout.policy_check import Draw
+from trainers.config import Settings
+from trainers.sampling import to_sampling, why_scoring_differs
+from trainers.trl_compat import LastToken, NoEngine
+
+_LIVE_SETTINGS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+def why_sampler_cannot_serve(
+    settings: Settings | None, policy: Policy, processing_class: Any, state: Any
+) -> str | None:
+    """If there is a reason, TRL generates by itself. `state` is the accelerator's."""
+    if not settings:
+        return "it has a vLLM server or engine of its own"
+    fsdp, deepspeed = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
+    if settings.needs_trl:
+        return settings.needs_trl
+    if settings.config.decoder != "transformers":
+        if fsdp and fsdp.fsdp_version != 2:
+            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        return None
+    if policy.has_virtual_tokens:
+        return "the adapter adds virtual tokens. LoRA does not"
+    if isinstance(processing_class, ProcessorMixin):
+        return "the model takes images and vLLM is not in use"
+    return "the model is sharded and vLLM is not in use" if fsdp or (deepspeed and deepspeed.zero_stage == 3) else None
+
+
+class Generation:
+    """Answers the calls that TRL makes on `trainer.vllm_generation`.
+
+    As in TRL, a callback can change how the next rollout samples: through this object's attributes, such as
+    `max_completion_length`, or through `trainer.generation_config`.
+    """
+
+    def __init__(
+        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Any, banned: dict[int, float]
+    ) -> None:
+        vars(self).update({name: getattr(args, name) for name in _LIVE_SETTINGS})
+        self.generation_kwargs = dict(args.generation_kwargs or {})
+        self.llm, self.sync_weights = NoEngine(sampler.max_model_len), sampler.sync_weights
+        self.settings, self._sampler, self._banned = settings, sampler, banned
+        self._first_config = copy.deepcopy(vars(generation_config))
+        self.constraints: list[Constraint | None] = []
+        """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
+        self.calls: list[tuple[list[Draw], Stats]] = []
+        """Of the latest rollout."""
+        self._probes: list[Draw] = []
+        sampler.default_sampling = self._current_sampling(generation_config)
+
+    @property
+    def draws(self) -> list[Draw]:
+        return [draw for draws, _ in self.calls for draw in draws]
+
+    @contextmanager
+    def rollout(self, training: bool, generation_config: Any) -> Iterator[None]:
+        """Collective. Everything that is sampled inside makes one batch."""
+        self._sampler.default_sampling = self._current_sampling(generation_config)
+        self.calls, self._probes = [], []
+        try:
+            with self._sampler.rollout(training, self._record):
+                yield
+                unusual = [draw for draw in self.draws if draw.sampling.extra]
+                self._probes = [self._sampler.probe(draw) for draw in unusual[:1]]
+        finally:
+            self.constraints = []
+
+    def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
+        """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
+        nothing = [None] * len(prompts)
+        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
+        rows = [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
+        with profiler or nullcontext():
+            completions = self._sampler.generate(rows)
+        token_ids = [completion.token_ids[:] for completion in completions]
+        return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
+
+    def check(self, draws: list[Draw], autocast: Any) -> Any:
+        """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""
+        if self.settings.uses_importance_ratio:
+            for sampling in {id(draw.sampling): draw.sampling for draw in draws}.values():
+                if problem := why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned):
+                    raise ValueError(f"This batch was sampled with other settings than the trainer's. {problem}.")
+        replayable = [draw for draw in draws if not draw.sampling.extra]
+        return self._sampler.check_against_policy(replayable + self._probes, autocast)
+
+    def _current_sampling(self, generation_config: Any) -> Sampling:
+        changed = {key: value for key, value in vars(generation_config).items() if value != self._first_config.get(key)}
+        sampling = to_sampling(self, self.generation_kwargs | changed, self.settings.sampling.constraint)
+        return replace(sampling, logit_bias={**self._banned, **sampling.logit_bias})
+
+    def _record(self, draws: list[Draw], stats: Stats) -> None:
+        self.calls.append((draws, stats))
+        for completion, _, sampling in draws:
+            if completion.finish_reason == "stop" and (sampling.stop or sampling.stop_token_ids):
+                completion.token_ids[-1] = LastToken(completion.token_ids[-1])
+
+    def _limits(self, prompts: list[list[int]]) -> list[int]:
+        """In a tool turn, what is left of each row's budget. TRL would ask for all of it again, and cut the excess."""
+        first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.calls[:1] for draw in draws}
+        starts = sorted(map(list, first_turn), key=len, reverse=True)
+        spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
+        return [max(1, self._sampler.default_sampling.max_tokens - tokens) for tokens in spent]

@@ -1,0 +1,288 @@
+"""Every hook of TRL's trainers that we override, once each, in the order in which a training step calls them."""
+
+import json
+import weakref
+from contextlib import nullcontext
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate.utils import gather_object
+from datasets import Dataset
+from transformers import ProcessorMixin
+
+from rollout.managed import ManagedSampler
+from rollout.memory.needs import TrainingNeeds
+from rollout.policy import Policy
+from rollout.ranks.activity import activity
+from rollout.weights import why_not_streamed
+from trainers import metrics, trl_compat
+from trainers.config import Settings, added, sharing_choice, translate, uses_server
+from trainers.constraints import cell_constraint, check_constrained_run
+from trainers.generation import Generation, why_sampler_cannot_serve
+from trainers.guards import Warnings, check_groups
+from trainers.memory import measure_lengths, training_needs
+from trainers.overlong import PromptLimit, model_context
+from trainers.replacing import replaced
+from trainers.sampling import check_trl_can_generate
+from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
+from trainers.summary import summarise
+from trainers.trl_compat import Generated, MicroBatch, describe_loss, is_grpo, is_overridden
+from trainers.update.logprobs import Logprobs
+from trainers.update.packing import why_not_packed
+from trainers.update.planner import Pass, Planner, has_gradient
+
+# TRL's trainer to a type checker, and nothing at run time, so that this class suits RLOO too.
+if TYPE_CHECKING:
+    from trl import GRPOTrainer as Base
+else:
+    Base = object
+
+
+class Trainer(Base):
+    sampler: ManagedSampler | None = None
+    """None where TRL generates by itself, as it does in server mode."""
+    _config_class: type
+    train_dataset: Any
+    eval_dataset: Any
+    eos_token_ids: list[Any]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = list(args)
+        config = trl_compat.find_config(super().__init__, given, kwargs, self._default_config)
+        is_ours = config is not None and not uses_server(config)
+        if is_ours:
+            translate(config)  # refuses bad settings before a model is loaded
+        # TRL has no hook for its backend, so it is kept from building one.
+        with replaced(vars(config), use_vllm=False) if is_ours else nullcontext():
+            super().__init__(*given, **kwargs)
+
+        self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
+        self.add_callback(self._clock)
+        policy, choice = Policy(self.model), sharing_choice(self.args)
+        unpacked = why_not_packed(self.args, self.model, self.accelerator.parallelism_config, self.aux_loss_enabled)
+        if unpacked and choice == "true":
+            raise ValueError(f"`share_prompts=True` cannot be honoured: {unpacked}.")
+        self._planner = Planner(self.accelerator, policy.config, choice != "false" and not unpacked, choice != "false")
+        self._logprobs = Logprobs(self.args, self._planner)
+
+        settings = None if self.use_vllm else translate(self.args, why_not_streamed(policy))
+        by_trl = why_sampler_cannot_serve(settings, policy, self.processing_class, self.accelerator.state)
+        own_context = self.args.vllm_max_model_length
+        context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
+        stream = None if isinstance(self.train_dataset, Dataset) else self.train_dataset
+        self._fit_datasets(context)
+        self._lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
+        if settings and by_trl:
+            check_trl_can_generate(settings.constrained, self.args.generation_kwargs or {}, by_trl)
+        elif settings:
+            self._start_sampler(settings)
+        self.accelerator.print(summarise(self.sampler, settings, by_trl, choice, unpacked, describe_loss(self)))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._warnings.before_training(self.model, self.train_dataset, self.reward_weights, self.optimizer is not None)
+        self._mark_stale()
+        try:
+            with activity.noting_errors():
+                output = super().train(*args, **kwargs)
+        finally:
+            self._mark_stale()
+        self._warnings.after_training()
+        return output
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        self._mark_stale()
+        return loss
+
+    def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
+        before = self._buffered_inputs
+        inputs = super()._prepare_inputs(generation_batch)
+        if self._buffered_inputs is not before:  # there was a rollout
+            steps = self.args.gradient_accumulation_steps
+            self._planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps)
+        return inputs
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> MicroBatch:
+        if self.sampler:
+            self._logprobs.masks[self._mode] = SamplingMasks(self.model.config.get_text_config().vocab_size)
+        if self._mode == "eval":
+            return self._make_batch(inputs)
+        self._mark_stale()  # whatever a callback did
+        batch = self._make_batch(inputs)
+        flat = trl_compat.flat_rows(self, len(inputs)).to(batch["advantages"].device)
+        if self._planner.skips_rows(describe_loss(self)) and not is_overridden(self, "_generate_and_score_completions"):
+            batch["advantages"][flat] = 0  # rounding leaves equal rewards with advantages of 1e-3 and more
+        self._warnings.after_batch(bool(self.accelerator.gather((has_gradient(batch) & ~flat).sum()).any()))
+        return batch
+
+    def _make_batch(self, inputs: list[dict[str, Any]]) -> MicroBatch:
+        """One round of sampling and scoring."""
+        self._clock.enter("rollout")
+        if self._mode == "train":
+            check_groups(inputs, self.num_generations)
+        if column := added(self.args, "constraint_column"):
+            self.vllm_generation.constraints = [cell_constraint(row[column], column, n) for n, row in enumerate(inputs)]
+        return super()._generate_and_score_completions(inputs)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        if not self.sampler:
+            output = super()._generate(prompts)
+        else:
+            with self.vllm_generation.rollout(self._mode == "train", self.generation_config):
+                self._warnings.before_rollout(self.max_completion_length, self.sampler.default_sampling.max_tokens)
+                self._last_loaded_step = self.state.global_step  # or TRL would sync again
+                output = super()._generate(prompts)
+            output = self._check_and_record(output)
+        self._clock.enter("update")
+        return output
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> Any:
+        """Each run of equal prompts once. Images, and the tools of an environment, belong to a row."""
+        tokenize = super()._tokenize_prompts  # type: ignore[misc]
+        if isinstance(self.processing_class, ProcessorMixin) or getattr(self, "environment_factories", None):
+            return tokenize(prompts)
+        runs = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
+        ids, images, fields = tokenize([prompt for prompt, _ in runs])
+        if images or fields:
+            return tokenize(prompts)
+        return [list(row) for row, (_, count) in zip(ids, runs, strict=True) for _ in range(count)], images, fields
+
+    def _check_and_record(self, output: Any) -> Any:
+        """Checks a rollout against the policy, logs it, and leaves in it what the loss should see of the sampler."""
+        generation, log = self.vllm_generation, self._metrics[self._mode]
+        draws, ratio = generation.draws, generation.settings.uses_importance_ratio
+        has_own_rollout = bool(getattr(self, "rollout_func", None))
+        if has_own_rollout:  # it may sample more than it returns
+            draws = [draw for row in find_spans(draws, *output[:2]) for _, draw in row]
+        gaps = generation.check(draws, torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None)
+        metrics.log_rollout(log, [stats for _, stats in generation.calls], gaps)
+        if not is_grpo(self.args):
+            return output
+        if self.args.vllm_importance_sampling_correction and not ratio:
+            metrics.log_unit_ratio(log, gaps)
+        generated = Generated(*output)
+        if any(gather_object([needs_masks(draws, ratio)])):
+            spans = find_spans(generation.draws, *output[:2])
+            generated = generated._replace(sampling_mask=self._logprobs.masks[self._mode].add(spans, output[1]))
+        # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
+        return generated if ratio or self.args.use_vllm or has_own_rollout else generated._replace(logprobs=None)
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        score = super()._get_per_token_logps_and_entropies
+        is_ours = model is self.ref_model or Policy(model).config is Policy(self.model).config  # and not a teacher
+        return self._logprobs.score(score, self._mode, describe_loss(self), is_ours, model, *args, **kwargs)
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        self._clock.enter("reward")
+        rewards = super()._calculate_rewards(*args, **kwargs)
+        self._clock.enter("update")
+        return rewards
+
+    def compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
+        trl_loss, log = super().compute_loss, self._metrics["train"]
+        if self._mode == "eval":
+            return trl_loss(model, inputs, *args, **kwargs)
+
+        def loss_of(one: Pass) -> Any:
+            with metrics.weighted(log, len(one.rows["advantages"])), self._logprobs.prepared(one.packed):
+                loss = trl_loss(model, one.rows, *args, **kwargs) * one.share
+            self._warnings.after_pass(log.get("sampling/importance_sampling_ratio/min", []))
+            return loss
+
+        # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
+        is_last = self.accelerator.sync_gradients
+        passes = self._planner.passes(inputs, describe_loss(self), needs_one=is_last or self.is_deepspeed_enabled)
+        for name, saved in self._planner.take_savings().items() if is_last else ():
+            log[name].append(saved)
+        return loss_of(passes[0]) if passes else torch.zeros((), device=self.accelerator.device, requires_grad=True)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is not self.eval_dataset:
+            eval_dataset = self._fit_prompts(eval_dataset, "the evaluation data")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._mark_stale()
+        try:
+            with self.sampler.awake() if self.sampler else nullcontext():
+                return super().evaluation_loop(*args, **kwargs)
+        finally:
+            if "schedule_free" in self.args.optim:  # such an optimizer evaluates other weights than it trains
+                self._mark_stale()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.sampler:
+            self._state_file(output_dir).write_text(json.dumps(self.sampler.state_dict()))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if self.sampler and checkpoint and (file := self._state_file(checkpoint)).exists():
+            self.sampler.load_state_dict(json.loads(file.read_text()))
+        elif self.sampler and checkpoint:  # TRL's own, or one of fewer ranks: use streams that no earlier step had
+            self.sampler.load_state_dict(self.sampler.state_dict() | {"calls": self.state.global_step << 32})
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._mark_stale()
+
+    # What follows overrides nothing.
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _default_config(self, model_name: str) -> Any:
+        return self._config_class(f"{model_name.split('/')[-1]}-{self._name}")
+
+    def _mark_stale(self) -> None:
+        if self.sampler:
+            self.sampler.mark_stale()
+
+    def _state_file(self, checkpoint: str) -> Path:
+        return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")
+
+    def _fit_datasets(self, context: int | None) -> None:
+        self._context = context
+        self.train_dataset = self._fit_prompts(self.train_dataset, "the training data")
+        self.eval_dataset = self._fit_prompts(self.eval_dataset, "the evaluation data")
+
+    def _fit_prompts(self, data: Any, name: str) -> Any:
+        if not self._context or getattr(self, "rollout_func", None):  # which makes its own token ids
+            return data
+        template = {name: getattr(self, name, None) or None for name in ("tools", "chat_template")}
+        return PromptLimit(self.args, self.processing_class, self._context, template).apply(data, name)
+
+    def _training_needs(self) -> TrainingNeeds:
+        models = [one for one in (self.model, self.ref_model, *self.reward_funcs) if isinstance(one, torch.nn.Module)]
+        optimizer = partial(getattr, weakref.proxy(self), "optimizer")  # the plan must not keep the trainer alive
+        evaluates = self.eval_dataset is not None
+        return training_needs(self.args, self.accelerator.state, models, optimizer, self._lengths, evaluates)
+
+    def _start_sampler(self, settings: Settings) -> None:
+        own_rollout = getattr(self, "rollout_func", None)
+        if settings.constrained:
+            column = added(self.args, "constraint_column")
+            check_constrained_run(column, self.tools, own_rollout, self.train_dataset, self.eval_dataset)
+        has_images = isinstance(self.processing_class, ProcessorMixin)
+        banned = {self.model.config.image_token_id: -100.0} if has_images else {}  # it would have no image
+        self.sampler = sampler = ManagedSampler(
+            self.model, self.processing_class, settings.config, self._training_needs
+        )
+        try:
+            self.vllm_generation = Generation(sampler, self.args, settings, self.generation_config, banned)
+            if sampler.max_model_len != self._context:  # the KV cache holds less than the model could
+                self._fit_datasets(sampler.max_model_len)
+        except BaseException:  # its traceback would keep the engine alive
+            sampler.close()
+            raise
+        ends = [
+            *settings.sampling.stop_token_ids,
+            *[trl_compat.AnyLastToken()] * bool(settings.sampling.stop or own_rollout),
+        ]
+        self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *ends]))
+        self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
+        self.vllm_importance_sampling_correction = settings.uses_importance_ratio

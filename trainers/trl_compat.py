@@ -1,0 +1,147 @@
+"""TRL's private names and layouts, and what differs between its trainers. Each has a contract test."""
+
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from transformers import TrainingArguments
+
+MicroBatch = dict[str, Any]
+SCORER = "_get_per_token_logps_and_entropies"
+# Every other loss is a mean over the micro-batch's rows, but for BNPO's, which is over its tokens.
+NORMALISED_BY_WHOLE_BATCH = ("dapo", "cispo", "vespo")
+_KNOWN_MODULES = ("trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "transformers.")
+
+
+class Generated(NamedTuple):
+    """What `GRPOTrainer._generate` returns. All but `extra_fields` have an item for each row, or none at all."""
+
+    prompt_ids: Any
+    completion_ids: Any
+    tool_mask: Any
+    completions: Any
+    logprobs: Any
+    sampling_mask: Any
+    extra_fields: Any
+    images: Any
+    tool_images: Any
+
+
+class Loss(NamedTuple):
+    """What a trainer's loss lets the update do with its rows."""
+
+    kind: str | None
+    has_kl: bool
+    is_stock: bool  # no subclass has a hand in it
+    is_separable: bool  # a weighted sum of one term for each row
+    may_move_rows: bool  # between micro-batches
+    may_resize: bool  # the micro-batches
+    limited_by: str | None
+
+
+def describe_loss(trainer: Any) -> Loss:
+    kind, is_stock = (
+        getattr(trainer, "loss_type", None),
+        not is_overridden(trainer, "compute_loss", "_compute_loss", SCORER),
+    )
+    joins_rows = {
+        "a subclass computes the loss or its logprobs": not is_stock,
+        "the entropy bonus is a mean over each": getattr(trainer, "_entropy_bonus_enabled", False),
+        "`top_entropy_quantile` ranks the tokens of each": getattr(trainer, "top_entropy_quantile", 1) < 1,
+        "the router has an auxiliary loss": trainer.aux_loss_enabled,
+    }
+    fixes_rows = joins_rows | {
+        "the BNPO loss is a mean over each. DAPO's is not": kind == "bnpo",
+        "a subclass prepares them": is_overridden(trainer, "_prepare_inputs"),
+    }
+    counts_passes = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim
+    fixes_sizes = joins_rows | {"DeepSpeed and LOMO count backward passes": counts_passes}
+    separable, moves, resizes = (not any(limits.values()) for limits in (joins_rows, fixes_rows, fixes_sizes))
+    limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
+    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, limit)
+
+
+def is_overridden(trainer: Any, *methods: str) -> bool:
+    """By a user's subclass, or on the instance."""
+    classes = [base for base in type(trainer).__mro__ if not base.__module__.startswith(_KNOWN_MODULES)]
+    return any(method in vars(owner) for owner in (trainer, *classes) for method in methods)
+
+
+def is_grpo(args: Any) -> bool:
+    """RLOO has no importance ratio, and carries no sampling mask to its loss."""
+    return hasattr(args, "vllm_importance_sampling_correction")
+
+
+def trl_default(args: Any, name: str) -> Any:
+    """TRL's own, so that a default set in a user's subclass counts as a choice."""
+    return getattr(next(base for base in type(args).__mro__ if base.__module__.startswith("trl.")), name)
+
+
+def find_config(init: Callable[..., None], args: list[Any], kwargs: dict[str, Any], default: Any) -> Any:
+    """The config among a constructor's arguments. If there is none, `default(model)` is added to them."""
+    if config := next((value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)), None):
+        return config
+    names = list(inspect.signature(init).parameters)
+    model = args[0] if args and names[0] in ("model", "args") else kwargs.get("model")
+    if model is None or not {"args", "kwargs"} & set(names):  # a subclass makes its own
+        return None
+    config = default(model if isinstance(model, str) else model.config.name_or_path)
+    if len(args) > 2 and args[2] is None:
+        args[2] = config
+    else:
+        kwargs["args"] = config
+    return config
+
+
+def flat_groups(trainer: Any, rewards: torch.Tensor) -> torch.Tensor:
+    """Which groups of adjacent rows have equal rewards, from `[rows, reward functions]`. NaN is no reward."""
+    rewards = rewards * trainer.reward_weights.to(rewards.device)
+    if getattr(trainer, "multi_objective_aggregation", None) != "normalize_then_sum":
+        rewards = rewards.nansum(1, keepdim=True).masked_fill(rewards.isnan().all(1, keepdim=True), torch.nan)
+    grouped = rewards.unflatten(0, (-1, trainer.num_generations))
+    return (grouped.nan_to_num(-torch.inf).amax(1) <= grouped.nan_to_num(torch.inf).amin(1)).all(1)
+
+
+def flat_rows(trainer: Any, count: int) -> torch.Tensor:
+    """Which of this rank's rows of the last batch are in flat groups. TRL's log has the rewards that it used."""
+    total, start = count * trainer.accelerator.num_processes, count * trainer.accelerator.process_index
+    columns = [list(trainer._logs["rewards"][name])[-total:] for name in trainer.reward_func_names]
+    if len(set(trainer.reward_func_names)) != len(columns) or not columns or len(columns[0]) != total:
+        return torch.zeros(count, dtype=torch.bool)
+    flat = flat_groups(trainer, torch.tensor(columns).T)
+    return flat.repeat_interleave(trainer.num_generations)[start : start + count]
+
+
+def logit_scale(config: Any) -> float:
+    """What TRL's output layer multiplies a model's logits by."""
+    for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
+        if (scale := getattr(config, name, None)) is not None:
+            return scale
+    scaling = getattr(config, "logits_scaling", None) or 1.0
+    return scaling if config.model_type == "hyperclovax" else 1 / scaling
+
+
+class LastToken(int):
+    """A stop token, or a token that completed a stop string."""
+
+
+class AnyLastToken:
+    """TRL counts a completion as truncated unless its last token is in `eos_token_ids`. There, this matches them."""
+
+    def __eq__(self, token: object) -> bool:
+        return isinstance(token, LastToken | AnyLastToken)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class NoEngine:
+    """TRL's tool loop reads the context length here. The engine itself may be asleep or stale, so it is not given."""
+
+    def __init__(self, max_model_len: int) -> None:
+        self.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_model_len))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"`vllm_generation.llm.{name}` is not available. Call `trainer.sampler.generate` instead.")

@@ -1,0 +1,1 @@
+"""The forward and backward passes of training: each prompt once, and no row without a gradient."""

@@ -1,0 +1,144 @@
+"""Chooses which rows share a forward pass, and skips rows with no gradient."""
+
+import math
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from trl.trainer.utils import pad, permute_sequence_dict
+
+from rollout.memory.sizes import head_size, mlp_width
+from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.update.packing import PackedBatch, Rows, pack
+
+_ENOUGH_TOKENS = 16384  # to keep a GPU busy. A larger pass would only take more memory
+
+
+class Pass(NamedTuple):
+    rows: MicroBatch
+    packed: PackedBatch | None
+    share: Any = 1  # what TRL divides these rows' loss by, over what it would have divided by
+
+
+def has_gradient(batch: MicroBatch) -> torch.Tensor:
+    """For each row, whether the policy's loss depends on it."""
+    advantages = batch["advantages"]
+    return (advantages != 0).view(len(advantages), -1).any(1) & batch["completion_mask"].bool().any(1)
+
+
+class Planner:
+    """Its methods are collective: TRL's loss gathers over ranks, so each pass has as many rows on all of them."""
+
+    def __init__(self, accelerator: Any, config: Any, packs: bool, is_on: bool) -> None:
+        self._accelerator, self._config, self.packs, self._is_on = accelerator, config, packs, is_on
+        self._planned: list[tuple[MicroBatch, list[Pass]]] = []
+        self._counts: Counter[str] = Counter()
+
+    def skips_rows(self, loss: Loss) -> bool:
+        return self._is_on and loss.is_separable and not loss.has_kl
+
+    def plan_rollout(self, batches: list[MicroBatch], loss: Loss, accumulation_steps: int) -> None:
+        """TRL has scattered the groups over these micro-batches. Bring them together, within each optimizer step."""
+        self._planned = []
+        # Rollouts, optimizer steps and epochs all begin at multiples of this, so such a run is never in two steps.
+        length = math.gcd(len(batches), accumulation_steps)
+        for at in range(0, len(batches), length) if self.packs and loss.may_move_rows else ():
+            run = batches[at : at + length]
+            passes = self._plan(_join(run), length, loss, least=1 if loss.may_resize else length)
+            # The last micro-batch, which reduces the gradients, always gets one.
+            ends = [len(passes) * done // length for done in range(length + 1)]
+            self._planned += [(batch, passes[ends[done] : ends[done + 1]]) for done, batch in enumerate(run)]
+
+    def passes(self, batch: MicroBatch, loss: Loss, needs_one: bool) -> list[Pass]:
+        """What to run for one of TRL's micro-batches. It may be nothing, unless the caller `needs_one`."""
+        passes = next((passes for planned, passes in self._planned if planned is batch), None)
+        if passes is None:
+            can_skip = loss.is_separable and self._is_on and "num_images" not in batch
+            passes = self._plan(batch, 1, loss, needs_one) if can_skip else [Pass(batch, self.pack(*_padded(batch)))]
+        if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
+            passes = [Pass(permute_sequence_dict(batch, torch.arange(1)), None, share=0)]
+        self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
+        for rows, packed, _ in passes:
+            run = rows["prompt_mask"].sum() - (packed.shared_tokens if packed else 0)
+            self._counts.update(rows_run=len(rows["prompt_mask"]), tokens_run=run)
+        return passes
+
+    def take_savings(self) -> dict[str, float]:
+        counts, self._counts = self._counts, Counter()
+        return {
+            "step/prompt_tokens_saved": 1 - int(counts["tokens_run"]) / int(counts["tokens"]),
+            "step/rows_skipped": 1 - counts["rows_run"] / counts["rows"],
+        }
+
+    def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
+        return pack(Rows.of(ids, mask, width), ids.device) if self.packs else None
+
+    def split(self, rows: Rows, micro_batch: int) -> list[slice]:
+        """Into passes that fit on every rank. Each ends with a whole group where it can."""
+        costs = torch.from_numpy(self._costs(rows, micro_batch))[None].to(self._accelerator.device)
+        prompt_costs, row_costs, repeats = self._accelerator.gather(costs).cpu().unbind(1)
+        total, repeats = repeats.size(1), repeats.bool()
+        group_ends = [*(~repeats).all(0).nonzero()[:, 0].tolist(), total]
+        costs = row_costs + prompt_costs.masked_fill(repeats, 0)
+        spans, start = [], 0
+        while start < total:
+            filled = costs[:, start:].cumsum(1) + (prompt_costs[:, start] * repeats[:, start])[:, None]
+            least = min(start + micro_batch, total)
+            most = max(least, start + int((filled <= 1).all(0).sum()))
+            spans.append(slice(start, start := max((end for end in group_ends if least <= end <= most), default=most)))
+        return spans
+
+    def _plan(self, batch: MicroBatch, micro_batches: int, loss: Loss, least: int) -> list[Pass]:
+        """Every rank runs as many rows as the busiest, for which it would wait in any case, and at `least` so many."""
+        rows, device = Rows.of(*_padded(batch)), batch["prompt_ids"].device
+        total = len(rows.ids)
+        active = has_gradient(batch) if self.skips_rows(loss) else torch.ones(total, dtype=torch.bool, device=device)
+        count, idle = max(least, int(self._accelerator.gather(active.sum()).max())), (~active).tolist()
+        prompts = [prompt.tobytes() if self.packs else b"" for prompt in rows.prompts]
+        order = np.array(sorted(range(total), key=lambda row: (idle[row], prompts[row]))[:count], dtype=int)
+        if self.packs and loss.may_resize and count:
+            parts = [order[span] for span in self.split(rows.select(order), total // micro_batches)]
+        else:
+            parts = np.array_split(order, micro_batches) if count else []
+        passes = []
+        for part in parts:
+            own = permute_sequence_dict(batch, torch.from_numpy(part))
+            share: Any = 1 if loss.kind in NORMALISED_BY_WHOLE_BATCH else len(part) * micro_batches / total
+            if loss.kind == "bnpo":
+                share = _loss_tokens(own) / _loss_tokens(batch)
+            passes.append(Pass(own, pack(rows.select(part), device) if self.packs else None, share))
+        return passes
+
+    def _costs(self, rows: Rows, micro_batch: int) -> np.ndarray:
+        """`[3, rows]`: the shares of a pass that a row's prompt and completion take, and if the prompt is a repeat."""
+        prompts, config = rows.prompts, self._config
+        lengths = np.array([len(prompt) for prompt in prompts])
+        repeats = [row > 0 and np.array_equal(prompt, prompts[row - 1]) for row, prompt in enumerate(prompts)]
+        # Each completion has a copy of its prompt's keys and values. This is their size, against a token's in a layer.
+        attention = config.num_attention_heads * head_size(config)
+        copy = attention / (3 * attention + 4 * config.hidden_size + 2 * mlp_width(config))
+        own = rows.completion_lengths + copy * lengths if rows.can_pack else lengths + np.inf
+        room = min(micro_batch * rows.ids.shape[1], _ENOUGH_TOKENS)
+        return np.stack([lengths / room, own / room, repeats]).astype(np.float32)
+
+
+def _padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
+    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    return ids, mask, batch["completion_ids"].size(1)
+
+
+def _loss_tokens(batch: MicroBatch) -> torch.Tensor:
+    return (batch["completion_mask"] * batch.get("tool_mask", 1)).sum().clamp(min=1)
+
+
+def _join(batches: list[MicroBatch]) -> MicroBatch:
+    def join(key: str, parts: list[Any]) -> Any:
+        if isinstance(parts[0], list):
+            return [item for part in parts for item in part]
+        if parts[0] is None or parts[0].ndim == 0:
+            return parts[0]
+        # TRL has trimmed each micro-batch to its own longest completion.
+        return pad(parts, padding_value=-1 if key == "sampling_mask" else 0).flatten(0, 1)
+
+    return {key: join(key, [batch[key] for batch in batches]) for key in batches[0]}
