@@ -63,6 +63,8 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, p
     if not args.stock:
         plan = trainer.sampler.plan
         result |= {"plan": plan.placement.description, "planned_gib": (plan.peak - ballast) / GIB}
+        updates = [entry["step/update_seconds"] for entry in trainer.state.log_history[:-1]]
+        result |= {"first_update_seconds": updates[0], "update_seconds": updates[-1]}
         result["budget_gib"] = (plan.demand.budget - ballast) / GIB
         result |= {key: value for key, value in last.items() if key.startswith("rollout/") and "seconds" in key}
     return result

@@ -1,22 +1,37 @@
 """Time whole training steps of stock TRL and of Volley: `python -m benchmarks.step --model qwen2.5-1.5b`."""
 
 import argparse
+import gc
 import json
+import logging
 import random
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import step_runs
 from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, write_random_model
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
-_KEPT = ("seconds", "peak", "resting", "step/")
+_KEPT = ("seconds", "peak", "resting", "step/", "rollout/logprob_gap")
+_VARIANTS = ("float32", "micro-batch-4", "dropout")
+_BEST = {"trl-best": "sdpa", "trl-flex": "flex_attention", "trl-flash": "flash_attention_2"}
+Steps = list[dict[str, float]]
+
+
+class Job(NamedTuple):
+    """One trainer goes through some workloads, a few steps of each."""
+
+    arm: str
+    workloads: list[str]
+    micro_batch: int
+    variant: str = ""
 
 
 def parse_args() -> argparse.Namespace:
@@ -25,12 +40,18 @@ def parse_args() -> argparse.Namespace:
     add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape for random weights: {', '.join(SHAPES)}")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
     add("--workloads", nargs="+", default=["short", "long"], choices=["short", "long", "document", "smoke"])
-    add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl"])
-    add("--micro-batches", nargs="+", type=int, default=[16, 4], help="each takes a new process for each arm")
+    add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl", *_BEST],
+        help="the last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
+    add("--micro-batches", nargs="+", type=int, default=[16])
+    add(
+        "--variants", nargs="+", default=[], choices=_VARIANTS, help="of the first workload. Dropout is LoRA's, at 0.05"
+    )
     add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
+    add("--trl-steps", type=int, help="if TRL is to take another number")
     add("--half-flat", action="store_true", help="also time Volley with equal rewards in half of the groups")
     add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
     add("--kv-gib", type=float, default=6, help="TRL's KV cache. Volley plans its own")
+    add("--best-tokens", type=int, default=16384, help="the most in a micro-batch of TRL's without checkpointing")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
     if len({WORKLOADS[name].completion_tokens for name in args.workloads}) > 1:
@@ -39,49 +60,94 @@ def parse_args() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    runs = [(arm, size) for size in args.micro_batches for arm in args.arms]
+    jobs = [job for arm in args.arms for job in jobs_of(arm, args)]
     results: dict[str, Any] = {"model": args.model, "lora": args.lora, "machine": machine(), "cases": {}}
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_random_model(args.model, args.tokenizer, folder)
         model = folder if args.model in SHAPES else args.model
-        timed = step_runs.in_processes(measure, [(arm, model, size, args) for arm, size in runs])
-        for (arm, size), cases in zip(runs, timed, strict=True):
-            for case, steps in cases.items():
-                results["cases"].setdefault(f"{case}, micro-batch {size}", {})[arm] = steps
+        calls = [
+            (package, model, [job for job in jobs if job.arm.startswith(package)], args)
+            for package in ("volley", "trl")
+        ]
+        for timed in step_runs.in_processes(measure_all, [call for call in calls if call[2]]):
+            for case, arm, steps in timed:
+                results["cases"].setdefault(case, {})[arm] = steps
             print(table(results), flush=True)
             if args.output:
                 args.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def measure(arm: str, model: str, micro_batch: int, args: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
-    """One trainer goes through all the cases, a few steps of each."""
-    shares = [False, True] if args.half_flat and arm == "volley" else [False]
-    plan = [(name, flat) for name in args.workloads for flat in shares for _ in range(args.steps)]
-    plan, warm_ups = [(name, False) for name in args.workloads] + plan, len(args.workloads)
-    workload = WORKLOADS[args.workloads[0]]
+def jobs_of(arm: str, args: argparse.Namespace) -> list[Job]:
+    if arm in _BEST:  # with the largest micro-batch that fits
+        fitting = {name: args.best_tokens // WORKLOADS[name].max_length for name in args.workloads}
+        return [Job(arm, [name], 1 << min(max(rows, 1), 32).bit_length() - 1) for name, rows in fitting.items()]
+    jobs = [Job(arm, args.workloads, size) for size in args.micro_batches]
+    sizes = {"micro-batch-4": 4}
+    return jobs + [Job(arm, args.workloads[:1], sizes.get(name, args.micro_batches[0]), name) for name in args.variants]
+
+
+def measure_all(package: str, model: str, jobs: list[Job], args: argparse.Namespace) -> list[tuple[str, str, Steps]]:
+    timed = []
+    for job in jobs:
+        try:
+            for case, steps in measure(package, model, job, args).items():
+                print(job.arm, case, json.dumps(steps), flush=True)
+                timed.append((case, job.arm, steps))
+        except Exception:  # such as running out of memory. The other jobs still count.
+            logging.exception("%s failed.", job)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return timed
+
+
+def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dict[str, Steps]:
+    shares = [False, True] if args.half_flat and package == "volley" and not job.variant else [False]
+    count = (package == "trl" and args.trl_steps) or args.steps
+    plan = [(name, flat) for name in job.workloads for flat in shares for _ in range(count)]
+    plan, warm_ups = [(name, False) for name in job.workloads] + plan, len(job.workloads)
+    workload = WORKLOADS[job.workloads[0]]
     length = workload.completion_tokens
-    has_engine = arm == "volley" or torch.cuda.is_available()
+    has_engine = package == "volley" or torch.cuda.is_available()
+    loading = {"dtype": "float32" if job.variant == "float32" else "auto"}
     settings = {
         "max_steps": len(plan),
         "shuffle_dataset": False,
         "num_generations": GROUP_SIZE,
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": workload.groups * GROUP_SIZE // micro_batch,
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": workload.groups * GROUP_SIZE // job.micro_batch,
+        "gradient_checkpointing": job.arm not in _BEST,
         "max_completion_length": length,
         "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []} if has_engine else {"min_new_tokens": length},
-        "model_init_kwargs": {"dtype": "auto"},
+        "model_init_kwargs": loading | {"attn_implementation": _BEST.get(job.arm, "sdpa")},
     }
-    if torch.cuda.is_available():
-        settings["vllm_max_model_length"] = max(WORKLOADS[name].max_length for name in args.workloads)
+    if torch.cuda.is_available():  # both have the importance ratio, and so compute one loss
+        settings |= {"use_vllm": True, "vllm_max_model_length": max(WORKLOADS[n].max_length for n in args.workloads)}
+    lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
     dataset = Dataset.from_list([row for seed, case in enumerate(plan) for row in prompts(*case, seed)])
-    steps = step_runs.train(arm, model, dataset, reward, settings, args.kv_gib, args.lora, warm_ups)
+    steps = step_runs.train(package, model, dataset, reward, settings, args.kv_gib, lora or None, warm_ups)
     assert {step["completions/min_length"] for step in steps} == {length}
-    cases: dict[str, list[dict[str, float]]] = {}
+    cases: dict[str, Steps] = {}
     for (name, flat), step in zip(plan[warm_ups:], steps[warm_ups:], strict=True):
         kept = {key: round(value, 3) for key, value in step.items() if key.startswith(_KEPT)}
-        cases.setdefault(name + ", half flat" * flat, []).append(kept)
+        kept |= {"micro_batch": job.micro_batch, "useful_tflop": useful_tflop(model, name, bool(lora)) / (1 + flat)}
+        if package == "volley" and name == job.workloads[0] and not flat:
+            kept["first_update_seconds"] = round(steps[0]["step/update_seconds"], 3)
+        size = (
+            "" if job.variant or job.arm in _BEST or len(args.micro_batches) == 1 else f"micro-batch {job.micro_batch}"
+        )
+        cases.setdefault(", ".join(filter(None, [name, job.variant, size, "half flat" * flat])), []).append(kept)
     return cases
+
+
+def useful_tflop(model: str, name: str, is_frozen: bool) -> float:
+    """Of the weights' matrix products, forward and backward, with each prompt once and nothing recomputed."""
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    weights = sum(module.weight.numel() for module in built.modules() if isinstance(module, torch.nn.Linear))
+    head, workload = built.get_output_embeddings().weight.numel(), WORKLOADS[name]
+    group = workload.prompt_tokens * (weights - head) + GROUP_SIZE * workload.completion_tokens * weights
+    return round((4 if is_frozen else 6) * workload.groups * group / 1e12, 1)
 
 
 def prompts(name: str, half_flat: bool, seed: int) -> list[dict[str, Any]]:
@@ -101,18 +167,21 @@ def table(results: dict[str, Any]) -> str:
     lines = [
         f"{results['model']}{' with LoRA' * bool(results['lora'])} on {results['machine']}",
         "",
-        "| Case | Arm | Seconds | Steps | Of which update | Peak GiB | Above rest | Faster than TRL by |",
-        "|---|---|---|---|---|---|---|---|",
+        "| Case | Arm | Micro-batch | Seconds | Steps | Of which update | Useful TFLOP/s | First update "
+        "| Peak GiB | Above rest | Volley is faster by |",
+        "|---" * 11 + "|",
     ]
     for case, arms in results["cases"].items():
-        stock = results["cases"][case.replace(", half flat", "")].get("trl")  # TRL does the same work either way
+        ours = results["cases"][case].get("volley")
         for arm, steps in arms.items():
-            seconds = median(step["seconds"] for step in steps)
-            update = f"{median(step['step/update_seconds'] for step in steps):.2f}" if arm == "volley" else ""
-            ratio = f"{median(step['seconds'] for step in stock) / seconds:.2f}x" if stock and arm == "volley" else ""
+            seconds, update = (median(step[key] for step in steps) for key in ("seconds", "step/update_seconds"))
+            ratio = f"{seconds / median(step['seconds'] for step in ours):.2f}x" if ours and arm != "volley" else ""
             top = max(steps, key=lambda step: step.get("peak_gib", 0))
             peak = f"{top['peak_gib']:.1f} | {top['peak_gib'] - top['resting_gib']:.1f}" if "peak_gib" in top else " | "
-            lines.append(f"| {case} | {arm} | {seconds:.2f} | {len(steps)} | {update} | {peak} | {ratio} |")
+            lines.append(
+                f"| {case} | {arm} | {top['micro_batch']} | {seconds:.2f} | {len(steps)} | {update:.2f} "
+                f"| {top['useful_tflop'] / update:.0f} | {top.get('first_update_seconds', '')} | {peak} | {ratio} |"
+            )
     return "\n".join(lines)
 
 

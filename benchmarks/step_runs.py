@@ -15,6 +15,8 @@ from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks import worker
 
+_kept: dict[str, Any] = {}
+
 
 def in_processes(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Iterator[Any]:
     """One call at a time. A process holds one engine; on a GPU the next does its imports meanwhile."""
@@ -39,7 +41,7 @@ def train(
     reward: Any,
     settings: dict[str, Any],
     kv_gib: float,
-    lora: int = 0,
+    lora: dict[str, Any] | None = None,
     warm_ups: int = 0,
 ) -> list[dict[str, float]]:
     """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
@@ -49,25 +51,42 @@ def train(
         settings = settings | {"use_cpu": True, "bf16": False, "use_vllm": False, "gradient_checkpointing": False}
     elif arm == "trl":  # at its fastest: the engine never sleeps, and has room for the whole batch
         settings = settings | {"use_vllm": True, "vllm_enable_sleep_mode": False, "vllm_gpu_memory_utilization": 0.01}
-        generation: Any = importlib.import_module("trl.generation.vllm_generation")  # it takes no size in bytes
-        generation.LLM = partial(generation.LLM, kv_cache_memory_bytes=int(kv_gib * 2**30))
-    adapter = importlib.import_module("peft").LoraConfig(r=lora, target_modules="all-linear") if lora else None
+        generation: Any = importlib.import_module("trl.generation.vllm_generation")
+        generation.LLM = partial(_trls_engine, kv_cache_memory_bytes=int(kv_gib * 2**30))  # TRL takes no size in bytes
+    adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
     recorder = _Recorder()
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
         args = package.GRPOConfig(folder, **quiet, **settings)
         trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], peft_config=adapter)
         trainer.remove_callback(PrinterCallback)
-        trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
+        if arm == "trl":
+            trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
+            trainer._generate = partial(recorder.timed, trainer._generate)
+            trainer._generate_single_turn = partial(_replay_or_sample, trainer, warm_ups, trainer._generate_single_turn)
         trainer.train()
     if sampler := getattr(trainer, "sampler", None):
         print(f"{arm} used the {sampler.stats.decoder} decoder", flush=True)
         sampler.close()
-    return [logs | measured for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
+    return [measured | logs for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
+
+
+def _trls_engine(**options: Any) -> Any:
+    """One for all the trainers of a process, which have one model. Each syncs its own weights to it."""
+    if "engine" not in _kept:
+        _kept["engine"] = importlib.import_module("vllm").LLM(**options)
+    return _kept["engine"]
+
+
+def _replay_or_sample(trainer: Any, warm_ups: int, sample: Callable[..., Any], *args: Any) -> Any:
+    """Once the engine is warm, a warm-up step needs only completions of the right length."""
+    if trainer.state.global_step >= warm_ups or "completions" not in _kept:
+        _kept["completions"] = sample(*args)
+    return _kept["completions"]
 
 
 def _warm_up_or_train(trainer: Any, warm_ups: int, training_step: Callable[..., Any], *args: Any) -> Any:
-    """A warm-up step samples in full, but runs only its first and last micro-batch."""
+    """A warm-up step of TRL's runs only its first and last micro-batch."""
     is_first = trainer._step % trainer.args.gradient_accumulation_steps == 0
     if trainer.state.global_step >= warm_ups or is_first or trainer.accelerator.sync_gradients:
         return training_step(*args)
@@ -80,7 +99,14 @@ class _Recorder(TrainerCallback):
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
-        self._began = 0.0
+        self._began = self._generating = 0.0
+
+    def timed(self, generate: Callable[..., Any], *args: Any) -> Any:
+        """For TRL, which logs no time for its update."""
+        began = time.perf_counter()
+        output = generate(*args)
+        self._generating += time.perf_counter() - began
+        return output
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._began = time.perf_counter()
@@ -93,4 +119,5 @@ class _Recorder(TrainerCallback):
             step["resting_gib"] = torch.cuda.memory_allocated() / 2**30  # weights, optimizer state and engine
             torch.cuda.reset_peak_memory_stats()
         began, self._began = self._began, time.perf_counter()
-        self.steps.append(step | {"seconds": self._began - began})
+        seconds, generating, self._generating = self._began - began, self._generating, 0.0
+        self.steps.append(step | {"seconds": seconds, "step/update_seconds": seconds - generating})

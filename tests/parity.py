@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from rollout.policy import Policy
 from tests.models import EOS, random_prompt, randomise, tiny_model
 from tests.training import build_trainer, logged, low_ids
+from trainers.update.budget import Load
 
 _SETTINGS = {
     "max_steps": 2, "optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "gradient_accumulation_steps": 2,
@@ -71,7 +72,13 @@ def watch_passes(model, tokens, unpadded):
     model.get_input_embeddings().register_forward_pre_hook(note)
 
 
-def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, prepare=None, **settings):
+def leave_room(trainer, tokens, level):
+    """For a pass of so many tokens that recomputes so many layers. The process's own size is too unsteady to budget."""
+    budget = trainer._update.budget
+    budget.size = budget._peak(Load(tokens, 2 * tokens), level)
+
+
+def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, prepare=None, room=None, **settings):
     """A trainer that has trained, with `.gradients` for each step and `.tokens` for each pass through the policy."""
     settings = _SETTINGS | ({} if stock else _AS_WITHOUT_VLLM) | settings
     model, gradients = model(), Gradients()
@@ -82,6 +89,8 @@ def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=Non
     trainer = build_trainer(folder, model, stock=stock, trainer_options=options, **settings)
     trainer.gradients, trainer.tokens, trainer.unpadded = gradients.steps, [], []
     watch_passes(model, trainer.tokens, trainer.unpadded)
+    if room and not stock:
+        leave_room(trainer, *room)
     if prepare:
         prepare(trainer)
     trainer.train()

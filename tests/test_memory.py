@@ -46,11 +46,23 @@ def test_the_cheapest_plan_that_fits_is_taken(budget, placement, kv):
     assert ("waves" in str(plan)) == (kv < 10)
 
 
+@pytest.mark.parametrize(
+    ("budget", "sleeps", "placement", "activations"),
+    [(80, None, KEEP, 22), (57, None, SLEEP, 22), (30, None, MOVE_OPTIMIZER, 10.5), (48, False, KEEP, 10.5)],
+)
+def test_the_engine_sleeps_before_the_update_goes_short_of_memory(budget, sleeps, placement, activations):
+    asked = demand(budget)
+    plan = make_plan(replace(asked, training=replace(asked.training, ample_activations=22 * GIB)), sleeps)
+    assert (plan.placement, plan.demand.training.activations / GIB) == (placement, pytest.approx(activations))
+    assert plan.peak <= asked.budget
+
+
 def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():
     rng = random.Random(0)
     for _ in range(500):
         sizes = {name: rng.uniform(0, 12) for name in ("engine_weights", "engine_scratch", "movable_frozen")}
         asked = demand(rng.uniform(1, 70), held=12 + rng.uniform(0, 9), **sizes)
+        asked = replace(asked, training=replace(asked.training, ample_activations=rng.randrange(30) * GIB))
         try:
             plan = make_plan(asked)
         except ValueError as error:
@@ -111,7 +123,8 @@ def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
     trainer.train()
     assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
     assert needs.lasting == 0
-    assert 0 < needs.scoring < needs.activations
+    assert 0 < needs.activations < needs.ample_activations
+    assert 0 < needs.scoring < needs.ample_activations
 
 
 def test_what_deepspeed_or_fsdp_offloads_is_not_counted(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 import trl
 
 from tests.models import gaps, tiny_model, tiny_tokenizer
-from tests.parity import Gradients, half_flat, with_lora, worst_error
+from tests.parity import Gradients, half_flat, leave_room, with_lora, worst_error
 from tests.training import arguments, logged, low_ids, prompts
 from trainers import RLOOConfig, RLOOTrainer
 
@@ -57,6 +57,8 @@ def test_the_update_matches_trls(tmp_path, settings):
         shared = {"optim": "sgd", "max_grad_norm": 0, "max_steps": 2, "gradient_accumulation_steps": 2}
         trainer = build(tmp_path, with_lora(tiny_model()), half_flat, **shared, **settings, **own)
         trainer.add_callback(gradients := Gradients())
+        if isinstance(trainer, RLOOTrainer):
+            leave_room(trainer, 36, 0)  # so that a micro-batch takes several passes
         trainer.train()
         return trainer, gradients.steps
 

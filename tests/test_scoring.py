@@ -14,6 +14,7 @@ from tests.parity import Gradients, run, with_lora, worst_error
 from tests.training import GAP, RATIO, build_trainer, logged
 from trainers.sampling_masks import DenseMasks
 from trainers.update import head
+from trainers.update.compiler import Compiler
 from trainers.update.logprobs import Scorer
 
 LENGTHS = (7, 2, 5)
@@ -45,7 +46,8 @@ def score(model, call, inputs, support_ids):
 def unpacked_scorer(model, temperature, constrained=False):
     masks = DenseMasks(260)
     masks.constrained = constrained
-    return Scorer(model, SimpleNamespace(temperature=temperature), max(LENGTHS), masks, lambda *_: None)
+    args = SimpleNamespace(temperature=temperature)
+    return Scorer(model, args, masks, max(LENGTHS), lambda *_: None, None, Compiler("", False))
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def unpacked_scorer(model, temperature, constrained=False):
     ids=["tied", "softcap", "bias", "divided", "multiplied"],
 )
 def test_values_and_gradients_match_trls_dense_sets(monkeypatch, family, overrides):
-    monkeypatch.setattr(head, "_CHUNK_LOGITS", 4 * 260)
+    monkeypatch.setattr(head, "EAGER_CHUNK_LOGITS", 4 * 260)
     model = tiny_model(family, **overrides)
     add_fused_lm_head(model, temperature=0.7, outputs=("log_probs", "entropy"))
     inputs, dense = batch_with_supports()
@@ -113,7 +115,7 @@ def test_the_trainers_loss_matches_trls_over_dense_sets(tmp_path):
         return recorder.steps
 
     ours = gradients(batch)
-    trainer._logprobs.masks.clear()
+    trainer._update.masks.clear()
     packed = gradients(dense)
     trainer._get_per_token_logps_and_entropies = partial(trl.GRPOTrainer._get_per_token_logps_and_entropies, trainer)
     assert worst_error(ours + packed, gradients(dense) * 2) < 1e-4

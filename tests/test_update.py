@@ -49,7 +49,7 @@ def test_each_loss_matches_trl(tmp_path, loss_type, beta):
     ids=lambda settings: ",".join(settings),
 )  # fmt: skip
 def test_settings_match_trl(tmp_path, settings):
-    ours, stock = compare(tmp_path, reward=half_flat, **settings)
+    ours, stock = compare(tmp_path, reward=half_flat, room=(60, 3), **settings)
     assert is_packed(ours)
     assert ours.model.config._attn_implementation == stock.model.config._attn_implementation
 
@@ -62,7 +62,7 @@ def test_each_family_matches_trl(tmp_path, family):
     if family in ("gemma3_text", "olmo3", "qwen2", "qwen3", "smollm3"):
         layers = ["sliding_attention", "full_attention"]
         shape = {"sliding_window": 5, "use_sliding_window": True, "layer_types": layers, "no_rope_layers": [0, 1]}
-    settings = {"max_steps": 1, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0}
+    settings = {"max_steps": 1, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0, "room": (100, 1)}
     ours, _ = compare(tmp_path, model=partial(tiny_model, family, **shape), **settings)
     assert is_packed(ours)
 
@@ -90,7 +90,6 @@ def test_evaluation_matches_trl(tmp_path):
     [
         ({"model": partial(tiny_model, "gemma2")}, "Gemma2ForCausalLM"),
         ({"model": partial(tiny_model, attention_dropout=0.1)}, "attention_dropout"),
-        ({"model": lambda: with_lora(tiny_model(), lora_dropout=0.1)}, "disable_dropout"),
         ({"model": partial(tiny_model, rope_parameters={"rope_type": "dynamic", "factor": 2.0})}, "rotary"),
         ({"model": partial(tiny_model, "mixtral", **MOE)}, "router_aux_loss_coef"),
         ({"neftune_noise_alpha": 1.0}, "neftune_noise_alpha"),

@@ -1,44 +1,51 @@
 """The packed update in bf16, where attention is one FlashAttention call."""
 
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from torch._dynamo.utils import counters
 
 from tests.models import DEVICE, random_text, tiny_model
-from tests.parity import half_flat, is_packed, run, scripted, worst_error
+from tests.parity import half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
+from tests.test_compiled_update import CountsGraphs
+from tests.test_update import MOE, by_row
 from tests.training import GAP, logged
-from trainers.update.attention import Segments, _has_flash, flash_attention, plain_attention
+from trainers.update.attention import Segments, attend, has_flash
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024}
 ON_GPU = {"use_cpu": False, "max_steps": 1, "gradient_checkpointing": True}
 
 
-@pytest.mark.parametrize("window", [None, 50])
+@pytest.mark.parametrize("window", [0, 50])
 @pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
 def test_flash_attention_matches_the_plain_one(window, query_counts):
-    key_counts = [300, 301, 429, 64, 1]
-    segments = Segments(query_counts, [np.arange(count) for count in key_counts], DEVICE)
+    starts = np.cumsum([0, *query_counts])
+    keys = [np.r_[: query_counts[0] * (0 < at < 3), start:end] for at, (start, end) in enumerate(pairwise(starts))]
+    segments = Segments(query_counts, keys, DEVICE)  # the second and third see the first
     torch.manual_seed(0)
-    *inputs, weights = (
-        torch.randn(sum(counts), heads, 128, device=DEVICE).bfloat16()
-        for counts, heads in ((query_counts, 6), (key_counts, 2), (key_counts, 2), (query_counts, 6))
-    )
-    assert _has_flash(inputs[0])
+    *inputs, weights = (torch.randn(starts[-1], heads, 128, device=DEVICE).bfloat16() for heads in (6, 2, 2, 6))
     results = []
-    for attend, dtype in ((flash_attention, torch.bfloat16), (plain_attention, torch.float32)):
+    for dtype in (torch.bfloat16, torch.float32):
         leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
-        output = attend(*leaves, segments, 128**-0.5, window)
+        assert has_flash(leaves[0]) == (dtype == torch.bfloat16)
+        output, _ = attend(*leaves, segments.keys, segments.starts, segments.host_starts, 128**-0.5, window)
         results.append([output, *torch.autograd.grad(output, leaves, weights.to(dtype))])
     for found, expected in zip(*results, strict=True):
         assert (found.float() - expected).norm() / expected.norm() < 0.01
 
 
-@pytest.mark.parametrize(("dtype", "beta"), [(torch.bfloat16, 0), (torch.float32, 0.1)], ids=["bf16", "autocast-kl"])
-def test_loss_and_gradients_are_within_trls_own_rounding(tmp_path, dtype, beta):
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("dtype", "beta", "adapt"),
+    [(torch.bfloat16, 0, None), (torch.float32, 0.1, None), (torch.bfloat16, 0, with_lora)],
+    ids=["bf16", "autocast-kl", "lora"],
+)
+def test_loss_and_gradients_are_within_trls_own_rounding(tmp_path, dtype, beta, adapt, compiles):
     """Both are measured from TRL's result in float32, on the same weights."""
     dataset = Dataset.from_dict({"prompt": [random_text(length) for length in (1, 64, 131, 301)]})
     train = partial(
@@ -47,11 +54,12 @@ def test_loss_and_gradients_are_within_trls_own_rounding(tmp_path, dtype, beta):
     )  # fmt: skip
 
     def model(dtype):
-        return lambda: tiny_model("qwen2", **SHAPE).bfloat16().to(dtype)
+        return lambda: (adapt or torch.nn.Module.train)(tiny_model("qwen2", **SHAPE).bfloat16().to(dtype))
 
     exact = train(model=model(torch.float32), stock=True)
     stock = train(model=model(dtype), stock=True, bf16=True)
-    ours = train(model=model(dtype), bf16=True)
+    ours = train(model=model(dtype), bf16=True, torch_compile=compiles, room=(700, 1))
+    assert ours._update.budget.compiler.is_on == ours._update._head.is_on == compiles
     assert is_packed(ours)
     errors = [worst_error(trainer.gradients, exact.gradients) for trainer in (ours, stock)]
     losses = [logged(trainer, "loss")[0] for trainer in (ours, stock, exact)]
@@ -62,7 +70,23 @@ def test_loss_and_gradients_are_within_trls_own_rounding(tmp_path, dtype, beta):
 
 def test_top_p_is_scored_over_its_support_in_a_packed_row(tmp_path):
     model = partial(tiny_model, "qwen2", dtype=torch.bfloat16, **SHAPE)
-    settings = {"top_p": 0.7, "bf16": True, "vllm_importance_sampling_correction": True}
+    settings = {"top_p": 0.7, "bf16": True, "vllm_importance_sampling_correction": True, "torch_compile": True}
     trainer = run(tmp_path, model, trainer_options={"rollout_func": None}, **settings, **ON_GPU)
     assert logged(trainer, "step/prompt_tokens_saved")[0] > 0.3
     assert logged(trainer, GAP.replace("max", "mean"))[0] < 0.1  # over the whole vocabulary it is -log(0.7) = 0.36
+
+
+@pytest.mark.parametrize(("family", "shape"), [("qwen3", {}), ("qwen3_moe", MOE)])
+def test_nothing_compiles_again_from_short_passes_to_long_ones(tmp_path, family, shape):
+    def rollout(prompts, trainer):
+        return scripted(longest=[100, 1, 900, 7][trainer.state.global_step])(prompts, trainer)
+
+    before, counting = counters["stats"]["unique_graphs"], CountsGraphs()
+    settings = ON_GPU | {"max_steps": 4, "max_completion_length": 900, "per_device_train_batch_size": 16, "bf16": True}
+    trainer = run(
+        tmp_path, partial(tiny_model, family, dtype=torch.bfloat16, **SHAPE | shape), rollout=rollout, reward=by_row,
+        torch_compile=True, router_aux_loss_coef=0.0, prepare=lambda t: t.add_callback(counting), **settings,
+    )  # fmt: skip
+    assert trainer._update.budget.compiler.is_on
+    assert largest_pass(trainer) > 5000
+    assert before < counting.counts[0] == counting.counts[-1]

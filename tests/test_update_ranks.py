@@ -54,9 +54,20 @@ def ddp_with_passes_that_fill_sooner_on_one_rank(folder):
         return scripted(longest=16 if dist.get_rank() else 2)(prompts, trainer)
 
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "loss_type": "grpo"}
-    ours, stock = compare(folder, rollout=rollout, **settings)
-    assert len(ours.tokens) < len(stock.tokens)
-    assert largest_pass(ours) <= largest_pass(stock)
+    ours, stock = compare(folder, rollout=rollout, room=(60, 0), **settings)
+    assert 1 < len(ours.tokens) / 2 < len(stock.tokens) / 2
+    assert largest_pass(ours) <= 60
+
+
+def ddp_with_several_passes_in_a_micro_batch(folder):
+    ours, stock = compare(folder, room=(20, 0), loss_type="grpo")
+    assert len(ours.tokens) > len(stock.tokens)
+
+
+def ddp_with_a_static_graph_and_sampling_masks(folder):
+    settings = {"ddp_static_graph": True, "gradient_accumulation_steps": 1, "top_k": 20, **RATIO}
+    own, other = gather_object([run(folder, trainer_options={"rollout_func": None}, **settings).gradients])
+    assert worst_error(own, other) == 0
 
 
 class StopsMidStep(TrainerCallback):
@@ -100,7 +111,7 @@ def keep_batches(drawn, trainer):
     generate = trainer._generate
 
     def keeping(prompts):
-        drawn.append((generate(prompts), trainer._logprobs.masks["train"]))
+        drawn.append((generate(prompts), trainer._update.masks["train"]))
         return drawn[-1][0]
 
     trainer._generate = keeping
@@ -108,7 +119,7 @@ def keep_batches(drawn, trainer):
 
 def replay_batches(drawn, trainer):
     def replaying(_):
-        generated, trainer._logprobs.masks["train"] = drawn.pop(0)
+        generated, trainer._update.masks["train"] = drawn.pop(0)
         return generated
 
     trainer._generate = replaying
@@ -143,6 +154,7 @@ def fsdp2(folder):
 
 CHECKS = [
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
+    ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
     ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2,
 ]  # fmt: skip
 

@@ -2,24 +2,18 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from datasets import Dataset
 
 from rollout.memory.needs import TrainingNeeds
-from rollout.memory.sizes import bytes_of, head_size, mlp_width
+from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
 from rollout.policy import Policy, is_a
+from trainers.update.budget import Budget, Lengths
 
 _SAMPLED_PROMPTS = 256
 _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
-_FUSED_HEAD_TILE = 4096 * 32768  # logits that TRL's output layer holds at a time
-
-
-class Lengths(NamedTuple):
-    mean_prompt: int
-    longest_prompt: int
-    completion: int
 
 
 def measure_lengths(args: Any, data: Any, tokenizer: Any, context: int) -> Lengths:
@@ -38,7 +32,7 @@ def measure_lengths(args: Any, data: Any, tokenizer: Any, context: int) -> Lengt
 
 
 def training_needs(
-    args: Any, state: Any, models: list[Any], optimizer: Callable[[], Any], lengths: Lengths, evaluates: bool
+    args: Any, state: Any, models: list[Any], optimizer: Callable[[], Any], budget: Budget, evaluates: bool
 ) -> TrainingNeeds:
     """`state` is the accelerator's. `models` are the policy, then any reference and reward models."""
     policy = Policy(models[0])
@@ -64,7 +58,7 @@ def training_needs(
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    mean_prompt, prompt, completion = lengths
+    mean_prompt, prompt, completion = budget.lengths
     rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows *= args.vllm_tensor_parallel_size
     movable = state_ranks == 1 and not zero and not fsdp
@@ -73,14 +67,22 @@ def training_needs(
         optimizer=0 if state_is_away else (state_bytes + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
         gradients=gradients,
-        activations=_activations(args, policy, prompt, completion, count, trains=True),
-        scoring=_activations(args, policy, prompt, completion, count, trains=False) * evaluates,
+        activations=budget.least,
+        ample_activations=budget.ample,
+        scoring=budget.scoring * evaluates,
         rows=rows,
         kv_tokens=(rows // args.num_generations + 1) * mean_prompt + rows * (completion + _PAGE_TOKENS),
         row_tokens=prompt + completion if args.max_completion_length else 0,
         optimizer_state=(lambda: _optimizer_state(optimizer())) if movable and "paged" not in args.optim else None,
         frozen_weights=(lambda: _frozen_weights(*models)) if movable else None,
     )
+
+
+def activations_without_engine(needs: TrainingNeeds, setting: str, device: torch.device) -> int:
+    """What a memory plan would give them."""
+    held = held_bytes(device)
+    taken = held + needs.lasting + needs.optimizer + needs.gradients + needs.activations
+    return needs.with_spare(budget_bytes(setting, device, held) - taken).activations
 
 
 def _offloaded(deepspeed: Any, fsdp: Any) -> tuple[bool, bool]:
@@ -106,31 +108,6 @@ def _state_bytes(optimizer: str, count: int, master_bytes: int) -> int:
     if "8bit" in optimizer or "4bit" in optimizer:
         return moments * count
     return moments * (4 * count if "bnb" in optimizer or "32bit" in optimizer else master_bytes)
-
-
-def _activations(args: Any, policy: Policy, prompt: int, completion: int, trained: int, trains: bool) -> int:
-    """What one micro-batch holds at its peak: in the backward pass, or else in evaluation."""
-    text = policy.config.get_text_config()
-    multiple = args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else 1
-    length = sum(-(-part // multiple) * multiple for part in (prompt, completion))
-    rows = args.per_device_train_batch_size if trains else args.per_device_eval_batch_size
-    tokens, hidden = rows * length, text.hidden_size
-    size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
-    # Two norms in float32, attention's inputs, output and mask, and the four tensors of a gated MLP.
-    layer = 8 * hidden + size * (
-        4 * hidden + 4 * text.num_attention_heads * head_size(text) + 4 * mlp_width(text) + length
-    )
-    if not trains:
-        body = tokens * layer
-    elif args.gradient_checkpointing:  # each layer's input, and one layer recomputed with its gradients
-        body = tokens * (text.num_hidden_layers * hidden * policy.dtype.itemsize + 3 * layer // 2)
-    else:
-        body = tokens * text.num_hidden_layers * layer
-    casts = trained * size * (size < policy.dtype.itemsize)  # autocast's copies of float32 weights
-    head = policy.base.get_output_embeddings().weight
-    head_gradient = text.vocab_size * hidden * (4 + size) * (trains and head.requires_grad)
-    tile = min(_FUSED_HEAD_TILE, tokens * text.vocab_size) * size
-    return body + casts + head_gradient + tile
 
 
 def _optimizer_state(optimizer: Any) -> Iterator[torch.Tensor]:

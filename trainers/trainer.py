@@ -19,20 +19,20 @@ from rollout.policy import Policy
 from rollout.ranks.activity import activity
 from rollout.weights import why_not_streamed
 from trainers import metrics, trl_compat
-from trainers.config import Settings, added, sharing_choice, translate, uses_server
+from trainers.config import Settings, added, translate, uses_server
 from trainers.constraints import cell_constraint, check_constrained_run
 from trainers.generation import Generation, why_sampler_cannot_serve
 from trainers.guards import Warnings, check_groups
-from trainers.memory import measure_lengths, training_needs
+from trainers.memory import activations_without_engine, measure_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
 from trainers.sampling import check_trl_can_generate
 from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
 from trainers.summary import summarise
 from trainers.trl_compat import Generated, MicroBatch, describe_loss, is_grpo, is_overridden
-from trainers.update.logprobs import Logprobs
 from trainers.update.packing import why_not_packed
-from trainers.update.planner import Pass, Planner, has_gradient
+from trainers.update.planner import has_gradient
+from trainers.update.update import Update
 
 # TRL's trainer to a type checker, and nothing at run time, so that this class suits RLOO too.
 if TYPE_CHECKING:
@@ -61,25 +61,25 @@ class Trainer(Base):
 
         self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
         self.add_callback(self._clock)
-        policy, choice = Policy(self.model), sharing_choice(self.args)
-        unpacked = why_not_packed(self.args, self.model, self.accelerator.parallelism_config, self.aux_loss_enabled)
-        if unpacked and choice == "true":
-            raise ValueError(f"`share_prompts=True` cannot be honoured: {unpacked}.")
-        self._planner = Planner(self.accelerator, policy.config, choice != "false" and not unpacked, choice != "false")
-        self._logprobs = Logprobs(self.args, self._planner)
-
+        policy, state = Policy(self.model), self.accelerator.state
         settings = None if self.use_vllm else translate(self.args, why_not_streamed(policy))
-        by_trl = why_sampler_cannot_serve(settings, policy, self.processing_class, self.accelerator.state)
+        by_trl = why_sampler_cannot_serve(settings, policy, self.processing_class, state)
         own_context = self.args.vllm_max_model_length
         context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
         stream = None if isinstance(self.train_dataset, Dataset) else self.train_dataset
         self._fit_datasets(context)
-        self._lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
+
+        lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
+        unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, self.aux_loss_enabled)
+        self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
         if settings and by_trl:
             check_trl_can_generate(settings.constrained, self.args.generation_kwargs or {}, by_trl)
         elif settings:
             self._start_sampler(settings)
-        self.accelerator.print(summarise(self.sampler, settings, by_trl, choice, unpacked, describe_loss(self)))
+        if not self._follow_plan():
+            needs, budget = self._training_needs(), added(self.args, "memory_budget")
+            self._update.budget.size = activations_without_engine(needs, budget, self.args.device)
+        self.accelerator.print(summarise(self.sampler, settings, by_trl, self._update.describe(describe_loss(self))))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._warnings.before_training(self.model, self.train_dataset, self.reward_weights, self.optimizer is not None)
@@ -89,11 +89,13 @@ class Trainer(Base):
                 output = super().train(*args, **kwargs)
         finally:
             self._mark_stale()
+            self._update.casts.clear()
         self._warnings.after_training()
         return output
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        loss = super().training_step(*args, **kwargs)
+        with self._update.stepping():
+            loss = super().training_step(*args, **kwargs)
         self._mark_stale()
         return loss
 
@@ -102,18 +104,21 @@ class Trainer(Base):
         inputs = super()._prepare_inputs(generation_batch)
         if self._buffered_inputs is not before:  # there was a rollout
             steps = self.args.gradient_accumulation_steps
-            self._planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps)
+            self._follow_plan()
+            self._update.planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps)
         return inputs
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> MicroBatch:
         if self.sampler:
-            self._logprobs.masks[self._mode] = SamplingMasks(self.model.config.get_text_config().vocab_size)
+            self._update.masks[self._mode] = SamplingMasks(self.model.config.get_text_config().vocab_size)
         if self._mode == "eval":
             return self._make_batch(inputs)
         self._mark_stale()  # whatever a callback did
         batch = self._make_batch(inputs)
         flat = trl_compat.flat_rows(self, len(inputs)).to(batch["advantages"].device)
-        if self._planner.skips_rows(describe_loss(self)) and not is_overridden(self, "_generate_and_score_completions"):
+        if self._update.planner.skips_rows(describe_loss(self)) and not is_overridden(
+            self, "_generate_and_score_completions"
+        ):
             batch["advantages"][flat] = 0  # rounding leaves equal rewards with advantages of 1e-3 and more
         self._warnings.after_batch(bool(self.accelerator.gather((has_gradient(batch) & ~flat).sum()).any()))
         return batch
@@ -121,6 +126,7 @@ class Trainer(Base):
     def _make_batch(self, inputs: list[dict[str, Any]]) -> MicroBatch:
         """One round of sampling and scoring."""
         self._clock.enter("rollout")
+        self._update.casts.clear()
         if self._mode == "train":
             check_groups(inputs, self.num_generations)
         if column := added(self.args, "constraint_column"):
@@ -166,14 +172,14 @@ class Trainer(Base):
         generated = Generated(*output)
         if any(gather_object([needs_masks(draws, ratio)])):
             spans = find_spans(generation.draws, *output[:2])
-            generated = generated._replace(sampling_mask=self._logprobs.masks[self._mode].add(spans, output[1]))
+            generated = generated._replace(sampling_mask=self._update.masks[self._mode].add(spans, output[1]))
         # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
         return generated if ratio or self.args.use_vllm or has_own_rollout else generated._replace(logprobs=None)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         score = super()._get_per_token_logps_and_entropies
         is_ours = model is self.ref_model or Policy(model).config is Policy(self.model).config  # and not a teacher
-        return self._logprobs.score(score, self._mode, describe_loss(self), is_ours, model, *args, **kwargs)
+        return self._update.score(score, self._mode, describe_loss(self), is_ours, model, *args, **kwargs)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         self._clock.enter("reward")
@@ -186,18 +192,17 @@ class Trainer(Base):
         if self._mode == "eval":
             return trl_loss(model, inputs, *args, **kwargs)
 
-        def loss_of(one: Pass) -> Any:
-            with metrics.weighted(log, len(one.rows["advantages"])), self._logprobs.prepared(one.packed):
-                loss = trl_loss(model, one.rows, *args, **kwargs) * one.share
+        def loss_of(rows: MicroBatch) -> Any:
+            with metrics.weighted(log, len(rows["advantages"])):
+                loss = trl_loss(model, rows, *args, **kwargs)
             self._warnings.after_pass(log.get("sampling/importance_sampling_ratio/min", []))
             return loss
 
-        # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
-        is_last = self.accelerator.sync_gradients
-        passes = self._planner.passes(inputs, describe_loss(self), needs_one=is_last or self.is_deepspeed_enabled)
-        for name, saved in self._planner.take_savings().items() if is_last else ():
+        divisor = 1 if self.loss_is_scaled_for_ga else getattr(self, "current_gradient_accumulation_steps", 1)
+        loss = self._update.loss(model, inputs, describe_loss(self), loss_of, divisor)
+        for name, saved in self._update.planner.take_savings().items() if self.accelerator.sync_gradients else ():
             log[name].append(saved)
-        return loss_of(passes[0]) if passes else torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        return loss
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:
@@ -242,6 +247,12 @@ class Trainer(Base):
         if self.sampler:
             self.sampler.mark_stale()
 
+    def _follow_plan(self) -> bool:
+        """An engine that starts again may have made another."""
+        if plan := self.sampler and self.sampler.plan:
+            self._update.budget.size = plan.demand.training.activations
+        return bool(plan)
+
     def _state_file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")
 
@@ -260,7 +271,7 @@ class Trainer(Base):
         models = [one for one in (self.model, self.ref_model, *self.reward_funcs) if isinstance(one, torch.nn.Module)]
         optimizer = partial(getattr, weakref.proxy(self), "optimizer")  # the plan must not keep the trainer alive
         evaluates = self.eval_dataset is not None
-        return training_needs(self.args, self.accelerator.state, models, optimizer, self._lengths, evaluates)
+        return training_needs(self.args, self.accelerator.state, models, optimizer, self._update.budget, evaluates)
 
     def _start_sampler(self, settings: Settings) -> None:
         own_rollout = getattr(self, "rollout_func", None)

@@ -38,6 +38,7 @@ class Loss(NamedTuple):
     is_separable: bool  # a weighted sum of one term for each row
     may_move_rows: bool  # between micro-batches
     may_resize: bool  # the micro-batches
+    may_split: bool  # one of them into several backward passes
     limited_by: str | None
 
 
@@ -60,7 +61,10 @@ def describe_loss(trainer: Any) -> Loss:
     fixes_sizes = joins_rows | {"DeepSpeed and LOMO count backward passes": counts_passes}
     separable, moves, resizes = (not any(limits.values()) for limits in (joins_rows, fixes_rows, fixes_sizes))
     limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
-    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, limit)
+    has_plain_step = not (
+        trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or is_overridden(trainer, "training_step")
+    )
+    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, resizes and has_plain_step, limit)
 
 
 def is_overridden(trainer: Any, *methods: str) -> bool:

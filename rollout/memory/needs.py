@@ -1,7 +1,7 @@
 """What training will take beyond what is allocated when the sampler is built."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -19,6 +19,8 @@ class TrainingNeeds:
     """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
     gradients: int = 0
     activations: int = 0
+    ample_activations: int = 0
+    """What the update would take to run at full speed. `activations` is the least that it can do with."""
     scoring: int = 0
     """The activations of evaluation, during which the engine stays awake."""
     rows: int | None = None
@@ -32,6 +34,11 @@ class TrainingNeeds:
     frozen_weights: Tensors | None = None
     is_guess: bool = False
     """A job is not refused on a guess."""
+
+    def with_spare(self, spare: int) -> "TrainingNeeds":
+        """With as much of `spare` given to the activations as they can use. A part is left for fragmentation."""
+        more = min(int(0.85 * spare), self.ample_activations - self.activations)
+        return replace(self, activations=self.activations + max(0, more))
 
 
 def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: bool) -> TrainingNeeds:

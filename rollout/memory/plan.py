@@ -91,7 +91,20 @@ class Plan:
 
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
-    """The cheapest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
+    """The fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
+    training = demand.training
+    if training.ample_activations <= training.activations:
+        return _place(demand, sleeps, kv_bytes)
+    roomy = replace(demand, training=replace(training, activations=training.ample_activations))
+    if not sleeps and Plan(roomy, PLACEMENTS[0], 0).kv_room >= (kv_bytes or demand.kv_batch):
+        return _place(roomy, False, kv_bytes)
+    # Sleeping costs less than recomputing does. An engine that must stay awake takes no more cache than a batch needs.
+    plan = _place(replace(demand, kv_ample=0), False, kv_bytes) if sleeps is False else _place(demand, True, kv_bytes)
+    return replace(plan, demand=replace(demand, training=training.with_spare(demand.budget - plan.totals[1])))
+
+
+def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
+    """The cheapest placement that fits."""
     options = [Plan(demand, placement, kv_bytes or 0) for placement in PLACEMENTS if sleeps in (None, placement.sleeps)]
     roomiest = max(options, key=lambda plan: plan.kv_room)  # the first, of several that are equal
     plan = next((plan for plan in options if plan.kv_room >= (kv_bytes or demand.kv_batch)), roomiest)
@@ -101,7 +114,8 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
         wanted = max(demand.kv_batch, min(demand.kv_ample, plan.kv_room // 2))
         return replace(plan, kv_bytes=min(plan.kv_room, wanted))
     if demand.training.is_guess:
-        return make_plan(replace(demand, training=TrainingNeeds(frozen_weights=demand.training.frozen_weights)), sleeps)
+        bare = TrainingNeeds(frozen_weights=demand.training.frozen_weights)
+        return _place(replace(demand, training=bare), sleeps, None)
     raise ValueError(_refusal(min((replace(plan, kv_bytes=demand.kv_least) for plan in options), key=lambda p: p.peak)))
 
 

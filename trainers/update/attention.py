@@ -1,12 +1,17 @@
-"""Attention over one packed row, in which each completion sees its prompt and itself."""
+"""Attention over one packed row, in which each completion sees its prompt and itself.
+
+It is an operator of its own, which the compiler does not look into. So a layer compiles once for all lengths, and the
+copies of a prompt's keys and values, one for each completion, exist only while the operator runs.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -20,12 +25,11 @@ class Segments:
     """
 
     def __init__(self, query_counts: list[int], keys: list[np.ndarray], device: torch.device) -> None:
-        self.query_counts, self.key_counts = query_counts, [len(positions) for positions in keys]
         self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        self.query_starts, self.key_starts = (
-            torch.tensor([0, *accumulate(counts)], dtype=torch.int32, device=device)
-            for counts in (self.query_counts, self.key_counts)
-        )
+        counts = torch.tensor([[0, *query_counts], [0, *map(len, keys)]])
+        self.host_starts = counts.cumsum(1).int()
+        """`[2, segments + 1]`: where each one's queries start, and its keys. Reading it does not wait for the GPU."""
+        self.starts = self.host_starts.to(device, copy=True)
 
 
 @contextmanager
@@ -39,74 +43,91 @@ def packed_attention(config: Any) -> Iterator[None]:
 
 
 def _attention(
-    module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: None,
-    *,
-    segments: Segments,
-    scaling: float,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[torch.Tensor, None]:
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None,
+    *, segments: Segments, scaling: float, sliding_window: int | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
     """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
     device = query.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
-    query = query.squeeze(0).transpose(0, 1).to(dtype)
-
-    def gather(states: torch.Tensor) -> torch.Tensor:
-        # Through float32, in which the backward pass then sums a prompt's gradient over its completions.
-        return states.squeeze(0).transpose(0, 1).float().index_select(0, segments.keys.to(device)).to(dtype)
-
-    window = sliding_window if sliding_window and sliding_window < max(segments.key_counts) else None
-    attend = flash_attention if _has_flash(query) else plain_attention
-    return attend(query, gather(key), gather(value), segments, scaling, window)[None], None
+    states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
+    layout = segments.keys.to(device), segments.starts.to(device), segments.host_starts
+    return attend(*states, *layout, scaling, sliding_window or 0)[0][None], None
 
 
-def _has_flash(query: torch.Tensor) -> bool:
+@torch.library.custom_op("volley::attend", mutates_args=())
+def attend(
+    query: Tensor, key: Tensor, value: Tensor,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Tensors are `[tokens, heads, size]`. Returns the output, and the log-sum-exp that the backward pass needs."""
+    key, value = key.index_select(0, keys), value.index_select(0, keys)
+    if not has_flash(query):
+        return _plain(query, key, value, host_starts, scale, window), _empty_outputs(query)[1]
+    # PyTorch's own FlashAttention. `varlen_attn` wraps it, and takes grouped heads differently in each release.
+    layout, options = _flash_arguments(starts, host_starts, scale, window)
+    return torch.ops.aten._flash_attention_forward(query, key, value, *layout, False, **options)[:2]
+
+
+@torch.library.custom_op("volley::attend_backward", mutates_args=())
+def _attend_backward(
+    grad: Tensor, output: Tensor, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    inputs = query, key.index_select(0, keys), value.index_select(0, keys)
+    if has_flash(query):
+        layout, options = _flash_arguments(starts, host_starts, scale, window)
+        no_dropout = [query.new_empty(2, dtype=torch.uint64)] * 2
+        grads = torch.ops.aten._flash_attention_backward(
+            grad, *inputs, output, log_sum_exp, *layout, *no_dropout, **options
+        )
+    else:
+        grads = torch.func.vjp(partial(_plain, host_starts=host_starts, scale=scale, window=window), *inputs)[1](grad)
+    # A prompt's gradient is summed over its completions in float32.
+    sums = [torch.zeros_like(key, dtype=torch.float32).index_add_(0, keys, copies.float()) for copies in grads[1:]]
+    return grads[0].contiguous(), sums[0].to(key.dtype), sums[1].to(key.dtype)
+
+
+def has_flash(query: Tensor) -> bool:
     fits = query.dtype in (torch.bfloat16, torch.float16) and query.size(-1) in range(8, 257, 8)
     return fits and query.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
 
 
-def flash_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
-) -> Any:
-    """One call of the FlashAttention that ships in PyTorch. It aligns each segment's last query with its last key.
-
-    `varlen_attn` wraps this operator in Python, and takes grouped query heads differently from release to release.
-    """
-    return torch.ops.aten._flash_attention_forward(
-        query.contiguous(),
-        key.contiguous(),
-        value.contiguous(),
-        segments.query_starts.to(query.device),
-        segments.key_starts.to(query.device),
-        max(segments.query_counts),
-        max(segments.key_counts),
-        dropout_p=0.0,
-        is_causal=not window,
-        return_debug_mask=False,
-        scale=scale,
-        window_size_left=window - 1 if window else -1,
-        window_size_right=0,
-    )[0]
+def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: int) -> tuple[tuple, dict[str, Any]]:
+    """The kernel aligns each segment's last query with its last key."""
+    most_queries, most_keys = host_starts.diff().amax(1).tolist()
+    is_windowed = 0 < window < most_keys
+    options = {"scale": scale, "window_size_left": window - 1 if is_windowed else -1, "window_size_right": 0}
+    return (starts[0], starts[1], most_queries, most_keys, 0.0, not is_windowed), options
 
 
-def plain_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, scale: float, window: int | None
-) -> torch.Tensor:
-    """The same, one segment at a time, for any device and type. Tensors are `[tokens, heads, size]`."""
+def _plain(query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int) -> Tensor:
+    """The same, one segment at a time, for any device and type."""
+    query_counts, key_counts = host_starts.diff().tolist()
     outputs = []
-    parts = query.split(segments.query_counts), key.split(segments.key_counts), value.split(segments.key_counts)
-    for q, k, v in zip(*parts, strict=True):
+    for q, k, v in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):
         visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
         if window:
             visible = visible.triu(len(k) - len(q) - window + 1)
         k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
         q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
         outputs.append(scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat(outputs).contiguous()
 
 
+def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), query.new_empty(query.size(1), query.size(0), dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*output, *inputs[:-2])
+    ctx.options = inputs[-2:]
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
+    return *_attend_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+attend.register_fake(_empty_outputs)
+_attend_backward.register_fake(lambda *inputs: tuple(map(torch.empty_like, inputs[3:6])))
+attend.register_autograd(_backward, setup_context=_save)
 AttentionInterface.register(_NAME, _attention)

@@ -22,17 +22,14 @@ PACKED_FAMILIES = (
 _MUST_BE_OFF = ("attn_logit_softcapping", "use_bidirectional_attention", "router_jitter_noise", "attention_dropout")
 
 
-def why_not_packed(args: Any, model: Any, parallelism: Any, has_aux_loss: bool) -> str | None:
+def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_aux_loss: bool) -> str | None:
     """The reason, and the cure where there is one."""
-    policy = Policy(model)
     if policy.config.model_type not in PACKED_FAMILIES or not policy.architecture.__module__.startswith(
         "transformers."
     ):
         return f"it runs {', '.join(PACKED_FAMILIES)} models, not {policy.architecture.__name__}"
     if name := next((name for name in _MUST_BE_OFF if getattr(policy.config, name, None)), None):
         return f"the model sets `{name}`" + ". Set it to 0 in the model's config" * name.endswith(("dropout", "noise"))
-    if any(isinstance(module, torch.nn.Dropout) and module.p for module in policy.module.modules()):
-        return "the model has dropout, which rows would share. Set `disable_dropout=True`"
     if policy.rotary_depends_on_length:
         return "the model's rotary frequencies depend on the batch's length"
     for adapter in getattr(policy.module, "peft_config", {}).values():

@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from trl.trainer.utils import pad, permute_sequence_dict
 
-from rollout.memory.sizes import head_size, mlp_width
 from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.update.budget import Budget
 from trainers.update.packing import PackedBatch, Rows, pack
-
-_ENOUGH_TOKENS = 16384  # to keep a GPU busy. A larger pass would only take more memory
 
 
 class Pass(NamedTuple):
@@ -30,8 +28,8 @@ def has_gradient(batch: MicroBatch) -> torch.Tensor:
 class Planner:
     """Its methods are collective: TRL's loss gathers over ranks, so each pass has as many rows on all of them."""
 
-    def __init__(self, accelerator: Any, config: Any, packs: bool, is_on: bool) -> None:
-        self._accelerator, self._config, self.packs, self._is_on = accelerator, config, packs, is_on
+    def __init__(self, accelerator: Any, budget: Budget, packs: bool, is_on: bool) -> None:
+        self._accelerator, self.budget, self.packs, self._is_on = accelerator, budget, packs, is_on
         self._planned: list[tuple[MicroBatch, list[Pass]]] = []
         self._counts: Counter[str] = Counter()
 
@@ -74,9 +72,9 @@ class Planner:
     def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
         return pack(Rows.of(ids, mask, width), ids.device) if self.packs else None
 
-    def split(self, rows: Rows, micro_batch: int) -> list[slice]:
+    def split(self, rows: Rows, least_rows: int = 1) -> list[slice]:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""
-        costs = torch.from_numpy(self._costs(rows, micro_batch))[None].to(self._accelerator.device)
+        costs = torch.from_numpy(self._costs(rows))[None].to(self._accelerator.device)
         prompt_costs, row_costs, repeats = self._accelerator.gather(costs).cpu().unbind(1)
         total, repeats = repeats.size(1), repeats.bool()
         group_ends = [*(~repeats).all(0).nonzero()[:, 0].tolist(), total]
@@ -84,7 +82,7 @@ class Planner:
         spans, start = [], 0
         while start < total:
             filled = costs[:, start:].cumsum(1) + (prompt_costs[:, start] * repeats[:, start])[:, None]
-            least = min(start + micro_batch, total)
+            least = min(start + least_rows, total)
             most = max(least, start + int((filled <= 1).all(0).sum()))
             spans.append(slice(start, start := max((end for end in group_ends if least <= end <= most), default=most)))
         return spans
@@ -98,7 +96,8 @@ class Planner:
         prompts = [prompt.tobytes() if self.packs else b"" for prompt in rows.prompts]
         order = np.array(sorted(range(total), key=lambda row: (idle[row], prompts[row]))[:count], dtype=int)
         if self.packs and loss.may_resize and count:
-            parts = [order[span] for span in self.split(rows.select(order), total // micro_batches)]
+            spans = self.split(rows.select(order), 1 if loss.may_split else total // micro_batches)
+            parts = [order[span] for span in spans]
         else:
             parts = np.array_split(order, micro_batches) if count else []
         passes = []
@@ -110,17 +109,15 @@ class Planner:
             passes.append(Pass(own, pack(rows.select(part), device) if self.packs else None, share))
         return passes
 
-    def _costs(self, rows: Rows, micro_batch: int) -> np.ndarray:
+    def _costs(self, rows: Rows) -> np.ndarray:
         """`[3, rows]`: the shares of a pass that a row's prompt and completion take, and if the prompt is a repeat."""
-        prompts, config = rows.prompts, self._config
+        prompts, share = rows.prompts, self.budget.shares()
         lengths = np.array([len(prompt) for prompt in prompts])
         repeats = [row > 0 and np.array_equal(prompt, prompts[row - 1]) for row, prompt in enumerate(prompts)]
-        # Each completion has a copy of its prompt's keys and values. This is their size, against a token's in a layer.
-        attention = config.num_attention_heads * head_size(config)
-        copy = attention / (3 * attention + 4 * config.hidden_size + 2 * mlp_width(config))
-        own = rows.completion_lengths + copy * lengths if rows.can_pack else lengths + np.inf
-        room = min(micro_batch * rows.ids.shape[1], _ENOUGH_TOKENS)
-        return np.stack([lengths / room, own / room, repeats]).astype(np.float32)
+        own = rows.completion_lengths * sum(share) + lengths * share.keys
+        if not rows.can_pack:
+            own = np.full(len(own), rows.ids.shape[1] * sum(share))
+        return np.stack([lengths * sum(share), own, repeats]).astype(np.float32)
 
 
 def _padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:

@@ -1,0 +1,149 @@
+"""The memory of a pass. This one estimate sizes the plan's activations, the passes, and what they recompute."""
+
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from rollout.memory.sizes import head_size, mlp_width
+from rollout.policy import Policy
+from trainers.update.compiler import Compiler
+from trainers.update.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
+from trainers.update.packing import PackedBatch
+
+# A pass of the first size keeps the device busy. It grows towards the second only to hold a whole group.
+_GPU_TOKENS, _CPU_TOKENS = (8192, 16384), (1024, 2048)
+_PASS_COST = 400  # what a pass costs by itself, in tokens
+Layout = Literal["padded", "packed", "split"]  # TRL's own passes, ours, or ours where they may be under a micro-batch
+
+
+class Lengths(NamedTuple):
+    mean_prompt: int
+    longest_prompt: int
+    completion: int
+
+
+class Load(NamedTuple):
+    tokens: float
+    keys: float = 0  # counting each completion's copy of its prompt
+
+    @classmethod
+    def of(cls, batch: PackedBatch) -> "Load":
+        return cls(batch.ids.size(1), len(batch.segments.keys))
+
+
+class PassMemory:
+    """A *level* says how much a pass recomputes: that many layers and, one past the last, the logits too."""
+
+    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int) -> None:
+        """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
+        text, modules = policy.config.get_text_config(), list(policy.module.modules())
+        hidden, attention, mlp = text.hidden_size, text.num_attention_heads * head_size(text), mlp_width(text)
+        size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
+        self.layers, self._layer_input = text.num_hidden_layers, hidden * policy.dtype.itemsize
+        self._key, self._logits = 3 * size * attention, size * text.vocab_size
+
+        # What a layer keeps of a token: the inputs of its norms and matrix products, and the tensors of its MLP.
+        if is_compiled:
+            self.layer = 2 * self._layer_input + size * (4 * hidden + 3 * attention + 3 * mlp)
+        else:
+            self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
+        self.layer += 3 * size * hidden * (getattr(text, "num_experts_per_tok", None) or 0)
+        if any(isinstance(module, torch.nn.Dropout) and module.p for module in modules):  # each adapter's own input
+            self.layer += (size + 1) * (5 * hidden + attention + mlp)
+
+        head = policy.base.get_output_embeddings().weight
+        linear = [one.weight for one in modules if type(one) is torch.nn.Linear and one.weight is not head]
+        cast = [weight for weight in linear if weight.element_size() > size]
+        self._casts = size * sum(weight.numel() for weight in cast)
+        # In TRL's passes autocast keeps its copies of trained weights, recomputed or not.
+        self._least_casts = size * sum(weight.numel() for weight in cast if weight.requires_grad) * bool(padded_row)
+        self._head = text.vocab_size * hidden * ((4 + size) * head.requires_grad + size * (head.element_size() > size))
+        self._chunk = (CHUNK_LOGITS, size) if is_compiled or padded_row else (EAGER_CHUNK_LOGITS, 5 * 4)
+        self._vocab = text.vocab_size
+
+    def chunk(self, tokens: float) -> int:
+        """The output layer's working memory."""
+        return int(min(self._chunk[0], tokens * self._vocab) * self._chunk[1])
+
+    def peak(self, load: Load, recomputed: int, keeps_logits: bool) -> int:
+        """Without `chunk`. One layer is always there with its gradients."""
+        kept = self.layers - recomputed
+        token = (kept + 1.5) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
+        casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
+        return int(load.tokens * token + load.keys * self._key + casts + self._head)
+
+
+class Budget:
+    """The memory plan sets `size`, between `least` and `ample`. All are bytes."""
+
+    def __init__(
+        self, args: Any, policy: Policy, lengths: Lengths, layout: Layout, compiler: Compiler, state: Any
+    ) -> None:
+        """`state` is the accelerator's."""
+        self.compiler, self.lengths, self._group = compiler, lengths, args.num_generations
+        fsdp, deepspeed = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
+        self._may_recompute = bool(args.gradient_checkpointing or getattr(fsdp, "activation_checkpointing", False))
+        # A backward pass costs as much as two forward passes, or as one if only adapters train.
+        self._forward_share = 1 / 2 if hasattr(policy.module, "peft_config") else 1 / 3
+
+        multiple = args.pad_to_multiple_of if layout == "padded" and isinstance(args.pad_to_multiple_of, int) else 1
+        self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:])
+        self._memory = {one: PassMemory(args, policy, one, row * (layout == "padded")) for one in (False, True)}
+        self.layers = self._memory[False].layers
+        self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
+        if layout == "padded" or fsdp or deepspeed:  # what sharding gathers is not estimated, so it recomputes all
+            self._levels = self._levels[-1:]
+
+        self.least_rows = 1 if layout == "split" else args.per_device_train_batch_size
+        low, high = _GPU_TOKENS if args.device.type == "cuda" else _CPU_TOKENS
+        group = 1.1 * (lengths.longest_prompt + self._group * lengths.completion)  # the lengths are estimates
+        step = args.per_device_train_batch_size * args.steps_per_generation * row
+        tokens = max(min(max(group, low), high, step), self.least_rows * row)
+        self._full = Load(tokens, tokens + max(self._group, self.least_rows) * lengths.longest_prompt)
+        self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
+        self.ample = self._peak(self._full, 0) if 0 in self._levels else self.least
+        tokens = args.per_device_eval_batch_size * row
+        self.scoring = tokens * self._memory[False].layer + self._memory[False].chunk(tokens)
+
+    def level(self, load: Load) -> int:
+        """The lowest at which a pass fits."""
+        return next((level for level in self._levels if self._peak(load, level) <= self.size), self._levels[-1])
+
+    def best_pass(self) -> tuple[Load, int]:
+        """Smaller passes run a prompt more often, and larger ones recompute more. This one is cheapest for a row."""
+        _, prompt, completion = self.lengths
+
+        def largest(level: int) -> Load:
+            empty = self._peak(Load(0), level)
+            share = min(1, max(1, self.size - empty) / (self._peak(self._full, level) - empty))
+            return Load(share * self._full.tokens, share * self._full.keys)
+
+        def cost(level: int) -> tuple[float, float]:
+            tokens = largest(level).tokens
+            rows = min(max((tokens - prompt) // completion, 1), self._group)
+            recomputing = 1 + self._forward_share * (self._recomputed(level) + (level > self.layers)) / self.layers
+            lacking = max(0, self.least_rows * self._row - tokens)
+            return lacking, (completion + prompt / rows) * (1 + _PASS_COST / tokens) * recomputing
+
+        return largest(level := min(self._levels, key=cost)), level
+
+    def shares(self) -> Load:
+        """How much of a pass one token takes, and one key."""
+        load, level = self.best_pass()
+        token, key = (self._peak(unit, level) - self._peak(Load(0), level) for unit in (Load(1), Load(0, 1)))
+        room = load.tokens * token + load.keys * key
+        return Load(token / room, key / room)
+
+    def describe(self) -> str:
+        load, level = self.best_pass()
+        layers = self._recomputed(level)
+        text = f"A pass holds about {int(load.tokens):,} tokens, and recomputes {layers} of {self.layers} layers."
+        is_slowed = self.size < self.ample and (layers > 0 or load.tokens < self._full.tokens / 2)
+        return text + " More memory would make it faster." * is_slowed
+
+    def _recomputed(self, level: int) -> int:
+        return min(level, self.layers) * self._may_recompute
+
+    def _peak(self, load: Load, level: int) -> int:
+        memory = self._memory[self.compiler.is_on]
+        return memory.peak(load, self._recomputed(level), level <= self.layers) + memory.chunk(self._full.tokens)

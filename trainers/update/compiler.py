@@ -1,0 +1,58 @@
+"""Running a function through `torch.compile`, once for all lengths, and eagerly if that fails."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TorchDynamoException
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+
+logger = logging.getLogger(__name__)
+_LEAST_PARAMETERS = 50_000_000  # a smaller model never earns back the time that compiling takes
+_OPTIONS = {
+    "shape_padding": False,  # it times matrix products while compiling, and our sizes are aligned already
+    "triton.mix_order_reduction": False,  # it holds for a range of lengths only, and recompiles outside it
+}
+
+
+def should_compile(args: Any, model: torch.nn.Module) -> bool:
+    count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
+    pays = args.device.type == "cuda" and count >= _LEAST_PARAMETERS
+    return (pays or args.torch_compile) and not torch._dynamo.config.disable
+
+
+class CompileFailed(Exception):
+    """The caller runs the function eagerly."""
+
+
+class Compiler:
+    def __init__(self, name: str, is_on: bool) -> None:
+        self._name, self.is_on = name, is_on
+
+    def run(self, function: Callable[..., Any], varying: list[tuple[torch.Tensor, int]], *args: Any) -> Any:
+        """`varying` lists the tensors among the arguments whose length changes, each with that dimension."""
+        if any(tensor.size(dim) < 2 for tensor, dim in varying):  # torch would compile anew for such a length
+            raise CompileFailed
+        for tensor, dim in varying:
+            torch._dynamo.mark_dynamic(tensor, dim)
+        try:
+            with (
+                torch.compiler.set_stance("default"),
+                torch._dynamo.config.patch(recompile_limit=256),  # each kind of layer, of each model in a sweep
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # it must fail here, if at all
+            ):
+                return _compiled(function)(*args)
+        except (TorchDynamoException, ConstraintViolationError) as error:
+            self.is_on = False
+            logger.warning(
+                "The update runs %s eagerly, which is slower, because compiling failed (%.300s). Compiling needs a C "
+                "compiler, and layers that torch can trace.", self._name, str(error).strip().partition("\n")[0],
+            )  # fmt: skip
+            raise CompileFailed from error
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""The update: it owns the planner, the budget and the compilers, and runs the passes of each micro-batch."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from rollout.policy import Policy
+from trainers.config import sharing_choice
+from trainers.replacing import replaced
+from trainers.sampling_masks import DenseMasks, SamplingMasks
+from trainers.trl_compat import Loss, MicroBatch
+from trainers.update.budget import Budget, Layout, Lengths, Load
+from trainers.update.casts import Casts
+from trainers.update.compiler import Compiler, should_compile
+from trainers.update.forward import final_states
+from trainers.update.logprobs import Scorer
+from trainers.update.packing import PackedBatch, Rows, pack
+from trainers.update.planner import Planner
+
+
+class Update:
+    def __init__(
+        self, args: Any, policy: Policy, accelerator: Any, loss: Loss, lengths: Lengths, why_not_packed: str | None
+    ) -> None:
+        choice = sharing_choice(args)
+        if why_not_packed and choice == "true":
+            raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
+        self._why_not_packed = "`share_prompts` is off" if choice == "false" else why_not_packed
+        self._args, self._accelerator, packs = args, accelerator, not self._why_not_packed
+        deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
+        self._has_deepspeed = bool(deepspeed)
+        self._is_zero3 = bool(deepspeed and deepspeed.zero_stage == 3)  # it fetches weights in the middle of a layer
+        compiles = should_compile(args, policy.module)
+        self._head = Compiler("its output layer", compiles)
+        compiler = Compiler("its layers", compiles and packs and not self._is_zero3)
+        layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
+        self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
+        self.planner, self.casts = Planner(accelerator, self.budget, packs, choice != "false"), Casts()
+        self.masks: dict[str, SamplingMasks] = defaultdict(lambda: DenseMasks(0))
+        """Of the latest batch of each mode: evaluation can come between two uses of one training batch."""
+        self._prepared: PackedBatch | None = None
+        self._is_stepping = False
+
+    def describe(self, loss: Loss) -> str:
+        if self._why_not_packed:
+            return f"The update is not packed, which is slower: {self._why_not_packed}."
+        lines = [f"The update is packed{' and compiled' * self.budget.compiler.is_on}. {self.budget.describe()}"]
+        if self._is_zero3 and self._head.is_on:
+            lines.append("Its layers are not compiled under ZeRO-3, which is slower. Under FSDP2 they are.")
+        if loss.limited_by:
+            lines.append(f"It keeps TRL's micro-batches, which is slower, because {loss.limited_by}.")
+        return "\n".join(lines)
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around one micro-batch of a training step."""
+        with replaced(vars(self), _is_stepping=True), replaced(vars(self.casts), may_keep=True):
+            yield
+        if self._accelerator.sync_gradients:  # the optimizer is about to step
+            self.casts.clear()
+
+    def loss(
+        self, model: Any, batch: MicroBatch, traits: Loss, loss_of: Callable[[MicroBatch], Any], divisor: int
+    ) -> Any:
+        """Collective. The loss of the micro-batch's passes, which the caller will divide by `divisor`.
+
+        The caller makes one backward pass. Where there are more, the others are made here, to free their memory.
+        """
+        accelerator, is_last = self._accelerator, self._accelerator.sync_gradients
+        # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
+        passes = self.planner.passes(batch, traits, needs_one=is_last or self._has_deepspeed)
+        total = torch.zeros((), device=accelerator.device, requires_grad=True)
+        for one in passes:
+            goes_back_now = self._is_stepping and one is not passes[-1]
+            with accelerator.no_sync(model) if goes_back_now and is_last else nullcontext():
+                with replaced(vars(self), _prepared=one.packed):
+                    loss = loss_of(one.rows) * one.share
+                if goes_back_now:
+                    accelerator.backward(loss / divisor)
+            total = total + (loss.detach() if goes_back_now else loss)
+        return total
+
+    def score(
+        self, trl_score: Callable[..., Any], mode: str, loss: Loss, may_pack: bool, model: Any,
+        input_ids: Any, attention_mask: Any, logits_to_keep: int, batch_size: int | None = None,
+        *args: Any, **kwargs: Any,
+    ) -> Any:  # fmt: skip
+        """Makes TRL's scoring call with a `Scorer` in place of the model. From `model` on, the arguments are TRL's."""
+        width = logits_to_keep
+        if kwargs.get("sampling_mask") is not None and not isinstance(self.masks[mode], DenseMasks):
+            kwargs["sampling_mask"] = kwargs["sampling_mask"][:, :1]  # the row's number, without TRL's padding
+        given = {name: value for name, value in kwargs.items() if value is not None}
+
+        def scorer(packed: PackedBatch | None) -> Scorer:
+            def find(ids: torch.Tensor, mask: torch.Tensor) -> PackedBatch | None:
+                return (packed or self.planner.pack(ids, mask, width)) if may_pack else None
+
+            return Scorer(model, self._args, self.masks[mode], width, find, partial(self._run_layers, mode), self._head)
+
+        is_whole_batch = batch_size and not args and given.keys() <= {"sampling_mask"}  # of the reference or old policy
+        if not (is_whole_batch and may_pack and self.planner.packs and loss.is_stock):
+            stand_in = scorer(self._prepared if loss.is_stock else None)
+            return trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
+        rows, logps = Rows.of(input_ids, attention_mask, width), []
+        spans = self.planner.split(rows)
+        for span, packed in [(span, pack(rows.select(span), input_ids.device)) for span in spans]:
+            own = {name: value[span] for name, value in given.items()}
+            logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
+        self.casts.clear()  # a reference model's would take the room of the policy's
+        return torch.cat(logps), None, None
+
+    def _run_layers(self, mode: str, backbone: Any, packed: PackedBatch) -> tuple[torch.Tensor, bool]:
+        # Evaluation runs eagerly, or it would compile in the middle of a run.
+        hidden = final_states(backbone, packed, self.budget, self.casts, may_compile=mode == "train")
+        return hidden, self.budget.level(Load.of(packed)) <= self.budget.layers
