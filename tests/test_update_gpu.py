@@ -14,6 +14,7 @@ from tests.parity import half_flat, is_packed, largest_pass, run, scripted, with
 from tests.test_compiled_update import CountsGraphs
 from tests.test_update import MOE, by_row
 from tests.training import GAP, logged
+from trainers.update import attention
 from trainers.update.attention import Segments, attend, has_flash
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +24,8 @@ ON_GPU = {"use_cpu": False, "max_steps": 1, "gradient_checkpointing": True}
 
 @pytest.mark.parametrize("window", [0, 50])
 @pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
-def test_flash_attention_matches_the_plain_one(window, query_counts):
+def test_flash_attention_matches_the_plain_one(monkeypatch, window, query_counts):
+    monkeypatch.setattr(attention, "_triton_works", lambda: False)
     starts = np.cumsum([0, *query_counts])
     keys = [np.r_[: query_counts[0] * (0 < at < 3), start:end] for at, (start, end) in enumerate(pairwise(starts))]
     segments = Segments(query_counts, keys, DEVICE)  # the second and third see the first

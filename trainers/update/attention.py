@@ -1,12 +1,13 @@
 """Attention over one packed row, in which each completion sees its prompt and itself.
 
-It is an operator of its own, which the compiler does not look into. So a layer compiles once for all lengths, and the
-copies of a prompt's keys and values, one for each completion, exist only while the operator runs.
+It is an operator of its own, which the compiler does not look into, so a layer compiles once for all lengths. Outside
+`kernels.py`, each completion needs a copy of its prompt's keys and values. Those exist only while the operator runs.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,8 @@ def attend(
     keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Tensors are `[tokens, heads, size]`. Returns the output, and the log-sum-exp that the backward pass needs."""
+    if kernels := _own_kernels(query, window):
+        return kernels.forward(query, key, value, keys, starts, host_starts, scale)
     key, value = key.index_select(0, keys), value.index_select(0, keys)
     if not has_flash(query):
         return _plain(query, key, value, host_starts, scale, window), _empty_outputs(query)[1]
@@ -73,6 +76,8 @@ def _attend_backward(
     grad: Tensor, output: Tensor, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor,
     keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    if kernels := _own_kernels(query, window):
+        return kernels.backward(grad, output, log_sum_exp, query, key, value, keys, starts, host_starts, scale)
     inputs = query, key.index_select(0, keys), value.index_select(0, keys)
     if has_flash(query):
         layout, options = _flash_arguments(starts, host_starts, scale, window)
@@ -85,6 +90,22 @@ def _attend_backward(
     # A prompt's gradient is summed over its completions in float32.
     sums = [torch.zeros_like(key, dtype=torch.float32).index_add_(0, keys, copies.float()) for copies in grads[1:]]
     return grads[0].contiguous(), sums[0].to(key.dtype), sums[1].to(key.dtype)
+
+
+def _own_kernels(query: Tensor, window: int) -> Any:
+    """Their module, where they have been measured to be faster. They need a C compiler, as all of Triton does."""
+    fits = has_flash(query) and not window and query.size(-1) in (64, 128) and query.numel() < 1 << 31
+    is_hopper = fits and torch.cuda.get_device_capability(query.device)[0] == 9
+    return import_module("trainers.update.kernels") if is_hopper and _triton_works() else None
+
+
+@cache
+def _triton_works() -> bool:
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # this builds its launcher
+    except Exception:  # the compiler's own message gives the cause
+        return False
+    return True
 
 
 def has_flash(query: Tensor) -> bool:

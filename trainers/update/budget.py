@@ -43,13 +43,17 @@ class PassMemory:
         self._key, self._logits = 3 * size * attention, size * text.vocab_size
 
         # What a layer keeps of a token: the inputs of its norms and matrix products, and the tensors of its MLP.
+        # With dropout, each adapter also keeps a mask and an input of its own.
+        has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in modules)
+        inputs = 5 * hidden + attention + mlp
         if is_compiled:
-            self.layer = 2 * self._layer_input + size * (4 * hidden + 3 * attention + 3 * mlp)
+            self.layer = 2 * self._layer_input + size * (2 * hidden + 3 * attention + 3 * mlp)
+            self.layer += (inputs + size * 4 * hidden) * has_dropout
         else:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
+            self.layer += (1 + size) * inputs * has_dropout
         self.layer += 3 * size * hidden * (getattr(text, "num_experts_per_tok", None) or 0)
-        if any(isinstance(module, torch.nn.Dropout) and module.p for module in modules):  # each adapter's own input
-            self.layer += (size + 1) * (5 * hidden + attention + mlp)
+        self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
         linear = [one.weight for one in modules if type(one) is torch.nn.Linear and one.weight is not head]
@@ -66,9 +70,9 @@ class PassMemory:
         return int(min(self._chunk[0], tokens * self._vocab) * self._chunk[1])
 
     def peak(self, load: Load, recomputed: int, keeps_logits: bool) -> int:
-        """Without `chunk`. One layer is always there with its gradients."""
+        """Without `chunk`."""
         kept = self.layers - recomputed
-        token = (kept + 1.5) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
+        token = (kept + self._working) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
 
