@@ -59,7 +59,7 @@ class Gradients(TrainerCallback):
 
 
 def watch_passes(model, tokens, unpadded):
-    """The backbone's own forward pass, which pads rows and masks them, is what packing does without."""
+    """A packed pass has no padding, so the backbone gets no mask."""
 
     def note(_, ids):
         if model.training:
@@ -67,7 +67,9 @@ def watch_passes(model, tokens, unpadded):
             unpadded.append(not in_backbone)
 
     in_backbone, backbone = [], Policy(model).base.base_model
-    backbone.register_forward_pre_hook(lambda *_: in_backbone.append(True))
+    backbone.register_forward_pre_hook(
+        lambda _, __, given: in_backbone.extend(given.keys() & {"attention_mask"}), with_kwargs=True
+    )
     backbone.register_forward_hook(lambda *_: in_backbone.clear())
     model.get_input_embeddings().register_forward_pre_hook(note)
 

@@ -115,7 +115,7 @@ def test_the_trainers_loss_matches_trls_over_dense_sets(tmp_path):
         return recorder.steps
 
     ours = gradients(batch)
-    trainer._update.masks.clear()
+    trainer._update.masks = DenseMasks(0)
     packed = gradients(dense)
     trainer._get_per_token_logps_and_entropies = partial(trl.GRPOTrainer._get_per_token_logps_and_entropies, trainer)
     assert worst_error(ours + packed, gradients(dense) * 2) < 1e-4

@@ -1,5 +1,6 @@
 """The update and dynamic sampling on two real ranks over gloo. The checks share one launch of this file."""
 
+import copy
 import sys
 import tempfile
 from functools import partial
@@ -111,7 +112,7 @@ def keep_batches(drawn, trainer):
     generate = trainer._generate
 
     def keeping(prompts):
-        drawn.append((generate(prompts), trainer._update.masks["train"]))
+        drawn.append((generate(prompts), copy.deepcopy(trainer._update.masks)))
         return drawn[-1][0]
 
     trainer._generate = keeping
@@ -119,7 +120,7 @@ def keep_batches(drawn, trainer):
 
 def replay_batches(drawn, trainer):
     def replaying(_):
-        generated, trainer._update.masks["train"] = drawn.pop(0)
+        generated, trainer._update.masks = drawn.pop(0)
         return generated
 
     trainer._generate = replaying

@@ -1,7 +1,7 @@
 """The object that stands where TRL keeps its vLLM backend, and makes each rollout through the sampler."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from rollout.managed import ManagedSampler
 from rollout.policy import Policy
 from rollout.policy_check import Draw
 from trainers.config import Settings
-from trainers.sampling import to_sampling, why_scoring_differs
+from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
 from trainers.trl_compat import LastToken, NoEngine
 
 _LIVE_SETTINGS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -48,19 +48,26 @@ class Generation:
     """
 
     def __init__(
-        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Any, banned: dict[int, float]
+        self,
+        sampler: ManagedSampler,
+        trainer: Any,
+        settings: Settings,
+        banned: dict[int, float],
+        warn: Callable[[str], None],
     ) -> None:
+        args, self._warn = trainer.args, warn
         vars(self).update({name: getattr(args, name) for name in _LIVE_SETTINGS})
         self.generation_kwargs = dict(args.generation_kwargs or {})
         self.llm, self.sync_weights = NoEngine(sampler.max_model_len), sampler.sync_weights
         self.settings, self._sampler, self._banned = settings, sampler, banned
-        self._first_config = copy.deepcopy(vars(generation_config))
+        # What TRL made its config from. A subclass's constructor may have changed the config since.
+        self._first_config = copy.deepcopy(trainer.generation_kwargs)
         self.constraints: list[Constraint | None] = []
         """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
         self.calls: list[tuple[list[Draw], Stats]] = []
         """Of the latest rollout."""
         self._probes: list[Draw] = []
-        sampler.default_sampling = self._current_sampling(generation_config)
+        sampler.default_sampling = self._current_sampling(trainer.generation_config)
 
     @property
     def draws(self) -> list[Draw]:
@@ -93,13 +100,23 @@ class Generation:
         """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""
         if self.settings.uses_importance_ratio:
             for sampling in {id(draw.sampling): draw.sampling for draw in draws}.values():
-                if problem := why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned):
+                problem = why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned)
+                if problem and sampling is not self._sampler.default_sampling:
                     raise ValueError(f"This batch was sampled with other settings than the trainer's. {problem}.")
+                if problem:
+                    self._warn(f"The sampling settings have changed. {problem}.")
         replayable = [draw for draw in draws if not draw.sampling.extra]
         return self._sampler.check_against_policy(replayable + self._probes, autocast)
 
     def _current_sampling(self, generation_config: Any) -> Sampling:
-        changed = {key: value for key, value in vars(generation_config).items() if value != self._first_config.get(key)}
+        options = {key: value for key, value in generation_config.to_diff_dict().items() if value is not None}
+        changed = {key: value for key, value in options.items() if value != self._first_config.get(key)}
+        changed.pop("transformers_version", None)
+        if changed.pop("do_sample", True) is False:
+            changed["top_k"] = 1
+        for key in filter(is_transformers_option, to_sampling(self, changed, None).extra):
+            self._warn(f"`generation_config.{key}` is not applied. Only in `generation_kwargs` can it be set.")
+            del changed[key]
         sampling = to_sampling(self, self.generation_kwargs | changed, self.settings.sampling.constraint)
         return replace(sampling, logit_bias={**self._banned, **sampling.logit_bias})
 

@@ -50,7 +50,7 @@ class Warnings:
             ),
         }
         for cause in filter(causes.get, causes):
-            self._warn(f"This run cannot learn: {cause}.")
+            self.warn(f"This run cannot learn: {cause}.")
 
     def after_batch(self, has_gradient: bool) -> None:
         self._idle, self._has_learnt = 0 if has_gradient else self._idle + 1, self._has_learnt or has_gradient
@@ -63,7 +63,7 @@ class Warnings:
 
     def after_pass(self, least_ratios: list[float]) -> None:
         if least_ratios and least_ratios[-1] < 0.5 and self._args.vllm_importance_sampling_mode.startswith("sequence"):
-            self._warn(
+            self.warn(
                 "The importance ratio left some rows with less than half their weight. It is a product over the whole "
                 "sequence, so it shrinks or drops long completions most. "
                 'Set `vllm_importance_sampling_mode="token_truncate"`.'
@@ -71,20 +71,20 @@ class Warnings:
 
     def before_rollout(self, max_completion_length: int | None, max_tokens: int) -> None:
         if max_completion_length not in (self._args.max_completion_length, max_tokens):
-            self._warn(
+            self.warn(
                 "`trainer.max_completion_length` has changed, but as in TRL that alone does not reach generation. "
                 "Set `trainer.generation_config.max_new_tokens` too."
             )
 
     def _warn_of_idle_batches(self) -> None:
         masks = self._args.mask_truncated_completions
-        self._warn(
+        self.warn(
             "This run is not learning: in every recent group, the rewards were all equal"
             + ", or `mask_truncated_completions` masked every row" * masks
             + ". Check the reward functions, and that `max_completion_length` leaves room for an answer."
         )
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
         if text not in self._given and self._args.process_index == 0:
             logger.warning("%s", text)
         self._given.add(text)

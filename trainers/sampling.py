@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
 from transformers import GenerationConfig
 
 from rollout import Constraint, Sampling
@@ -37,7 +38,10 @@ def to_sampling(source: Any, generation_kwargs: Mapping[str, Any], constraint: C
         if name == "logit_bias" and isinstance(value, dict):  # JSON's keys are strings
             value = {int(token) if str(token).isdigit() else token: bias for token, bias in value.items()}
         if name == "eos_token_id":  # it takes the place of the model's own
-            options |= {"stop_token_ids": value, "ignore_eos": True}
+            ends = [*np.ravel(value).tolist(), *(generation_kwargs.get("stop_token_ids") or [])]
+            options |= {"stop_token_ids": ends, "ignore_eos": True}
+        elif name == "stop_token_ids":
+            options.setdefault(name, value)
         elif name in _FIELDS:
             options[name] = value
         elif value != _NEUTRAL.get(name) or name == "max_length":

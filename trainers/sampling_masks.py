@@ -6,6 +6,7 @@ stay here, and TRL's `sampling_mask` holds only each row's number, which it carr
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from itertools import count
 
 import torch
 
@@ -44,17 +45,20 @@ def needs_masks(draws: list[Draw], uses_importance_ratio: bool) -> bool:
 
 
 class SamplingMasks:
-    """Of one batch, over all its rounds of sampling."""
+    """Of the latest batch of each mode: evaluation can come between two uses of one training batch."""
 
     def __init__(self, vocab_size: int) -> None:
-        self._anything = Support.everything(1, vocab_size)
-        self._rows: list[Support] = []
+        self._anything, self._numbers = Support.everything(1, vocab_size), count()
+        self._rows: dict[str, dict[int, Support]] = {"train": {}, "eval": {}}
         self.constrained = False
         """If so, entropy is that of the allowed tokens too, so that a forced token carries no gradient."""
 
-    def add(self, spans: list[list[Span]], completions: list[list[int]]) -> list[list[list[int]]]:
+    def clear(self, mode: str) -> None:
+        self._rows[mode].clear()
+
+    def add(self, mode: str, spans: list[list[Span]], completions: list[list[int]]) -> list[list[list[int]]]:
         """Returns the rows' `sampling_mask`. A token that was not drawn, such as a tool's, could have been any."""
-        first = len(self._rows)
+        rows = {}
         for row_spans, tokens in zip(spans, completions, strict=True):
             parts, at = [], 0
             for start, (completion, request, _) in row_spans:
@@ -62,15 +66,21 @@ class SamplingMasks:
                     parts += [*[self._anything] * (start - at), completion.support]
                     at = start + len(completion.support)
                     self.constrained |= request.constraint is not None
-            self._rows.append(Support.join(parts + [self._anything] * (len(tokens) - at)))
-        return [[[row]] for row in range(first, len(self._rows))]
+            rows[next(self._numbers)] = Support.join(parts + [self._anything] * (len(tokens) - at))
+        self._rows[mode] |= rows
+        return [[[row]] for row in rows]
 
     def find(self, sampling_mask: torch.Tensor, scored: torch.Tensor) -> Support:
         """The sets of the tokens that `scored` marks, row by row. A row numbered -1 has no mask."""
-        rows = zip(sampling_mask[:, -1, 0].tolist(), scored.cpu(), strict=True)
+        numbers, rows = sampling_mask[:, -1, 0].tolist(), self._rows["train"] | self._rows["eval"]
+        if set(numbers) - rows.keys() - {-1}:
+            raise ValueError(
+                "A row of an earlier batch cannot be scored: its sampling masks are gone. To train on old rows, as a "
+                "replay buffer does, sample without a constraint, and without top-k, top-p and min-p or the ratio."
+            )
         return Support.join(
-            self._rows[row][at : at + 1] if row >= 0 else self._anything
-            for row, marks in rows
+            rows[row][at : at + 1] if row >= 0 else self._anything
+            for row, marks in zip(numbers, scored.cpu(), strict=True)
             for at in marks.nonzero()[:, 0].tolist()
         )
 

@@ -45,9 +45,11 @@ class Trainer(Base):
     sampler: ManagedSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
     _config_class: type
+    _starts_batch = False  # whether the next rollout replaces the batch that was trained on
     train_dataset: Any
     eval_dataset: Any
     eos_token_ids: list[Any]
+    use_vllm: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = list(args)
@@ -94,14 +96,17 @@ class Trainer(Base):
         return output
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._update.stepping():
+        self._starts_batch = True  # here too, as a subclass may replace either hook
+        with self._update.stepping(describe_loss(self)):
             loss = super().training_step(*args, **kwargs)
         self._mark_stale()
         return loss
 
     def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
-        before = self._buffered_inputs
+        self._update.masks.clear("eval")
+        before, self._starts_batch = self._buffered_inputs, True
         inputs = super()._prepare_inputs(generation_batch)
+        self._starts_batch = False
         if self._buffered_inputs is not before:  # there was a rollout
             steps = self.args.gradient_accumulation_steps
             self._follow_plan()
@@ -109,11 +114,8 @@ class Trainer(Base):
         return inputs
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> MicroBatch:
-        if self.sampler:
-            self._update.masks[self._mode] = SamplingMasks(self.model.config.get_text_config().vocab_size)
         if self._mode == "eval":
             return self._make_batch(inputs)
-        self._mark_stale()  # whatever a callback did
         batch = self._make_batch(inputs)
         flat = trl_compat.flat_rows(self, len(inputs)).to(batch["advantages"].device)
         if self._update.planner.skips_rows(describe_loss(self)) and not is_overridden(
@@ -126,7 +128,6 @@ class Trainer(Base):
     def _make_batch(self, inputs: list[dict[str, Any]]) -> MicroBatch:
         """One round of sampling and scoring."""
         self._clock.enter("rollout")
-        self._update.casts.clear()
         if self._mode == "train":
             check_groups(inputs, self.num_generations)
         if column := added(self.args, "constraint_column"):
@@ -134,6 +135,12 @@ class Trainer(Base):
         return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
+        self._update.casts.clear()
+        if self._mode == "train":
+            self._mark_stale()  # whatever a callback or a subclass did
+            if self._starts_batch:
+                self._update.masks.clear("train")
+                self._starts_batch = False
         if not self.sampler:
             output = super()._generate(prompts)
         else:
@@ -172,13 +179,16 @@ class Trainer(Base):
         generated = Generated(*output)
         if any(gather_object([needs_masks(draws, ratio)])):
             spans = find_spans(generation.draws, *output[:2])
-            generated = generated._replace(sampling_mask=self._update.masks[self._mode].add(spans, output[1]))
+            generated = generated._replace(sampling_mask=self._update.masks.add(self._mode, spans, output[1]))
         # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
         return generated if ratio or self.args.use_vllm or has_own_rollout else generated._replace(logprobs=None)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         score = super()._get_per_token_logps_and_entropies
-        is_ours = model is self.ref_model or Policy(model).config is Policy(self.model).config  # and not a teacher
+        if "_update" not in vars(self):  # a subclass scores in its constructor
+            return score(model, *args, **kwargs)
+        is_ours = Policy(model).config is Policy(self.model).config  # and not a teacher
+        is_ours |= model is self.ref_model and not why_not_packed(self.args, Policy(model), None, False)
         return self._update.score(score, self._mode, describe_loss(self), is_ours, model, *args, **kwargs)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
@@ -284,7 +294,7 @@ class Trainer(Base):
             self.model, self.processing_class, settings.config, self._training_needs
         )
         try:
-            self.vllm_generation = Generation(sampler, self.args, settings, self.generation_config, banned)
+            self.vllm_generation = Generation(sampler, self, settings, banned, self._warnings.warn)
             if sampler.max_model_len != self._context:  # the KV cache holds less than the model could
                 self._fit_datasets(sampler.max_model_len)
         except BaseException:  # its traceback would keep the engine alive
@@ -295,5 +305,6 @@ class Trainer(Base):
             *[trl_compat.AnyLastToken()] * bool(settings.sampling.stop or own_rollout),
         ]
         self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *ends]))
+        self._update.masks = SamplingMasks(self.model.config.get_text_config().vocab_size)
         self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
         self.vllm_importance_sampling_correction = settings.uses_importance_ratio

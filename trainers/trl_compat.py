@@ -1,18 +1,17 @@
 """TRL's private names and layouts, and what differs between its trainers. Each has a contract test."""
 
-import inspect
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from transformers import TrainingArguments
+from transformers import TrainerCallback, TrainingArguments
 
 MicroBatch = dict[str, Any]
 SCORER = "_get_per_token_logps_and_entropies"
 # Every other loss is a mean over the micro-batch's rows, but for BNPO's, which is over its tokens.
 NORMALISED_BY_WHOLE_BATCH = ("dapo", "cispo", "vespo")
-_KNOWN_MODULES = ("trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "transformers.")
+_KNOWN_MODULES = ("trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.extras.", "transformers.")
 
 
 class Generated(NamedTuple):
@@ -39,14 +38,13 @@ class Loss(NamedTuple):
     may_move_rows: bool  # between micro-batches
     may_resize: bool  # the micro-batches
     may_split: bool  # one of them into several backward passes
+    leaves_weights: bool  # no code of a user's runs between the passes of a step
     limited_by: str | None
 
 
 def describe_loss(trainer: Any) -> Loss:
-    kind, is_stock = (
-        getattr(trainer, "loss_type", None),
-        not is_overridden(trainer, "compute_loss", "_compute_loss", SCORER),
-    )
+    kind, has_own_step = getattr(trainer, "loss_type", None), is_overridden(trainer, "training_step")
+    is_stock = not is_overridden(trainer, "compute_loss", "_compute_loss", SCORER)
     joins_rows = {
         "a subclass computes the loss or its logprobs": not is_stock,
         "the entropy bonus is a mean over each": getattr(trainer, "_entropy_bonus_enabled", False),
@@ -56,21 +54,29 @@ def describe_loss(trainer: Any) -> Loss:
     fixes_rows = joins_rows | {
         "the BNPO loss is a mean over each. DAPO's is not": kind == "bnpo",
         "a subclass prepares them": is_overridden(trainer, "_prepare_inputs"),
+        "a subclass runs the training step": has_own_step,
     }
     counts_passes = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim
     fixes_sizes = joins_rows | {"DeepSpeed and LOMO count backward passes": counts_passes}
     separable, moves, resizes = (not any(limits.values()) for limits in (joins_rows, fixes_rows, fixes_sizes))
     limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
-    has_plain_step = not (
-        trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or is_overridden(trainer, "training_step")
-    )
-    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, resizes and has_plain_step, limit)
+    splits = resizes and not (trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or has_own_step)
+    substeps = {getattr(one.on_substep_end, "__func__", None) for one in trainer.callback_handler.callbacks}
+    leaves_weights = is_stock and not is_overridden(trainer, "training_step", "_prepare_inputs")
+    leaves_weights &= substeps <= {TrainerCallback.on_substep_end}
+    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, splits, leaves_weights, limit)
 
 
 def is_overridden(trainer: Any, *methods: str) -> bool:
-    """By a user's subclass, or on the instance."""
-    classes = [base for base in type(trainer).__mro__ if not base.__module__.startswith(_KNOWN_MODULES)]
-    return any(method in vars(owner) for owner in (trainer, *classes) for method in methods)
+    """By a user's subclass, on the instance, or by patching TRL's class."""
+    found = (vars(owner).get(method) for owner in type(trainer).__mro__ for method in methods)
+    return bool(vars(trainer).keys() & methods) or not all(map(_is_known, filter(None, found)))
+
+
+def _is_known(function: Any) -> bool:
+    """A wrapper takes on the `__module__` of what it wraps, but keeps its own globals."""
+    homes = getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")
+    return all(home.startswith(_KNOWN_MODULES) for home in homes)
 
 
 def is_grpo(args: Any) -> bool:
@@ -87,9 +93,8 @@ def find_config(init: Callable[..., None], args: list[Any], kwargs: dict[str, An
     """The config among a constructor's arguments. If there is none, `default(model)` is added to them."""
     if config := next((value for value in (*args, *kwargs.values()) if isinstance(value, TrainingArguments)), None):
         return config
-    names = list(inspect.signature(init).parameters)
-    model = args[0] if args and names[0] in ("model", "args") else kwargs.get("model")
-    if model is None or not {"args", "kwargs"} & set(names):  # a subclass makes its own
+    model = args[0] if args else kwargs.get("model")
+    if model is None or not _is_known(init):  # a subclass makes its own
         return None
     config = default(model if isinstance(model, str) else model.config.name_or_path)
     if len(args) > 2 and args[2] is None:

@@ -35,7 +35,7 @@ class Segments:
 
 @contextmanager
 def packed_attention(config: Any) -> Iterator[None]:
-    """Inside, the model's layers take `segments=`. Outside, they keep the attention that they were loaded with."""
+    """Inside, a layer takes `Segments` as its `attention_mask`. Any other attention would fail on that."""
     loaded, config._attn_implementation = config._attn_implementation, _NAME
     try:
         yield
@@ -44,8 +44,8 @@ def packed_attention(config: Any) -> Iterator[None]:
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None,
-    *, segments: Segments, scaling: float, sliding_window: int | None = None, **_: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments,
+    *, scaling: float, sliding_window: int | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
     device = query.device

@@ -31,6 +31,10 @@ class Compiler:
     def __init__(self, name: str, is_on: bool) -> None:
         self._name, self.is_on = name, is_on
 
+    def turn_off(self, reason: str) -> None:
+        self.is_on = False
+        logger.warning("The update runs %s eagerly, which is slower, because %s.", self._name, reason)
+
     def run(self, function: Callable[..., Any], varying: list[tuple[torch.Tensor, int]], *args: Any) -> Any:
         """`varying` lists the tensors among the arguments whose length changes, each with that dimension."""
         if any(tensor.size(dim) < 2 for tensor, dim in varying):  # torch would compile anew for such a length
@@ -45,11 +49,8 @@ class Compiler:
             ):
                 return _compiled(function)(*args)
         except (TorchDynamoException, ConstraintViolationError) as error:
-            self.is_on = False
-            logger.warning(
-                "The update runs %s eagerly, which is slower, because compiling failed (%.300s). Compiling needs a C "
-                "compiler, and layers that torch can trace.", self._name, str(error).strip().partition("\n")[0],
-            )  # fmt: skip
+            cause = str(error).strip().partition("\n")[0][:300]
+            self.turn_off(f"compiling failed ({cause}). Compiling needs a C compiler, and layers that torch can trace")
             raise CompileFailed from error
 
 

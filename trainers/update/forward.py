@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rollout.policy import is_a, unwrap
 from trainers.replacing import replaced
@@ -15,13 +16,29 @@ from trainers.update.attention import Segments, packed_attention
 from trainers.update.budget import Budget, Load
 from trainers.update.casts import Casts
 from trainers.update.compiler import CompileFailed, Compiler
+from trainers.update.hooks import has_users_hooks
 from trainers.update.packing import PackedBatch
 
 
 def final_states(backbone: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> Tensor:
     """The backbone's forward pass, without masks or a cache. Returns `[targets, hidden size]`."""
+    inner = (module for layer in backbone.layers for module in layer.modules() if module is not layer)
+    if budget.compiler.is_on and any(map(has_users_hooks, inner)):  # compiled code misses hooks that come and go
+        budget.compiler.turn_off("a module inside one has a hook")
+
+    def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
+        hidden = backbone.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        return BaseModelOutputWithPast(_through_layers(backbone, hidden, batch, budget, casts, may_compile))
+
+    with replaced(vars(backbone), forward=forward):  # so that its hooks run
+        hidden = backbone(input_ids=batch.ids).last_hidden_state
+    return hidden[0, hidden.size(1) - len(batch.targets) :]
+
+
+def _through_layers(
+    backbone: Any, hidden: Tensor, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool
+) -> Any:
     config, layers, has_grad = backbone.config, backbone.layers, torch.is_grad_enabled()
-    hidden = backbone.embed_tokens(batch.ids)
     if config.model_type == "granite":
         hidden = hidden * config.embedding_multiplier
     # The first layer's input must look like the others', or it would be compiled apart from them.
@@ -35,25 +52,26 @@ def final_states(backbone: Any, batch: PackedBatch, budget: Budget, casts: Casts
     for index, (layer, kind) in enumerate(zip(layers, kinds, strict=True)):
         is_kept = index >= budget.level(Load.of(batch))  # which changes if compiling fails
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
-        call = partial(_LayerCall(config, compiler, casts, is_kept), layer)
-        call = partial(call, position_embeddings=angles[kind], segments=batch.segments)
+        call = partial(_LayerCall(compiler, casts, is_kept), layer)
+        call = partial(call, position_embeddings=angles[kind], attention_mask=batch.segments)
         may_recompute = has_grad and layer.training and layer.gradient_checkpointing
         hidden = layer._gradient_checkpointing_func(call, hidden) if may_recompute and not is_kept else call(hidden)
-    return backbone.norm(hidden)[0, hidden.size(1) - len(batch.targets) :]
+    return backbone.norm(hidden)
 
 
 @dataclass
 class _LayerCall:
     """It sets up all that a packed call changes, because recomputation makes the same call again, later."""
 
-    config: Any
     compiler: Compiler | None
     casts: Casts
     is_kept: bool
 
     def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        with packed_attention(self.config), ExitStack() as stack:
+        with ExitStack() as stack:
             for module in layer.modules():
+                if config := vars(module).get("config"):  # a copied layer has one of its own
+                    stack.enter_context(packed_attention(config))
                 if is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
                     checkpoint = partial(self._through, module.checkpoint_fn)
                     stack.enter_context(replaced(vars(module), checkpoint_fn=checkpoint))
@@ -67,8 +85,9 @@ class _LayerCall:
     def _through(self, checkpoint: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(partial(self, module), *args, **kwargs)
 
-    def _forward(self, layer: Any, hidden: Tensor, position_embeddings: Any, segments: Segments) -> Any:
+    def _forward(self, layer: Any, hidden: Tensor, position_embeddings: Any, attention_mask: Segments) -> Any:
         """Inside the layer's own call, where FSDP has gathered its weights."""
+        segments = attention_mask
         inputs = layer, hidden, position_embeddings, segments
         with self.casts.applied(layer, self.is_kept), ExitStack() as stack:
             if self.compiler:
@@ -82,7 +101,7 @@ class _LayerCall:
 
 
 def _layer_forward(layer: Any, hidden: Tensor, position_embeddings: Any, segments: Segments) -> Any:
-    return type(layer).forward(layer, hidden, position_embeddings=position_embeddings, segments=segments)
+    return type(layer).forward(layer, hidden, position_embeddings=position_embeddings, attention_mask=segments)
 
 
 def _is_plain_norm(module: Any) -> bool:

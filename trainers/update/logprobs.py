@@ -15,6 +15,7 @@ from trainers.sampling_masks import SamplingMasks
 from trainers.trl_compat import logit_scale
 from trainers.update.compiler import Compiler
 from trainers.update.head import Distribution, Head
+from trainers.update.hooks import without_users_hooks
 from trainers.update.packing import PackedBatch
 
 
@@ -23,7 +24,8 @@ class Scorer:
     """Answers as TRL's fused output layer does. Any other use goes to the model."""
 
     model: Any  # the policy or the reference, inside its wrappers
-    args: Any
+    temperature: float
+    has_float32_head: bool
     masks: SamplingMasks
     width: int  # of the completions, which are the last columns
     pack: Callable[[torch.Tensor, torch.Tensor], PackedBatch | None]
@@ -65,11 +67,11 @@ class Scorer:
 
     def _score(self, base: Any, hidden: Any, targets: Any, support: Support | None, keeps_logits: bool) -> Any:
         text, head, device = base.config.get_text_config(), base.get_output_embeddings(), hidden.device.type
-        args, softcap = self.args, getattr(text, "final_logit_softcapping", None)
-        form = Distribution(logit_scale(text), softcap, args.temperature, self.masks.constrained)
+        softcap = getattr(text, "final_logit_softcapping", None)
+        form = Distribution(logit_scale(text), softcap, self.temperature, self.masks.constrained)
         score = Head(form, targets, support, keeps_logits, self.compiler)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-        dtype = torch.float32 if getattr(args, "cast_lm_head_to_fp32", False) else dtype
+        dtype = torch.float32 if self.has_float32_head else dtype
         if is_a(head, "ModulesToSaveWrapper"):
             head = next(module for module in head.modules() if module._parameters.get("weight") is head.weight)
 
@@ -77,7 +79,8 @@ class Scorer:
             return score(states.to(dtype), head.weight, head.bias)
 
         # Inside the output layer's own call, FSDP, DeepSpeed and a device map have its weight in place.
-        with replaced(vars(head), **{"_old_forward" if hasattr(head, "_hf_hook") else "forward": forward}):
+        name = "_old_forward" if hasattr(head, "_hf_hook") else "forward"
+        with replaced(vars(head), **{name: forward}), without_users_hooks(head):  # TRL does not run them either
             return head(hidden)
 
 

@@ -72,10 +72,10 @@ class Planner:
     def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
         return pack(Rows.of(ids, mask, width), ids.device) if self.packs else None
 
-    def split(self, rows: Rows, least_rows: int = 1) -> list[slice]:
+    def split(self, rows: Rows, least_rows: int = 1, is_collective: bool = True) -> list[slice]:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""
         costs = torch.from_numpy(self._costs(rows))[None].to(self._accelerator.device)
-        prompt_costs, row_costs, repeats = self._accelerator.gather(costs).cpu().unbind(1)
+        prompt_costs, row_costs, repeats = (self._accelerator.gather(costs) if is_collective else costs).cpu().unbind(1)
         total, repeats = repeats.size(1), repeats.bool()
         group_ends = [*(~repeats).all(0).nonzero()[:, 0].tolist(), total]
         costs = row_costs + prompt_costs.masked_fill(repeats, 0)

@@ -1,6 +1,5 @@
 """The update: it owns the planner, the budget and the compilers, and runs the passes of each micro-batch."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 
-from rollout.policy import Policy
+from rollout.policy import Policy, unwrap
 from trainers.config import sharing_choice
 from trainers.replacing import replaced
 from trainers.sampling_masks import DenseMasks, SamplingMasks
@@ -30,7 +29,8 @@ class Update:
         if why_not_packed and choice == "true":
             raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
         self._why_not_packed = "`share_prompts` is off" if choice == "false" else why_not_packed
-        self._args, self._accelerator, packs = args, accelerator, not self._why_not_packed
+        self._accelerator, packs = accelerator, not self._why_not_packed
+        self._form = args.temperature, getattr(args, "cast_lm_head_to_fp32", False)  # TRL too reads them only once
         deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
         self._has_deepspeed = bool(deepspeed)
         self._is_zero3 = bool(deepspeed and deepspeed.zero_stage == 3)  # it fetches weights in the middle of a layer
@@ -40,8 +40,7 @@ class Update:
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
         self.planner, self.casts = Planner(accelerator, self.budget, packs, choice != "false"), Casts()
-        self.masks: dict[str, SamplingMasks] = defaultdict(lambda: DenseMasks(0))
-        """Of the latest batch of each mode: evaluation can come between two uses of one training batch."""
+        self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
         self._is_stepping = False
 
@@ -56,9 +55,9 @@ class Update:
         return "\n".join(lines)
 
     @contextmanager
-    def stepping(self) -> Iterator[None]:
+    def stepping(self, loss: Loss) -> Iterator[None]:
         """Around one micro-batch of a training step."""
-        with replaced(vars(self), _is_stepping=True), replaced(vars(self.casts), may_keep=True):
+        with replaced(vars(self), _is_stepping=True), replaced(vars(self.casts), may_keep=loss.leaves_weights):
             yield
         if self._accelerator.sync_gradients:  # the optimizer is about to step
             self.casts.clear()
@@ -91,7 +90,7 @@ class Update:
     ) -> Any:  # fmt: skip
         """Makes TRL's scoring call with a `Scorer` in place of the model. From `model` on, the arguments are TRL's."""
         width = logits_to_keep
-        if kwargs.get("sampling_mask") is not None and not isinstance(self.masks[mode], DenseMasks):
+        if kwargs.get("sampling_mask") is not None and not isinstance(self.masks, DenseMasks):
             kwargs["sampling_mask"] = kwargs["sampling_mask"][:, :1]  # the row's number, without TRL's padding
         given = {name: value for name, value in kwargs.items() if value is not None}
 
@@ -99,14 +98,14 @@ class Update:
             def find(ids: torch.Tensor, mask: torch.Tensor) -> PackedBatch | None:
                 return (packed or self.planner.pack(ids, mask, width)) if may_pack else None
 
-            return Scorer(model, self._args, self.masks[mode], width, find, partial(self._run_layers, mode), self._head)
+            return Scorer(model, *self._form, self.masks, width, find, partial(self._run_layers, mode), self._head)
 
         is_whole_batch = batch_size and not args and given.keys() <= {"sampling_mask"}  # of the reference or old policy
         if not (is_whole_batch and may_pack and self.planner.packs and loss.is_stock):
             stand_in = scorer(self._prepared if loss.is_stock else None)
             return trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
         rows, logps = Rows.of(input_ids, attention_mask, width), []
-        spans = self.planner.split(rows)
+        spans = self.planner.split(rows, is_collective=model is not unwrap(model) or Policy(model).is_sharded)
         for span, packed in [(span, pack(rows.select(span), input_ids.device)) for span in spans]:
             own = {name: value[span] for name, value in given.items()}
             logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
