@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +18,13 @@ _WRAPPERS = {
 
 def is_a(value: object, class_name: str) -> bool:
     """`isinstance` for a class of an optional package, without importing that package."""
-    return any(base.__name__ == class_name for base in type(value).__mro__)
+    kind: type = type(value)
+    return class_name in _class_names(kind)
+
+
+@lru_cache(maxsize=1024)
+def _class_names(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__}
 
 
 def unwrap(module: Any) -> Any:

@@ -52,6 +52,7 @@ def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatc
     monkeypatch.setattr(plan, "PLACEMENTS", plan.PLACEMENTS[-1:])  # a tiny model would never need it
     options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
+    settings["vllm_enable_sleep_mode"] = True
     trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
     backend, during = trainer.sampler._backend, []
     real = backend.decoder_for

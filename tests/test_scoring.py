@@ -1,7 +1,6 @@
 """Scoring each token over the support that it was drawn from."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,8 +45,7 @@ def score(model, call, inputs, support_ids):
 def unpacked_scorer(model, temperature, constrained=False):
     masks = DenseMasks(260)
     masks.constrained = constrained
-    args = SimpleNamespace(temperature=temperature)
-    return Scorer(model, args, masks, max(LENGTHS), lambda *_: None, None, Compiler("", False))
+    return Scorer(model, temperature, False, masks, max(LENGTHS), lambda *_: None, None, Compiler("", False))
 
 
 @pytest.mark.parametrize(

@@ -95,10 +95,10 @@ class Trainer(Base):
         self._warnings.after_training()
         return output
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._starts_batch = True  # here too, as a subclass may replace either hook
-        with self._update.stepping(describe_loss(self)):
-            loss = super().training_step(*args, **kwargs)
+        with self._update.stepping(model, describe_loss(self)):
+            loss = super().training_step(model, *args, **kwargs)
         self._mark_stale()
         return loss
 

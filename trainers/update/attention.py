@@ -4,8 +4,7 @@ It is an operator of its own, which the compiler does not look into, so a layer 
 `kernels.py`, each completion needs a copy of its prompt's keys and values. Those exist only while the operator runs.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from trainers.replacing import replaced
 
 _NAME = "volley_packed"
 
@@ -33,14 +34,9 @@ class Segments:
         self.starts = self.host_starts.to(device, copy=True)
 
 
-@contextmanager
-def packed_attention(config: Any) -> Iterator[None]:
+def packed_attention(config: Any) -> AbstractContextManager[None]:
     """Inside, a layer takes `Segments` as its `attention_mask`. Any other attention would fail on that."""
-    loaded, config._attn_implementation = config._attn_implementation, _NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation = loaded
+    return replaced(vars(config), _attn_implementation_internal=_NAME)  # the public setter is slow
 
 
 def _attention(
@@ -95,7 +91,7 @@ def _attend_backward(
 def _own_kernels(query: Tensor, window: int) -> Any:
     """Their module, where they have been measured to be faster. They need a C compiler, as all of Triton does."""
     fits = has_flash(query) and not window and query.size(-1) in (64, 128) and query.numel() < 1 << 31
-    is_hopper = fits and torch.cuda.get_device_capability(query.device)[0] == 9
+    is_hopper = fits and _generation(query.device) == 9
     return import_module("trainers.update.kernels") if is_hopper and _triton_works() else None
 
 
@@ -110,7 +106,12 @@ def _triton_works() -> bool:
 
 def has_flash(query: Tensor) -> bool:
     fits = query.dtype in (torch.bfloat16, torch.float16) and query.size(-1) in range(8, 257, 8)
-    return fits and query.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(query.device)[0] >= 8
+    return fits and query.is_cuda and _generation(query.device) >= 8
+
+
+@cache
+def _generation(device: torch.device) -> int:
+    return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
 
 
 def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: int) -> tuple[tuple, dict[str, Any]]:

@@ -25,22 +25,24 @@ class Casts:
 
         Pass `keep` for a layer that is not recomputed: its backward pass holds the copies in any case.
         """
+        modules = list(layer.modules())
+        has_dora = any(vars(module).get("lora_variant") for module in modules)  # it needs the weights' own norms
+        linears = [] if has_dora else list(filter(_needs_cast, modules))
+        copies = {linear.weight: self._copy(linear.weight, keep) for linear in linears}
+        if trained := [weight for weight in copies if weight.requires_grad]:
+            copies |= zip(trained, _StandIns.apply([copies[weight] for weight in trained], *trained), strict=True)
         with ExitStack() as stack:
-            for module in layer.modules():
-                if getattr(module, "lora_variant", None):  # DoRA takes norms of the weights, in their own type
-                    stack.close()
-                    break
-                if _needs_cast(module):
-                    stack.enter_context(replaced(module._parameters, weight=self._cast(module.weight, keep)))
+            for linear in linears:
+                stack.enter_context(replaced(linear._parameters, weight=copies[linear.weight]))
             yield
 
-    def _cast(self, weight: Tensor, keep: bool) -> Tensor:
+    def _copy(self, weight: Tensor, keep: bool) -> Tensor:
         version, copy = self._copies.pop(weight, (None, weight))
         if version != weight._version:
             copy = weight.detach().to(torch.get_autocast_dtype(weight.device.type))
         if keep and self.may_keep:
             self._copies[weight] = weight._version, copy
-        return _StandIn.apply(weight, copy)
+        return copy
 
 
 def _needs_cast(module: Any) -> bool:
@@ -51,13 +53,14 @@ def _needs_cast(module: Any) -> bool:
     return is_here and torch.is_autocast_enabled(weight.device.type)
 
 
-class _StandIn(torch.autograd.Function):
-    """Gives the copy's value, and hands its gradient to the weight."""
+class _StandIns(torch.autograd.Function):
+    """Gives the copies' values, and hands their gradients to the weights."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, copy: Tensor) -> Tensor:
-        return copy.detach()
+    def forward(ctx: Any, copies: list[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)  # an unused weight gets no gradient
+        return tuple(copy.detach() for copy in copies)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
+        return None, *grads

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rollout.policy import is_a, unwrap
@@ -70,7 +71,9 @@ class _LayerCall:
     def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for module in layer.modules():
-                if config := vars(module).get("config"):  # a copied layer has one of its own
+                if isinstance(
+                    config := vars(module).get("config"), PreTrainedConfig
+                ):  # a copied layer has its own
                     stack.enter_context(packed_attention(config))
                 if is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
                     checkpoint = partial(self._through, module.checkpoint_fn)

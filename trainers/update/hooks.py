@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from trainers.replacing import replaced
 
 _KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_hooks = attrgetter(*_KINDS)
 _LIBRARIES = ("torch.", "transformers.", "accelerate.", "deepspeed.", "peft.")
 
 
 def has_users_hooks(module: Any) -> bool:
-    return any(_is_users(hook) for kind in _KINDS for hook in vars(module)[kind].values())
+    return any(_is_users(hook) for hooks in _hooks(module) if hooks for hook in hooks.values())
 
 
 @contextmanager

@@ -6,6 +6,7 @@ prefix lies earlier in the row, so one rule covers both: a query sees the keys t
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -32,7 +33,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, and the logarithm to base 2 of each query's sum of weights."""
     output, log_sums = torch.empty_like(query), query.new_empty(query.size(1), len(query), dtype=torch.float32)
-    blocks = triton.cdiv(int(host_starts[0].diff().max()), FORWARD.queries)
+    blocks = -(-_longest(host_starts)[0] // FORWARD.queries)
     _launch(_forward, FORWARD, blocks, 1, query, key, value, keys, starts, scale, output, log_sums)
     return output, log_sums
 
@@ -41,16 +42,21 @@ def backward(
     grad: Tensor, output: Tensor, log_sums: Tensor, query: Tensor, key: Tensor, value: Tensor,
     keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    most_queries, most_keys = host_starts.diff().amax(1).tolist()
+    most_queries, most_keys = _longest(host_starts)
     grad_query, dots = torch.empty_like(query), torch.empty_like(log_sums)
-    sums = key.new_zeros(2, *key.shape, dtype=torch.float32)
+    sums = key.new_zeros(2, *key.shape, dtype=torch.float32).unbind()
     shared = query, key, value, keys, starts, scale, grad, log_sums, dots
-    blocks = triton.cdiv(most_queries, QUERY_GRADIENT.queries)
+    blocks = -(-most_queries // QUERY_GRADIENT.queries)
     _launch(_query_gradient, QUERY_GRADIENT, blocks, 1, *shared, output, grad_query)
     together = max(n for n in range(1, _HEADS_TOGETHER + 1) if query.size(1) // key.size(1) % n == 0)
-    blocks = triton.cdiv(most_keys, KEY_GRADIENT.keys) + 1  # the prefix may end inside a block
-    _launch(_key_gradient, KEY_GRADIENT, blocks, together, *shared, sums[0], sums[1])
+    blocks = -(-most_keys // KEY_GRADIENT.keys) + 1  # the prefix may end inside a block
+    _launch(_key_gradient, KEY_GRADIENT, blocks, together, *shared, *sums)
     return grad_query, sums[0].to(key.dtype), sums[1].to(key.dtype)
+
+
+def _longest(host_starts: Tensor) -> list[int]:
+    """The most queries of a segment, and the most keys."""
+    return np.diff(host_starts.numpy()).max(1).tolist()
 
 
 def _launch(kernel: triton.JITFunction, tiling: Tiling, blocks: int, together: int, *inputs: Tensor | float) -> None:

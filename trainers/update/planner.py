@@ -44,8 +44,9 @@ class Planner:
         for at in range(0, len(batches), length) if self.packs and loss.may_move_rows else ():
             run = batches[at : at + length]
             passes = self._plan(_join(run), length, loss, least=1 if loss.may_resize else length)
-            # The last micro-batch, which reduces the gradients, always gets one.
-            ends = [len(passes) * done // length for done in range(length + 1)]
+            # The last micro-batch, which reduces the gradients, always gets one. It gets all where it may: the trainer
+            # waits for the GPU after each micro-batch, while inside one a pass is launched before the last has ended.
+            ends = [0 if loss.may_split else len(passes) * done // length for done in range(length)] + [len(passes)]
             self._planned += [(batch, passes[ends[done] : ends[done + 1]]) for done, batch in enumerate(run)]
 
     def passes(self, batch: MicroBatch, loss: Loss, needs_one: bool) -> list[Pass]:

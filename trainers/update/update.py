@@ -42,7 +42,7 @@ class Update:
         self.planner, self.casts = Planner(accelerator, self.budget, packs, choice != "false"), Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
-        self._is_stepping = False
+        self._is_stepping = self._is_mid_step = False
 
     def describe(self, loss: Loss) -> str:
         if self._why_not_packed:
@@ -55,11 +55,18 @@ class Update:
         return "\n".join(lines)
 
     @contextmanager
-    def stepping(self, loss: Loss) -> Iterator[None]:
+    def stepping(self, model: Any, loss: Loss) -> Iterator[None]:
         """Around one micro-batch of a training step."""
-        with replaced(vars(self), _is_stepping=True), replaced(vars(self.casts), may_keep=loss.leaves_weights):
+        # The trainer sets the mode of every module for each one, though most have nothing else to do.
+        is_set, self._is_mid_step = self._is_mid_step and loss.leaves_weights and model.training, False
+        with (
+            replaced(vars(self), _is_stepping=True),
+            replaced(vars(self.casts), may_keep=loss.leaves_weights),
+            replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
+        ):
             yield
-        if self._accelerator.sync_gradients:  # the optimizer is about to step
+        self._is_mid_step = not self._accelerator.sync_gradients
+        if not self._is_mid_step:  # the optimizer is about to step
             self.casts.clear()
 
     def loss(
@@ -116,3 +123,7 @@ class Update:
         # Evaluation runs eagerly, or it would compile in the middle of a run.
         hidden = final_states(backbone, packed, self.budget, self.casts, may_compile=mode == "train")
         return hidden, self.budget.level(Load.of(packed)) <= self.budget.layers
+
+
+def _set_mode(model: Any, mode: bool = True) -> Any:
+    return model if mode and model.training else type(model).train(model, mode)
