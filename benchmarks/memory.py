@@ -59,7 +59,8 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, p
     with peaks:
         trainer.train()
     last = trainer.state.log_history[-2]
-    result = {"step_seconds": last["step_time"], "logprob_gap": last["sampling/sampling_logp_difference/mean"]}
+    result = {"step_seconds": last["step_time"], "allocator_retries": torch.cuda.memory_stats()["num_alloc_retries"]}
+    result |= {"logprob_gap": last["sampling/sampling_logp_difference/mean"]}
     if not args.stock:
         plan = trainer.sampler.plan
         result |= {"plan": plan.placement.description, "planned_gib": (plan.peak - ballast) / GIB}

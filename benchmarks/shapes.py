@@ -17,13 +17,13 @@ SHAPES = {
 }
 
 
-def random_model(shape: str) -> Any:
-    """On the GPU, in bfloat16."""
+def random_model(shape: str, device: str = "cuda") -> Any:
+    """In bfloat16."""
     family, *sizes = SHAPES[shape]
     fields = dict(zip(_FIELDS, sizes, strict=True))
     config = AutoConfig.for_model(family, **fields, head_dim=128, max_position_embeddings=32768)
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 

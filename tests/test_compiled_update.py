@@ -10,10 +10,13 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 from transformers import TrainerCallback
 
+from benchmarks.shapes import random_model
+from rollout.policy import Policy
 from tests.models import random_text, tiny_model
 from tests.parity import assert_same_training, half_flat, is_packed, run, scripted, with_lora, worst_error
 from tests.test_update import by_row
-from tests.training import build_trainer
+from tests.training import arguments, build_trainer
+from trainers.update import budget as budgets
 from trainers.update import compiler
 from trainers.update.budget import Load
 
@@ -114,6 +117,30 @@ def test_the_chosen_pass_fits_every_budget_from_the_least_on(tmp_path, seed):
         load, level = budget.best_pass()
         assert budget._peak(load, level) <= budget.size + 1
     assert level == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "lora", "gib", "groups", "recomputes"),
+    [
+        ("qwen2.5-1.5b", False, 9.3, 1, True),
+        ("qwen2.5-1.5b", False, 60, 1, False),
+        ("qwen2.5-7b", True, 6.6, 1, True),
+        ("qwen3-0.6b", False, 60, 2, False),
+    ],
+)
+def test_on_a_fast_gpu_a_pass_lasts_as_long_as_its_launch(tmp_path, monkeypatch, shape, lora, gib, groups, recomputes):
+    """Smaller passes that recompute nothing would leave it waiting for the host."""
+    monkeypatch.setattr(budgets, "_flops", lambda _: 5e14)
+    monkeypatch.setattr(budgets, "_CPU_TOKENS", budgets._GPU_TOKENS)
+    model = random_model(shape, "meta")
+    settings = {"num_generations": 16, "gradient_accumulation_steps": 32, "gradient_checkpointing": True}
+    policy, lengths = Policy(with_lora(model) if lora else model), budgets.Lengths(192, 192, 512)
+    budget = budgets.Budget(
+        arguments(tmp_path, **settings), policy, lengths, "split", compiler.Compiler("", True), None
+    )
+    budget.size = min(gib * 2**30, budget.ample)
+    load, level = budget.best_pass()
+    assert (load.tokens // (192 + 16 * 512), level > 0) == (groups, recomputes)
 
 
 def test_float32_weights_are_cast_once_a_step_and_round_as_trls_do(tmp_path):

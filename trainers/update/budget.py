@@ -1,5 +1,6 @@
 """The memory of a pass. This one estimate sizes the plan's activations, the passes, and what they recompute."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,9 +11,10 @@ from trainers.update.compiler import Compiler
 from trainers.update.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
 from trainers.update.packing import PackedBatch
 
-# A pass of the first size keeps the device busy. It grows towards the second only to hold a whole group.
-_GPU_TOKENS, _CPU_TOKENS = (8192, 16384), (1024, 2048)
-_PASS_COST = 400  # what a pass costs by itself, in tokens
+# The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
+_GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)
+_PASS_COST = 400  # of the loss and of adding up gradients, in tokens
+_LAUNCH_SECONDS = 5e-3  # that a slow host takes to launch one layer's kernels, forward and backward
 Layout = Literal["padded", "packed", "split"]  # TRL's own passes, ours, or ours where they may be under a micro-batch
 
 
@@ -77,6 +79,22 @@ class PassMemory:
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
 
 
+def launch_tokens(policy: Policy, device: torch.device) -> float:
+    """How many tokens the device gets through while the host launches a pass. A smaller pass takes no less time."""
+    text = policy.config.get_text_config()
+    weights = text.hidden_size * (2 * text.num_attention_heads * head_size(text) + 3 * mlp_width(text))
+    launches, products = (1.7, 2) if hasattr(policy.module, "peft_config") else (1, 3)
+    return launches * _LAUNCH_SECONDS * _flops(device) / (2 * products * weights)
+
+
+def _flops(device: torch.device) -> float:
+    """Roughly, in training. A CPU never waits for its host."""
+    if device.type != "cuda":
+        return 0
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count * (4e12 if properties.major in (9, 10) else 1.5e12)
+
+
 class Budget:
     """The memory plan sets `size`, between `least` and `ample`. All are bytes."""
 
@@ -102,8 +120,11 @@ class Budget:
         low, high = _GPU_TOKENS if args.device.type == "cuda" else _CPU_TOKENS
         group = 1.1 * (lengths.longest_prompt + self._group * lengths.completion)  # the lengths are estimates
         step = args.per_device_train_batch_size * args.steps_per_generation * row
-        tokens = max(min(max(group, low), high, step), self.least_rows * row)
-        self._full = Load(tokens, tokens + max(self._group, self.least_rows) * lengths.longest_prompt)
+        self._launch = launch_tokens(policy, args.device)
+        tokens = max(min(max(group, low, self._launch), high, step), self.least_rows * row)
+        self._full = Load(
+            tokens, tokens + max(self._group * max(1, tokens / group), self.least_rows) * lengths.longest_prompt
+        )
         self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
         self.ample = self._peak(self._full, 0) if 0 in self._levels else self.least
         tokens = args.per_device_eval_batch_size * row
@@ -114,7 +135,7 @@ class Budget:
         return next((level for level in self._levels if self._peak(load, level) <= self.size), self._levels[-1])
 
     def best_pass(self) -> tuple[Load, int]:
-        """Smaller passes run a prompt more often, and larger ones recompute more. This one is cheapest for a row."""
+        """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest for a group."""
         _, prompt, completion = self.lengths
 
         def largest(level: int) -> Load:
@@ -123,11 +144,15 @@ class Budget:
             return Load(share * self._full.tokens, share * self._full.keys)
 
         def cost(level: int) -> tuple[float, float]:
-            tokens = largest(level).tokens
-            rows = min(max((tokens - prompt) // completion, 1), self._group)
-            recomputing = 1 + self._forward_share * (self._recomputed(level) + (level > self.layers)) / self.layers
-            lacking = max(0, self.least_rows * self._row - tokens)
-            return lacking, (completion + prompt / rows) * (1 + _PASS_COST / tokens) * recomputing
+            room, group = largest(level).tokens, prompt + self._group * completion
+            if room >= group:
+                passes, tokens = 1 / (room // group), room // group * group
+            else:
+                passes = math.ceil(self._group / max((room - prompt) // completion, 1))
+                tokens = prompt + self._group * completion / passes
+            again = (self._recomputed(level) + (level > self.layers)) / self.layers
+            running, launching = tokens * (1 + self._forward_share * again), self._launch * (1 + 0.6 * again)
+            return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + _PASS_COST)
 
         return largest(level := min(self._levels, key=cost)), level
 

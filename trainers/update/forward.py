@@ -71,9 +71,7 @@ class _LayerCall:
     def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for module in layer.modules():
-                if isinstance(
-                    config := vars(module).get("config"), PreTrainedConfig
-                ):  # a copied layer has its own
+                if isinstance(config := vars(module).get("config"), PreTrainedConfig):  # a copied layer has its own
                     stack.enter_context(packed_attention(config))
                 if is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
                     checkpoint = partial(self._through, module.checkpoint_fn)
