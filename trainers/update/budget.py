@@ -122,9 +122,8 @@ class Budget:
         step = args.per_device_train_batch_size * args.steps_per_generation * row
         self._launch = launch_tokens(policy, args.device)
         tokens = max(min(max(group, low, self._launch), high, step), self.least_rows * row)
-        self._full = Load(
-            tokens, tokens + max(self._group * max(1, tokens / group), self.least_rows) * lengths.longest_prompt
-        )
+        rows = max(self._group * max(1, tokens / group), self.least_rows)
+        self._full = Load(tokens, tokens + rows * lengths.longest_prompt)
         self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
         self.ample = self._peak(self._full, 0) if 0 in self._levels else self.least
         tokens = args.per_device_eval_batch_size * row
@@ -135,7 +134,7 @@ class Budget:
         return next((level for level in self._levels if self._peak(load, level) <= self.size), self._levels[-1])
 
     def best_pass(self) -> tuple[Load, int]:
-        """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest for a group."""
+        """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest."""
         _, prompt, completion = self.lengths
 
         def largest(level: int) -> Load:
