@@ -9,10 +9,12 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rollout.config import RolloutConfig, Sampling, needs_engine
+from rollout.errors import ModelNotServed
 from rollout.groups import Decoder
 from rollout.memory.plan import Plan
 from rollout.policy import Policy
 from rollout.prompts import Request
+from rollout.referee import Referee
 from rollout.transformers_decoder import TransformersDecoder
 
 logger = logging.getLogger(__name__)
@@ -22,6 +24,7 @@ before_an_engine_starts: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKey
 
 class Backend(Protocol):
     max_model_len: int
+    device: torch.device
     dtype: torch.dtype
     has_weights: bool
     """False before the first load, after a failed one, and after the weights were dropped to free memory."""
@@ -39,6 +42,9 @@ class Backend(Protocol):
 
     def describe(self) -> str:
         """Which decoder serves, and what keeps the fastest one from it."""
+
+    def verify(self, referee: Referee) -> None:
+        """Have each decoder judged, and raise `ModelNotServed` if none is left. Collective, as a load is."""
 
     def load_weights(self) -> None: ...
 
@@ -78,6 +84,7 @@ class PolicyBackend:
         if policy.is_sharded:  # each token would be a collective, and ranks draw different numbers of them
             raise ValueError("The Transformers decoder cannot run a model that FSDP or ZeRO-3 has sharded. Use vLLM.")
         self.max_model_len, self.dtype = policy.context_length(config.max_model_len), policy.dtype
+        self.device = policy.device
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         self._decoder = TransformersDecoder(policy, tokenizer, config.memory_budget)
 
@@ -90,6 +97,14 @@ class PolicyBackend:
 
     def describe(self) -> str:
         return "Sampling with the Transformers decoder, without vLLM."
+
+    def verify(self, referee: Referee) -> None:
+        try:
+            reason = referee.objection(referee.draw(self._decoder, self.max_model_len), self.dtype)
+        except Exception as error:  # a model may keep its cache in a form of its own
+            reason = f"{type(error).__name__}: {error}"
+        if reason:
+            raise ModelNotServed(f"The Transformers decoder cannot run this model: {reason}.")
 
     def decoder_for(self, sampling: Sampling) -> Decoder:
         return self._decoder

@@ -7,6 +7,22 @@ class RolloutError(RuntimeError):
     """The engine failed, or its output cannot be trusted for training."""
 
 
+class ModelNotServed(RolloutError):
+    """A decoder cannot start, load or match this model. Another may."""
+
+
+class LogprobsDiffer(RolloutError):
+    """Its arguments are the mean gap and its limit."""
+
+    def __str__(self) -> str:
+        return (
+            "The sampler's logprobs differ from the policy's by {:.3g} on average, and rounding explains at most "
+            "{:.3g}. The engine holds other weights, or computes another model. Do not change weights or adapters in "
+            "the middle of a rollout. If nothing did, vLLM does not run this model as Transformers does: use "
+            '`decoder="transformers"`.'
+        ).format(*self.args)
+
+
 class NonFiniteLogprob(RolloutError):
     """A draw came from broken logits."""
 

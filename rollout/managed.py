@@ -11,7 +11,7 @@ import torch
 from rollout.backends import Backend, before_an_engine_starts
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
-from rollout.errors import RolloutError
+from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import Plan
 from rollout.policy_check import Draw, PolicyCheck
@@ -29,7 +29,7 @@ class ManagedSampler(RolloutSampler):
         self, model: Any, processing_class: Any, config: RolloutConfig, needs: Callable[[], TrainingNeeds]
     ) -> None:
         self.default_sampling = Sampling()
-        self._processing_class, self._config, self._needs = processing_class, config, weakref.WeakMethod(needs)
+        self._needs = weakref.WeakMethod(needs)
         self._synced_for: Literal["rollout", "caller"] | None = None
         self._record: Recorder | None = None
         self._is_training = self._gave_way = False
@@ -45,6 +45,15 @@ class ManagedSampler(RolloutSampler):
 
     def describe(self) -> str:
         return self._backend.describe()
+
+    def verify(self) -> ModelNotServed | None:
+        """Collective. Has the decoders judged, if the policy was not ready for that at the start."""
+        try:
+            with self._phase("sync", collective=self._policy.is_sharded):
+                self._verify()
+        except ModelNotServed as error:
+            return error
+        return None
 
     def mark_stale(self) -> None:
         """The policy may have changed. Under sharding, call it on every rank."""
@@ -115,9 +124,16 @@ class ManagedSampler(RolloutSampler):
     def _backend(self) -> Backend:
         if self._gave_way:
             needs = self._needs()
-            self._start(self._processing_class, replace(self._config, reserve=needs() if needs else None))
             self._gave_way = False
+            try:
+                self._start(replace(self._config, reserve=needs() if needs else None))
+            except BaseException:
+                self._gave_way = True
+                raise
         return super()._backend
+
+    def _fall_back(self, error: ModelNotServed) -> None:
+        raise error  # the trainer has more ways to go on
 
     def _give_way(self) -> None:
         if self._open and self._open.plan and not self._holds:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
+
+from rollout.spec import ModelSpec
 
 # Wrappers that only hold a module, and the attribute that they hold it in.
 _WRAPPERS = {
@@ -84,10 +86,20 @@ class Policy:
         forms = [rope, *rope.values()]  # one for the model, or one for each layer type
         return any(isinstance(form, dict) and form.get("rope_type") in ("dynamic", "longrope") for form in forms)
 
-    def runs_freely_on(self, device: torch.device) -> bool:
-        """Whether a forward pass there needs no other rank and changes nothing: bitsandbytes may repack weights."""
-        is_there = all(parameter.device == device for parameter in self.module.parameters())
-        return is_there and not self.is_sharded and not getattr(self.base, "is_quantized", False)
+    def changes_rotary_within(self, length: int) -> bool:
+        """Under LongRoPE a row's logprobs then depend on the others in its batch, so no sampler can be exact."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """Bfloat16, the coarsest, if the forward pass may round to 16 bits whatever the weights' type."""
+        is_mixed = hasattr(self.module, "_original_forward") or torch.is_autocast_enabled(self.device.type)
+        return torch.bfloat16 if is_mixed or (self.is_sharded and self.device.type != "cpu") else None
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_config(self.config)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

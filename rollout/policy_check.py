@@ -11,7 +11,7 @@ import torch.distributed as dist
 from rollout.completion import Completion
 from rollout.config import Sampling
 from rollout.draw import adjust_logits
-from rollout.errors import RolloutError
+from rollout.errors import LogprobsDiffer
 from rollout.policy import Policy
 from rollout.prompts import Request
 from rollout.support import Support
@@ -46,33 +46,30 @@ class PolicyCheck:
         # On a GPU, float32 attention and products may round as float16 does.
         dtypes = [*dtypes, torch.float16 if policy.device.type != "cpu" else None]
         self.limit = max(_LIMITS.get(dtype, _FLOAT32_LIMIT) for dtype in dtypes)
-        if is_quantized or policy.rotary_depends_on_length:
+        if is_quantized:
             self.limit = _APPROXIMATE_LIMIT
 
-    def run(self, draws: list[Draw]) -> torch.Tensor:
-        """Collective. Returns, for the tokens of all ranks, how far the sampler's logprob is from the policy's.
+    def run(self, draws: list[Draw], is_collective: bool = True) -> torch.Tensor:
+        """Returns, for the tokens of all ranks, how far the sampler's logprob is from the policy's.
 
         Raises `RolloutError` on every rank if any is over the limit. Dropout is off, and no random number is drawn.
         """
+        longest = max((len(one.request.tokens) + one.request.max_tokens for one in draws), default=0)
+        limit = _APPROXIMATE_LIMIT if self._policy.changes_rotary_within(longest) else self.limit
         for count in _ROUNDS:
             chosen = [draws[at] for at in sorted({*np.linspace(0, len(draws) - 1, count, dtype=int)})] if draws else []
             gaps = [self._gaps(draw) for draw in chosen]
             for _ in range(count - len(chosen) if self._policy.is_sharded else 0):  # each pass is a collective
                 self._logits([0], 1, ())
             coldest = min([1, *(draw.sampling.temperature or 1 for draw in chosen)])  # it magnifies rounding
-            ranks = [(torch.cat([torch.zeros(0), *gaps]), self.limit / coldest)]
-            if dist.is_initialized():
+            ranks = [(torch.cat([torch.zeros(0), *gaps]), limit / coldest)]
+            if is_collective and dist.is_initialized():
                 own, ranks = ranks[0], ranks * dist.get_world_size()
                 dist.all_gather_object(ranks, own)
-            over = [(float(gap.mean()), limit) for gap, limit in ranks if len(gap) and not gap.mean() <= limit]
+            over = [(float(gap.mean()), most) for gap, most in ranks if len(gap) and not gap.mean() <= most]
             if not over:
                 return torch.cat([gap for gap, _ in ranks])
-        raise RolloutError(
-            f"The sampler's logprobs differ from the policy's by {over[0][0]:.3g} on average, and rounding explains "
-            f"at most {over[0][1]:.3g}. The engine holds other weights, or computes another model. Do not change "
-            "weights or adapters in the middle of a rollout. If nothing did, vLLM does not run this model as "
-            'Transformers does: use `decoder="transformers"`.'
-        )
+        raise LogprobsDiffer(*over[0])
 
     def _gaps(self, draw: Draw) -> torch.Tensor:
         completion, sampling = draw.completion, draw.sampling

@@ -55,8 +55,6 @@ class PromptEncoder:
         self._images = ImageEncoder(processing_class) if hasattr(processing_class, "image_processor") else None
 
     def encode_rows(self, rows: Any, sampling: Sampling) -> list[Request]:
-        if isinstance(rows, str | bytes | Mapping | Prompt) or not hasattr(rows, "__iter__"):
-            raise ValueError(f"`prompts` must be a list of rows, not one {type(rows).__name__}. Put it in a list.")
         requests = []
         previous = None
         for index, row in enumerate(rows):

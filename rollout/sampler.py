@@ -7,14 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import islice
 from typing import Any, Self
 
 import torch.distributed as dist
 
 from rollout.backends import Backend, open_backend
 from rollout.completion import Completion, Stats
-from rollout.config import RolloutConfig, Sampling, check_whole
-from rollout.errors import RolloutError
+from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
+from rollout.errors import ModelNotServed, RolloutError
 from rollout.groups import derive_seed, group_rows
 from rollout.memory.growth import GrowthWatch
 from rollout.policy import Policy
@@ -22,6 +24,7 @@ from rollout.prompts import Content, Prompt, PromptEncoder, Request
 from rollout.ranks.activity import activity
 from rollout.ranks.tensor_parallel import TensorParallelGroup
 from rollout.ranks.watchdog import start_watchdog
+from rollout.referee import Referee
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +52,8 @@ class RolloutSampler:
         start_watchdog()
         self._tensor_parallel = TensorParallelGroup(config.tensor_parallel_size)
         self._open: Backend | None = None
-        self._start(processing_class, config)
+        self._processing_class = processing_class
+        self._start(config)
         self._growth = GrowthWatch(self._policy.device)
 
     @property
@@ -79,6 +83,7 @@ class RolloutSampler:
             # Under sharding the other ranks need this one for their sync, even if it has no rows.
             if not self._backend.has_weights and (rows or self._policy.is_sharded):
                 self._load_weights()
+                self._backend.check(sampling, rows)  # another backend may have taken over
             if not rows:
                 self.stats = Stats()
                 return []
@@ -151,11 +156,43 @@ class RolloutSampler:
             raise RolloutError("The sampler is closed. Build a new one.")
         return self._open
 
-    def _start(self, processing_class: Any, config: RolloutConfig) -> None:
-        self._open = open_backend(self._policy, processing_class, config)
-        vocab_size, length = self._policy.config.get_text_config().vocab_size, self._open.max_model_len
-        self._encoder = PromptEncoder(processing_class, config.chat_template_kwargs, vocab_size, length)
+    def _start(self, config: RolloutConfig) -> None:
+        self._config, self._is_verified = config, False
+        try:
+            self._open = open_backend(self._policy, self._processing_class, config)
+        except ModelNotServed as error:
+            return self._fall_back(error)
+        vocab_size, length = self._policy.spec.vocab_size, self._open.max_model_len
+        self._encoder = PromptEncoder(self._processing_class, config.chat_template_kwargs, vocab_size, length)
         self._cache_limits_rows = length < self._policy.context_length(config.max_model_len)
+        # Otherwise the policy has yet to be placed or sharded, and the first sync does this.
+        is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+        if is_alone and not self._policy.is_sharded and self._policy.device == self._open.device:
+            try:
+                self._verify()
+            except BaseException:  # its traceback would keep the engine alive
+                self.close()
+                raise
+
+    def _verify(self) -> None:
+        backend = self._backend
+        if self._is_verified:
+            return
+        referee = Referee(self._policy, self._processing_class, self._config.engine_kwargs)
+        if referee.can_judge():
+            try:
+                backend.verify(referee)
+                self._is_verified = True
+            except ModelNotServed as error:
+                self._fall_back(error)
+
+    def _fall_back(self, error: ModelNotServed) -> None:
+        config = self._config
+        if config.decoder != "auto" or needs_engine(config) or self._policy.is_sharded or not find_spec("vllm"):
+            raise error
+        logger.warning("Going on without vLLM, which is slower. %s", error)
+        self.close()
+        self._start(replace(config, decoder="transformers"))
 
     def _resolve(self, sampling: Sampling) -> Sampling:
         """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""
@@ -176,9 +213,12 @@ class RolloutSampler:
 
     def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
         check_whole("n", n, 1)
-        requests = self._encoder.encode_rows(prompts, sampling)
-        if len(requests) * n > MAX_COMPLETIONS:
-            raise ValueError(f"The call asks for {len(requests) * n} completions. The limit is {MAX_COMPLETIONS}.")
+        if isinstance(prompts, str | bytes | Mapping | Prompt) or not hasattr(prompts, "__iter__"):
+            raise ValueError(f"`prompts` must be a list of rows, not one {type(prompts).__name__}. Put it in a list.")
+        rows = prompts if hasattr(prompts, "__len__") else list(islice(prompts, MAX_COMPLETIONS + 1))
+        if len(rows) * n > MAX_COMPLETIONS:
+            raise ValueError(f"The call asks for {len(rows) * n} completions. The limit is {MAX_COMPLETIONS}.")
+        requests = self._encoder.encode_rows(rows, sampling)
         self._backend.check(sampling, requests)
         return [request for request in requests for _ in range(n)]
 
@@ -193,19 +233,20 @@ class RolloutSampler:
 
     def _load_weights(self) -> None:
         with self._phase("sync", collective=self._policy.is_sharded):
+            self._verify()
             self._backend.load_weights()
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
-        backend = self._backend
+        _ = self._backend  # which raises if the sampler is closed
         self._holds += 1
         try:
             yield
         finally:
             self._holds -= 1
-            if not self._holds and self._open and backend.sleeps:
+            if not self._holds and self._open and self._open.sleeps:
                 with self._phase("sleep", collective=False):
-                    backend.sleep()
+                    self._open.sleep()
 
     @contextmanager
     def _phase(self, name: str, collective: bool) -> Iterator[None]:

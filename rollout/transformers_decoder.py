@@ -13,7 +13,7 @@ from rollout.constraints.masks import advance, fill_masks
 from rollout.draw import draw
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoded, Group
-from rollout.memory.sizes import budget_bytes, held_bytes, kv_bytes_per_token
+from rollout.memory.sizes import budget_bytes, held_bytes
 from rollout.policy import Policy
 from rollout.ranks.activity import activity
 from rollout.rows import Row
@@ -43,7 +43,8 @@ class TransformersDecoder:
     def _waves(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
         """Batches of similar prompt lengths whose padded KV cache fits in memory."""
         device = self._policy.device
-        token_bytes = kv_bytes_per_token(self._policy.config, self._policy.dtype)
+        token_bytes = self._policy.spec.kv_bytes(self._policy.dtype)
+        state = self._policy.spec.state_bytes // token_bytes
         # The cache is copied as it grows, and prefill needs room for activations.
         held = held_bytes(device)
         capacity = (budget_bytes(self._budget, device, held) - held) // 4 // token_bytes
@@ -52,7 +53,7 @@ class TransformersDecoder:
         for group in sorted(groups, key=lambda group: len(group.prompt)):
             for index, member in enumerate(group.members):
                 longest = max(longest, member.max_tokens)
-                if rows == _MAX_WAVE_ROWS or (rows and (rows + 1) * (len(group.prompt) + longest) > capacity):
+                if rows == _MAX_WAVE_ROWS or (rows and (rows + 1) * (len(group.prompt) + longest + state) > capacity):
                     yield wave
                     wave, rows, longest = [], 0, member.max_tokens
                 if not wave or index == 0:

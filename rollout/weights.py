@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import set_zero3_state
 
-from rollout.errors import RolloutError
+from rollout.errors import ModelNotServed, RolloutError
 from rollout.policy import Policy, is_a, unwrap
 from rollout.ranks.activity import activity
 
@@ -32,8 +34,13 @@ class WeightStream:
         self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = policy.is_tied
         vars(self.config).pop("quantization_config", None)
         self.config._attn_implementation = "eager"
-        with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would try to shard the parts of a composite model
-            plain = policy.architecture(copy.deepcopy(self.config))
+        try:
+            with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would try to shard the parts of a composite model
+                plain = policy.architecture(copy.deepcopy(self.config))
+        except Exception as error:
+            raise ModelNotServed(f"The model cannot be built again from its config: {error!r}.") from error
+        self._plain = plain
+        self.classes = {type(module) for module in plain.modules()}
         self._names = set(plain.state_dict())
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
         self._shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
@@ -54,6 +61,13 @@ class WeightStream:
                 raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
         if missing:
             raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
+
+    def as_checkpoint(self) -> NamedTensors:
+        """As `save_pretrained` would write them."""
+        conversions = get_model_conversion_mapping(self._plain, add_legacy=False)  # once, not for each tensor
+        self._plain._weight_conversions = [one for one in conversions if not is_a(one, "PrefixChange")]
+        for name, tensor in self:
+            yield from revert_weight_conversion(self._plain, {name: tensor}).items()
 
 
 def name_some(names: Iterable[str]) -> str:
@@ -152,6 +166,9 @@ def why_not_streamed(policy: Policy) -> str | None:
         for option in ("lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"):
             if getattr(config, option, None):
                 return f'LoRA with `{option}` cannot be merged. Unset it, or use `decoder="transformers"`.'
+    if (method := getattr(policy.base, "quantization_method", None)) not in (None, "bitsandbytes"):
+        name = getattr(method, "value", method)
+        return f"Weights quantised with {name} cannot be sent to the engine. Use 16 bits, or bitsandbytes."
     ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
     first, last = (getattr(end, "original_module", end).weight for end in ends)
     if first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends)):

@@ -23,5 +23,6 @@ def fail_a_start(model, **engine_kwargs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Executor, "initialize_from_config", initialize)
         with pytest.raises(RolloutError, match="could not start") as caught:
-            RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=256, engine_kwargs=engine_kwargs))
+            config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs=engine_kwargs)
+            RolloutSampler(model, tiny_tokenizer(), config)
     return caught.value, weights

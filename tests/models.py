@@ -13,6 +13,11 @@ TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}:{{ m.content }}<end>{% endfor %}"
     "{% if add_generation_prompt %}assistant{{ mark | default(':') }}{% endif %}"
 )
+SETTINGS = {
+    "vocab_size": 260, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512,
+    "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "tie_word_embeddings": True,
+}  # fmt: skip
 
 
 def tiny_tokenizer():
@@ -31,13 +36,8 @@ def tiny_tokenizer():
 
 def tiny_model(family="llama", seed=0, dtype=torch.float32, device="cpu", **overrides):
     """Its weights are large enough that attention is sharp and every part of the model shows in the logits."""
-    settings = {
-        "vocab_size": 260, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512,
-        "pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS, "tie_word_embeddings": True,
-    }  # fmt: skip
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides), dtype=dtype)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SETTINGS | overrides), dtype=dtype)
     return randomise(model, seed).eval()
 
 

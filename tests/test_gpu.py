@@ -141,14 +141,12 @@ class TestOneEngine:
             assert mean_gap(model, completions[::3]) < BF16_GAP
 
     def test_the_checksum_catches_a_missing_shard(self, shared):
-        from rollout.engine.loading import load_weights
+        from rollout.engine.loading import load_in_place
 
         _, sampler = shared
         backend = sampler._backend
         with pytest.raises(RolloutError, match="checksum"):
-            load_weights(
-                backend._engine.llm, [item for item in backend._weights if "0.self_attn.k_proj" not in item[0]], True
-            )
+            load_in_place(backend._engine.llm, [one for one in backend._weights if "0.self_attn.k_proj" not in one[0]])
 
     def test_nan_raises_and_a_sync_recovers(self, shared):
         model, sampler = shared

@@ -7,7 +7,8 @@ import torch
 
 from rollout import RolloutError, Sampling
 from rollout.policy import Policy
-from rollout.resident.eligibility import compare_logprobs, why_not_this_model
+from rollout.referee import Referee
+from rollout.resident.eligibility import why_not_this_model
 from rollout.transformers_decoder import TransformersDecoder
 from tests.models import policy_logprobs, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.resident_helpers import decode, resident_decoder
@@ -113,11 +114,9 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
     scorer = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0}) if wrong else model
     randomise(scorer, 0)
 
-    def score(sequences):
-        return [policy_logprobs(scorer, tokens[:1], tokens[1:]).tolist() for tokens in sequences]
-
-    reason = compare_logprobs(resident_decoder(model), score, 260, 512)
-    assert "differ from the engine's" in reason if wrong else reason is None
+    referee = Referee(Policy(scorer), tiny_tokenizer(), {})
+    reason = referee.objection(referee.draw(resident_decoder(model), 512), torch.float32)
+    assert "from the policy's" in reason if wrong else reason is None
 
 
 @pytest.mark.parametrize(

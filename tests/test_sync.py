@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.policy import Policy
 from rollout.weights import WeightStream
+from tests.families import EXPERTS
 from tests.launching import run_python
 from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 
@@ -35,18 +36,11 @@ def assert_current(sampler, model):
     assert gaps(model, sampler.generate(PROMPTS, FREE, n=2)).max() < 1e-3
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [
-        ("qwen2", {}),
-        ("qwen3", {"tie_word_embeddings": False}),
-        ("gemma3_text", {}),
-        ("qwen3_moe", {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 64}),
-    ],
-)
+@pytest.mark.parametrize(("family", "overrides"), [("qwen3", {"tie_word_embeddings": False}), ("mixtral", EXPERTS)])
 def test_the_engine_follows_the_policy(family, overrides):
     model = tiny_model(family, **overrides)
     with open_sampler(model) as sampler:
+        randomise(model, 2)
         assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3  # the first call syncs by itself
         assert sampler.stats.decoder == "engine"
         assert_current(sampler, randomise(model, 1))
@@ -79,11 +73,11 @@ def test_a_failed_sync_raises_and_nothing_is_sampled_until_one_succeeds(monkeypa
                 sampler.sync_weights()
         assert_current(sampler, model)
 
-        from rollout.engine.loading import load_weights
+        from rollout.engine.loading import reload_over_nans
 
         llm = sampler._backend._engine.llm
         with pytest.raises(RolloutError, match=r"unwritten: model\.norm\.weight"):
-            load_weights(llm, [item for item in WeightStream(Policy(model)) if item[0] != "model.norm.weight"], False)
+            reload_over_nans(llm, [item for item in WeightStream(Policy(model)) if item[0] != "model.norm.weight"])
 
         from vllm import SamplingParams
 
@@ -116,15 +110,46 @@ def test_start_and_close_leave_the_process_as_it_was():
         sampler.generate(PROMPTS)
 
 
-def test_an_engine_that_runs_another_function_than_the_policy_is_refused():
-    model = tiny_model()
-    hook = model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
-    with open_sampler(model) as sampler:
-        for _ in range(2):
-            with pytest.raises(RolloutError, match="does not run this model as Transformers does"):
-                sampler.generate(PROMPTS, FREE)
-        hook.remove()
-        assert_current(sampler, model)
+@pytest.mark.parametrize("is_ready", [True, False])
+def test_an_engine_that_runs_another_function_than_the_policy_is_left_or_refused(caplog, is_ready):
+    """A policy that cannot run when the sampler is built judges at the first sync."""
+
+    def sample(**config):
+        model = tiny_model()
+        model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
+        broken = model.model.norm.register_forward_hook(lambda *_: None if is_ready else 1 / 0)
+        with open_sampler(model, **config) as sampler:
+            broken.remove()
+            assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
+            return sampler.stats.decoder
+
+    assert sample() == "transformers"
+    assert caplog.text.count("Going on without vLLM") == 1
+    with pytest.raises(RolloutError, match="does not run this model as Transformers does"):
+        sample(decoder="engine")
+
+
+def test_an_interrupted_sync_leaves_the_sampler_usable(monkeypatch):
+    from vllm.model_executor.model_loader.reload import layerwise
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with open_sampler(model := tiny_model()) as sampler:
+        with monkeypatch.context() as patch:
+            patch.setattr(layerwise, "_copy_and_restore_kernel_tensors", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                sampler.sync_weights()
+        assert gaps(randomise(model, 1), sampler.generate(PROMPTS, FREE)).max() < 1e-3
+        assert sampler.stats.decoder == "engine"
+
+
+def test_a_second_start_has_the_same_key_in_vllms_compile_cache():
+    def key(**overrides):
+        with open_sampler(tiny_model(**overrides)) as sampler:
+            return sampler._backend._engine.llm.llm_engine.vllm_config.model_config.compute_hash()
+
+    assert key() == key(seed=1) != key(rms_norm_eps=1e-3)
 
 
 def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights(caplog):
@@ -218,16 +243,6 @@ def test_float32_master_weights_go_into_a_bfloat16_engine():
     model = tiny_model()
     with open_sampler(model, engine_kwargs={"dtype": "bfloat16"}) as sampler:
         assert 1e-3 < gaps(model, sampler.generate(PROMPTS, FREE, n=4)).mean() < 0.05
-
-
-def test_a_text_model_opened_from_a_multimodal_family_is_served_or_explained():
-    model = tiny_model("qwen3_5_text", layer_types=["full_attention"] * 2)
-    try:
-        with open_sampler(model) as sampler:
-            assert_current(sampler, model)
-    except RolloutError as error:
-        assert "Qwen3_5ForCausalLM" in str(error)  # noqa: PT017
-        assert 'decoder="transformers"' in str(error)  # noqa: PT017
 
 
 @pytest.mark.parametrize(

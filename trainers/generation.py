@@ -6,38 +6,15 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from transformers import ProcessorMixin
-
 from rollout import Constraint, Prompt, Sampling
 from rollout.completion import Stats
 from rollout.managed import ManagedSampler
-from rollout.policy import Policy
 from rollout.policy_check import Draw
 from trainers.config import Settings
 from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
 from trainers.trl_compat import LastToken, NoEngine
 
 _LIVE_SETTINGS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
-
-def why_sampler_cannot_serve(
-    settings: Settings | None, policy: Policy, processing_class: Any, state: Any
-) -> str | None:
-    """If there is a reason, TRL generates by itself. `state` is the accelerator's."""
-    if not settings:
-        return "it has a vLLM server or engine of its own"
-    fsdp, deepspeed = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
-    if settings.needs_trl:
-        return settings.needs_trl
-    if settings.config.decoder != "transformers":
-        if fsdp and fsdp.fsdp_version != 2:
-            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
-        return None
-    if policy.has_virtual_tokens:
-        return "the adapter adds virtual tokens. LoRA does not"
-    if isinstance(processing_class, ProcessorMixin):
-        return "the model takes images and vLLM is not in use"
-    return "the model is sharded and vLLM is not in use" if fsdp or (deepspeed and deepspeed.zero_stage == 3) else None
 
 
 class Generation:

@@ -13,22 +13,21 @@ from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import ProcessorMixin
 
+from rollout.errors import ModelNotServed
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
 from rollout.ranks.activity import activity
-from rollout.weights import why_not_streamed
 from trainers import metrics, trl_compat
+from trainers.choice import Choice, choose, choose_again, summarise
 from trainers.config import Settings, added, translate, uses_server
 from trainers.constraints import cell_constraint, check_constrained_run
-from trainers.generation import Generation, why_sampler_cannot_serve
+from trainers.generation import Generation
 from trainers.guards import Warnings, check_groups
 from trainers.memory import activations_without_engine, measure_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
-from trainers.sampling import check_trl_can_generate
 from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
-from trainers.summary import summarise
 from trainers.trl_compat import Generated, MicroBatch, describe_loss, is_grpo, is_overridden
 from trainers.update.packing import why_not_packed
 from trainers.update.planner import has_gradient
@@ -64,8 +63,8 @@ class Trainer(Base):
         self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
         self.add_callback(self._clock)
         policy, state = Policy(self.model), self.accelerator.state
-        settings = None if self.use_vllm else translate(self.args, why_not_streamed(policy))
-        by_trl = why_sampler_cannot_serve(settings, policy, self.processing_class, state)
+        choice = None if self.use_vllm else choose(self.args, policy, self.processing_class, state)
+        by_trl = not choice or choice.why_trl_generates
         own_context = self.args.vllm_max_model_length
         context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
         stream = None if isinstance(self.train_dataset, Dataset) else self.train_dataset
@@ -74,14 +73,8 @@ class Trainer(Base):
         lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
         unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, self.aux_loss_enabled)
         self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
-        if settings and by_trl:
-            check_trl_can_generate(settings.constrained, self.args.generation_kwargs or {}, by_trl)
-        elif settings:
-            self._start_sampler(settings)
-        if not self._follow_plan():
-            needs, budget = self._training_needs(), added(self.args, "memory_budget")
-            self._update.budget.size = activations_without_engine(needs, budget, self.args.device)
-        self.accelerator.print(summarise(self.sampler, settings, by_trl, self._update.describe(describe_loss(self))))
+        choice = self._start_generation(choice)
+        self.accelerator.print(summarise(self.sampler, choice, self._update.describe(describe_loss(self))))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._warnings.before_training(self.model, self.train_dataset, self.reward_weights, self.optimizer is not None)
@@ -141,6 +134,8 @@ class Trainer(Base):
             if self._starts_batch:
                 self._update.masks.clear("train")
                 self._starts_batch = False
+        while self.sampler and (error := self.sampler.verify()):  # a job of many ranks finds out only now
+            self._fall_back(self.vllm_generation.settings, error)
         if not self.sampler:
             output = super()._generate(prompts)
         else:
@@ -282,6 +277,31 @@ class Trainer(Base):
         optimizer = partial(getattr, weakref.proxy(self), "optimizer")  # the plan must not keep the trainer alive
         evaluates = self.eval_dataset is not None
         return training_needs(self.args, self.accelerator.state, models, optimizer, self._update.budget, evaluates)
+
+    def _start_generation(self, choice: Choice | None) -> Choice | None:
+        """Returns the choice that could serve the model."""
+        if choice and not choice.why_trl_generates:
+            try:
+                self._start_sampler(choice.settings)
+            except ModelNotServed as error:
+                return self._fall_back(choice.settings, error)
+        if not self._follow_plan():
+            needs, budget = self._training_needs(), added(self.args, "memory_budget")
+            self._update.budget.size = activations_without_engine(needs, budget, self.args.device)
+        return choice
+
+    def _fall_back(self, failed: Settings, error: ModelNotServed) -> Choice | None:
+        job = self.args, Policy(self.model), self.processing_class, self.accelerator.state
+        choice, warning = choose_again(failed, error, *job)
+        self._warnings.warn(warning)
+        if old := self.sampler:
+            old.close()
+        self.sampler, self.use_vllm = None, False
+        self.eos_token_ids = [token for token in self.eos_token_ids if isinstance(token, int)]
+        chosen = self._start_generation(choice)
+        if old and self.sampler:
+            self.sampler.load_state_dict(old.state_dict())
+        return chosen
 
     def _start_sampler(self, settings: Settings) -> None:
         own_rollout = getattr(self, "rollout_func", None)

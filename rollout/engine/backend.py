@@ -1,38 +1,45 @@
 """One engine, and the two decoders that take turns over its weights and KV cache."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
 from rollout.engine import internals
-from rollout.engine.agreement import check_agreement
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
-from rollout.engine.loading import load_weights
+from rollout.engine.forms import engine_form
+from rollout.engine.loading import Weights, load_in_place, reload, reload_over_nans
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.engine.resources import pending_shutdown_bytes
-from rollout.errors import NonFiniteLogprob, RolloutError
+from rollout.errors import ModelNotServed, RolloutError
 from rollout.groups import Decoder
 from rollout.memory.estimate import plan_memory, step_rows
 from rollout.memory.offload import HostOffload, repack_small
 from rollout.policy import Policy
+from rollout.policy_check import Draw
 from rollout.prompts import Request
+from rollout.referee import Referee
 from rollout.resident.decoder import ResidentDecoder
-from rollout.resident.eligibility import RESIDENT_FAMILIES, build_on_gpu, compare_logprobs, why_not_resident
+from rollout.resident.eligibility import RESIDENT_FAMILIES, build_on_gpu, why_not_resident
 from rollout.weights import WeightStream
 
 logger = logging.getLogger(__name__)
 
 
 class EngineBackend:
+    _engine: Engine
+    _decoder: EngineDecoder
+    _resident: ResidentDecoder | None
+    _cache_owner: Decoder | None
+
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         check_engine_kwargs(config.engine_kwargs)
         check_no_live_engine()
         self._policy, self._weights = policy, WeightStream(policy)
-        self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
-        self._device = device = engine_device(policy)
+        self._processing_class, has_images = processing_class, hasattr(processing_class, "image_processor")
+        self.device = device = engine_device(policy)
         if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
             raise ValueError("`enforce_eager` must stay on for a CPU, where a compiled graph would keep old weights.")
         self.dtype = dtype = engine_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
@@ -53,51 +60,65 @@ class EngineBackend:
             reason := why_not_resident(policy.config, device, dtype, self.max_model_len, options)
         ):
             self._give_up_resident(reason, logging.INFO)
-        defaults = default_options(
-            device, self.max_model_len, self._expects_resident, hasattr(processing_class, "image_processor")
-        )
+        defaults = default_options(device, self.max_model_len, self._expects_resident, has_images)
+        self._form = engine_form(
+            self._weights.config, policy, defaults | options | {"enable_sleep_mode": self.sleeps},
+            has_images, self.plan.demand.training.row_tokens, config.max_model_len,
+        )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
         self._in_place = device.type == "cuda" and policy.config.model_type in RESIDENT_FAMILIES and is_plain
-        self._must_compare = is_plain and not (self._in_place or self.moves_policy)
-        self._resident: ResidentDecoder | None = None
-        self._cache_owner: Decoder | None = None
+        self._why_not_engine: str | None = None
         self._announced: set[str] = set()
         self._offload = HostOffload()
-        self.has_weights = False
-        try:
-            self._make_room()
-            options = defaults | options | {"enable_sleep_mode": self.sleeps}
-            self._engine = Engine(self._weights.config, processing_class, device, options)
-            self.sleep()
-        finally:
-            self._offload.restore()
-        self._decoder = EngineDecoder(self._engine, policy.config.get_text_config().vocab_size)
+        self._start_engine()
 
     def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         if sampling.extra:
+            names = ", ".join(sampling.extra)
             if self._wanted == "resident":
-                raise ValueError(f'`extra` ({", ".join(sampling.extra)}) cannot be honoured with `decoder="resident"`.')
+                raise ValueError(f'`extra` ({names}) cannot be honoured with `decoder="resident"`.')
+            if self._why_not_engine:
+                raise ValueError(f"`extra` ({names}) needs vLLM's engine decoder, but {self._why_not_engine}.")
             self._decoder.check(sampling)
+        if (switch := self._form.rotary_switch) and any(len(one.tokens) + one.max_tokens > switch for one in requests):
+            self._form.rotary_switch = None  # once is enough
+            logger.warning("Past %d tokens this model needs other rotary factors. Set `max_model_len` higher.", switch)
+
+    def verify(self, referee: Referee) -> None:
+        draws: dict[str, list[Draw]] = {}
+        objections: dict[str, str | None] = {}
+        try:
+            self._prove_load()
+            self._engine.wake("kv_cache")
+            for name in ["resident"] * self._expects_resident + ["engine"]:
+                try:
+                    decoder = self._hand_cache_to(self._build_resident() if name == "resident" else self._decoder)
+                    draws[name] = referee.draw(decoder, self.max_model_len)
+                except Exception as error:  # a missing C compiler, say, or a GPU that cannot run a kernel
+                    objections[name] = f"it failed ({type(error).__name__}: {error})"
+            self._clear_caches()
+        except Exception as error:
+            raise ModelNotServed(str(error) or repr(error)) from error
+        finally:
+            self.has_weights = False  # the caller may change them before its first call
+            self.sleep()  # the policy may need the room
+        if not self._form.is_approximate:
+            objections |= {name: referee.objection(own, self.dtype) for name, own in draws.items()}
+        if reason := objections.get("resident"):
+            self._resident = None
+            self._give_up_resident(reason, logging.WARNING)
+        self._why_not_engine = objections.get("engine")
+        if self._why_not_engine and not self._resident:
+            raise ModelNotServed(f"vLLM does not run this model as Transformers does: {self._why_not_engine}.")
 
     def describe(self) -> str:
         return self._description
 
     def load_weights(self) -> None:
-        self.has_weights = False
-        self._make_room()
-        self._engine.wake("weights")
-        load_weights(self._engine.llm, self._weights, self._in_place)
-        if self._must_compare and self._policy.runs_freely_on(self._engine.device):
-            self._engine.wake("kv_cache")
-            check_agreement(self._policy, self._score, self._tokenizer, self.max_model_len)
-        self._must_compare = False
-        self._clear_caches()
-        self.has_weights = True
+        self._load(load_in_place if self._in_place else reload)
 
     def decoder_for(self, sampling: Sampling) -> Decoder:
         self._engine.wake("kv_cache")
-        if self._expects_resident and not self._resident and not sampling.extra:
-            self._start_resident()
         decoder = self._resident if self._resident and not sampling.extra else self._decoder
         if self._expects_resident and decoder.name not in self._announced:
             self._announced.add(decoder.name)
@@ -130,37 +151,59 @@ class EngineBackend:
                 self._offload.park(needs.optimizer_state())
             if self.moves_policy and needs.frozen_weights:
                 self._offload.park(needs.frozen_weights())
-                repack_small(self._policy.module.parameters(), self._device)
+                repack_small(self._policy.module.parameters(), self.device)
 
-    def _start_resident(self) -> None:
-        """Build the resident decoder, and keep it only if it agrees with the engine on the synced weights."""
-        llm = self._engine.llm
+    def _start_engine(self) -> None:
+        self._resident = self._cache_owner = None
+        self.has_weights = False
         try:
-            resident = build_on_gpu(
-                self._policy.config,
-                dict(internals.model_of(llm).named_parameters()),
-                internals.kv_caches(llm),
-                internals.config_of(llm).model_config.head_dtype,
-                self.max_model_len,
-                self._tokenizer,
-                step_rows(self.plan.demand.training),
-            )
-            reason = compare_logprobs(resident, self._score, self._policy.config.vocab_size, self.max_model_len)
-        except NonFiniteLogprob:
-            return  # the policy is at fault. The engine decoder will name the caller's row, and the check waits.
-        except Exception as error:  # a missing C compiler, say, or a GPU that cannot run a kernel
-            reason = f"it failed to start ({type(error).__name__}: {error})"
+            self._make_room()
+            self._engine = Engine(self._form, self._processing_class, self.device, self._weights.classes)
+            self._is_broken = False
+            self.sleep()
         finally:
-            self._clear_caches()
-        if reason:
-            self._give_up_resident(reason, logging.WARNING)
-        else:
-            resident.clear_cache()
-            self._resident = resident
+            self._offload.restore()
+        self._decoder = EngineDecoder(self._engine, self._policy.spec.vocab_size)
 
-    def _score(self, sequences: list[list[int]]) -> list[list[float]]:
-        self._engine.reset_caches()
-        return self._decoder.score(sequences)
+    def _load(self, load: Callable[[Any, Weights], Any]) -> None:
+        if self._is_broken:
+            self.close()
+            self._start_engine()
+        self.has_weights = False
+        self._make_room()
+        self._engine.wake("weights")
+        try:
+            load(self._engine.llm, self._form.tensors(self._weights))
+        except KeyboardInterrupt:
+            self._is_broken = not self._in_place  # a reload takes the layers apart
+            raise
+        self._clear_caches()
+        self.has_weights = True
+
+    def _prove_load(self) -> None:
+        if self._in_place:
+            return self._load(load_in_place)
+        try:
+            self._load(reload_over_nans)
+        except RolloutError as error:
+            self._form.uses_checkpoint_names = not self._form.uses_checkpoint_names
+            try:
+                self._load(reload_over_nans)
+            except Exception:
+                raise error from error.__cause__
+
+    def _build_resident(self) -> ResidentDecoder:
+        llm = self._engine.llm
+        self._resident = build_on_gpu(
+            self._policy.config,
+            dict(internals.model_of(llm).named_parameters()),
+            internals.kv_caches(llm),
+            internals.config_of(llm).model_config.head_dtype,
+            self.max_model_len,
+            getattr(self._processing_class, "tokenizer", self._processing_class),
+            step_rows(self.plan.demand.training),
+        )
+        return self._resident
 
     def _give_up_resident(self, reason: str, level: int) -> None:
         if self._wanted == "resident":

@@ -57,16 +57,6 @@ class EngineDecoder:
             samples[row] = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
         return Decoded(samples, self._prefill_tokens(outputs))
 
-    def score(self, sequences: Sequence[list[int]]) -> list[list[float]]:
-        """The logprob of each token after the first, at temperature 1."""
-        params = internals.SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False, seed=0)
-        return [
-            [found[token].logprob for token, found in zip(tokens[1:], output.prompt_logprobs[1:], strict=True)]
-            for tokens, output in zip(
-                sequences, self._generate([{"prompt_token_ids": s} for s in sequences], params), strict=True
-            )
-        ]
-
     def _generate(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[Any]:
         llm, outputs = self._engine.llm, []
         try:
@@ -169,4 +159,4 @@ def _params(sampling: Sampling, grammar: Grammar | None = None, **request: Any) 
     options |= {**sampling.extra, **request}
     if "min_tokens" in options and request:  # a row's own limit wins
         options["min_tokens"] = min(options["min_tokens"], options["max_tokens"])
-    return internals.SamplingParams(**options)
+    return (internals.HotSamplingParams if sampling.temperature > 2 else internals.SamplingParams)(**options)

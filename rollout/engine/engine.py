@@ -2,17 +2,22 @@
 
 import atexit
 import gc
+import hashlib
 import logging
+import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from rollout.engine import internals
+from rollout.engine.forms import Form
 from rollout.engine.process import quiet_logs, starting_engine
 from rollout.engine.resources import EngineResources, finish_pending_shutdowns
-from rollout.errors import RolloutError
+from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.sizes import gib
 
 logger = logging.getLogger(__name__)
@@ -65,26 +70,28 @@ def check_no_live_engine() -> None:
 
 
 class Engine:
-    def __init__(self, config: Any, processing_class: Any, device: torch.device, options: Mapping[str, Any]) -> None:
-        self.device, self._kv_bytes = device, options["kv_cache_memory_bytes"]
+    def __init__(self, form: Form, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
+        """`classes` are those of the policy's modules."""
+        self.device, self._kv_bytes = device, form.options["kv_cache_memory_bytes"]
         finish_pending_shutdowns()
         self._resources = resources = EngineResources(device)
         self.close = weakref.finalize(self, _close, resources)
         quiet_logs()
+        architecture = form.config.architectures[0]
         try:
-            config.save_pretrained(resources.folder.name)
-            processing_class.save_pretrained(resources.folder.name)
-            with starting_engine(device):
-                internals.import_model_class(config.architectures[0])
-                resources.start({**_DEFAULTS, **options, **_FIXED, **_UNUSED})
+            folder = _save(form.config, processing_class)
+            with starting_engine(device), internals.own_classes_for_engine(classes) as rewritten:
+                internals.import_model_class(architecture)
+                resources.start(folder, {**_DEFAULTS, **form.options, **_FIXED, **_UNUSED})
         except BaseException as error:
             self.close()
             if isinstance(error, Exception):
-                raise RolloutError(
-                    f"vLLM could not start for {config.architectures[0]}: {type(error).__name__}: {error}\n"
-                    'Check `engine_kwargs`. If vLLM cannot run this model, use `decoder="transformers"`.'
-                ) from error
+                cause = f"{type(error).__name__}: {error}"
+                raise ModelNotServed(f"vLLM could not start for {architecture}: {cause}") from error
             raise
+        for module in internals.model_of(self.llm).modules():
+            if type(module) in rewritten:
+                module.__class__ = rewritten[type(module)]
         internals.keep_process_group(self.llm)
         if device.type == "cpu":
             internals.stop_rewinding_generators(self.llm)
@@ -109,6 +116,19 @@ class Engine:
         if not self.llm.reset_prefix_cache():
             raise RolloutError("vLLM could not reset its prefix cache, because requests are still running in it.")
         self.llm.llm_engine.reset_encoder_cache()
+
+
+def _save(config: Any, processing_class: Any) -> str:
+    """To a folder named after what it holds. vLLM's compile cache goes by that name."""
+    (root := Path(internals.cache_root(), "volley")).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as temporary:
+        config.save_pretrained(draft := Path(temporary, "model"))
+        processing_class.save_pretrained(draft)
+        files = sorted(filter(Path.is_file, draft.rglob("*")))
+        folder = root / hashlib.blake2b(b"".join(map(Path.read_bytes, files)), digest_size=16).hexdigest()
+        with suppress(OSError):  # it is there already
+            draft.rename(folder)
+    return str(folder)
 
 
 def _close(resources: EngineResources) -> None:

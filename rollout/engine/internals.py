@@ -4,13 +4,14 @@ import ctypes
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 import vllm
 from packaging.version import Version
+from transformers import CONFIG_MAPPING
 
 from rollout.errors import RolloutError
 
@@ -27,6 +28,7 @@ if not OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST:
 try:
     from vllm import LLM, ModelRegistry, SamplingParams
     from vllm.config import set_current_vllm_config
+    from vllm.config.model_arch import ModelArchitectureConfig
     from vllm.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
     from vllm.envs import disable_envs_cache
     from vllm.model_executor.model_loader import reload
@@ -39,9 +41,32 @@ __all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
 _allocators: list[Any] = []
 
 
+class HotSamplingParams(SamplingParams):
+    """vLLM refuses a temperature above 2, though it samples at any."""
+
+    temperature: float = 1.0
+
+    def _verify_args(self) -> None:
+        temperature, self.temperature = self.temperature, 2.0
+        super()._verify_args()
+        self.temperature = temperature
+
+
 def device_type() -> str:
     """What this build of vLLM runs on."""
     return current_platform.device_type
+
+
+def has_class(architecture: str) -> bool:
+    return architecture in ModelRegistry.models
+
+
+def reads_per_layer_configs() -> bool:
+    return hasattr(ModelArchitectureConfig, "__getitem__")
+
+
+def cache_root() -> str:
+    return vllm.envs.VLLM_CACHE_ROOT
 
 
 def import_model_class(architecture: str) -> None:
@@ -90,9 +115,27 @@ def reloading(llm: Any) -> Iterator[None]:
                     module.quant_method.process_weights_after_loading(module)
 
 
-def reported_name(name: str) -> str:
-    """`load_weights` reports an expert weight without the module that holds it."""
-    return name.replace(".routed_experts.", ".")
+@contextmanager
+def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]]:
+    """vLLM rewrites the Transformers classes that it builds a model from, and registers config classes of its own.
+
+    Both are undone. Afterwards the dict has, for each class that was rewritten, a subclass that is as vLLM left it.
+    """
+    before, rewritten = {kind: (kind.__bases__, dict(vars(kind))) for kind in classes}, dict[type, type]()
+    configs = dict(CONFIG_MAPPING._extra_content)
+    try:
+        yield rewritten
+    finally:
+        CONFIG_MAPPING._extra_content = configs
+        for kind, (bases, attributes) in before.items():
+            if kind.__bases__ == bases:
+                continue
+            added, changed = kind.__bases__[len(bases) :], vars(kind).items()
+            own = {name: value for name, value in changed if name not in attributes or attributes[name] is not value}
+            kind.__bases__ = bases
+            for name in own:
+                setattr(kind, name, attributes[name]) if name in attributes else delattr(kind, name)
+            rewritten[kind] = type(kind.__name__, (kind, *added), own | {"__module__": kind.__module__})
 
 
 def abort_requests(llm: Any) -> None:

@@ -1,7 +1,7 @@
 """Writing the policy's weights into the engine, with proof that all of them arrived."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,13 +10,13 @@ from rollout.engine import internals
 from rollout.errors import RolloutError
 from rollout.weights import NamedTensors, name_some
 
+Weights = Iterable[tuple[str, torch.Tensor]]
+
 
 @torch.no_grad()
-def load_weights(llm: Any, weights: Iterable[tuple[str, torch.Tensor]], in_place: bool) -> None:
-    """`in_place` is for engines whose weights are the checkpoint's tensors, at most joined end to end."""
-    model, dtype = internals.model_of(llm), internals.config_of(llm).model_config.dtype
-    expected = {name for name, _ in model.named_parameters()}
-    sent = []
+def load_in_place(llm: Any, weights: Weights) -> None:
+    """For engines whose weights are the checkpoint's tensors, at most joined end to end. A checksum is the proof."""
+    model, dtype, sent = internals.model_of(llm), internals.config_of(llm).model_config.dtype, []
 
     def summed() -> NamedTensors:
         for name, tensor in weights:
@@ -24,20 +24,50 @@ def load_weights(llm: Any, weights: Iterable[tuple[str, torch.Tensor]], in_place
             sent.append(_checksum(tensor))
             yield name, tensor
 
-    try:
-        with nullcontext() if in_place else internals.reloading(llm):
-            written = model.load_weights(summed() if in_place else iter(weights))
-    except (KeyError, ValueError, AssertionError) as error:
-        raise RolloutError(
-            f"vLLM's {type(model).__name__} could not take the policy's weights: {error}\n"
-            'Load the whole checkpoint with its own model class, or use `decoder="transformers"`.'
-        ) from error
-    if written is None:
-        raise RolloutError(f"vLLM's {type(model).__name__} does not say which weights it loaded, so no sync is proven.")
-    if unwritten := set(map(internals.reported_name, expected)) - set(map(internals.reported_name, written)):
-        raise RolloutError(f"The sync left engine weights unwritten: {name_some(unwritten)}.")
-    if in_place and _total(sent) != _total([_checksum(parameter) for parameter in model.parameters()]):
+    _load(model, summed())
+    if _total(sent) != _total([_checksum(parameter) for parameter in model.parameters()]):
         raise RolloutError("After the sync, the checksum of the engine's weights is not that of the policy's.")
+
+
+@torch.no_grad()
+def reload(llm: Any, weights: Weights) -> Any:
+    """For any engine: vLLM repacks each layer for its kernel. Returns the names that its loader reports."""
+    with internals.reloading(llm):
+        return _load(internals.model_of(llm), iter(weights))
+
+
+@torch.no_grad()
+def reload_over_nans(llm: Any, weights: Weights) -> None:
+    """Proves that `reload` writes every weight. Loaders report names that they have not loaded."""
+    parameters = dict(internals.model_of(llm).named_parameters())
+    floats = {name: one for name, one in parameters.items() if one.is_floating_point() and one.itemsize > 1}
+    for parameter in floats.values():
+        parameter.fill_(torch.nan)
+    with _new_memory_is_nan():  # a layer is loaded into a new tensor
+        reported = reload(llm, weights)
+    unwritten = {name for name, parameter in floats.items() if parameter.isnan().any()}
+    # A CPU's kernels hold their weights out of sight. There a NaN shows in the logprobs, and a name must do here.
+    unseen = {name for name, parameter in parameters.items() if not parameter.numel()}
+    if unwritten := unwritten | (unseen - set(reported or unseen)):
+        raise RolloutError(f"The sync left engine weights unwritten: {name_some(unwritten)}.")
+
+
+def _load(model: Any, weights: NamedTensors) -> Any:
+    try:
+        return model.load_weights(weights)
+    except (KeyError, ValueError, AssertionError) as error:
+        raise RolloutError(f"vLLM's {type(model).__name__} could not take the policy's weights: {error}") from error
+
+
+@contextmanager
+def _new_memory_is_nan() -> Iterator[None]:
+    """Which is one of the things that torch does in its deterministic mode."""
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:

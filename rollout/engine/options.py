@@ -6,7 +6,7 @@ import torch
 
 from rollout.config import RolloutConfig
 from rollout.engine import internals
-from rollout.memory.estimate import BLOCK_TOKENS, kv_token_bytes
+from rollout.memory.estimate import BLOCK_TOKENS, state_tokens
 from rollout.memory.plan import Plan
 from rollout.policy import Policy
 
@@ -29,15 +29,16 @@ def engine_dtype(policy: Policy, device: torch.device, asked: str | torch.dtype)
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"`engine_kwargs` has an unknown dtype, {asked!r}.")
         return dtype
-    if device.type == "cuda" and policy.dtype == torch.float32:  # master weights of mixed-precision training
+    if device.type == "cuda" and policy.dtype != torch.float16:  # float32 is the master copy of mixed precision
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return policy.dtype
+    return torch.bfloat16 if device.type == "cpu" and policy.spec.state_bytes else policy.dtype  # its only kernel
 
 
 def fit_length(policy: Policy, config: RolloutConfig, dtype: torch.dtype, plan: Plan) -> int:
     """The user's `max_model_len`, or else the most that both model and KV cache allow."""
     length = policy.context_length(config.max_model_len)
-    room = (plan.kv_bytes // kv_token_bytes(policy, config, dtype) // BLOCK_TOKENS - 1) * BLOCK_TOKENS
+    tokens = plan.kv_bytes // policy.spec.kv_bytes(dtype, config.tensor_parallel_size)
+    room = ((tokens - 2 * state_tokens(policy.spec, dtype)) // BLOCK_TOKENS - 1) * BLOCK_TOKENS
     if room < (row := config.max_model_len or min(length, max(2, plan.demand.training.row_tokens))):
         raise ValueError(
             f"The KV cache holds {max(room, 0)} tokens, too few for one row of {row}. Lower `max_model_len` or the "

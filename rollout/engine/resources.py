@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,15 +26,14 @@ class EngineResources:
     def __init__(self, device: torch.device) -> None:
         self.llm: Any = None
         self._half_built: Any = None  # the executor of a start that failed
-        self.folder = tempfile.TemporaryDirectory(prefix="volley-")
         self._device, self._owns_process_group = device, not dist.is_initialized()
         self._asleep: set[str] = set()
         self._freed, self._is_shut_down = 0, False
 
-    def start(self, options: dict[str, Any]) -> None:
+    def start(self, folder: str, options: dict[str, Any]) -> None:
         callers = sys.exception()
         try:
-            self.llm = internals.LLM(self.folder.name, **options)
+            self.llm = internals.LLM(folder, **options)
         except BaseException as error:
             self._half_built = internals.half_built_executor(error)
             _let_go_of_frames(error, callers)
@@ -87,7 +85,6 @@ class EngineResources:
             self._asleep.clear()
             internals.shut_down(self.llm, self._half_built, self._owns_process_group)
             self.llm = self._half_built = None
-            self.folder.cleanup()
             gc.collect()
             torch.cuda.empty_cache()
 

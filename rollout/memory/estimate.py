@@ -13,6 +13,7 @@ from rollout.memory.needs import TrainingNeeds, custom_loop_needs
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.policy import Policy
 from rollout.resident.decoder import MAX_RUNNING_ROWS, PREFILL_TOKENS
+from rollout.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
@@ -59,31 +60,32 @@ def step_rows(needs: TrainingNeeds) -> int:
     return min(needs.rows or MAX_RUNNING_ROWS, MAX_RUNNING_ROWS)
 
 
-def kv_token_bytes(policy: Policy, config: RolloutConfig, dtype: torch.dtype) -> int:
-    """On one device. Ranks beyond the number of KV heads hold copies."""
-    kv_heads = getattr(policy.config.get_text_config(), "num_key_value_heads", None) or config.tensor_parallel_size
-    return sizes.kv_bytes_per_token(policy.config, dtype) // min(config.tensor_parallel_size, kv_heads)
+def state_tokens(spec: ModelSpec, dtype: torch.dtype) -> int:
+    """What a row's recurrent state takes of the cache, counted in tokens. vLLM makes its KV blocks as large as that."""
+    return 2 * spec.state_bytes // spec.kv_bytes(dtype)
 
 
 def _demand(
     policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int, held: int
 ) -> Demand:
-    text, needs = policy.config.get_text_config(), training_needs(policy, config)
-    length, token_bytes = policy.context_length(config.max_model_len), kv_token_bytes(policy, config, dtype)
+    spec, needs = policy.spec, training_needs(policy, config)
+    length, token_bytes = policy.context_length(config.max_model_len), spec.kv_bytes(dtype, config.tensor_parallel_size)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
     ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, 4096)
+    state = state_tokens(spec, dtype)
+    least, batch, ample = least + 2 * state, batch + (needs.rows or 256) * state, ample + 2 * state
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
         batch, ample = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, ample))
     frozen = needs.frozen_weights() if needs.frozen_weights else []
-    prefill = PREFILL_TOKENS * (3 * sizes.mlp_width(text) + 8 * text.hidden_size) * dtype.itemsize
+    prefill = PREFILL_TOKENS * (3 * spec.mlp_width + 8 * spec.hidden_size) * dtype.itemsize
     return Demand(
         budget=sizes.budget_bytes(config.memory_budget, device, held),
         held=held,
         training=needs,
         movable_frozen=int(_RECOVERED * sizes.bytes_of(weight for weight in frozen if weight.device == device)),
         engine_weights=numel * dtype.itemsize // config.tensor_parallel_size,
-        engine_runtime=sizes.GIB // 2 + step_rows(needs) * text.vocab_size * 4,
+        engine_runtime=sizes.GIB // 2 + step_rows(needs) * spec.vocab_size * 4,
         engine_scratch=prefill // config.tensor_parallel_size,
         kv_least=least * token_bytes,
         kv_batch=max(least, batch) * token_bytes,

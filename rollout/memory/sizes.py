@@ -1,4 +1,4 @@
-"""Reading sizes: from a setting, from a model's config, and from the device."""
+"""Reading sizes: from a setting and from the device."""
 
 import re
 from collections.abc import Iterable
@@ -67,21 +67,3 @@ def budget_bytes(setting: Any, device: torch.device, held: int) -> int:
     available = held + int(free_bytes(device) * (1 - _MARGIN))
     asked = parse_budget(setting) or available
     return min(available, int(asked * total_bytes(device)) if isinstance(asked, float) else asked)
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def mlp_width(config: Any) -> int:
-    """Of the part that one token passes through."""
-    if experts := getattr(config, "num_experts_per_tok", None):
-        return experts * (getattr(config, "moe_intermediate_size", None) or config.intermediate_size)
-    width = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    return max(width) if isinstance(width, list) else width
-
-
-def kv_bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    text = config.get_text_config()
-    kv_heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return 2 * text.num_hidden_layers * kv_heads * head_size(text) * dtype.itemsize

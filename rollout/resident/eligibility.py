@@ -1,25 +1,18 @@
-"""Whether the resident decoder can serve a model: first by its config, then by its results."""
+"""Whether the resident decoder can serve a model, and building it over the engine's memory."""
 
 import math
-import random
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from rollout.config import Sampling
-from rollout.errors import NonFiniteLogprob
-from rollout.groups import Group, Member
-from rollout.memory.sizes import head_size
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.model import Model
+from rollout.spec import ModelSpec
 
 RESIDENT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 PAGE_SIZE = 64
-# Two correct bf16 forward passes differ by 0.02 to 0.06 on average. A wrong one is off by several times this.
-_MAX_MEAN_GAP = 0.2
 # Engine options that change how the engine holds its weights or cache, or what it computes from them.
 _FOREIGN_OPTIONS = (
     "quantization", "quantization_config", "speculative_config", "logits_processors",
@@ -55,7 +48,8 @@ def why_not_this_model(
         return f"it does not have this model's rotary embedding ({rope})"
     if config.hidden_act != "silu" or getattr(config, "mlp_bias", False) or getattr(config, "attention_bias", False):
         return "it needs SiLU gates, and no bias in the MLP or the attention output"
-    if head_size(config) not in (32, 64, 128) or config.num_attention_heads > 16 * config.num_key_value_heads:
+    layer = ModelSpec.from_config(config).layers[0]
+    if layer.head_size not in (32, 64, 128) or layer.heads > 16 * layer.kv_heads:
         return "it needs a head size of 32, 64 or 128, and at most 16 query heads for each KV head"
     foreign = [name for name in _FOREIGN_OPTIONS if engine_kwargs.get(name)]
     foreign += ["tensor_parallel_size"] * (engine_kwargs.get("tensor_parallel_size", 1) > 1)
@@ -81,7 +75,7 @@ def build_on_gpu(
     assert config.num_hidden_layers % len(storages) == 0, "the engine's cache is not split evenly by layer"
     layers, page = (
         config.num_hidden_layers // len(storages),
-        (config.num_key_value_heads, PAGE_SIZE, 2 * head_size(config)),
+        (config.num_key_value_heads, PAGE_SIZE, 2 * ModelSpec.from_config(config).layers[0].head_size),
     )
     norm = weights["model.norm.weight"]
     pages = min(storage.nbytes() for storage in storages) // (layers * math.prod(page) * norm.itemsize)
@@ -90,28 +84,3 @@ def build_on_gpu(
         memory = [norm.new_empty(0).set_(storage)[: layers * pages * math.prod(page)] for storage in storages]
         caches = [cache for flat in memory for cache in flat.view(layers, pages, *page)]
         return ResidentDecoder(Model(kernels, config, weights, caches, max_length, logits_dtype), tokenizer, max_rows)
-
-
-def compare_logprobs(
-    resident: ResidentDecoder, score: Callable[[list[list[int]]], list[list[float]]], vocab_size: int, max_length: int
-) -> str | None:
-    """Have the engine score what the resident decoder draws. Returns what is wrong, if anything is."""
-    rng = random.Random(0)
-    drawn = min(16, (max_length - 1) // 2)
-    if not drawn:
-        return f"max_model_len={max_length} leaves no room to check it"
-    groups = []
-    for index, length in enumerate((150, 37)):
-        # A repeating prompt makes a trained model lean on attention, where a fault is likeliest.
-        prompt = ([rng.randrange(vocab_size) for _ in range(23)] * 7)[: min(length, max_length - 1 - drawn)]
-        groups.append(Group(array("i", prompt), [Member(row, drawn, row) for row in range(3 * index, 3 * index + 3)]))
-    try:
-        samples = resident.decode(groups, Sampling(max_tokens=drawn)).samples
-    except NonFiniteLogprob:
-        if all(map(math.isfinite, score([[*groups[0].prompt, 0]])[0])):
-            return "its logprobs are not finite, and the engine's are"
-        raise
-    rows = [(group.prompt.tolist(), samples[member.row]) for group in groups for member in group.members]
-    expected = [logprobs[-drawn:] for logprobs in score([prompt + sample.token_ids for prompt, sample in rows])]
-    gap = float((torch.tensor([sample.logprobs for _, sample in rows]) - torch.tensor(expected)).abs().mean())
-    return None if gap <= _MAX_MEAN_GAP else f"its logprobs differ from the engine's by {gap:.3f} on average"

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from rollout.memory.sizes import head_size
 from rollout.resident.batch import ForwardBatch
 
 
@@ -48,7 +47,7 @@ class Model:
         # Transformers' own table, rounded as it rounds it, so that the trainer sees the same angles.
         positions = torch.arange(max_length, device=self.device)[None]
         cos, sin = LlamaRotaryEmbedding(config).to(self.device)(self.norm, positions)
-        half = head_size(config) // 2
+        half = cos.size(-1) // 2
         self.angles = torch.cat([cos[0, :, :half], sin[0, :, :half]], 1)
 
     def forward(self, batch: ForwardBatch, logits: torch.Tensor | None = None) -> None:

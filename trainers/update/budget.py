@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from rollout.memory.sizes import head_size, mlp_width
 from rollout.policy import Policy
 from trainers.update.compiler import Compiler
 from trainers.update.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
@@ -38,11 +37,11 @@ class PassMemory:
 
     def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int) -> None:
         """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
-        text, modules = policy.config.get_text_config(), list(policy.module.modules())
-        hidden, attention, mlp = text.hidden_size, text.num_attention_heads * head_size(text), mlp_width(text)
+        spec, modules = policy.spec, list(policy.module.modules())
+        hidden, attention, mlp = spec.hidden_size, spec.attention_width, spec.mlp_width
         size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
-        self.layers, self._layer_input = text.num_hidden_layers, hidden * policy.dtype.itemsize
-        self._key, self._logits = 3 * size * attention, size * text.vocab_size
+        self.layers, self._layer_input = len(spec.layers), hidden * policy.dtype.itemsize
+        self._key, self._logits = 3 * size * attention, size * spec.vocab_size
 
         # What a layer keeps of a token: the inputs of its norms and matrix products, and the tensors of its MLP.
         # With dropout, each adapter also keeps a mask and an input of its own.
@@ -54,7 +53,7 @@ class PassMemory:
         else:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
-        self.layer += 3 * size * hidden * (getattr(text, "num_experts_per_tok", None) or 0)
+        self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -63,9 +62,9 @@ class PassMemory:
         self._casts = size * sum(weight.numel() for weight in cast)
         # In TRL's passes autocast keeps its copies of trained weights, recomputed or not.
         self._least_casts = size * sum(weight.numel() for weight in cast if weight.requires_grad) * bool(padded_row)
-        self._head = text.vocab_size * hidden * ((4 + size) * head.requires_grad + size * (head.element_size() > size))
+        self._head = spec.vocab_size * hidden * ((4 + size) * head.requires_grad + size * (head.element_size() > size))
         self._chunk = (CHUNK_LOGITS, size) if is_compiled or padded_row else (EAGER_CHUNK_LOGITS, 5 * 4)
-        self._vocab = text.vocab_size
+        self._vocab = spec.vocab_size
 
     def chunk(self, tokens: float) -> int:
         """The output layer's working memory."""
@@ -81,8 +80,7 @@ class PassMemory:
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
     """How many tokens the device gets through while the host launches a pass. A smaller pass takes no less time."""
-    text = policy.config.get_text_config()
-    weights = text.hidden_size * (2 * text.num_attention_heads * head_size(text) + 3 * mlp_width(text))
+    weights = policy.spec.hidden_size * (2 * policy.spec.attention_width + 3 * policy.spec.mlp_width)
     launches, products = (1.7, 2) if hasattr(policy.module, "peft_config") else (1, 3)
     return launches * _LAUNCH_SECONDS * _flops(device) / (2 * products * weights)
 

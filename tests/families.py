@@ -1,0 +1,67 @@
+"""A tiny model of each family that people train, with what sets the family apart switched on."""
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.models import SETTINGS, randomise, tiny_model
+
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "use_sliding_window": True}
+EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 64,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25,
+                        "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}  # fmt: skip
+GEMMA_4 = {
+    "num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "sliding_window": 9, "global_head_dim": 64,
+    "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "vocab_size_per_layer_input": 260,
+    "hidden_size_per_layer_input": 16, "final_logit_softcapping": 5.0,
+}  # fmt: skip
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
+LATENT = {
+    "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32,
+    "head_dim": 16, "num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1,
+    "first_k_dense_replace": 1,
+}  # fmt: skip
+
+FAMILIES = {
+    "cohere2": WINDOWS,
+    "deepseek_v3": EXPERTS | LATENT,
+    "exaone4": WINDOWS,
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 256},
+    "gemma": {},
+    "gemma2": WINDOWS,
+    "gemma3_text": WINDOWS,
+    "gemma4_text": GEMMA_4,
+    "glm4": {},
+    "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
+    "granite": {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0,
+                "attention_multiplier": 0.2},
+    "granitemoehybrid": MAMBA | EXPERTS | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 64},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
+    "llama": {},
+    "mamba2": {"num_heads": 8, "n_groups": 1, "state_size": 16, "chunk_size": 16, "intermediate_size": 256},
+    "mistral": {"sliding_window": None},
+    "mixtral": EXPERTS,
+    "nemotron_h": {"layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8, "mamba_head_dim": 32,
+                   "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16},
+    "olmo2": {},
+    "olmo3": WINDOWS,
+    "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_moe": EXPERTS,
+    "smollm3": {"no_rope_layers": [0, 1]},
+}  # fmt: skip
+_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+
+
+def family_model(family, dtype=torch.float32, **overrides):
+    if family != "qwen3_5":
+        return tiny_model(family, dtype=dtype, **FAMILIES[family] | overrides)
+    text = SETTINGS | FAMILIES[family] | overrides
+    config = AutoConfig.for_model(family, text_config=text, vision_config=_VISION, tie_word_embeddings=True)
+    return randomise(AutoModelForImageTextToText.from_config(config, dtype=dtype), 0).eval()

@@ -1,0 +1,137 @@
+"""Every family trains on its own logprobs, by the paths that docs/models.md gives it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.policy import Policy
+from rollout.resident.eligibility import why_not_this_model
+from rollout.spec import ModelSpec
+from tests.families import FAMILIES, family_model
+from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.training import build_trainer, logged
+
+pytestmark = pytest.mark.cpu
+_ROWS = re.findall(
+    r"^\|[^|]+\| `(?!model_type)(.+)` \|(.+)\|$", (Path(__file__).parents[1] / "docs/models.md").read_text(), re.M
+)
+TABLE = {name: [cell.strip() for cell in cells.split("|")] for names, cells in _ROWS for name in names.split("`, `")}
+QUICK = {"max_steps": 2, "max_completion_length": 12, "pad_to_multiple_of": 4}
+PROMPTS, FREE = [random_prompt(100), random_prompt(6)], Sampling(max_tokens=6, ignore_eos=True)
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [9.0] * 16}
+
+
+def test_the_table_has_the_tested_families():
+    assert TABLE.keys() == FAMILIES.keys()
+    assert len(TABLE) >= 20
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_as_the_table_says(tmp_path, caplog, family):
+    on_gpu, on_cpu, packed, _ = TABLE[family]
+    model, untouched = family_model(family), family_model(family)
+    before = untouched(input_ids=torch.tensor(PROMPTS[1:])).logits
+    trainer = build_trainer(tmp_path, model, **QUICK)
+    trainer.train()
+    decoder = trainer.sampler.stats.decoder if trainer.sampler else "TRL's"
+    if trainer.sampler:
+        trainer.sampler.close()
+        is_bf16 = decoder == "engine" and Policy(model).spec.state_bytes  # vLLM's only kernel for a CPU
+        assert max(logged(trainer, "rollout/logprob_gap")) < (0.08 if is_bf16 else 1e-4)
+    assert min(logged(trainer, "grad_norm")) > 0
+    assert decoder == on_cpu
+    assert caplog.text.count("Going on with") == ["engine", "transformers", "TRL's"].index(decoder)
+    assert (why_not_this_model(model.config, torch.bfloat16, 512, {}) is None) == (on_gpu == "resident")
+    assert trainer._update.planner.packs == (packed == "yes")
+    # The engine has left Transformers as it was, for models old and new.
+    assert untouched(input_ids=torch.tensor(PROMPTS[1:])).logits.equal(before)
+    assert type(family_model(family).config) is type(untouched.config)
+
+
+def test_weights_that_a_loader_reports_but_never_writes_are_found(tmp_path):
+    with pytest.raises(RolloutError, match=r"unwritten: .*sinks"):
+        build_trainer(tmp_path, family_model("gpt_oss", torch.bfloat16), use_vllm=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 128}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}),
+        ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "attn_factor": 0.87,
+                                       "original_max_position_embeddings": 128}}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0,
+                                       "original_max_position_embeddings": 512}}),
+    ],
+    ids=["longrope", "dynamic", "attn_factor", "a longer context by yarn"],
+)  # fmt: skip
+def test_the_engine_has_the_policys_rotary_frequencies(family, overrides):
+    model = tiny_model(family, **overrides)
+    with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="engine")) as sampler:
+        assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
+        assert gaps(model, sampler.generate(PROMPTS, Sampling(max_tokens=4, temperature=3)), 3).max() < 1e-3
+
+
+def test_rows_that_may_pass_longropes_switch_are_left_to_the_policy(tmp_path, caplog):
+    model = tiny_model("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=256)
+    assert build_trainer(tmp_path, model, max_completion_length=300).sampler.plan is None
+    assert "changes its rotary frequencies at 256 tokens" in caplog.text
+
+
+def test_a_quantised_checkpoint_is_found_before_an_engine_starts(tmp_path, capsys):
+    model = tiny_model()
+    model.quantization_method = FineGrainedFP8Config().quant_method  # on a CPU, loading one would dequantise it
+    assert build_trainer(tmp_path, model).sampler.plan is None
+    assert "quantised with fp8" in capsys.readouterr().out
+
+
+def test_remote_code_trains(tmp_path, caplog):
+    (tmp_path / "own.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"
+        "class OwnForCausalLM(LlamaForCausalLM):\n    config_class = OwnConfig\n"
+    )
+    model = tiny_model()
+    model.config.auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    model.save_pretrained(tmp_path)
+    (file := tmp_path / "config.json").write_text(file.read_text().replace('"llama"', '"own"'))
+    trainer = build_trainer(tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=True), **QUICK)
+    trainer.train()
+    assert trainer.sampler.stats.decoder == "transformers"
+    assert caplog.text.count("Going on without vLLM") == 1
+
+
+def test_a_trainer_falls_back_at_its_first_rollout_and_resumes_as_it_would_have(tmp_path, monkeypatch):
+    """As it does where the policy is placed or sharded only when training starts."""
+
+    def train(**options):
+        with monkeypatch.context() as patch:
+            patch.setattr("rollout.referee.Referee.can_judge", lambda _: False)
+            trainer = build_trainer(tmp_path, family_model("gpt_oss"), save_strategy="steps", save_steps=1, **QUICK)
+        assert trainer.sampler.plan
+        trainer.train(**options)
+        assert trainer.sampler.stats.decoder == "transformers"
+        return trainer._logs["completion"]
+
+    assert train() == train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+
+
+def test_the_spec_gives_each_layer_its_own_sizes():
+    gemma = ModelSpec.from_config(family_model("gemma4_text").config)
+    assert [(one.mixer, one.head_size, one.kv_source, one.mlp_width) for one in gemma.layers] == [
+        ("window", 32, None, 192), ("full", 64, None, 192), ("window", 32, 0, 384), ("full", 64, 1, 384),
+    ]  # fmt: skip
+    assert gemma.kv_bytes(torch.bfloat16) == 2 * 2 * (32 + 64) * 2
+    qwen = ModelSpec.from_config(AutoConfig.for_model("qwen3_5_text", num_hidden_layers=24, linear_num_value_heads=16))
+    assert qwen.state_bytes == 18 << 20
+
+
+def test_too_many_rows_are_refused_before_any_is_read():
+    sampler = RolloutSampler(randomise(tiny_model(), 0), tiny_tokenizer(), RolloutConfig(decoder="transformers"))
+    for rows in ([None] * 2_000_000, iter(lambda: None, 0)):
+        with pytest.raises(ValueError, match="The limit is 1048576"):
+            sampler.generate(rows)
