@@ -20,9 +20,9 @@ def fail_a_start(model, **engine_kwargs):
         weights.extend(map(weakref.ref, held.parameters()))
         (lambda: held and 1 / 0)()  # a closure outlives its frame's locals
 
+    config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs=engine_kwargs)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Executor, "initialize_from_config", initialize)
         with pytest.raises(RolloutError, match="could not start") as caught:
-            config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs=engine_kwargs)
             RolloutSampler(model, tiny_tokenizer(), config)
     return caught.value, weights

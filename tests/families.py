@@ -51,17 +51,25 @@ FAMILIES = {
     "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
     "qwen2": {},
     "qwen3": {},
-    "qwen3_5": DELTA_NET,
     "qwen3_5_text": DELTA_NET,
     "qwen3_moe": EXPERTS,
     "smollm3": {"no_rope_layers": [0, 1]},
 }  # fmt: skip
-_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+WITH_VISION = {
+    "gemma3": {"vision_config": _TOWER | {"image_size": 16, "patch_size": 8}, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16}, "image_token_id": 77},
+    "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128}},
+}
+FAMILIES |= {family: FAMILIES[f"{family}_text"] for family in WITH_VISION}
 
 
 def family_model(family, dtype=torch.float32, **overrides):
-    if family != "qwen3_5":
+    if family not in WITH_VISION:
         return tiny_model(family, dtype=dtype, **FAMILIES[family] | overrides)
     text = SETTINGS | FAMILIES[family] | overrides
-    config = AutoConfig.for_model(family, text_config=text, vision_config=_VISION, tie_word_embeddings=True)
-    return randomise(AutoModelForImageTextToText.from_config(config, dtype=dtype), 0).eval()
+    config = AutoConfig.for_model(family, text_config=text, tie_word_embeddings=True, **WITH_VISION[family])
+    model = randomise(AutoModelForImageTextToText.from_config(config, dtype=dtype), 0).eval()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("language_model" in name)
+    return model

@@ -66,7 +66,7 @@ def watch_passes(model, tokens, unpadded):
             tokens.append(ids[0].shape)
             unpadded.append(not in_backbone)
 
-    in_backbone, backbone = [], Policy(model).base.base_model
+    in_backbone, backbone = [], Policy(model).base.get_decoder()
     backbone.register_forward_pre_hook(
         lambda _, __, given: in_backbone.extend(given.keys() & {"attention_mask"}), with_kwargs=True
     )

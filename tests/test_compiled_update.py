@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 
 from benchmarks.shapes import random_model
 from rollout.policy import Policy
+from tests.families import family_model
 from tests.models import random_text, tiny_model
 from tests.parity import assert_same_training, half_flat, is_packed, run, scripted, with_lora, worst_error
 from tests.test_update import by_row
@@ -68,8 +69,9 @@ def test_inductor_compiles_once_for_all_lengths_and_checkpoints_keep_their_names
             },
             4,
         ),
+        ({"model": partial(family_model, "gemma4_text")}, 6),
     ],
-    ids=["reference and old policy", "two kinds of layer"],
+    ids=["reference and old policy", "two kinds of layer", "shared keys"],
 )
 def test_every_graph_is_made_in_the_first_step(tmp_path, monkeypatch, settings, graphs):
     compile_with(monkeypatch, "aot_eager")

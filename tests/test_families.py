@@ -16,9 +16,8 @@ from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokeni
 from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.cpu
-_ROWS = re.findall(
-    r"^\|[^|]+\| `(?!model_type)(.+)` \|(.+)\|$", (Path(__file__).parents[1] / "docs/models.md").read_text(), re.M
-)
+_PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text()
+_ROWS = re.findall(r"^\|[^|]+\| `(?!model_type)(.+)` \|(.+)\|$", _PAGE, re.M)
 TABLE = {name: [cell.strip() for cell in cells.split("|")] for names, cells in _ROWS for name in names.split("`, `")}
 QUICK = {"max_steps": 2, "max_completion_length": 12, "pad_to_multiple_of": 4}
 PROMPTS, FREE = [random_prompt(100), random_prompt(6)], Sampling(max_tokens=6, ignore_eos=True)

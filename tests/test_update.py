@@ -8,11 +8,12 @@ import trl
 from datasets import Dataset
 from transformers import HfArgumentParser
 
-from tests.models import tiny_model, tiny_tokenizer
+from tests.families import WINDOWS, family_model
+from tests.models import random_text, tiny_model, tiny_tokenizer
 from tests.parity import compare, half_flat, is_packed, run, scripted, with_lora, worst_error
 from tests.training import arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
-from trainers.update.packing import PACKED_FAMILIES
+from trainers.update.families import FAMILIES as PACKED_FAMILIES
 
 LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
@@ -56,15 +57,27 @@ def test_settings_match_trl(tmp_path, settings):
 
 @pytest.mark.parametrize("family", PACKED_FAMILIES)
 def test_each_family_matches_trl(tmp_path, family):
-    shape = MOE if family in ("mixtral", "qwen3_moe") else {}
-    if family in ("mistral", "mixtral", "phi3", "qwen3_moe"):
-        shape = shape | {"sliding_window": 5, "use_sliding_window": True}
-    if family in ("gemma3_text", "olmo3", "qwen2", "qwen3", "smollm3"):
-        layers = ["sliding_attention", "full_attention"]
-        shape = {"sliding_window": 5, "use_sliding_window": True, "layer_types": layers, "no_rope_layers": [0, 1]}
+    shape = {"sliding_window": 5, "use_sliding_window": True} if family in ("mistral", "phi3", "qwen3_moe") else {}
+    shape |= WINDOWS if family in ("qwen2", "qwen3", "smollm3") else {}
     settings = {"max_steps": 1, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0, "room": (100, 1)}
-    ours, _ = compare(tmp_path, model=partial(tiny_model, family, **shape), **settings)
+    ours, _ = compare(tmp_path, model=partial(family_model, family, **shape), **settings)
     assert is_packed(ours)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "qwen3_moe", "mixtral"])
+def test_recurrent_state_shared_keys_and_the_routers_loss_match_trl_on_ragged_rows(tmp_path, family, lora):
+    def model():
+        return with_lora(family_model(family)) if lora else family_model(family)
+
+    data = Dataset.from_dict({"prompt": [random_text(length) for length in (0, 2, 70, 140)]})
+    settings = {"rollout": scripted(longest=140), "trainer_options": {"train_dataset": data}, "reward": by_row}
+    settings |= {"gradient_checkpointing": True, "mask_truncated_completions": True, "max_steps": 1}
+    settings |= {"router_aux_loss_coef": 1.0} if family in ("qwen3_moe", "mixtral") else {}
+    ours, stock = compare(tmp_path, model=model, room=(3000, 4), **settings)
+    assert is_packed(ours)
+    assert logged(ours, "step/prompt_tokens_saved")[0] > 0.2
+    assert logged(ours, "aux_loss") == pytest.approx(logged(stock, "aux_loss"))
 
 
 def test_each_prompt_runs_once_and_nothing_is_padding(tmp_path):
@@ -91,7 +104,6 @@ def test_evaluation_matches_trl(tmp_path):
         ({"model": partial(tiny_model, "gemma2")}, "Gemma2ForCausalLM"),
         ({"model": partial(tiny_model, attention_dropout=0.1)}, "attention_dropout"),
         ({"model": partial(tiny_model, rope_parameters={"rope_type": "dynamic", "factor": 2.0})}, "rotary"),
-        ({"model": partial(tiny_model, "mixtral", **MOE)}, "router_aux_loss_coef"),
         ({"neftune_noise_alpha": 1.0}, "neftune_noise_alpha"),
     ],
 )

@@ -20,15 +20,22 @@ def measure_lengths(args: Any, data: Any, tokenizer: Any, context: int) -> Lengt
     """From prompts spread over the data. An overlong one, which a stream may still hold, is never trained on whole."""
     if isinstance(data, Dataset):
         data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
-    lengths = [1]
+    lengths, has_images = [1], False
     for row in itertools.islice(data, _SAMPLED_PROMPTS):
         prompt = row.get("prompt") or ""
         text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
         images = len(row.get("images") or []) + (row.get("image") is not None)
+        has_images |= bool(images) or (not isinstance(prompt, str) and any(map(_holds_image, prompt)))
         length = len(tokenizer(text, verbose=False)["input_ids"])
         if length < context or isinstance(data, Dataset) or getattr(args, "overlong_prompts", "") == "truncate":
             lengths.append(min(length + 1024 * images, context))
-    return Lengths(sum(lengths) // len(lengths), max(lengths), min(args.max_completion_length or context, context))
+    completion = min(args.max_completion_length or context, context)
+    return Lengths(sum(lengths) // len(lengths), max(lengths), completion, has_images)
+
+
+def _holds_image(message: Any) -> bool:
+    parts = message.get("content") if isinstance(message, dict) else None
+    return isinstance(parts, list) and any(part.get("type") != "text" for part in parts)
 
 
 def training_needs(
@@ -58,7 +65,7 @@ def training_needs(
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    mean_prompt, prompt, completion = budget.lengths
+    mean_prompt, prompt, completion, _ = budget.lengths
     rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows *= args.vllm_tensor_parallel_size
     movable = state_ranks == 1 and not zero and not fsdp

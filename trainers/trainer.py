@@ -29,7 +29,7 @@ from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
 from trainers.trl_compat import Generated, MicroBatch, describe_loss, is_grpo, is_overridden
-from trainers.update.packing import why_not_packed
+from trainers.update.families import why_not_packed
 from trainers.update.planner import has_gradient
 from trainers.update.update import Update
 
@@ -71,7 +71,10 @@ class Trainer(Base):
         self._fit_datasets(context)
 
         lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
-        unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, self.aux_loss_enabled)
+        has_images = isinstance(self.processing_class, ProcessorMixin) and (
+            lengths.has_images or any(getattr(self, name, None) for name in ("tools", "environment_factories"))
+        )
+        unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, has_images)
         self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
         choice = self._start_generation(choice)
         self.accelerator.print(summarise(self.sampler, choice, self._update.describe(describe_loss(self))))

@@ -33,6 +33,7 @@ class Loss(NamedTuple):
 
     kind: str | None
     has_kl: bool
+    has_aux_loss: bool
     is_stock: bool  # no subclass has a hand in it
     is_separable: bool  # a weighted sum of one term for each row
     may_move_rows: bool  # between micro-batches
@@ -64,7 +65,8 @@ def describe_loss(trainer: Any) -> Loss:
     substeps = {getattr(one.on_substep_end, "__func__", None) for one in trainer.callback_handler.callbacks}
     leaves_weights = is_stock and not is_overridden(trainer, "training_step", "_prepare_inputs")
     leaves_weights &= substeps <= {TrainerCallback.on_substep_end}
-    return Loss(kind, bool(trainer.beta), is_stock, separable, moves, resizes, splits, leaves_weights, limit)
+    has_kl, has_aux_loss = bool(trainer.beta), trainer.aux_loss_enabled
+    return Loss(kind, has_kl, has_aux_loss, is_stock, separable, moves, resizes, splits, leaves_weights, limit)
 
 
 def is_overridden(trainer: Any, *methods: str) -> bool:

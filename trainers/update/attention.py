@@ -27,7 +27,7 @@ class Segments:
     """
 
     def __init__(self, query_counts: list[int], keys: list[np.ndarray], device: torch.device) -> None:
-        self.keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.host_keys, self.keys = keys, torch.from_numpy(np.concatenate(keys)).to(device)
         counts = torch.tensor([[0, *query_counts], [0, *map(len, keys)]])
         self.host_starts = counts.cumsum(1).int()
         """`[2, segments + 1]`: where each one's queries start, and its keys. Reading it does not wait for the GPU."""

@@ -21,6 +21,7 @@ class Lengths(NamedTuple):
     mean_prompt: int
     longest_prompt: int
     completion: int
+    has_images: bool = False
 
 
 class Load(NamedTuple):
@@ -54,6 +55,7 @@ class PassMemory:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
+        self._scan = 20_000 * max(layer.heads * (layer.mixer == "linear") for layer in spec.layers)  # one, in PyTorch
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -74,6 +76,7 @@ class PassMemory:
         """Without `chunk`."""
         kept = self.layers - recomputed
         token = (kept + self._working) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
+        token += self._scan
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
 
@@ -107,7 +110,7 @@ class Budget:
         self._forward_share = 1 / 2 if hasattr(policy.module, "peft_config") else 1 / 3
 
         multiple = args.pad_to_multiple_of if layout == "padded" and isinstance(args.pad_to_multiple_of, int) else 1
-        self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:])
+        self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:3])
         self._memory = {one: PassMemory(args, policy, one, row * (layout == "padded")) for one in (False, True)}
         self.layers = self._memory[False].layers
         self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
@@ -133,7 +136,7 @@ class Budget:
 
     def best_pass(self) -> tuple[Load, int]:
         """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest."""
-        _, prompt, completion = self.lengths
+        _, prompt, completion, _ = self.lengths
 
         def largest(level: int) -> Load:
             empty = self._peak(Load(0), level)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
@@ -17,47 +18,62 @@ from trainers.update.attention import Segments, packed_attention
 from trainers.update.budget import Budget, Load
 from trainers.update.casts import Casts
 from trainers.update.compiler import CompileFailed, Compiler
+from trainers.update.families import FAMILIES, Llama
 from trainers.update.hooks import has_users_hooks
 from trainers.update.packing import PackedBatch
 
 
-def final_states(backbone: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> Tensor:
-    """The backbone's forward pass, without masks or a cache. Returns `[targets, hidden size]`."""
+class States(NamedTuple):
+    hidden: Tensor  # [targets, hidden size]
+    router_logits: tuple[Tensor, ...]  # of each layer with experts, if the batch counts its tokens' copies
+    logits_fit: bool  # in the budget, until the backward pass
+
+
+def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> States:
+    """The forward pass of the model's backbone, without masks or a cache."""
+    backbone, kind = getattr(model.base_model, "language_model", model.base_model), FAMILIES[model.config.model_type]
     inner = (module for layer in backbone.layers for module in layer.modules() if module is not layer)
     if budget.compiler.is_on and any(map(has_users_hooks, inner)):  # compiled code misses hooks that come and go
         budget.compiler.turn_off("a module inside one has a hook")
+    routed: dict[Any, Tensor] | None = None if batch.copies is None else {}
 
     def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
         hidden = backbone.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        return BaseModelOutputWithPast(_through_layers(backbone, hidden, batch, budget, casts, may_compile))
+        hidden = _through_layers(kind(backbone, batch), input_ids, hidden, routed, budget, casts, may_compile)
+        return BaseModelOutputWithPast(backbone.norm(hidden))
 
     with replaced(vars(backbone), forward=forward):  # so that its hooks run
-        hidden = backbone(input_ids=batch.ids).last_hidden_state
-    return hidden[0, hidden.size(1) - len(batch.targets) :]
+        ids = batch.ids if backbone is model.base_model else kind.text_ids(model.config, batch.ids)
+        hidden = backbone(input_ids=ids).last_hidden_state[0, batch.predictors]
+    return States(hidden, tuple((routed or {}).values()), budget.level(Load.of(batch)) <= budget.layers)
 
 
 def _through_layers(
-    backbone: Any, hidden: Tensor, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool
-) -> Any:
-    config, layers, has_grad = backbone.config, backbone.layers, torch.is_grad_enabled()
-    if config.model_type == "granite":
-        hidden = hidden * config.embedding_multiplier
+    family: Llama, ids: Tensor, hidden: Tensor, routed: dict[Any, Tensor] | None,
+    budget: Budget, casts: Casts, may_compile: bool,
+) -> Tensor:  # fmt: skip
+    layers, batch, has_grad = family.backbone.layers, family.batch, torch.is_grad_enabled()
+    hidden = family.first_states(hidden)
     # The first layer's input must look like the others', or it would be compiled apart from them.
     if not has_grad:
         hidden = hidden.detach()
     elif any(parameter.requires_grad for parameter in layers[0].parameters()):
         hidden.requires_grad_()
-    # These two families have other rotary frequencies in their windowed layers.
-    kinds = config.layer_types if config.model_type in ("gemma3_text", "olmo3") else [None] * len(layers)
-    angles = {kind: backbone.rotary_emb(hidden, batch.positions, *filter(None, [kind])) for kind in set(kinds)}
-    for index, (layer, kind) in enumerate(zip(layers, kinds, strict=True)):
+    for index, (layer, inputs) in enumerate(zip(layers, family.layer_inputs(ids, hidden), strict=True)):
         is_kept = index >= budget.level(Load.of(batch))  # which changes if compiling fails
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
-        call = partial(_LayerCall(compiler, casts, is_kept), layer)
-        call = partial(call, position_embeddings=angles[kind], attention_mask=batch.segments)
-        may_recompute = has_grad and layer.training and layer.gradient_checkpointing
-        hidden = layer._gradient_checkpointing_func(call, hidden) if may_recompute and not is_kept else call(hidden)
-    return backbone.norm(hidden)
+        forwards = inputs.forwards or {}
+        if routed is not None:
+            forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
+        call = partial(_LayerCall(compiler, casts, is_kept, forwards), layer)
+        call = partial(call, attention_mask=batch.segments, **inputs.arguments)
+        if is_kept or not (has_grad and layer.training and layer.gradient_checkpointing):
+            hidden = call(hidden)
+        elif family.shares_between_layers or routed is not None:  # the reentrant form would cut those gradients
+            hidden = checkpoint(call, hidden, use_reentrant=False)
+        else:
+            hidden = layer._gradient_checkpointing_func(call, hidden)
+    return hidden
 
 
 @dataclass
@@ -67,16 +83,19 @@ class _LayerCall:
     compiler: Compiler | None
     casts: Casts
     is_kept: bool
+    forwards: dict[Any, Callable[..., Any]]
 
     def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for module in layer.modules():
                 if isinstance(config := vars(module).get("config"), PreTrainedConfig):  # a copied layer has its own
                     stack.enter_context(packed_attention(config))
-                if is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
-                    checkpoint = partial(self._through, module.checkpoint_fn)
-                    stack.enter_context(replaced(vars(module), checkpoint_fn=checkpoint))
-                elif "self_attn" in module._modules and module is unwrap(module):
+                if module in self.forwards:
+                    stack.enter_context(replaced(vars(module), forward=self.forwards[module]))
+                elif is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
+                    through = partial(self._through, module.checkpoint_fn)
+                    stack.enter_context(replaced(vars(module), checkpoint_fn=through))
+                elif is_a(module, "GradientCheckpointingLayer") and module is unwrap(module):
                     forward = vars(module).get("forward", partial(self._forward, module))  # a library's own stays
                     stack.enter_context(replaced(vars(module), gradient_checkpointing=False, forward=forward))
                 elif self.compiler and is_a(module, "LoraLayer"):  # the compiler notes which of them share one list
@@ -86,23 +105,45 @@ class _LayerCall:
     def _through(self, checkpoint: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(partial(self, module), *args, **kwargs)
 
-    def _forward(self, layer: Any, hidden: Tensor, position_embeddings: Any, attention_mask: Segments) -> Any:
+    def _forward(self, layer: Any, hidden: Tensor, attention_mask: Segments, **arguments: Any) -> Any:
         """Inside the layer's own call, where FSDP has gathered its weights."""
-        segments = attention_mask
-        inputs = layer, hidden, position_embeddings, segments
         with self.casts.applied(layer, self.is_kept), ExitStack() as stack:
             if self.compiler:
-                varying = [(one, 1) for one in (hidden, *position_embeddings, segments.starts, segments.host_starts)]
                 with suppress(CompileFailed):
-                    return self.compiler.run(_layer_forward, [*varying, (segments.keys, 0)], *inputs)
+                    return _run_compiled(self.compiler, layer, hidden, attention_mask, arguments)
                 self.compiler = None
             for norm in filter(_is_plain_norm, layer.modules()):
                 stack.enter_context(replaced(vars(norm), forward=partial(_fused_norm, norm)))
-            return _layer_forward(*inputs)
+            return _layer_forward(layer, hidden, attention_mask, arguments)
 
 
-def _layer_forward(layer: Any, hidden: Tensor, position_embeddings: Any, segments: Segments) -> Any:
-    return type(layer).forward(layer, hidden, position_embeddings=position_embeddings, attention_mask=segments)
+def _run_compiled(compiler: Compiler, layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:
+    along_row = hidden, *arguments["position_embeddings"], arguments.get("per_layer_input")
+    varying = [(one, 1) for one in (*along_row, segments.starts, segments.host_starts) if one is not None]
+    varying.append((segments.keys, 0))
+    if (shared := arguments.get("shared_kv_states")) is None:
+        return compiler.run(_layer_forward, varying, layer, hidden, segments, arguments)
+    # The compiler notes a dict's keys, so a layer gets only the entry that it reads.
+    attention = layer.self_attn
+    own = {attention.layer_type: shared[attention.layer_type]} if attention.is_kv_shared_layer else {}
+    varying += [(states, 2) for pair in own.values() for states in pair]
+    hidden = compiler.run(_layer_forward, varying, layer, hidden, segments, arguments | {"shared_kv_states": own})
+    shared.update(own)
+    return hidden
+
+
+def _layer_forward(layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:
+    return type(layer).forward(layer, hidden, attention_mask=segments, **arguments)
+
+
+def _is_router(module: Any) -> bool:
+    return type(module).__name__.endswith("TopKRouter")
+
+
+def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], *args: Any) -> Any:
+    output = forward(*args)
+    routed[router] = output[0]
+    return output
 
 
 def _is_plain_norm(module: Any) -> bool:

@@ -14,6 +14,7 @@ from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks
 from trainers.trl_compat import logit_scale
 from trainers.update.compiler import Compiler
+from trainers.update.forward import States
 from trainers.update.head import Distribution, Head
 from trainers.update.hooks import without_users_hooks
 from trainers.update.packing import PackedBatch
@@ -29,7 +30,7 @@ class Scorer:
     masks: SamplingMasks
     width: int  # of the completions, which are the last columns
     pack: Callable[[torch.Tensor, torch.Tensor], PackedBatch | None]
-    run_layers: Callable[[Any, PackedBatch], tuple[torch.Tensor, bool]]  # to the final states, and if logits fit
+    run_layers: Callable[[Any, PackedBatch], States]
     compiler: Compiler
 
     def __getattr__(self, name: str) -> Any:
@@ -39,8 +40,9 @@ class Scorer:
         if args or not kwargs.get("fused_lm_head"):
             return self.model(*args, **kwargs)
         inputs = {name: kwargs[name] for name in kwargs.keys() - {"fused_lm_head", "labels", "support_ids"}}
-        is_text = inputs.keys() == {"input_ids", "attention_mask"}
+        is_text = inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"}
         packed = self.pack(inputs["input_ids"], inputs["attention_mask"]) if is_text else None
+        packed = None if packed and packed.copies is None and "output_router_logits" in inputs else packed
         if not packed and "support_ids" not in kwargs:
             return self.model(**kwargs)
 
@@ -52,11 +54,14 @@ class Scorer:
 
         def forward(*_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
             if packed:
-                hidden, keeps_logits = self.run_layers(base.base_model, packed)
-                return self._score(base, hidden, packed.targets, support, keeps_logits), None
+                hidden, routed, logits_fit = self.run_layers(base, packed)
+                aux_loss = _aux_loss(base, routed, packed.copies) if "output_router_logits" in inputs else None
+                return self._score(base, hidden, packed.targets, support, logits_fit), aux_loss
             output = base.base_model(**inputs, use_cache=False)
             hidden = output.last_hidden_state[:, -self.width - 1 : -1].flatten(0, 1)[places]
-            return self._score(base, hidden, labels.flatten()[places], support, False), _aux_loss(base, output, inputs)
+            is_routed = "output_router_logits" in inputs
+            aux_loss = _aux_loss(base, output.router_logits, inputs["attention_mask"]) if is_routed else None
+            return self._score(base, hidden, labels.flatten()[places], support, False), aux_loss
 
         # The call goes through the model's wrappers, which average gradients and gather weights.
         with replaced(vars(base), forward=forward), torch.compiler.set_stance("force_eager"):
@@ -84,10 +89,9 @@ class Scorer:
             return head(hidden)
 
 
-def _aux_loss(base: Any, output: Any, inputs: dict[str, Any]) -> Any:
-    if not inputs.get("output_router_logits"):
-        return None
-    if not (logits := output.router_logits):
-        return output.last_hidden_state.new_zeros(())
+def _aux_loss(base: Any, router_logits: Any, weights: Any) -> Any:
+    """Transformers weighs each token by its mask, so a token that stands for several takes their number."""
+    if not router_logits:
+        return weights.new_zeros((), dtype=torch.float32)
     active = base.config.get_text_config().num_experts_per_tok
-    return load_balancing_loss_func(logits, logits[0].size(-1), active, inputs["attention_mask"])
+    return load_balancing_loss_func(router_logits, router_logits[0].size(-1), active, weights)

@@ -28,7 +28,8 @@ def has_gradient(batch: MicroBatch) -> torch.Tensor:
 class Planner:
     """Its methods are collective: TRL's loss gathers over ranks, so each pass has as many rows on all of them."""
 
-    def __init__(self, accelerator: Any, budget: Budget, packs: bool, is_on: bool) -> None:
+    def __init__(self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool) -> None:
+        self._has_aux_loss = has_aux_loss
         self._accelerator, self.budget, self.packs, self._is_on = accelerator, budget, packs, is_on
         self._planned: list[tuple[MicroBatch, list[Pass]]] = []
         self._counts: Counter[str] = Counter()
@@ -41,7 +42,8 @@ class Planner:
         self._planned = []
         # Rollouts, optimizer steps and epochs all begin at multiples of this, so such a run is never in two steps.
         length = math.gcd(len(batches), accumulation_steps)
-        for at in range(0, len(batches), length) if self.packs and loss.may_move_rows else ():
+        may_move = self.packs and loss.may_move_rows and "num_images" not in batches[0]
+        for at in range(0, len(batches), length) if may_move else ():
             run = batches[at : at + length]
             passes = self._plan(_join(run), length, loss, least=1 if loss.may_resize else length)
             # The last micro-batch, which reduces the gradients, always gets one. It gets all where it may: the trainer
@@ -71,7 +73,7 @@ class Planner:
         }
 
     def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
-        return pack(Rows.of(ids, mask, width), ids.device) if self.packs else None
+        return pack(Rows.of(ids, mask, width), ids.device, self._has_aux_loss) if self.packs else None
 
     def split(self, rows: Rows, least_rows: int = 1, is_collective: bool = True) -> list[slice]:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""

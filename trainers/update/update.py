@@ -12,10 +12,11 @@ from trainers.config import sharing_choice
 from trainers.replacing import replaced
 from trainers.sampling_masks import DenseMasks, SamplingMasks
 from trainers.trl_compat import Loss, MicroBatch
-from trainers.update.budget import Budget, Layout, Lengths, Load
+from trainers.update.budget import Budget, Layout, Lengths
 from trainers.update.casts import Casts
 from trainers.update.compiler import Compiler, should_compile
-from trainers.update.forward import final_states
+from trainers.update.families import FAMILIES
+from trainers.update.forward import States, final_states
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Planner
@@ -33,13 +34,19 @@ class Update:
         self._form = args.temperature, getattr(args, "cast_lm_head_to_fp32", False)  # TRL too reads them only once
         deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
         self._has_deepspeed = bool(deepspeed)
-        self._is_zero3 = bool(deepspeed and deepspeed.zero_stage == 3)  # it fetches weights in the middle of a layer
+        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
+            "under ZeRO-3, which is slower. Under FSDP2 they are": deepspeed and deepspeed.zero_stage == 3,
+            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
+            "in this family of models": packs and not FAMILIES[policy.config.model_type].compiles,
+        }
+        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
         compiles = should_compile(args, policy.module)
         self._head = Compiler("its output layer", compiles)
-        compiler = Compiler("its layers", compiles and packs and not self._is_zero3)
+        compiler = Compiler("its layers", compiles and packs and not self._why_eager)
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
-        self.planner, self.casts = Planner(accelerator, self.budget, packs, choice != "false"), Casts()
+        self.planner = Planner(accelerator, self.budget, packs, choice != "false", loss.has_aux_loss)
+        self.casts = Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
         self._is_stepping = self._is_mid_step = False
@@ -48,8 +55,8 @@ class Update:
         if self._why_not_packed:
             return f"The update is not packed, which is slower: {self._why_not_packed}."
         lines = [f"The update is packed{' and compiled' * self.budget.compiler.is_on}. {self.budget.describe()}"]
-        if self._is_zero3 and self._head.is_on:
-            lines.append("Its layers are not compiled under ZeRO-3, which is slower. Under FSDP2 they are.")
+        if self._why_eager and self._head.is_on:
+            lines.append(f"Its layers are not compiled {self._why_eager}.")
         if loss.limited_by:
             lines.append(f"It keeps TRL's micro-batches, which is slower, because {loss.limited_by}.")
         return "\n".join(lines)
@@ -119,10 +126,9 @@ class Update:
         self.casts.clear()  # a reference model's would take the room of the policy's
         return torch.cat(logps), None, None
 
-    def _run_layers(self, mode: str, backbone: Any, packed: PackedBatch) -> tuple[torch.Tensor, bool]:
+    def _run_layers(self, mode: str, model: Any, packed: PackedBatch) -> States:
         # Evaluation runs eagerly, or it would compile in the middle of a run.
-        hidden = final_states(backbone, packed, self.budget, self.casts, may_compile=mode == "train")
-        return hidden, self.budget.level(Load.of(packed)) <= self.budget.layers
+        return final_states(model, packed, self.budget, self.casts, may_compile=mode == "train")
 
 
 def _set_mode(model: Any, mode: bool = True) -> Any:

@@ -1,0 +1,136 @@
+"""What each family's backbone does around its layers, for a packed row. One like Llama needs only its name here."""
+
+from collections import UserDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.policy import Policy, unwrap
+from trainers.update.delta_net import Scan, packed_forward
+from trainers.update.packing import PackedBatch
+
+
+class LayerInputs(NamedTuple):
+    arguments: dict[str, Any]
+    """Beside the hidden states and the mask."""
+    forwards: dict[Any, Callable[..., Any]] | None = None
+    """Stand-ins for modules inside the layer."""
+
+
+class Llama:
+    """Tokens meet only in attention, which is causal, perhaps windowed, and sees positions only as rotary offsets."""
+
+    compiles = True
+    shares_between_layers = False
+
+    def __init__(self, backbone: Any, batch: PackedBatch) -> None:
+        self.backbone, self.batch = backbone, batch
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        """What a model that also takes images passes on to its language model."""
+        return ids
+
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        return embeddings
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        angles = self.backbone.rotary_emb(hidden, self.batch.positions)
+        return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+
+class Granite(Llama):
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        return embeddings * self.backbone.config.embedding_multiplier
+
+
+class Gemma3(Llama):
+    """Its windowed layers have other rotary frequencies."""
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids >= config.get_text_config().vocab_size, 0)
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        kinds = self.backbone.config.layer_types
+        angles = {kind: self.backbone.rotary_emb(hidden, self.batch.positions, kind) for kind in set(kinds)}
+        return [LayerInputs({"position_embeddings": angles[kind]}) for kind in kinds]
+
+
+class Gemma4(Gemma3):
+    """Each layer has an embedding of its own, and the last layers read earlier ones' keys and values."""
+
+    shares_between_layers = True
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        for kind in ("image", "video", "audio"):
+            if (token := getattr(config, f"{kind}_token_id", None)) is not None:
+                ids = ids.masked_fill(ids == token, config.get_text_config().pad_token_id)
+        return ids
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        backbone, shared = self.backbone, UserDict[str, Any]()  # FSDP would copy a dict on its way to each layer
+        own = [None] * len(backbone.layers)
+        if backbone.hidden_size_per_layer_input:
+            embeddings = backbone.project_per_layer_inputs(hidden, backbone.get_per_layer_inputs(ids, hidden))
+            own = [part.contiguous() for part in embeddings.unbind(2)]
+        return [
+            LayerInputs(inputs.arguments | {"per_layer_input": embedding, "shared_kv_states": shared})
+            for inputs, embedding in zip(super().layer_inputs(ids, hidden), own, strict=True)
+        ]
+
+
+class Qwen35(Llama):
+    """Most of its layers are Gated DeltaNets, and a position has three parts, which are equal in text."""
+
+    compiles = False
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        arguments = {"position_embeddings": self.backbone.rotary_emb(hidden, self.batch.positions.expand(3, -1, -1))}
+        scan = Scan(self.batch.segments, self.backbone.config.linear_conv_kernel_dim)
+        mixers = (getattr(unwrap(layer), "linear_attn", None) for layer in self.backbone.layers)
+        return [LayerInputs(arguments, mixer and {mixer: partial(packed_forward, mixer, scan)}) for mixer in mixers]
+
+
+_LLAMAS = "gemma", "glm4", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
+FAMILIES: dict[str, type[Llama]] = dict.fromkeys(_LLAMAS, Llama) | {
+    "granite": Granite, "olmo3": Gemma3, "gemma3": Gemma3, "gemma3_text": Gemma3, "gemma4": Gemma4,
+    "gemma4_text": Gemma4, "qwen3_5": Qwen35, "qwen3_5_text": Qwen35,
+}  # fmt: skip
+_MUST_BE_OFF = ("attn_logit_softcapping", "use_bidirectional_attention", "router_jitter_noise", "attention_dropout")
+
+
+def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_images: bool) -> str | None:
+    """The reason, and the cure where there is one."""
+    if policy.config.model_type not in FAMILIES or not policy.architecture.__module__.startswith("transformers."):
+        return f"it runs {', '.join(sorted(FAMILIES))} models, not {policy.architecture.__name__}"
+    if has_images:
+        return "the prompts, or the tools, may bring images"
+    text = policy.config.get_text_config()
+    if name := next((name for name in _MUST_BE_OFF if getattr(text, name, None) not in (None, 0, "vision")), None):
+        return f"the model sets `{name}`" + ". Set it to 0 in the model's config" * name.endswith(("dropout", "noise"))
+    if policy.rotary_depends_on_length:
+        return "the model's rotary frequencies depend on the batch's length"
+    for adapter in getattr(policy.module, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
+            return "the adapter is not a plain LoRA. Use `LoraConfig`"
+    if policy.spec.state_bytes and not all(map(_is_plain_delta_net, policy.module.modules())):
+        return "a Gated DeltaNet is adapted as a whole, in its convolution, or sharded by ZeRO-3. Use FSDP2 and LoRA"
+    if args.neftune_noise_alpha:
+        return "`neftune_noise_alpha` is set. Unset it"
+    if getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        return "`parallelism_config` splits the model. Use FSDP2 or ZeRO-3 instead"
+    return None
+
+
+def _is_plain_delta_net(module: Any) -> bool:
+    """Or holds none. Its convolution's weight is read, and the module is never called."""
+    if not (mixer := module._modules.get("linear_attn")):
+        return True
+    convolution = mixer._modules.get("conv1d")
+    is_whole = type(convolution) is torch.nn.Conv1d and not hasattr(convolution.weight, "ds_id")
+    return is_whole and not hasattr(convolution, "_hf_hook") and mixer.activation == "silu"
