@@ -56,12 +56,18 @@ FAMILIES = {
     "smollm3": {"no_rope_layers": [0, 1]},
 }  # fmt: skip
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+_QWEN_TOWER |= {"patch_size": 4, "num_position_embeddings": 16}
+_IMAGE_TOKENS = {"image_token_id": 3, "video_token_id": 0, "vision_start_token_id": 1, "vision_end_token_id": 2}
+_THREE_PARTS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}}
 WITH_VISION = {
     "gemma3": {"vision_config": _TOWER | {"image_size": 16, "patch_size": 8}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16}, "image_token_id": 77},
-    "qwen3_5": {"vision_config": {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128}},
+    "qwen2_5_vl": {"vision_config": _QWEN_TOWER | {"fullatt_block_indexes": [1], "window_size": 16}} | _IMAGE_TOKENS,
+    "qwen3_vl": {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}} | _IMAGE_TOKENS,
+    "qwen3_5": {"vision_config": _QWEN_TOWER} | _IMAGE_TOKENS,
 }
-FAMILIES |= {family: FAMILIES[f"{family}_text"] for family in WITH_VISION}
+FAMILIES |= {family: FAMILIES.get(f"{family}_text", _THREE_PARTS) for family in WITH_VISION}
 
 
 def family_model(family, dtype=torch.float32, **overrides):

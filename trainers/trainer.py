@@ -71,10 +71,9 @@ class Trainer(Base):
         self._fit_datasets(context)
 
         lengths = measure_lengths(self.args, stream or self.train_dataset, self._tokenizer, context or 1 << 15)
-        has_images = isinstance(self.processing_class, ProcessorMixin) and (
-            lengths.has_images or any(getattr(self, name, None) for name in ("tools", "environment_factories"))
-        )
-        unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, has_images)
+        unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, lengths.has_images)
+        if isinstance(self.processing_class, ProcessorMixin) and getattr(self, "tools", None):
+            unpacked = "a tool may return images. Pass the tokenizer in place of the processor if none does"
         self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
         choice = self._start_generation(choice)
         self.accelerator.print(summarise(self.sampler, choice, self._update.describe(describe_loss(self))))

@@ -36,7 +36,7 @@ class Load(NamedTuple):
 class PassMemory:
     """A *level* says how much a pass recomputes: that many layers and, one past the last, the logits too."""
 
-    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int) -> None:
+    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int, has_images: bool) -> None:
         """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
         spec, modules = policy.spec, list(policy.module.modules())
         hidden, attention, mlp = spec.hidden_size, spec.attention_width, spec.mlp_width
@@ -56,6 +56,7 @@ class PassMemory:
             self.layer += (1 + size) * inputs * has_dropout
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
         self._scan = 20_000 * max(layer.heads * (layer.mixer == "linear") for layer in spec.layers)  # one, in PyTorch
+        self._vision = size * _vision_activations(policy.config, args) * (has_images and not padded_row)
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -76,9 +77,16 @@ class PassMemory:
         """Without `chunk`."""
         kept = self.layers - recomputed
         token = (kept + self._working) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
-        token += self._scan
+        token += self._scan + self._vision
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
+
+
+def _vision_activations(config: Any, args: Any) -> int:
+    """How many numbers Qwen's image encoder keeps for one token, which is four patches."""
+    vision = getattr(config, "vision_config", None)
+    depth, width = getattr(vision, "depth", 0), getattr(vision, "hidden_size", 0)
+    return 4 * width * (depth + 40 if args.gradient_checkpointing else 20 * depth)
 
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
@@ -111,7 +119,9 @@ class Budget:
 
         multiple = args.pad_to_multiple_of if layout == "padded" and isinstance(args.pad_to_multiple_of, int) else 1
         self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:3])
-        self._memory = {one: PassMemory(args, policy, one, row * (layout == "padded")) for one in (False, True)}
+        self._memory = {
+            one: PassMemory(args, policy, one, row * (layout == "padded"), lengths.has_images) for one in (False, True)
+        }
         self.layers = self._memory[False].layers
         self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
         if layout == "padded" or fsdp or deepspeed:  # what sharding gathers is not estimated, so it recomputes all

@@ -20,14 +20,18 @@ class LayerInputs(NamedTuple):
     """Stand-ins for modules inside the layer."""
 
 
+def backbone_of(model: Any) -> Any:
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
 class Llama:
     """Tokens meet only in attention, which is causal, perhaps windowed, and sees positions only as rotary offsets."""
 
     compiles = True
-    shares_between_layers = False
+    shares_between_layers = packs_images = False
 
-    def __init__(self, backbone: Any, batch: PackedBatch) -> None:
-        self.backbone, self.batch = backbone, batch
+    def __init__(self, model: Any, batch: PackedBatch) -> None:
+        self.model, self.backbone, self.batch = model, backbone_of(model), batch
 
     @classmethod
     def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
@@ -40,6 +44,9 @@ class Llama:
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
         angles = self.backbone.rotary_emb(hidden, self.batch.positions)
         return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+    def after_layer(self, index: int, hidden: Tensor) -> Tensor:
+        return hidden
 
 
 class Granite(Llama):
@@ -84,13 +91,55 @@ class Gemma4(Gemma3):
         ]
 
 
-class Qwen35(Llama):
-    """Most of its layers are Gated DeltaNets, and a position has three parts, which are equal in text."""
+class QwenVL(Llama):
+    """An image's features take the place of its tokens. A position has three parts, which are equal in text."""
+
+    packs_images = True
+
+    def __init__(self, model: Any, batch: PackedBatch) -> None:
+        super().__init__(model, batch)
+        self._positions, self._deep_features = batch.positions.repeat(3, 1, 1), list[Tensor]()
+        self._places = batch.ids.new_zeros(0)
+        for span, images in batch.images:
+            if span.stop:
+                self._place(span, images.grids)
+
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        if not (shown := [images for _, images in self.batch.images]):
+            return embeddings
+        pixels, grids = torch.cat([one.pixel_values for one in shown]), torch.cat([one.grids for one in shown])
+        encoded = self.model.base_model.get_image_features(pixels, grids, return_dict=True)
+        # A pass without image tokens encodes one all the same, and takes none of it.
+        count = None if len(self._places) else 0
+        self._deep_features = [one[:count].to(embeddings) for one in encoded.get("deepstack_features") or []]
+        return embeddings.index_copy(1, self._places, torch.cat(encoded.pooler_output)[None, :count].to(embeddings))
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        angles = self.backbone.rotary_emb(hidden, self._positions)
+        return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+    def after_layer(self, index: int, hidden: Tensor) -> Tensor:
+        has_features = index < len(self._deep_features)
+        return hidden.index_add(1, self._places, self._deep_features[index][None]) if has_features else hidden
+
+    def _place(self, prompt: slice, grids: Tensor) -> None:
+        ids, segments = self.batch.ids[:, prompt], self.batch.segments
+        is_image = ids == self.model.config.image_token_id
+        positions, shift = self.model.base_model.get_rope_index(ids, is_image.int(), image_grid_thw=grids)
+        for keys, start in zip(segments.host_keys, segments.host_starts[0].tolist(), strict=False):
+            if keys[0] == prompt.start:  # the prompt itself, or one of its completions
+                self._positions[..., start : keys[-1] + 1] += shift
+        self._positions[..., prompt] = positions
+        self._places = torch.cat([self._places, prompt.start + is_image[0].nonzero()[:, 0]])
+
+
+class Qwen35(QwenVL):
+    """Most of its layers are Gated DeltaNets."""
 
     compiles = False
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
-        arguments = {"position_embeddings": self.backbone.rotary_emb(hidden, self.batch.positions.expand(3, -1, -1))}
+        arguments = super().layer_inputs(ids, hidden)[0].arguments
         scan = Scan(self.batch.segments, self.backbone.config.linear_conv_kernel_dim)
         mixers = (getattr(unwrap(layer), "linear_attn", None) for layer in self.backbone.layers)
         return [LayerInputs(arguments, mixer and {mixer: partial(packed_forward, mixer, scan)}) for mixer in mixers]
@@ -99,7 +148,7 @@ class Qwen35(Llama):
 _LLAMAS = "gemma", "glm4", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
 FAMILIES: dict[str, type[Llama]] = dict.fromkeys(_LLAMAS, Llama) | {
     "granite": Granite, "olmo3": Gemma3, "gemma3": Gemma3, "gemma3_text": Gemma3, "gemma4": Gemma4,
-    "gemma4_text": Gemma4, "qwen3_5": Qwen35, "qwen3_5_text": Qwen35,
+    "gemma4_text": Gemma4, "qwen2_5_vl": QwenVL, "qwen3_vl": QwenVL, "qwen3_5": Qwen35, "qwen3_5_text": Qwen35,
 }  # fmt: skip
 _MUST_BE_OFF = ("attn_logit_softcapping", "use_bidirectional_attention", "router_jitter_noise", "attention_dropout")
 
@@ -108,8 +157,8 @@ def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_images: bool
     """The reason, and the cure where there is one."""
     if policy.config.model_type not in FAMILIES or not policy.architecture.__module__.startswith("transformers."):
         return f"it runs {', '.join(sorted(FAMILIES))} models, not {policy.architecture.__name__}"
-    if has_images:
-        return "the prompts, or the tools, may bring images"
+    if has_images and not FAMILIES[policy.config.model_type].packs_images:
+        return "of models that are given images, it runs Qwen's"
     text = policy.config.get_text_config()
     if name := next((name for name in _MUST_BE_OFF if getattr(text, name, None) not in (None, 0, "vision")), None):
         return f"the model sets `{name}`" + ". Set it to 0 in the model's config" * name.endswith(("dropout", "noise"))

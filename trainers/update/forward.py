@@ -18,7 +18,7 @@ from trainers.update.attention import Segments, packed_attention
 from trainers.update.budget import Budget, Load
 from trainers.update.casts import Casts
 from trainers.update.compiler import CompileFailed, Compiler
-from trainers.update.families import FAMILIES, Llama
+from trainers.update.families import FAMILIES, Llama, backbone_of
 from trainers.update.hooks import has_users_hooks
 from trainers.update.packing import PackedBatch
 
@@ -31,7 +31,7 @@ class States(NamedTuple):
 
 def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> States:
     """The forward pass of the model's backbone, without masks or a cache."""
-    backbone, kind = getattr(model.base_model, "language_model", model.base_model), FAMILIES[model.config.model_type]
+    backbone, kind = backbone_of(model), FAMILIES[model.config.model_type]
     inner = (module for layer in backbone.layers for module in layer.modules() if module is not layer)
     if budget.compiler.is_on and any(map(has_users_hooks, inner)):  # compiled code misses hooks that come and go
         budget.compiler.turn_off("a module inside one has a hook")
@@ -39,7 +39,7 @@ def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, m
 
     def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
         hidden = backbone.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        hidden = _through_layers(kind(backbone, batch), input_ids, hidden, routed, budget, casts, may_compile)
+        hidden = _through_layers(kind(model, batch), input_ids, hidden, routed, budget, casts, may_compile)
         return BaseModelOutputWithPast(backbone.norm(hidden))
 
     with replaced(vars(backbone), forward=forward):  # so that its hooks run
@@ -73,6 +73,7 @@ def _through_layers(
             hidden = checkpoint(call, hidden, use_reentrant=False)
         else:
             hidden = layer._gradient_checkpointing_func(call, hidden)
+        hidden = family.after_layer(index, hidden)
     return hidden
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from trainers.update.attention import Segments
+from trainers.update.images import Images
 
 
 class Rows(NamedTuple):
@@ -20,17 +21,23 @@ class Rows(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray
     width: int  # of the completions, which are the last columns
+    images: np.ndarray | None = None  # each row's `Images`, or None
 
     @classmethod
-    def of(cls, ids: torch.Tensor, mask: torch.Tensor, width: int) -> "Rows":
-        return cls(ids.cpu().numpy(), mask.cpu().numpy().astype(bool), width)
+    def of(cls, ids: torch.Tensor, mask: torch.Tensor, width: int, images: list[Images | None] | None = None) -> "Rows":
+        return cls(ids.cpu().numpy(), mask.cpu().numpy().astype(bool), width, np.array(images) if images else None)
 
     def select(self, rows: Any) -> "Rows":
-        return Rows(self.ids[rows], self.mask[rows], self.width)
+        return Rows(self.ids[rows], self.mask[rows], self.width, None if self.images is None else self.images[rows])
 
     @property
     def prompts(self) -> list[np.ndarray]:
         return [ids[mask] for ids, mask in zip(self.ids[:, : -self.width], self.mask[:, : -self.width], strict=True)]
+
+    def prompt_keys(self, end: int | None = None) -> list[tuple[int, bytes]]:
+        """Equal for rows that can share their prompts up to `end`."""
+        images = [None] * len(self.ids) if self.images is None else self.images
+        return [(own.number if own else -1, ids[:end].tobytes()) for own, ids in zip(images, self.prompts, strict=True)]
 
     @property
     def completion_lengths(self) -> np.ndarray:
@@ -55,6 +62,7 @@ class PackedBatch(NamedTuple):
     places: torch.Tensor  # of the targets, in the rows' flattened completions
     shared_tokens: int  # prompt tokens that did not have to be run again
     copies: torch.Tensor | None  # how many of the rows' tokens each stands for
+    images: list[tuple[slice, Images]]  # with the tokens of their prompt
 
 
 def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> PackedBatch | None:
@@ -74,9 +82,11 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
 
     lengths, first = rows.completion_lengths + counts_copies, rows.ids.shape[1] - rows.width
     prompts = {row: prompt[:-1] for row, prompt in enumerate(rows.prompts) if lengths[row]}
-    distinct = {prompt.tobytes(): prompt for prompt in prompts.values()}
-    seen = {key: add(prompt, nothing) for key, prompt in distinct.items()}
-    paths = [add(rows.ids[row, first - 1 :][: lengths[row]], seen[prompt.tobytes()]) for row, prompt in prompts.items()]
+    prompt_keys = rows.prompt_keys(-1)
+    distinct = {prompt_keys[row]: row for row in prompts}
+    seen = {key: add(prompts[row], nothing) for key, row in distinct.items()}
+    paths = [add(rows.ids[row, first - 1 :][: lengths[row]], seen[prompt_keys[row]]) for row in prompts]
+    shown = {} if rows.images is None else {key: rows.images[row] for key, row in distinct.items()}
     if not ids:  # every row is masked, but other ranks wait for this one's forward and backward passes
         add(rows.ids[0, :1], nothing)
 
@@ -94,6 +104,7 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
         predictors,
         on_device(rows.ids[:, first:][rows.mask[:, first:]]),
         on_device(np.flatnonzero(rows.mask[:, first:])),
-        sum(map(len, prompts.values())) - sum(map(len, distinct.values())),
+        sum(map(len, prompts.values())) - sum(map(len, seen.values())),
         on_device(np.bincount(np.concatenate(paths))) if counts_copies else None,
+        [(slice(seen[key][0], seen[key][-1] + 1), images) for key, images in shown.items() if images],
     )

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from trl.trainer.utils import pad, permute_sequence_dict
+from trl.trainer.utils import pad, permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
 from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
 from trainers.update.budget import Budget
+from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of
 from trainers.update.packing import PackedBatch, Rows, pack
 
 
@@ -28,8 +30,10 @@ def has_gradient(batch: MicroBatch) -> torch.Tensor:
 class Planner:
     """Its methods are collective: TRL's loss gathers over ranks, so each pass has as many rows on all of them."""
 
-    def __init__(self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool) -> None:
-        self._has_aux_loss = has_aux_loss
+    def __init__(
+        self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool, packs_images: bool
+    ) -> None:
+        self._has_aux_loss, self.packs_images, self._leaves_images = has_aux_loss, packs and packs_images, False
         self._accelerator, self.budget, self.packs, self._is_on = accelerator, budget, packs, is_on
         self._planned: list[tuple[MicroBatch, list[Pass]]] = []
         self._counts: Counter[str] = Counter()
@@ -42,10 +46,12 @@ class Planner:
         self._planned = []
         # Rollouts, optimizer steps and epochs all begin at multiples of this, so such a run is never in two steps.
         length = math.gcd(len(batches), accumulation_steps)
-        may_move = self.packs and loss.may_move_rows and "num_images" not in batches[0]
+        has_images, can_pack = self._agree_on_images(batches)
+        self._leaves_images = has_images and not can_pack
+        may_move = self.packs and loss.may_move_rows and not self._leaves_images
         for at in range(0, len(batches), length) if may_move else ():
             run = batches[at : at + length]
-            passes = self._plan(_join(run), length, loss, least=1 if loss.may_resize else length)
+            passes = self._plan(run, loss, least=1 if loss.may_resize else length)
             # The last micro-batch, which reduces the gradients, always gets one. It gets all where it may: the trainer
             # waits for the GPU after each micro-batch, while inside one a pass is launched before the last has ended.
             ends = [0 if loss.may_split else len(passes) * done // length for done in range(length)] + [len(passes)]
@@ -55,10 +61,12 @@ class Planner:
         """What to run for one of TRL's micro-batches. It may be nothing, unless the caller `needs_one`."""
         passes = next((passes for planned, passes in self._planned if planned is batch), None)
         if passes is None:
-            can_skip = loss.is_separable and self._is_on and "num_images" not in batch
-            passes = self._plan(batch, 1, loss, needs_one) if can_skip else [Pass(batch, self.pack(*_padded(batch)))]
+            can_skip = loss.is_separable and self._is_on and not self._leaves_images
+            can_skip &= "num_images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
+            passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*_padded(batch)))]
         if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
-            passes = [Pass(permute_sequence_dict(batch, torch.arange(1)), None, share=0)]
+            first = permute_sequence_dict(split_pixel_values_by_grid(batch), torch.arange(1))
+            passes = [Pass(unsplit_pixel_values_by_grid(first), None, share=0)]
         self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
         for rows, packed, _ in passes:
             run = rows["prompt_mask"].sum() - (packed.shared_tokens if packed else 0)
@@ -90,13 +98,24 @@ class Planner:
             spans.append(slice(start, start := max((end for end in group_ends if least <= end <= most), default=most)))
         return spans
 
-    def _plan(self, batch: MicroBatch, micro_batches: int, loss: Loss, least: int) -> list[Pass]:
+    def _has_packable_images(self, batch: MicroBatch) -> bool:
+        ids, mask, width = _padded(batch)
+        return self.packs_images and are_in_prompts(batch, width) and Rows.of(ids, mask, width).can_pack
+
+    def _agree_on_images(self, batches: list[MicroBatch]) -> tuple[bool, bool]:
+        """Whether any rank has some, and whether all have some that can be packed."""
+        own = [has_some := "num_images" in batches[0], has_some and all(map(self._has_packable_images, batches))]
+        ranks = self._accelerator.gather(torch.tensor([own], device=self._accelerator.device, dtype=torch.int32))
+        return bool(ranks[:, 0].any()), bool(ranks[:, 1].all())
+
+    def _plan(self, run: list[MicroBatch], loss: Loss, least: int) -> list[Pass]:
         """Every rank runs as many rows as the busiest, for which it would wait in any case, and at `least` so many."""
-        rows, device = Rows.of(*_padded(batch)), batch["prompt_ids"].device
+        batch, micro_batches, images = _join(run), len(run), images_of(run) if "num_images" in run[0] else None
+        rows, device = Rows.of(*_padded(batch), images), batch["prompt_ids"].device
         total = len(rows.ids)
         active = has_gradient(batch) if self.skips_rows(loss) else torch.ones(total, dtype=torch.bool, device=device)
         count, idle = max(least, int(self._accelerator.gather(active.sum()).max())), (~active).tolist()
-        prompts = [prompt.tobytes() if self.packs else b"" for prompt in rows.prompts]
+        prompts = rows.prompt_keys() if self.packs else [(0, b"")] * total
         order = np.array(sorted(range(total), key=lambda row: (idle[row], prompts[row]))[:count], dtype=int)
         if self.packs and loss.may_resize and count:
             spans = self.split(rows.select(order), 1 if loss.may_split else total // micro_batches)
@@ -109,14 +128,17 @@ class Planner:
             share: Any = 1 if loss.kind in NORMALISED_BY_WHOLE_BATCH else len(part) * micro_batches / total
             if loss.kind == "bnpo":
                 share = _loss_tokens(own) / _loss_tokens(batch)
-            passes.append(Pass(own, pack(rows.select(part), device) if self.packs else None, share))
+            packed = pack(rows.select(part), device) if self.packs else None
+            if packed and images and not packed.images:  # other ranks wait for the image encoder's gradient
+                packed.images.append((slice(0, 0), next(filter(None, images))))
+            passes.append(Pass(own, packed, share))
         return passes
 
     def _costs(self, rows: Rows) -> np.ndarray:
         """`[3, rows]`: the shares of a pass that a row's prompt and completion take, and if the prompt is a repeat."""
         prompts, share = rows.prompts, self.budget.shares()
         lengths = np.array([len(prompt) for prompt in prompts])
-        repeats = [row > 0 and np.array_equal(prompt, prompts[row - 1]) for row, prompt in enumerate(prompts)]
+        repeats = [key == before for before, key in pairwise([None, *rows.prompt_keys()])]
         own = rows.completion_lengths * sum(share) + lengths * share.keys
         if not rows.can_pack:
             own = np.full(len(own), rows.ids.shape[1] * sum(share))
@@ -133,12 +155,14 @@ def _loss_tokens(batch: MicroBatch) -> torch.Tensor:
 
 
 def _join(batches: list[MicroBatch]) -> MicroBatch:
+    """Without the images, which reach the model in the packed row."""
+
     def join(key: str, parts: list[Any]) -> Any:
         if isinstance(parts[0], list):
             return [item for part in parts for item in part]
-        if parts[0] is None or parts[0].ndim == 0:
+        if len(parts) == 1 or parts[0] is None or parts[0].ndim == 0:
             return parts[0]
         # TRL has trimmed each micro-batch to its own longest completion.
         return pad(parts, padding_value=-1 if key == "sampling_mask" else 0).flatten(0, 1)
 
-    return {key: join(key, [batch[key] for batch in batches]) for key in batches[0]}
+    return {key: join(key, [batch[key] for batch in batches]) for key in batches[0] if key not in IMAGE_KEYS}

@@ -17,6 +17,7 @@ from trainers.update.casts import Casts
 from trainers.update.compiler import Compiler, should_compile
 from trainers.update.families import FAMILIES
 from trainers.update.forward import States, final_states
+from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Planner
@@ -45,7 +46,8 @@ class Update:
         compiler = Compiler("its layers", compiles and packs and not self._why_eager)
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
-        self.planner = Planner(accelerator, self.budget, packs, choice != "false", loss.has_aux_loss)
+        packs_images = packs and FAMILIES[policy.config.model_type].packs_images
+        self.planner = Planner(accelerator, self.budget, packs, choice != "false", loss.has_aux_loss, packs_images)
         self.casts = Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
@@ -114,12 +116,16 @@ class Update:
 
             return Scorer(model, *self._form, self.masks, width, find, partial(self._run_layers, mode), self._head)
 
+        has_images = batch_size and self.planner.packs_images and are_in_prompts(given, width)
+        has_images = has_images and not _is_collective(model) and Rows.of(input_ids, attention_mask, width).can_pack
+        images = images_of([given]) if has_images else None
+        given = {name: value for name, value in given.items() if not (images and name in IMAGE_KEYS)}
         is_whole_batch = batch_size and not args and given.keys() <= {"sampling_mask"}  # of the reference or old policy
         if not (is_whole_batch and may_pack and self.planner.packs and loss.is_stock):
             stand_in = scorer(self._prepared if loss.is_stock else None)
             return trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
-        rows, logps = Rows.of(input_ids, attention_mask, width), []
-        spans = self.planner.split(rows, is_collective=model is not unwrap(model) or Policy(model).is_sharded)
+        rows, logps = Rows.of(input_ids, attention_mask, width, images), []
+        spans = self.planner.split(rows, is_collective=_is_collective(model))
         for span, packed in [(span, pack(rows.select(span), input_ids.device)) for span in spans]:
             own = {name: value[span] for name, value in given.items()}
             logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
@@ -129,6 +135,10 @@ class Update:
     def _run_layers(self, mode: str, model: Any, packed: PackedBatch) -> States:
         # Evaluation runs eagerly, or it would compile in the middle of a run.
         return final_states(model, packed, self.budget, self.casts, may_compile=mode == "train")
+
+
+def _is_collective(model: Any) -> bool:
+    return model is not unwrap(model) or Policy(model).is_sharded
 
 
 def _set_mode(model: Any, mode: bool = True) -> Any:

@@ -1,0 +1,70 @@
+"""Prompts with images in the packed update, against stock TRL."""
+
+import random
+
+import pytest
+import torch
+from datasets import Dataset
+from PIL import Image
+from transformers import Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
+
+from tests.families import family_model
+from tests.models import tiny_tokenizer
+from tests.parity import compare, is_packed, scripted, with_lora
+from tests.test_update import by_row
+from tests.training import logged
+
+TEMPLATE = (
+    "{% for m in messages %}{% for part in m.content %}{{ part.text if part.type == 'text' else '<s><end></s>' }}"
+    "{% endfor %}{% endfor %}:"
+)
+
+
+def processor():
+    tokenizer = tiny_tokenizer()
+    tokenizer.padding_side = "left"
+    tokenizer.image_token, tokenizer.video_token = "<end>", "<pad>"
+    tokenizer.image_token_id, tokenizer.video_token_id = 3, 999
+    images = Qwen2VLImageProcessor(patch_size=4, min_pixels=64, max_pixels=1024)
+    return Qwen2VLProcessor(images, tokenizer, Qwen2VLVideoProcessor(), chat_template=TEMPLATE)
+
+
+def picture(width, height, seed):
+    return Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height))
+
+
+def rollout(prompts, trainer):
+    options = {"tokenize": True, "return_dict": True}
+    ids = [trainer.processing_class.apply_chat_template([one], **options)["input_ids"][0] for one in prompts]
+    trainer = type("Text", (), {"state": trainer.state, "args": trainer.args, "processing_class": tiny_tokenizer()})
+    return scripted()([str(len(one)) for one in ids], trainer) | {"prompt_ids": ids}
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "settings"),
+    [
+        ("qwen2_5_vl", False, {"room": (60, 1)}),
+        ("qwen3_vl", False, {"num_iterations": 2, "mask_truncated_completions": True}),
+        ("qwen3_vl", True, {"beta": 0.1, "loss_type": "bnpo"}),
+        ("qwen3_5", False, {}),
+    ],
+)
+def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp_path, family, lora, settings):
+    def model():
+        built = family_model(family).requires_grad_()
+        return with_lora(built) if lora else built
+
+    def count_patches(trainer):
+        patches.append(own := [])
+        encoder = next(module for name, module in trainer.model.named_modules() if name.endswith("visual"))
+        encoder.register_forward_hook(lambda _, inputs, __: own.append(len(inputs[0]) * torch.is_grad_enabled()))
+
+    first = picture(16, 24, 0)
+    images = [[first], [first.transpose(Image.FLIP_TOP_BOTTOM)], [picture(24, 16, 1), first], [picture(32, 8, 2)]]
+    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": "what?"}]] * 4, "images": images})
+    options, patches = {"train_dataset": data, "eval_dataset": None, "processing_class": processor()}, []
+    settings |= {"trainer_options": options, "rollout": rollout, "reward": by_row, "gradient_checkpointing": True}
+    ours, _ = compare(tmp_path, model=model, prepare=count_patches, **settings)
+    assert is_packed(ours)
+    assert min(logged(ours, "step/prompt_tokens_saved")) > 0.3
+    assert sum(patches[0]) <= sum(patches[1]) / (4 if family == "qwen3_5" else 1.5)
