@@ -14,6 +14,7 @@ from rollout.groups import Decoder
 from rollout.memory.plan import Plan
 from rollout.policy import Policy
 from rollout.prompts import Request
+from rollout.ranks.agreement import failing_together
 from rollout.referee import Referee
 from rollout.transformers_decoder import TransformersDecoder
 
@@ -71,7 +72,8 @@ def open_backend(policy: Policy, processing_class: Any, config: RolloutConfig) -
 
     for sampler, give_way in list(before_an_engine_starts.items()):
         give_way(sampler)
-    return EngineBackend(policy, processing_class, config)
+    with failing_together():
+        return EngineBackend(policy, processing_class, config)
 
 
 class PolicyBackend:
@@ -83,6 +85,9 @@ class PolicyBackend:
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         if policy.is_sharded:  # each token would be a collective, and ranks draw different numbers of them
             raise ValueError("The Transformers decoder cannot run a model that FSDP or ZeRO-3 has sharded. Use vLLM.")
+        adapters = getattr(policy.module, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            raise ModelNotServed("The Transformers decoder cannot follow where an activated LoRA begins.")
         self.max_model_len, self.dtype = policy.context_length(config.max_model_len), policy.dtype
         self.device = policy.device
         tokenizer = getattr(processing_class, "tokenizer", processing_class)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 
 from rollout.backends import Backend, before_an_engine_starts
 from rollout.completion import Completion, Stats
@@ -32,7 +33,7 @@ class ManagedSampler(RolloutSampler):
         self._needs = weakref.WeakMethod(needs)
         self._synced_for: Literal["rollout", "caller"] | None = None
         self._record: Recorder | None = None
-        self._is_training = self._gave_way = False
+        self._is_training = self._gave_way = self._is_verified_everywhere = False
         self._side_calls = 0
         self._last_requests: list[Request] = []
         super().__init__(model, processing_class, replace(config, reserve=needs()))
@@ -48,12 +49,19 @@ class ManagedSampler(RolloutSampler):
 
     def verify(self) -> ModelNotServed | None:
         """Collective. Has the decoders judged, if the policy was not ready for that at the start."""
+        if self._is_verified_everywhere:
+            return None
+        problem = None
         try:
             with self._phase("sync", collective=self._policy.is_sharded):
                 self._verify()
         except ModelNotServed as error:
-            return error
-        return None
+            problem = str(error)
+        ranks = [(problem, self._is_verified)] * (dist.get_world_size() if dist.is_initialized() else 1)
+        if len(ranks) > 1:
+            dist.all_gather_object(ranks, ranks[0])
+        self._is_verified_everywhere = all(is_verified for _, is_verified in ranks)
+        return next((ModelNotServed(problem) for problem, _ in ranks if problem), None)
 
     def mark_stale(self) -> None:
         """The policy may have changed. Under sharding, call it on every rank."""

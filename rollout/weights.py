@@ -63,9 +63,8 @@ class WeightStream:
             raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
 
     def as_checkpoint(self) -> NamedTensors:
-        """As `save_pretrained` would write them."""
-        conversions = get_model_conversion_mapping(self._plain, add_legacy=False)  # once, not for each tensor
-        self._plain._weight_conversions = [one for one in conversions if not is_a(one, "PrefixChange")]
+        """As the family's published checkpoints hold them."""
+        self._plain._weight_conversions = get_model_conversion_mapping(self._plain, add_legacy=False)
         for name, tensor in self:
             yield from revert_weight_conversion(self._plain, {name: tensor}).items()
 

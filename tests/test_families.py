@@ -5,14 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+from peft import LoraConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    Gemma3ImageProcessor,
+    Gemma3Processor,
+    PreTrainedTokenizerFast,
+)
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.policy import Policy
 from rollout.resident.eligibility import why_not_this_model
 from rollout.spec import ModelSpec
 from tests.families import FAMILIES, family_model
-from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.cpu
@@ -117,6 +125,27 @@ def test_a_trainer_falls_back_at_its_first_rollout_and_resumes_as_it_would_have(
         return trainer._logs["completion"]
 
     assert train() == train(resume_from_checkpoint=tmp_path / "checkpoint-1")
+
+
+def test_an_activated_lora_is_left_to_trl(tmp_path):
+    adapter = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[BOS])
+    trainer = build_trainer(tmp_path, trainer_options={"peft_config": adapter}, **QUICK)
+    trainer.train()
+    assert trainer.sampler is None
+    assert min(logged(trainer, "grad_norm")) > 0
+
+
+def test_gemma_3_with_its_processor_gets_the_engine_without_a_cache_folder(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "file/cache"))
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer().backend_tokenizer, extra_special_tokens=marks)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    processor = Gemma3Processor(Gemma3ImageProcessor(size={"height": 16, "width": 16}), tokenizer, image_seq_length=4)
+    model = family_model("gemma3", vocab_size=len(tokenizer))
+    model.config.image_token_index = tokenizer.image_token_id
+    with RolloutSampler(model, processor, RolloutConfig(decoder="engine")) as sampler:
+        assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
 
 
 def test_the_spec_gives_each_layer_its_own_sizes():

@@ -3,6 +3,7 @@
 import copy
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from accelerate.utils import gather_object
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
+from rollout.errors import ModelNotServed, RolloutError
+from rollout.ranks import agreement
+from rollout.referee import Referee
 from tests.launching import run_on_two_ranks
 from tests.models import tiny_model
 from tests.parity import (
@@ -108,6 +112,22 @@ def dynamic_sampling_resumes(folder):
     assert resumed._logs["completion"] == whole._logs["completion"]
 
 
+def ranks_fall_back_together_or_not_at_all(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Referee, "objection", lambda *_: "it is wrong here" if dist.get_rank() == 1 else None)
+        trainer = build_trainer(folder, decoder="transformers", max_steps=1)
+        trainer.train()
+        assert trainer.sampler is None
+
+        patch.setattr(agreement, "WAIT_SECONDS", 5)
+        with pytest.raises(ModelNotServed), agreement.failing_together():
+            raise ModelNotServed("everywhere")
+        alone = pytest.raises(RolloutError, match="rank 1, but not on all") if dist.get_rank() else nullcontext()
+        with alone, agreement.failing_together():
+            if dist.get_rank():
+                raise ModelNotServed("here")
+
+
 def keep_batches(drawn, trainer):
     generate = trainer._generate
 
@@ -156,7 +176,7 @@ def fsdp2(folder):
 CHECKS = [
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
-    ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, fsdp2,
+    ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, ranks_fall_back_together_or_not_at_all, fsdp2,
 ]  # fmt: skip
 
 

@@ -97,11 +97,12 @@ class EngineBackend:
                 except Exception as error:  # a missing C compiler, say, or a GPU that cannot run a kernel
                     objections[name] = f"it failed ({type(error).__name__}: {error})"
             self._clear_caches()
+            self.sleep()  # the policy may need the room
         except Exception as error:
             raise ModelNotServed(str(error) or repr(error)) from error
         finally:
             self.has_weights = False  # the caller may change them before its first call
-            self.sleep()  # the policy may need the room
+            self._offload.restore()
         if not self._form.is_approximate:
             objections |= {name: referee.objection(own, self.dtype) for name, own in draws.items()}
         if reason := objections.get("resident"):

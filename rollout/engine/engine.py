@@ -4,6 +4,7 @@ import atexit
 import gc
 import hashlib
 import logging
+import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping
@@ -120,8 +121,14 @@ class Engine:
 
 def _save(config: Any, processing_class: Any) -> str:
     """To a folder named after what it holds. vLLM's compile cache goes by that name."""
-    (root := Path(internals.cache_root(), "volley")).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root) as temporary:
+    root = Path(internals.cache_root(), "volley")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        drafts = tempfile.TemporaryDirectory(dir=root)
+    except OSError:  # an engine that compiles nothing needs no cache
+        atexit.register(shutil.rmtree, root := Path(tempfile.mkdtemp(prefix="volley-")))
+        drafts = tempfile.TemporaryDirectory(dir=root)
+    with drafts as temporary:
         config.save_pretrained(draft := Path(temporary, "model"))
         processing_class.save_pretrained(draft)
         files = sorted(filter(Path.is_file, draft.rglob("*")))
