@@ -25,26 +25,21 @@ class Generation:
     """
 
     def __init__(
-        self,
-        sampler: ManagedSampler,
-        trainer: Any,
-        settings: Settings,
-        banned: dict[int, float],
-        warn: Callable[[str], None],
-    ) -> None:
-        args, self._warn = trainer.args, warn
+        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Any,
+        first_config: dict[str, Any], banned: dict[int, float], warn: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        """`first_config` is what TRL made `generation_config` from. A subclass may have changed the config since."""
         vars(self).update({name: getattr(args, name) for name in _LIVE_SETTINGS})
         self.generation_kwargs = dict(args.generation_kwargs or {})
         self.llm, self.sync_weights = NoEngine(sampler.max_model_len), sampler.sync_weights
         self.settings, self._sampler, self._banned = settings, sampler, banned
-        # What TRL made its config from. A subclass's constructor may have changed the config since.
-        self._first_config = copy.deepcopy(trainer.generation_kwargs)
+        self._first_config, self._warn = copy.deepcopy(first_config), warn
         self.constraints: list[Constraint | None] = []
         """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
         self.calls: list[tuple[list[Draw], Stats]] = []
         """Of the latest rollout."""
         self._probes: list[Draw] = []
-        sampler.default_sampling = self._current_sampling(trainer.generation_config)
+        sampler.default_sampling = self._current_sampling(generation_config)
 
     @property
     def draws(self) -> list[Draw]:

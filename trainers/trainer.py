@@ -316,7 +316,10 @@ class Trainer(Base):
             self.model, self.processing_class, settings.config, self._training_needs
         )
         try:
-            self.vllm_generation = Generation(sampler, self, settings, banned, self._warnings.warn)
+            self.vllm_generation = Generation(
+                sampler, self.args, settings, self.generation_config,
+                self.generation_kwargs, banned, self._warnings.warn,
+            )  # fmt: skip
             if sampler.max_model_len != self._context:  # the KV cache holds less than the model could
                 self._fit_datasets(sampler.max_model_len)
         except BaseException:  # its traceback would keep the engine alive

@@ -44,7 +44,8 @@ class Loss(NamedTuple):
 
 
 def describe_loss(trainer: Any) -> Loss:
-    kind, has_own_step = getattr(trainer, "loss_type", None), is_overridden(trainer, "training_step")
+    kind = getattr(trainer, "loss_type", None)
+    has_own_step, has_own_inputs = is_overridden(trainer, "training_step"), is_overridden(trainer, "_prepare_inputs")
     is_stock = not is_overridden(trainer, "compute_loss", "_compute_loss", SCORER)
     joins_rows = {
         "a subclass computes the loss or its logprobs": not is_stock,
@@ -54,7 +55,7 @@ def describe_loss(trainer: Any) -> Loss:
     }
     fixes_rows = joins_rows | {
         "the BNPO loss is a mean over each. DAPO's is not": kind == "bnpo",
-        "a subclass prepares them": is_overridden(trainer, "_prepare_inputs"),
+        "a subclass prepares them": has_own_inputs,
         "a subclass runs the training step": has_own_step,
     }
     counts_passes = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim
@@ -63,7 +64,7 @@ def describe_loss(trainer: Any) -> Loss:
     limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
     splits = resizes and not (trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or has_own_step)
     substeps = {getattr(one.on_substep_end, "__func__", None) for one in trainer.callback_handler.callbacks}
-    leaves_weights = is_stock and not is_overridden(trainer, "training_step", "_prepare_inputs")
+    leaves_weights = is_stock and not (has_own_step or has_own_inputs)
     leaves_weights &= substeps <= {TrainerCallback.on_substep_end}
     has_kl, has_aux_loss = bool(trainer.beta), trainer.aux_loss_enabled
     return Loss(kind, has_kl, has_aux_loss, is_stock, separable, moves, resizes, splits, leaves_weights, limit)

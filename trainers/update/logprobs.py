@@ -42,7 +42,8 @@ class Scorer:
         inputs = {name: kwargs[name] for name in kwargs.keys() - {"fused_lm_head", "labels", "support_ids"}}
         is_text = inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"}
         packed = self.pack(inputs["input_ids"], inputs["attention_mask"]) if is_text else None
-        packed = None if packed and packed.copies is None and "output_router_logits" in inputs else packed
+        is_routed = "output_router_logits" in inputs
+        packed = None if packed and packed.copies is None and is_routed else packed
         if not packed and "support_ids" not in kwargs:
             return self.model(**kwargs)
 
@@ -55,11 +56,10 @@ class Scorer:
         def forward(*_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
             if packed:
                 hidden, routed, logits_fit = self.run_layers(base, packed)
-                aux_loss = _aux_loss(base, routed, packed.copies) if "output_router_logits" in inputs else None
+                aux_loss = _aux_loss(base, routed, packed.copies) if is_routed else None
                 return self._score(base, hidden, packed.targets, support, logits_fit), aux_loss
             output = base.base_model(**inputs, use_cache=False)
             hidden = output.last_hidden_state[:, -self.width - 1 : -1].flatten(0, 1)[places]
-            is_routed = "output_router_logits" in inputs
             aux_loss = _aux_loss(base, output.router_logits, inputs["attention_mask"]) if is_routed else None
             return self._score(base, hidden, labels.flatten()[places], support, False), aux_loss
 
