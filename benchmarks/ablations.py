@@ -33,7 +33,7 @@ def _through(sampler: Any, call: Callable[..., Any], changes: dict[str, Any]) ->
         if not built:
             model = copy.copy(whole._model)
             model.ops = SimpleNamespace(**vars(kernels) | changes)
-            built.append(ResidentDecoder(model, None))
+            built.append(ResidentDecoder(model, None, whole.vision))
         backend._resident = built[0]
         try:
             return call(*args)

@@ -49,7 +49,7 @@ class Backend(Protocol):
 
     def load_weights(self) -> None: ...
 
-    def decoder_for(self, sampling: Sampling) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
         """The decoder for this call, ready to run."""
 
     def sleep(self) -> None:
@@ -111,7 +111,7 @@ class PolicyBackend:
         if reason:
             raise ModelNotServed(f"The Transformers decoder cannot run this model: {reason}.")
 
-    def decoder_for(self, sampling: Sampling) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
         return self._decoder
 
     def load_weights(self) -> None:

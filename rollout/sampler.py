@@ -88,7 +88,7 @@ class RolloutSampler:
                 self.stats = Stats()
                 return []
             with self._phase("decode", collective=self._tensor_parallel.size > 1):
-                decoder = self._backend.decoder_for(sampling)
+                decoder = self._backend.decoder_for(sampling, rows)
                 samples, prefill_tokens = decoder.decode(groups, resolved)
         self._calls += 1
 

@@ -72,7 +72,8 @@ def _layer(config: Any, kinds: list[str] | None, index: int) -> LayerSpec:
     experts, width = read("num_experts_per_tok"), read("intermediate_size", 4 * config.hidden_size)
     width = experts * read("moe_intermediate_size", width) if experts else width
     width *= 2 if index >= first_shared and read("use_double_wide_mlp") else 1
-    kind = kinds[index] if kinds else "sliding_attention"
+    # Without layer types, a window holds for all layers, but only in a family that knows of windows.
+    kind = kinds[index] if kinds else "sliding_attention" if hasattr(type(config), "sliding_window") else None
     if kind == "linear_attention" and (heads := read("linear_num_value_heads")):
         sizes = heads, config.linear_num_key_heads, config.linear_value_head_dim
         return LayerSpec("linear", *sizes, 0, None, width, experts)

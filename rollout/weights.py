@@ -39,7 +39,8 @@ class WeightStream:
                 plain = policy.architecture(copy.deepcopy(self.config))
         except Exception as error:
             raise ModelNotServed(f"The model cannot be built again from its config: {error!r}.") from error
-        self._plain = plain
+        self.outline = plain
+        """That model, on the meta device."""
         self.classes = {type(module) for module in plain.modules()}
         self._names = set(plain.state_dict())
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
@@ -64,9 +65,9 @@ class WeightStream:
 
     def as_checkpoint(self) -> NamedTensors:
         """As the family's published checkpoints hold them."""
-        self._plain._weight_conversions = get_model_conversion_mapping(self._plain, add_legacy=False)
+        self.outline._weight_conversions = get_model_conversion_mapping(self.outline, add_legacy=False)
         for name, tensor in self:
-            yield from revert_weight_conversion(self._plain, {name: tensor}).items()
+            yield from revert_weight_conversion(self.outline, {name: tensor}).items()
 
 
 def name_some(names: Iterable[str]) -> str:

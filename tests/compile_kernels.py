@@ -17,23 +17,30 @@ from triton.backends.compiler import GPUTarget
 from rollout import Sampling
 from rollout.resident import kernels
 from rollout.resident.batch import DrawInputs, ForwardBatch
-from rollout.resident.model import Layer
+from rollout.resident.cache import PENDING, TAPS, State
+from rollout.resident.layers import Attention, DeltaNet, Join
 
 
 def launch_everything():
     def half(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    ints, floats, cache = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256), half(1, 2, 64, 256)
-    batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16)
+    ints, floats = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256)
+    batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16, slots=ints, shifts=ints)
     for rows in (16, 32, 64, 128, 256):
-        kernels.gate(half(rows, 256), half(128, 256))
+        kernels.gate(half(rows, 256), half(128, 256), is_gelu=rows == 64)
         kernels.project(half(rows, 256), half(128, 256))
-    kernels.add_norm(half(4, 16, 256), floats, half(256), 1e-6)
-    layer = Layer(None, None, half(1024), half(128), half(128), None, None, None, None, cache)
-    queries = kernels.rotate_and_store(half(1, 16, 1024), layer, half(1, 128), batch, 1e-6)
-    for partials in (ints, None):
-        kernels.attend(queries, cache, batch._replace(partials=partials))
+    kernels.add_norm(half(4, 16, 256), floats, Join(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1)))
+    for size, rotated, window in ((128, 128, 0), (256, 64, 512), (512, 512, 0)):
+        cache, norms = half(1, 2, 64, 2 * size), (half(size), half(size))
+        layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, window, half(1), *norms, 1.0, size == 512, size == 256)
+        queries = kernels.rotate_and_store(half(1, 16, 1), layer, half(1, rotated), batch)
+        for partials in (ints, None):
+            kernels.attend(queries, cache, batch._replace(partials=partials), 1.0, window)
+    state = State(torch.zeros(1, 16, 128, 128), torch.zeros(1, 16, PENDING, 260), half(1, TAPS, 6144))
+    layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6, None)
+    kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
+    kernels.squash(half(16, 4096), 1.0, 30.0)
     kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))
 
 

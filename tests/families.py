@@ -1,9 +1,15 @@
 """A tiny model of each family that people train, with what sets the family apart switched on."""
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    Gemma3ImageProcessor,
+    Gemma3Processor,
+    PreTrainedTokenizerFast,
+)
 
-from tests.models import SETTINGS, randomise, tiny_model
+from tests.models import SETTINGS, randomise, tiny_model, tiny_tokenizer
 
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9, "use_sliding_window": True}
 EXPERTS = {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -79,3 +85,13 @@ def family_model(family, dtype=torch.float32, **overrides):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_("language_model" in name)
     return model
+
+
+def gemma_3_with_processor(dtype=torch.float32):
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer().backend_tokenizer, extra_special_tokens=marks)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    processor = Gemma3Processor(Gemma3ImageProcessor(size={"height": 16, "width": 16}), tokenizer, image_seq_length=4)
+    model = family_model("gemma3", dtype, vocab_size=len(tokenizer))
+    model.config.image_token_index = tokenizer.image_token_id
+    return model, processor

@@ -51,6 +51,9 @@ def randomise(model, seed):
         else:
             gain = 1.5 if any(part in name for part in ("q_proj", "k_proj", "embed", "lm_head")) else 1
             parameter.copy_(noise * gain * parameter.shape[-1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):  # Gemma 4's
+            buffer.copy_(0.5 + torch.rand(1, generator=generator))
     return model
 
 

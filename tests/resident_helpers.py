@@ -7,32 +7,46 @@ import torch
 from rollout.groups import group_rows
 from rollout.prompts import Request
 from rollout.resident import plain
+from rollout.resident.cache import Cache
 from rollout.resident.decoder import ResidentDecoder
-from rollout.resident.model import Model
+from rollout.resident.model import Loan, Model
+from rollout.spec import ModelSpec
 from tests.models import tiny_tokenizer
 
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 
 def fused_weights(model):
-    weights = dict(model.named_parameters())
+    named = [*model.named_parameters(), *(pair for pair in model.named_buffers() if "layer_scalar" in pair[0])]
+    if hasattr(model.base_model, "language_model"):
+        named = [pair for pair in named if "language_model" in pair[0]]
+    weights = {name.replace("language_model.", ""): weight for name, weight in named}
     for fused, parts in FUSED.items():
         for name in [name for name in weights if f".{parts[0]}." in name]:
-            weights[name.replace(parts[0], fused)] = torch.cat([weights.pop(name.replace(parts[0], p)) for p in parts])
+            found = [weights.pop(other) for part in parts if (other := name.replace(parts[0], part)) in weights]
+            weights[name.replace(parts[0], fused)] = torch.cat(found)
     return weights
 
 
-def resident_model(model, ops=plain, pages=400, page_size=4, logits_dtype=None):
-    config = model.config
-    # Filled with NaN, so that reading a slot that was never written shows.
-    shape = (config.num_hidden_layers, pages, config.num_key_value_heads, page_size, 2 * config.head_dim)
-    caches = torch.full(shape, torch.nan, dtype=model.dtype, device=model.device)
+def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400, page_size=4):
+    config, spec = model.config.get_text_config(), ModelSpec.from_config(model.config)
+    size = pages * page_size * spec.kv_bytes(model.dtype) + 2 * max_rows * spec.state_bytes
+    memory = torch.full((size,), 255, dtype=torch.uint8, device=model.device)  # NaN, so that a stray read shows
+    loan = Loan(
+        config,
+        fused_weights(model),
+        Cache(spec, [memory], model.dtype, page_size, max_rows, pages * page_size),
+        plain.scan,
+        model.dtype,
+    )
     length = min(config.max_position_embeddings, pages * page_size)
-    return Model(ops, config, fused_weights(model), list(caches), length, logits_dtype or model.dtype)
-
-
-def resident_decoder(model, max_rows=16, prefill_tokens=24, **options):
-    return ResidentDecoder(resident_model(model, **options), tiny_tokenizer(), max_rows, prefill_tokens)
+    resident = Model(ops, model, loan, length)
+    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens)
 
 
 def decode(decoder, prompts, sampling, limits=None, seed=0):

@@ -6,20 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    FineGrainedFP8Config,
-    Gemma3ImageProcessor,
-    Gemma3Processor,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.policy import Policy
 from rollout.resident.eligibility import why_not_this_model
 from rollout.spec import ModelSpec
-from tests.families import FAMILIES, family_model
+from tests.families import FAMILIES, family_model, gemma_3_with_processor
 from tests.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.training import build_trainer, logged
 
@@ -52,7 +45,7 @@ def test_each_family_trains_as_the_table_says(tmp_path, caplog, family):
     assert min(logged(trainer, "grad_norm")) > 0
     assert decoder == on_cpu
     assert caplog.text.count("Going on with") == ["engine", "transformers", "TRL's"].index(decoder)
-    assert (why_not_this_model(model.config, torch.bfloat16, 512, {}) is None) == (on_gpu == "resident")
+    assert (why_not_this_model(model.config, torch.bfloat16, {}) is None) == (on_gpu == "resident")
     assert trainer._update.planner.packs == (packed == "yes")
     # The engine has left Transformers as it was, for models old and new.
     assert untouched(input_ids=torch.tensor(PROMPTS[1:])).logits.equal(before)
@@ -81,6 +74,14 @@ def test_the_engine_has_the_policys_rotary_frequencies(family, overrides):
     with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="engine")) as sampler:
         assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
         assert gaps(model, sampler.generate(PROMPTS, Sampling(max_tokens=4, temperature=3)), 3).max() < 1e-3
+
+
+def test_a_prompt_of_one_token_never_starts_from_another_rows_state():
+    model = family_model("qwen3_5_text")
+    config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs={"kv_cache_memory_bytes": 1 << 23})
+    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+        sampler.generate(PROMPTS, FREE, n=8)  # which leaves a state in every block
+        assert gaps(model, sampler.generate([[9]], FREE, n=2)).mean() < 0.08
 
 
 def test_rows_that_may_pass_longropes_switch_are_left_to_the_policy(tmp_path, caplog):
@@ -138,12 +139,7 @@ def test_an_activated_lora_is_left_to_trl(tmp_path):
 def test_gemma_3_with_its_processor_gets_the_engine_without_a_cache_folder(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "file/cache"))
-    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tiny_tokenizer().backend_tokenizer, extra_special_tokens=marks)
-    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
-    processor = Gemma3Processor(Gemma3ImageProcessor(size={"height": 16, "width": 16}), tokenizer, image_seq_length=4)
-    model = family_model("gemma3", vocab_size=len(tokenizer))
-    model.config.image_token_index = tokenizer.image_token_id
+    model, processor = gemma_3_with_processor()
     with RolloutSampler(model, processor, RolloutConfig(decoder="engine")) as sampler:
         assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
 

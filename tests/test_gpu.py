@@ -81,7 +81,7 @@ class TestOneEngine:
         model, sampler = shared
         if engine:  # not by way of `extra`, under which a support is unknown
             backend = sampler._backend
-            monkeypatch.setattr(backend, "decoder_for", lambda _: backend._hand_cache_to(backend._decoder))
+            monkeypatch.setattr(backend, "decoder_for", lambda *_: backend._hand_cache_to(backend._decoder))
         completions = sampler.generate(RAGGED, free(top_p=0.5, min_p=0.02), n=2)
         assert sampler.stats.decoder == ("engine" if engine else "resident")
         assert mean_gap(model, completions) < BF16_GAP

@@ -1,6 +1,7 @@
 """Each Triton kernel against its plain twin: on the GPU if there is one, else in Triton's interpreter."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import torch
 from rollout import Sampling
 from rollout.resident import kernels, plain
 from rollout.resident.batch import DrawInputs, ForwardBatch
-from rollout.resident.model import Layer
+from rollout.resident.cache import PENDING, TAPS, State
+from rollout.resident.layers import Attention, DeltaNet, Join
 from rollout.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.resident.stepper import settings_of
 from rollout.support import pack
+from tests.families import family_model
 from tests.launching import run_python
-from tests.models import DEVICE, policy_logprobs, random_prompt, tiny_model
+from tests.models import DEVICE, policy_logprobs, random_prompt
 from tests.resident_helpers import decode, resident_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
@@ -55,31 +58,82 @@ def assert_close(result, expected, tolerance=4e-3):
 def test_matrix_products(rows, columns, depth):
     inputs, weight = normal(rows, depth), normal(columns, depth) * depth**-0.5
     assert_close(kernels.project(inputs, weight).sum(0), plain.project(inputs, weight).sum(0))
-    assert_close(kernels.gate(inputs, weight), plain.gate(inputs, weight))
+    for is_gelu in (False, True):
+        assert_close(kernels.gate(inputs, weight, is_gelu), plain.gate(inputs, weight, is_gelu))
 
 
-@pytest.mark.parametrize("parts", [1, 5])
-def test_add_norm(parts):
-    update, weight, residual = normal(parts, 5, 96, dtype=torch.float32), normal(96), normal(5, 96, dtype=torch.float32)
+@pytest.mark.parametrize(("scale", "cap"), [(0.125, 0), (1.0, 30.0)])
+def test_logits_are_scaled_and_capped(scale, cap):
+    expected = (logits := 40 * normal(3, 5000)).clone()
+    kernels.squash(logits, scale, cap)
+    plain.squash(expected, scale, cap)
+    assert_close(logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("parts", "weights", "numbers"),
+    [(1, ["before"], {}), (5, ["before", "after"], {"offset": 1.0}), (2, ["after", "keep"], {"scale": 0.3})],
+)
+def test_add_norm(parts, weights, numbers):
+    update, residual = normal(parts, 5, 96, dtype=torch.float32), normal(5, 96, dtype=torch.float32)
+    join = Join(None, 0.1, DTYPE, **numbers)._replace(**{name: normal(1 if name == "keep" else 96) for name in weights})
     expected_residual = residual.clone()
-    assert_close(
-        kernels.add_norm(update, residual, weight, 0.1), plain.add_norm(update, expected_residual, weight, 0.1)
-    )
+    assert_close(kernels.add_norm(update, residual, join), plain.add_norm(update, expected_residual, join))
     assert_close(residual, expected_residual, 1e-5)
 
 
-@pytest.mark.parametrize(("parts", "bias", "norm"), [(1, True, False), (3, False, True)])
-def test_rotate_and_store_skips_finished_rows(parts, bias, norm):
-    qkv, angles = normal(parts, 4, 10 * 32, dtype=torch.float32), normal(200, 32)
-    batch = ForwardBatch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
-    layer = Layer(
-        None, None, normal(320) if bias else None, *([normal(32), normal(32)] if norm else [None] * 2), *[None] * 5
-    )
+@pytest.mark.parametrize(
+    ("parts", "rotated", "weights", "options"),
+    [
+        (1, 32, {"bias": 320}, {}),
+        (3, 32, {"query_norm": 32, "key_norm": 32}, {}),
+        (2, 8, {"query_norm": 32, "key_norm": 32}, {"is_gated": True, "norm_offset": 1.0}),
+        (1, 24, {"query_norm": 32, "key_norm": 32}, {"norms_values": True}),
+        (2, 0, {}, {"stores": False}),
+    ],
+)
+def test_rotate_and_store_skips_finished_rows(parts, rotated, weights, options):
     caches = torch.zeros(2, 6, 2, PAGE, 64, dtype=DTYPE, device=DEVICE)
-    queries = kernels.rotate_and_store(qkv, layer._replace(cache=caches[0]), angles, batch, 0.1)
-    assert_close(queries, plain.rotate_and_store(qkv, layer._replace(cache=caches[1]), angles, batch, 0.1))
+    weights = {name: normal(size) for name, size in weights.items()}
+    layer = Attention(None, None, caches[0], 6, 1.0, None, 0.1, **weights, **options)
+    qkv = normal(parts, 4, (6 + 6 * layer.is_gated + 4 * layer.stores) * 32, dtype=torch.float32)
+    batch = ForwardBatch(None, ints([0, 130, -1, 64]), ints([0, 1, 0, 4]), ints([5, 0, 1, 3, 2, 4]), None)
+    batch = batch._replace(shifts=ints([0, -70, -9, 0]) if options else None)
+    angles = normal(200, rotated) if rotated else None
+    queries = kernels.rotate_and_store(qkv, layer, angles, batch)
+    assert_close(queries, plain.rotate_and_store(qkv, replace(layer, cache=caches[1]), angles, batch))
     assert_close(*caches)
-    assert caches[0].any(-1).sum() == 3 * 2
+    assert caches[0].any(-1).sum() == 3 * 2 * layer.stores
+
+
+@pytest.mark.parametrize(("heads", "key_heads", "parts"), [(2, 2, 1), (4, 2, 3)])
+def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(heads, key_heads, parts):
+    channels, floats = (2 * key_heads + heads) * 128, {"dtype": torch.float32}
+    pending = torch.zeros(4, heads, PENDING, 260, device=DEVICE)
+    state = State(normal(4, heads, 128, 128, **floats), pending, normal(4, TAPS, channels))
+    weights = normal(channels, 1, TAPS), normal(heads, **floats) - 2, normal(heads), normal(128)
+    layer = DeltaNet(None, None, *weights, torch.empty(1, heads * 128), state, 1e-6, None)
+    twin, writes = replace(layer, state=State(*(part.clone() for part in state))), 0
+    for step in range(2 * PENDING):
+        batch = ForwardBatch(None, ints([step, -1, 13 + step]), None, None, None, slots=ints([2, 0, 0]))
+        qkvz, rates = normal(parts, 3, channels + heads * 128, **floats), 3 * normal(3, 3, 2 * heads, **floats)
+        before = state.matrix[2].clone()
+        assert_close(kernels.delta_step(qkvz, rates, layer, batch), plain.delta_step(qkvz, rates, twin, batch))
+        writes += not state.matrix[2].equal(before)
+    assert writes == 2
+    assert_close(state.matrix[1:], twin.state.matrix[1:], 1e-3)
+    assert_close(state.inputs, twin.state.inputs)
+
+
+@pytest.mark.gpu
+def test_vllms_delta_rule_is_the_plain_one():
+    from rollout.engine.internals import delta_rule
+
+    queries, keys, values = (normal(203, heads, 128, dtype=torch.bfloat16) for heads in (2, 2, 4))
+    decays, rates = -torch.rand(203, 4, device=DEVICE) / 20, torch.rand(203, 4, device=DEVICE)
+    inputs = queries, keys, values, decays, rates, normal(3, 4, 128, 128, dtype=torch.float32), ints([0, 1, 140, 203])
+    for result, expected in zip(delta_rule(*inputs), plain.scan(*inputs), strict=True):
+        assert (result.float() - expected).norm() < 0.01 * expected.float().norm()
 
 
 def paged_cache(lengths, common, kv_heads, size):
@@ -95,11 +149,11 @@ def paged_cache(lengths, common, kv_heads, size):
     return cache, pages, tables
 
 
-HEAD_SHAPES = [(6, 1, 128), (4, 2, 32), (2, 2, 64), (16, 1, 32)]
+HEAD_SHAPES = [(6, 1, 128, 0), (4, 2, 32, 0), (2, 2, 64, 0), (16, 1, 32, 0), (2, 1, 256, 150), (8, 1, 512, 9)]
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEAD_SHAPES)
-def test_attention_in_a_step(heads, kv_heads, size):
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), HEAD_SHAPES)
+def test_attention_in_a_step(heads, kv_heads, size, window):
     lengths, common = [700, 330, 301, 400, 1, 90, 100, 1300], [0, 300, 300, 300, 0, 0, 70, 0]
     cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
     tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=9, own_segments=40, min_piece=64)
@@ -109,13 +163,13 @@ def test_attention_in_a_step(heads, kv_heads, size):
     segments, partials = (ints(np.pad(part, ((0, 1), (0, 0)))) for part in plan)
     batch = ForwardBatch(None, positions, ints(tables), pages, segments, partials, tiling.capacity(9)[1])
     queries = 2 * normal(9, heads, size)
-    result = kernels.attend(queries, cache, batch)
-    assert_close(result[1:], plain.attend(queries, cache, batch)[1:])
+    result = kernels.attend(queries, cache, batch, size**-0.5, window)
+    assert_close(result[1:], plain.attend(queries, cache, batch, size**-0.5, window)[1:])
     assert result.isfinite().all()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), HEAD_SHAPES)
-def test_attention_in_a_prefill(heads, kv_heads, size):
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), HEAD_SHAPES)
+def test_attention_in_a_prefill(heads, kv_heads, size, window):
     starts, ends = np.array([0, 128, 0]), np.array([150, 200, 1])
     cache, pages, tables = paged_cache(ends.tolist(), [0] * 3, kv_heads, size)
     positions = ints(np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)]))
@@ -123,7 +177,7 @@ def test_attention_in_a_prefill(heads, kv_heads, size):
         None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE)))
     )
     queries = 2 * normal(len(positions), heads, size)
-    assert_close(kernels.attend(queries, cache, batch), plain.attend(queries, cache, batch))
+    assert_close(*(ops.attend(queries, cache, batch, size**-0.5, window) for ops in (kernels, plain)))
 
 
 def draw_inputs(sampling, rows, vocab):
@@ -176,8 +230,12 @@ def test_broken_logits_give_a_valid_token_and_a_logprob_that_is_not_finite(setti
     assert all(0 <= token < 2100 for token in tokens.tolist())
 
 
-def test_the_kernels_together_match_the_policy():
-    model = tiny_model("qwen3", dtype=DTYPE, device=DEVICE, num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("qwen3", {"num_hidden_layers": 1}), ("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 2})],
+)
+def test_the_kernels_together_match_the_policy(family, overrides):
+    model = family_model(family, DTYPE, device=DEVICE, **overrides)
     prompts = [random_prompt(70)] * 2 + [[5]]
     samples, _ = decode(resident_decoder(model, ops=kernels, pages=8, page_size=PAGE), prompts, Sampling(max_tokens=3))
     for prompt, sample in zip(prompts, samples, strict=True):
@@ -188,5 +246,7 @@ def test_the_kernels_together_match_the_policy():
 def test_the_kernels_compile_and_fit_on_each_kind_of_gpu(capability, shared_kib):
     """Capability 8.6 has the least shared memory of the GPUs that qualify."""
     needs = re.findall(r"^(_\w+) (\d+)$", run_python("-m", "tests.compile_kernels", capability), re.MULTILINE)
-    assert {"_attend", "_merge", "_rotate_and_store", "_add_norm", "_find_cutoff", "_pick"} <= dict(needs).keys()
+    assert {"_attend", "_merge", "_rotate_and_store", "_add_norm", "_delta_step", "_find_cutoff", "_pick"} <= dict(
+        needs
+    ).keys()
     assert max(int(size) for _, size in needs) <= shared_kib * 1024

@@ -61,7 +61,7 @@ def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatc
         state = [moments["exp_avg"] for moments in trainer.optimizer.state.values()]
         return {tensor.device.type for tensor in state}, {p.device.type for p in trainer.model.parameters()}
 
-    monkeypatch.setattr(backend, "decoder_for", lambda sampling: during.append(devices()) or real(sampling))
+    monkeypatch.setattr(backend, "decoder_for", lambda *call: during.append(devices()) or real(*call))
     trainer.train()
     trainer.sampler.close()
     assert during[-1] == ({"cpu"}, {"cpu", "cuda"} if lora else {"cuda"})

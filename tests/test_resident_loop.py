@@ -9,8 +9,10 @@ from rollout import RolloutError, Sampling
 from rollout.policy import Policy
 from rollout.referee import Referee
 from rollout.resident.eligibility import why_not_this_model
+from rollout.resident.families import FAMILIES
 from rollout.transformers_decoder import TransformersDecoder
-from tests.models import policy_logprobs, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.families import DELTA_NET, family_model
+from tests.models import completion_logits, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.resident_helpers import decode, resident_decoder
 
 LLAMA3_ROPE = {
@@ -37,29 +39,34 @@ def reference(model, prompts, sampling, limits=None):
     return decode(TransformersDecoder(Policy(model), tiny_tokenizer()), prompts, sampling, limits)[0]
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [
-        ("llama", {"rope_parameters": LLAMA3_ROPE}),
-        ("qwen2", {"rope_parameters": YARN_ROPE}),
-        ("qwen3", {"head_dim": 64, "tie_word_embeddings": False}),
-        ("mistral", {"num_key_value_heads": 1, "sliding_window": None}),
-    ],
-)
+VARIANTS = [
+    ("llama", {"rope_parameters": LLAMA3_ROPE, "sliding_window": 5}),  # which a Llama ignores
+    ("qwen2", {"rope_parameters": YARN_ROPE}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 64, "tie_word_embeddings": False}),
+    ("mistral", {"num_key_value_heads": 1, "sliding_window": 6}),
+    ("phi3", {"sliding_window": 11}),
+    ("qwen3_5_text", {"num_hidden_layers": 3, "layer_types": [*DELTA_NET["layer_types"], "linear_attention"]}),
+]
+
+
+@pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in FAMILIES] + VARIANTS)
 def test_each_family_matches_the_policys_forward_pass(family, overrides):
-    model = tiny_model(family, **overrides)
-    assert why_not_this_model(model.config, torch.bfloat16, 512, {}) is None
-    prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8)]
-    samples, _ = decode(resident_decoder(model), prompts, Sampling(max_tokens=12, temperature=0.6))
+    model = family_model(family, **overrides)
+    assert why_not_this_model(model.config, torch.bfloat16, {}) is None
+    prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8), random_prompt(2)]
+    sampling = Sampling(max_tokens=12, temperature=0.6, logit_bias={77: -100})  # Gemma 4's image token
+    samples, _ = decode(resident_decoder(model), prompts, sampling)
     for prompt, sample in zip(prompts, samples, strict=True):
-        assert sample.logprobs == pytest.approx(
-            policy_logprobs(model, prompt, sample.token_ids, 0.6).tolist(), abs=1e-3
-        )
+        logits = (completion_logits(model, prompt, sample.token_ids) - 100 * (torch.arange(260) == 77)) / 0.6
+        assert sample.logprobs == pytest.approx(logits.log_softmax(1)[range(12), sample.token_ids].tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_batch_under_any_schedule_gives_the_reference_draws(model, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize(
+    ("seed", "family"), list(enumerate(["llama"] * 10 + ["qwen3_5_text"] * 5 + ["gemma4_text"] * 3))
+)
+def test_any_batch_under_any_schedule_gives_the_reference_draws(seed, family):
+    rng, model = random.Random(seed), family_model(family)
     system = random_prompt(rng.choice([0, 3, 13]), seed)
     distinct = [system + random_prompt(rng.randint(1, 20), rng.random()) for _ in range(rng.randint(1, 4))]
     prompts = rng.choices(distinct, k=rng.randint(1, 14))
@@ -123,9 +130,9 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
     ("family", "overrides", "engine_kwargs", "reason"),
     [
         ("gemma2", {}, {}, "not gemma2"),
-        ("mistral", {"sliding_window": 64}, {}, "sliding window of 64"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, {}, "sliding window"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, {}, "rotary"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping"),
+        ("llama", {"hidden_act": "relu"}, {}, "not relu"),
+        ("qwen3_5_text", {"linear_key_head_dim": 64}, {}, "heads of 128"),
         ("llama", {"mlp_bias": True}, {}, "bias"),
         ("llama", {"head_dim": 96}, {}, "head size"),
         ("llama", {}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
@@ -133,4 +140,4 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
     ],
 )
 def test_what_does_not_qualify_gets_its_reason(family, overrides, engine_kwargs, reason):
-    assert reason in why_not_this_model(tiny_model(family, **overrides).config, torch.bfloat16, 512, engine_kwargs)
+    assert reason in why_not_this_model(family_model(family, **overrides).config, torch.bfloat16, engine_kwargs)

@@ -6,13 +6,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from rollout.groups import group_rows
 from rollout.prompts import Request
+from rollout.resident.cache import Cache, State
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import page_tables
 from rollout.resident.scheduler import Scheduler
 from rollout.resident.segments import END, START, Tiling, plan_step
+from rollout.spec import LayerSpec, ModelSpec
 from rollout.stops import StopStrings
 
 PAGE = 4
@@ -102,3 +105,21 @@ def test_a_groups_prompt_is_stored_and_read_once():
     _, tables = page_tables(scheduler.running)
     plan = plan_step(scheduler.common_prefixes(), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
     assert (plan.segments[:, END] - plan.segments[:, START]).sum() == 2 * 40 + 16
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_layers_get_memory_of_their_own_however_the_engine_has_split_it(seed):
+    rng = random.Random(seed)
+    kinds = [
+        LayerSpec(mixer, 2, 1, size, 0, None, 0, 0) for mixer, size in [("full", 64), ("full", 32), ("linear", 16)]
+    ]
+    spec = ModelSpec(0, 0, (kinds[0], *rng.choices(kinds, k=24), kinds[0]._replace(kv_source=0)))
+    memory = [torch.zeros(1 << 19, dtype=torch.uint8) for _ in range(rng.randint(1, 5))]
+    cache = Cache(spec, memory, torch.float16, PAGE, rows=rng.choice([2, 1000]), length=100)
+    assert cache.of_layers[-1] is cache.of_layers[0]
+    assert cache.pages * PAGE >= 100
+    tensors = [part for one in cache.of_layers[:-1] for part in (one if isinstance(one, State) else [one])]
+    for tensor in tensors:
+        tensor.view(torch.uint8).add_(1)
+    assert torch.cat(memory).sum() == sum(tensor.nbytes for tensor in tensors) == torch.cat(memory).count_nonzero()
+    assert torch.cat(memory).float().mean() > 0.85

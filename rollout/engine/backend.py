@@ -6,23 +6,23 @@ from contextlib import suppress
 from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
-from rollout.engine import internals
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.engine.forms import engine_form
-from rollout.engine.loading import Weights, load_in_place, reload, reload_over_nans
+from rollout.engine.lending import build_resident, cache_memory
+from rollout.engine.loading import IN_PLACE_FAMILIES, Weights, load_in_place, reload, reload_over_nans
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.engine.resources import pending_shutdown_bytes
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.groups import Decoder
-from rollout.memory.estimate import plan_memory, step_rows
+from rollout.memory.estimate import plan_memory
 from rollout.memory.offload import HostOffload, repack_small
 from rollout.policy import Policy
 from rollout.policy_check import Draw
 from rollout.prompts import Request
 from rollout.referee import Referee
 from rollout.resident.decoder import ResidentDecoder
-from rollout.resident.eligibility import RESIDENT_FAMILIES, build_on_gpu, why_not_resident
+from rollout.resident.eligibility import why_not_resident
 from rollout.weights import WeightStream
 
 logger = logging.getLogger(__name__)
@@ -56,9 +56,7 @@ class EngineBackend:
 
         self._wanted, self._expects_resident = config.decoder, config.decoder != "engine"
         self._description = f"Sampling with {'the resident' if self._expects_resident else 'the engine'} decoder."
-        if self._expects_resident and (
-            reason := why_not_resident(policy.config, device, dtype, self.max_model_len, options)
-        ):
+        if self._expects_resident and (reason := why_not_resident(policy.config, device, dtype, options)):
             self._give_up_resident(reason, logging.INFO)
         defaults = default_options(device, self.max_model_len, self._expects_resident, has_images)
         self._form = engine_form(
@@ -66,19 +64,19 @@ class EngineBackend:
             has_images, self.plan.demand.training.row_tokens, config.max_model_len,
         )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
-        self._in_place = device.type == "cuda" and policy.config.model_type in RESIDENT_FAMILIES and is_plain
+        self._in_place = device.type == "cuda" and policy.config.model_type in IN_PLACE_FAMILIES and is_plain
         self._why_not_engine: str | None = None
         self._announced: set[str] = set()
         self._offload = HostOffload()
         self._start_engine()
 
     def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
-        if sampling.extra:
-            names = ", ".join(sampling.extra)
+        if need := self._need_of_engine(sampling, requests):
             if self._wanted == "resident":
-                raise ValueError(f'`extra` ({names}) cannot be honoured with `decoder="resident"`.')
+                raise ValueError(f'{need} cannot be honoured with `decoder="resident"`.')
             if self._why_not_engine:
-                raise ValueError(f"`extra` ({names}) needs vLLM's engine decoder, but {self._why_not_engine}.")
+                raise ValueError(f"{need} needs vLLM's engine decoder, but {self._why_not_engine}.")
+        if sampling.extra:
             self._decoder.check(sampling)
         if (switch := self._form.rotary_switch) and any(len(one.tokens) + one.max_tokens > switch for one in requests):
             self._form.rotary_switch = None  # once is enough
@@ -118,14 +116,14 @@ class EngineBackend:
     def load_weights(self) -> None:
         self._load(load_in_place if self._in_place else reload)
 
-    def decoder_for(self, sampling: Sampling) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
         self._engine.wake("kv_cache")
-        decoder = self._resident if self._resident and not sampling.extra else self._decoder
+        need = self._need_of_engine(sampling, requests)
+        decoder = self._resident if self._resident and not need else self._decoder
         if self._expects_resident and decoder.name not in self._announced:
             self._announced.add(decoder.name)
-            logger.info(
-                "Sampling with the %s decoder%s.", decoder.name, " for calls with `extra`" * bool(sampling.extra)
-            )
+            level = logging.WARNING if need and not sampling.extra else logging.INFO
+            logger.log(level, "Sampling with the %s decoder%s.", decoder.name, f", as {need} needs it" * bool(need))
         return self._hand_cache_to(decoder)
 
     def sleep(self) -> None:
@@ -194,17 +192,22 @@ class EngineBackend:
                 raise error from error.__cause__
 
     def _build_resident(self) -> ResidentDecoder:
-        llm = self._engine.llm
-        self._resident = build_on_gpu(
-            self._policy.config,
-            dict(internals.model_of(llm).named_parameters()),
-            internals.kv_caches(llm),
-            internals.config_of(llm).model_config.head_dtype,
-            self.max_model_len,
-            getattr(self._processing_class, "tokenizer", self._processing_class),
-            step_rows(self.plan.demand.training),
-        )
+        from rollout.resident import kernels
+
+        parts = self._engine.llm, self._form, self._weights.outline, self._processing_class
+        self._resident = build_resident(kernels, *parts, self.plan.demand.training)
         return self._resident
+
+    def _need_of_engine(self, sampling: Sampling, requests: Sequence[Request]) -> str | None:
+        """What in a call the resident decoder cannot serve."""
+        if sampling.extra:
+            return f"`extra` ({', '.join(sampling.extra)})"
+        if self._resident and not self._resident.vision and any(request.pictures for request in requests):
+            return "an image for this model"
+        longest = max((len(request.tokens) + request.max_tokens for request in requests), default=0)
+        if self._resident and longest > (room := self._resident.longest_row):
+            return f"a row of over {room} tokens, in a KV cache of this size,"
+        return None
 
     def _give_up_resident(self, reason: str, level: int) -> None:
         if self._wanted == "resident":
@@ -218,6 +221,8 @@ class EngineBackend:
         # Each decoder overwrites memory that the other's prefix cache still indexes.
         if self._cache_owner not in (None, decoder):
             self._clear_caches()
+            for flat in cache_memory(self._engine.llm) if decoder is self._decoder else ():
+                flat.zero_()  # read as keys, a recurrent state can be NaN, which vLLM's masks would not stop
         self._cache_owner = decoder
         return decoder
 
@@ -225,4 +230,3 @@ class EngineBackend:
         if self._resident:
             self._resident.clear_cache()
         self._engine.reset_caches()
-        self._cache_owner = None

@@ -94,6 +94,8 @@ class Engine:
             if type(module) in rewritten:
                 module.__class__ = rewritten[type(module)]
         internals.keep_process_group(self.llm)
+        if form.has_states:
+            internals.start_states_from_zero(self.llm)
         if device.type == "cpu":
             internals.stop_rewinding_generators(self.llm)
         gc.unfreeze()  # vLLM froze the whole heap, in which a dropped trainer could never be collected

@@ -29,6 +29,7 @@ class Form:
     rotary_switch: int | None = None
     """The length past which the policy takes other rotary frequencies than the engine has."""
     is_approximate: bool = False
+    has_states: bool = False
 
     def tensors(self, weights: WeightStream) -> NamedTensors:
         for name, tensor in weights.as_checkpoint() if self.uses_checkpoint_names else weights:
@@ -46,6 +47,7 @@ def engine_form(
     if getattr(text, "attn_logit_softcapping", None) and policy.config._attn_implementation == "sdpa":
         text.attn_logit_softcapping = None  # which the policy's attention ignores
     if policy.spec.state_bytes:
+        form.has_states = True
         form.options.setdefault("mamba_ssm_cache_dtype", "float32")
     if text.model_type in ("qwen3_5_text", "qwen3_5_moe_text") and not internals.has_class(config.architectures[0]):
         form.config = AutoConfig.for_model(text.model_type.removesuffix("_text"), text_config=text.to_dict())

@@ -6,6 +6,8 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -85,7 +87,27 @@ def config_of(llm: Any) -> Any:
 
 def kv_caches(llm: Any) -> list[torch.Tensor]:
     layers = config_of(llm).compilation_config.static_forward_context.values()
-    return [layer.kv_cache for layer in layers if hasattr(layer, "kv_cache")]
+    held = [layer.kv_cache for layer in layers if hasattr(layer, "kv_cache")]
+    return [cache for one in held for cache in ([one] if isinstance(one, torch.Tensor) else one)]  # or recurrent states
+
+
+def encode_images(llm: Any, pixels: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
+    """With the engine's own image encoder, for Qwen's models."""
+    model = model_of(llm)
+    pixels = pixels.to(next(model.parameters()).device)
+    return torch.cat(model.embed_multimodal(pixel_values=pixels, image_grid_thw=grids))
+
+
+def delta_rule(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`resident.plain.scan`, by vLLM's copy of flash-linear-attention's kernels. They hold a matrix transposed."""
+    from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
+
+    *by_token, matrices, bounds = tensors
+    results, matrices = chunk_gated_delta_rule(
+        *(one[None] for one in by_token), initial_state=matrices.mT.contiguous(), output_final_state=True,
+        cu_seqlens=bounds, use_qk_l2norm_in_kernel=True,
+    )  # fmt: skip
+    return results[0], matrices.mT
 
 
 @contextmanager
@@ -164,6 +186,27 @@ def stop_rewinding_generators(llm: Any) -> None:
             batch.generators = _NeverRewound()
 
     llm.collective_rpc(replace)
+
+
+def start_states_from_zero(llm: Any) -> None:
+    """Older releases take a row's first chunk, if it is one token, for a decode step, which reads a leftover state."""
+    layers = config_of(llm).compilation_config.static_forward_context
+
+    def build(builder: Any, names: list[str], common_prefix_len: int, common_attn_metadata: Any, **others: Any) -> Any:
+        metadata = type(builder).build(builder, common_prefix_len, common_attn_metadata, **others)
+        for row in (common_attn_metadata.seq_lens_cpu_upper_bound == 1).nonzero()[:, 0].tolist():
+            for state in (state for name in names for state in layers[name].kv_cache):
+                state[metadata.non_spec_state_indices_tensor[row]] = 0
+        return metadata
+
+    def mend(worker: Any) -> None:
+        for group in chain.from_iterable(worker.model_runner.attn_groups):
+            for builder in group.metadata_builders:
+                if type(builder).__name__ == "GDNAttentionMetadataBuilder":
+                    builder.build = partial(build, builder, group.layer_names)
+
+    if Version(vllm.__version__).release < (0, 32):
+        llm.collective_rpc(mend)
 
 
 def sleep(llm: Any) -> None:

@@ -11,6 +11,7 @@ from rollout.errors import RolloutError
 from rollout.weights import NamedTensors, name_some
 
 Weights = Iterable[tuple[str, torch.Tensor]]
+IN_PLACE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @torch.no_grad()

@@ -13,13 +13,14 @@ from rollout.groups import Decoded, Group
 from rollout.ranks.activity import activity
 from rollout.resident.model import Model
 from rollout.resident.pages import PagePool
-from rollout.resident.prefill import prefill, upload
+from rollout.resident.prefill import prefill
 from rollout.resident.scheduler import PagedRow, Scheduler
 from rollout.resident.stepper import MAX_STEPS, Burst, Stepper
+from rollout.resident.vision import Vision
 from rollout.stops import StopStrings
 
 MAX_RUNNING_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
-PREFILL_TOKENS = 8192
+PAGE_SIZE, PREFILL_TOKENS = 64, 8192
 _FIRST_STEPS = 16
 
 
@@ -27,14 +28,16 @@ class ResidentDecoder:
     name = "resident"
 
     def __init__(
-        self, model: Model, tokenizer: Any, max_rows: int = MAX_RUNNING_ROWS, prefill_tokens: int = PREFILL_TOKENS
+        self, model: Model, tokenizer: Any, vision: Vision | None = None, prefill_tokens: int = PREFILL_TOKENS
     ) -> None:
-        self._model, self._tokenizer = model, tokenizer
-        self._max_rows, self._prefill_tokens = max_rows, prefill_tokens
+        self._model, self._tokenizer, self.vision = model, tokenizer, vision
+        self._max_rows, self._prefill_tokens = model.cache.slots, prefill_tokens
+        self.longest_row = model.cache.pages * model.cache.page_size
         self._tiling = model.ops.tiling(model.heads, model.kv_heads, model.device)
-        self._pool = PagePool(model.pages, model.page_size)
+        # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
+        self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
-            self._stepper = Stepper(model, self._tiling, max_rows)
+            self._stepper = Stepper(model, self._tiling, self._max_rows)
 
     def clear_cache(self) -> None:
         self._pool.clear()
@@ -48,6 +51,9 @@ class ResidentDecoder:
         except BaseException:
             self.clear_cache()  # pages are still held, and some may be findable but not yet computed
             raise
+        finally:
+            if self.vision:
+                self.vision.forget()
 
     def _decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
         scheduler = Scheduler(self._pool, groups, self._max_rows)
@@ -56,9 +62,7 @@ class ResidentDecoder:
         prefilled, steps = 0, _FIRST_STEPS  # short at first, as an answer may be only a few tokens long
         while not scheduler.done:
             admission = scheduler.schedule(steps)
-            prefilled += prefill(self._model, admission.prefills, self._tiling, self._prefill_tokens)
-            if admission.copies:
-                self._model.copy_pages(upload(np.array(admission.copies), self._model.device))
+            prefilled += prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
             burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
             _collect(scheduler.running, burst, sampling, stops)

@@ -7,13 +7,17 @@ from itertools import count
 from rollout.prompts import Tokens
 
 Pages = array  # of int32 page numbers; page `i` of a row holds its positions from `i * page_size`
+_Key = tuple[int | bytes, bytes]  # the name of the prefix before a page, or else the images, and the page's tokens
 
 
 class PagePool:
-    """A full page stays findable by its content after its last holder lets go, until the memory is needed."""
+    """A full page stays findable by its content after its last holder lets go, until the memory is needed.
 
-    def __init__(self, pages: int, page_size: int) -> None:
-        self.pages, self.page_size = pages, page_size
+    That content includes the prompt's `images`, as a digest. With `remembers` off, no page is findable.
+    """
+
+    def __init__(self, pages: int, page_size: int, remembers: bool = True) -> None:
+        self.pages, self.page_size, self._remembers = pages, page_size, remembers
         self.clear()
 
     def clear(self) -> None:
@@ -22,16 +26,17 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # findable but unheld, oldest first
         # A prefix is named by a number that is never used again, so a recycled page cannot pass for its parent.
         self._names = count(1)
-        self._found: dict[tuple[int, bytes], int] = {}  # (name of the prefix before, tokens) -> page
-        self._known: dict[int, tuple[int, tuple[int, bytes]]] = {}  # page -> (name, key in `_found`)
+        self._found: dict[_Key, int] = {}
+        self._known: dict[int, tuple[int, _Key]] = {}  # page -> (name, key in `_found`)
 
     @property
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def find(self, tokens: Tokens, length: int) -> Pages:
+    def find(self, tokens: Tokens, length: int, images: bytes) -> Pages:
         """The longest run of full pages that holds a prefix of `tokens[:length]`."""
-        pages, name = array("i"), 0
+        pages = array("i")
+        name: int | bytes = images
         for index in range(length // self.page_size):
             if (page := self._found.get(self._key(name, tokens, index))) is None:
                 break
@@ -61,11 +66,11 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def publish(self, pages: Pages, tokens: Tokens, length: int) -> None:
+    def publish(self, pages: Pages, tokens: Tokens, length: int, images: bytes) -> None:
         """Make the full pages of `tokens[:length]` findable. Where another page has the same content, it stays."""
-        full = length // self.page_size
+        full = length // self.page_size * self._remembers
         start = next((index for index in reversed(range(full)) if pages[index] in self._known), 0)
-        name = 0
+        name: int | bytes = images
         for index, page in enumerate(pages[start:full], start):
             if page not in self._known:
                 key = self._key(name, tokens, index)
@@ -83,5 +88,5 @@ class PagePool:
                 else:
                     self._blank.append(page)
 
-    def _key(self, name: int, tokens: Tokens, index: int) -> tuple[int, bytes]:
+    def _key(self, name: int | bytes, tokens: Tokens, index: int) -> _Key:
         return name, tokens[index * self.page_size : (index + 1) * self.page_size].tobytes()

@@ -19,7 +19,8 @@ class PagedRow(Row):
 
     def __init__(self, group: Group, member: Member, order: int) -> None:
         super().__init__(group, member)
-        self.order = order
+        self.order, self.pictures, self.images = order, group.pictures, _images(group)
+        self.shift = 0  # what its images leave of a token's rotary position, less the token's place
         self.pages: Pages = array("i")
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
         self.shortcut = group.grammar.shortcut if group.grammar else None
@@ -49,6 +50,7 @@ class Admission:
     rows: list[PagedRow] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+    twins: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)  # (a row that is prefilled, its like)
 
 
 class Scheduler:
@@ -58,11 +60,12 @@ class Scheduler:
         # Sorted by prompt, rows with a common prefix are neighbours: a group's, and those of its later turns.
         self.rows: list[PagedRow] = []
         common = []
-        previous: Tokens = array("i")
-        for group in sorted(groups, key=lambda group: group.prompt.tobytes()):
-            common += [_common_prefix(previous, group.prompt)] + [len(group.prompt) - 1] * (len(group.members) - 1)
+        previous = Group(array("i"))
+        for group in sorted(groups, key=lambda group: (_images(group), group.prompt.tobytes())):
+            common.append(_common_prefix(previous.prompt, group.prompt) * (_images(previous) == _images(group)))
+            common += [len(group.prompt) - 1] * (len(group.members) - 1)
             self.rows += [PagedRow(group, member, len(self.rows) + at) for at, member in enumerate(group.members)]
-            previous = group.prompt
+            previous = group
         self._common = np.array([*common, 0])
         self.running: list[PagedRow] = []  # always in order, and ahead of every waiting row
         self._waiting = deque(self.rows)
@@ -104,8 +107,9 @@ class Scheduler:
 
     def _admit(self, row: PagedRow, steps: int, admission: Admission) -> bool:
         pool, full_pages = self._pool, row.stored // self._pool.page_size
-        twin = admission.rows[-1] if admission.rows and admission.rows[-1].tokens == row.tokens else None
-        shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored)
+        last = admission.prefills[-1].row if admission.prefills else None
+        twin = last if last and (last.tokens, last.images) == (row.tokens, row.images) else None
+        shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored, row.images)
         fresh = self._lacking(row, steps) - len(shared)
         # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
         if fresh + (0 if twin else pool.unheld(shared)) + len(self.running) > pool.free:
@@ -113,19 +117,25 @@ class Scheduler:
             return False
         pool.hold(shared)
         row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
-        if not twin:
+        if twin:
+            admission.twins.append((twin, row))
+            if row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
+                admission.copies.append((twin.pages[full_pages], row.pages[full_pages]))
+        else:  # prefills run in order, so later ones can build on it
             admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
-            pool.publish(row.pages, row.tokens, row.stored)  # prefills run in order, so later ones can build on it
-        elif row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
-            admission.copies.append((admission.prefills[-1].row.pages[full_pages], row.pages[full_pages]))
+            pool.publish(row.pages, row.tokens, row.stored, row.images)
         admission.rows.append(row)
         return True
 
     def _release(self, row: PagedRow) -> None:
-        self._pool.publish(row.pages, row.tokens, row.stored)
+        self._pool.publish(row.pages, row.tokens, row.stored, row.images)
         self._pool.release(row.pages)
         self._free_slots.append(row.slot)
         row.pages = array("i")
+
+
+def _images(group: Group) -> bytes:
+    return group.pictures.digest if group.pictures else b""
 
 
 def _common_prefix(first: Tokens, second: Tokens) -> int:

@@ -51,7 +51,7 @@ class Stepper:
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
         with torch.device(model.device):
             self._plan = torch.zeros(
-                sum(self._layout(size)) + size * -(-model.max_length // model.page_size), dtype=torch.int32
+                sum(self._layout(size)) + size * -(-model.max_length // model.cache.page_size), dtype=torch.int32
             )
             self._step = torch.zeros(1, dtype=torch.long)
             self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
@@ -131,12 +131,12 @@ class Stepper:
         return self._plan.tensor_split(np.cumsum(self._layout(size)).tolist())
 
     def _forward(self, size: int) -> None:
-        _, tokens, positions, _, tables, _, partials, segments, pages = self._parts(size)
+        _, tokens, positions, _, tables, slots, shifts, partials, segments, pages = self._parts(size)
         _, partial_count = self._tiling.capacity(size)
         batch = ForwardBatch(
             tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count
         )
-        self._model.forward(batch, self._logits[:size])
+        self._model.forward(batch._replace(slots=slots, shifts=shifts), self._logits[:size])
 
     def _draw(self, size: int, masks: torch.Tensor | None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
@@ -158,16 +158,18 @@ class Stepper:
     def _layout(self, size: int) -> list[int]:
         """The sizes of the parts of the plan, in the order that `_load` writes them. The page numbers take the rest."""
         segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
-        return [2 * size, size, size, size, size, size, 2 * size, COLUMNS * segments]
+        return [2 * size, *[size] * 6, 2 * size, COLUMNS * segments]
 
     def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int) -> None:
         """Send the whole plan in one copy."""
-        seeds, tokens, positions, last, slots = np.array(
-            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot) for row in rows]
+        seeds, tokens, positions, last, slots, shifts = np.array(
+            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot, row.shift) for row in rows]
         ).T.copy()
         pages, tables = page_tables(rows)
-        plan = plan_step(common, np.minimum(positions + steps, last + 1), tables, self._tiling, self._model.page_size)
-        parts = [seeds.view(np.int32), tokens, positions, last, tables, slots, plan.partials, plan.segments]
+        plan = plan_step(
+            common, np.minimum(positions + steps, last + 1), tables, self._tiling, self._model.cache.page_size
+        )
+        parts = [seeds.view(np.int32), tokens, positions, last, tables, slots, shifts, plan.partials, plan.segments]
         fixed = [
             np.full(entries, -(part is positions)) for part, entries in zip(parts, self._layout(size), strict=True)
         ]

@@ -1,8 +1,20 @@
 """The operations of `plain`, as Triton kernels."""
 
 from rollout.resident.kernels.attention import attend, tiling
+from rollout.resident.kernels.delta_net import delta_step
 from rollout.resident.kernels.layers import add_norm, rotate_and_store
-from rollout.resident.kernels.matmul import gate, logits, project
+from rollout.resident.kernels.matmul import gate, logits, project, squash
 from rollout.resident.kernels.sampling import draw
 
-__all__ = ["add_norm", "attend", "draw", "gate", "logits", "project", "rotate_and_store", "tiling"]
+__all__ = [
+    "add_norm",
+    "attend",
+    "delta_step",
+    "draw",
+    "gate",
+    "logits",
+    "project",
+    "rotate_and_store",
+    "squash",
+    "tiling",
+]

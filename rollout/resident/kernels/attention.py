@@ -12,7 +12,7 @@ from rollout.resident.segments import Tiling
 
 _QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
 _FEW_QUERIES = 16  # enough for a row's own segment
-_KEYS = 64
+_KEYS, _TILE = 64, 64 * 128  # the most keys in a tile, and the most numbers
 
 
 def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
@@ -21,7 +21,7 @@ def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
     return Tiling(tokens, tokens, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16)
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
     out = results = torch.empty_like(queries)
     weights = None
@@ -31,8 +31,9 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch) -> t
     # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
     _attend[(len(batch.segments) * kv_heads,)](
         queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, results, weights,
-        math.log2(math.e) / math.sqrt(size), heads, kv_heads, size, page_size, _QUERIES, _FEW_QUERIES, _KEYS,
-        num_stages=5 if gpu(queries.device).hopper else 3, **overlap(queries.device),
+        math.log2(math.e) * scale, heads, kv_heads, size, page_size, window, _QUERIES, _FEW_QUERIES,
+        min(_KEYS, _TILE // size), num_warps=4 if size <= 128 else 8,
+        num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
     if batch.partials is not None:
         _merge[rows, heads](
@@ -44,7 +45,7 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch) -> t
 @triton.jit
 def _attend(
     queries, cache, pages, positions, segments, places, out, weights, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One segment, for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
@@ -52,15 +53,15 @@ def _attend(
     count = tl.load(segment + 1)
     arguments = queries, cache, pages, positions, segment, places, out, weights, scale
     if places is None or count * (HEADS // KV_HEADS) > FEW_QUERIES:
-        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, QUERIES, KEYS, OVERLAP)
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, QUERIES, KEYS, OVERLAP)
     elif count > 0:
-        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, FEW_QUERIES, KEYS, OVERLAP)
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, FEW_QUERIES, KEYS, OVERLAP)
 
 
 @triton.jit
 def _attend_segment(
     queries, cache, pages, positions, segment, places, out, weights, scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -73,8 +74,11 @@ def _attend_segment(
         tl.arange(0, KEYS),
     )
     token, head, used = first + entry // GROUP, kv_head * GROUP + entry % GROUP, entry < count * GROUP
+    position = tl.load(positions + token, used, -1)
+    if WINDOW:  # from where the earliest live query's window opens
+        start = tl.maximum(start, tl.min(tl.where(position < 0, 1 << 30, position)) + 1 - WINDOW)
     if places is None:
-        position, place = tl.load(positions + token, used, 0), token
+        place = token
     else:
         place = tl.load(places + 2 * token, used, 0) + piece
         if count == 1:  # a row's own segment grows with each step of a burst, and is empty once the row has finished
@@ -90,6 +94,8 @@ def _attend_segment(
         entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
         keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
         visible = key[None] <= position[:, None] - at if places is None else stored[None]
+        if WINDOW:
+            visible &= key[None] > position[:, None] - at - WINDOW
         scores = tl.where(visible, tl.dot(query, tl.trans(keys)), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])

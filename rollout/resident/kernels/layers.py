@@ -6,44 +6,43 @@ import triton.language as tl
 
 from rollout.resident.batch import ForwardBatch
 from rollout.resident.kernels.launch import overlap, wait_for_inputs
-from rollout.resident.model import Layer
+from rollout.resident.layers import Attention, Join
 
 MAX_PARTS = 8
 
 
-def add_norm(update: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+def add_norm(update: torch.Tensor, residual: torch.Tensor, join: Join) -> torch.Tensor:
     parts, rows, width = update.shape
-    normed = weight.new_empty(rows, width)
+    normed = update.new_empty(rows, width, dtype=join.dtype)
     _add_norm[(rows,)](
-        update, residual, weight, normed, parts, eps, width, triton.next_power_of_2(width), _part_limit(update),
-        num_warps=8, **overlap(update.device),
+        update, residual, join.after, join.keep, join.before, normed, parts, join.eps, join.scale, join.offset,
+        width, triton.next_power_of_2(width), part_limit(update), num_warps=8, **overlap(update.device),
     )  # fmt: skip
     return normed
 
 
 def rotate_and_store(
-    qkv: torch.Tensor, layer: Layer, angles: torch.Tensor, batch: ForwardBatch, eps: float
+    qkv: torch.Tensor, layer: Attention, angles: torch.Tensor | None, batch: ForwardBatch
 ) -> torch.Tensor:
-    parts, rows, width = qkv.shape
-    _, kv_heads, page_size, _ = layer.cache.shape
-    size = angles.shape[1]
-    heads, block = width // size - 2 * kv_heads, 8
-    queries = layer.cache.new_empty(rows, heads, size)
-    _rotate_and_store[rows, triton.cdiv(width // size, block)](
-        qkv, layer.qkv_bias, layer.query_norm, layer.key_norm, angles, batch.positions, batch.tables, batch.pages,
-        queries, layer.cache, parts, eps, heads, kv_heads, size, page_size, block, _part_limit(qkv),
-        num_warps=4, **overlap(qkv.device),
+    (parts, rows, _), (_, kv_heads, page_size, width) = qkv.shape, layer.cache.shape
+    size, kv_heads = width // 2, kv_heads * layer.stores
+    queries, block = layer.cache.new_empty(rows, layer.heads, size), min(8, 1024 // size)
+    _rotate_and_store[rows, triton.cdiv(layer.heads + 2 * kv_heads, block)](
+        qkv, layer.bias, layer.query_norm, layer.key_norm, angles, batch.positions, batch.shifts, batch.tables,
+        batch.pages, queries, layer.cache, parts, layer.eps, layer.norm_offset,
+        layer.heads, kv_heads, size, 0 if angles is None else angles.size(1) // 2, page_size, block,
+        layer.is_gated, layer.norms_values, part_limit(qkv), num_warps=4, **overlap(qkv.device),
     )  # fmt: skip
     return queries
 
 
-def _part_limit(parts: torch.Tensor) -> int:
+def part_limit(parts: torch.Tensor) -> int:
     """One compiled kernel serves every split product, and another every whole one."""
     return 1 if len(parts) == 1 else MAX_PARTS
 
 
 @triton.jit
-def _sum_parts(first, mask, parts, stride, LIMIT: tl.constexpr):
+def sum_parts(first, mask, parts, stride, LIMIT: tl.constexpr):
     total = tl.load(first, mask, 0.0).to(tl.float32)
     for part in tl.static_range(1, LIMIT):  # unrolled, so that all the loads are in flight together
         total += tl.load(first + part * stride, mask & (part < parts), 0.0)
@@ -52,60 +51,75 @@ def _sum_parts(first, mask, parts, stride, LIMIT: tl.constexpr):
 
 @triton.jit(do_not_specialize=["parts"])
 def _add_norm(
-    update, residual, weight, normed, parts, eps,
+    update, residual, after, keep, before, normed, parts, eps, scale, offset,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
     mask, at = column < WIDTH, tl.program_id(0) * WIDTH + column
-    scale = tl.load(weight + column, mask, 0.0).to(tl.float32)
+    if after is not None:
+        after_weight = tl.load(after + column, mask, 0.0).to(tl.float32) + offset
+    if before is not None:
+        before_weight = tl.load(before + column, mask, 0.0).to(tl.float32) + offset
     wait_for_inputs(OVERLAP)
-    total = tl.load(residual + at, mask, 0.0) + _sum_parts(update + at, mask, parts, tl.num_programs(0) * WIDTH, LIMIT)
+    total = tl.load(residual + at, mask, 0.0)
+    added = sum_parts(update + at, mask, parts, tl.num_programs(0) * WIDTH, LIMIT)
+    if after is not None:
+        added *= tl.rsqrt(tl.sum(added * added) / WIDTH + eps) * after_weight
+    total += scale * added
+    if keep is not None:
+        total *= tl.load(keep).to(tl.float32)
     tl.store(residual + at, total, mask)
-    tl.store(normed + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, mask)
+    if before is not None:
+        total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * before_weight
+    tl.store(normed + at, total, mask)
 
 
 @triton.jit(do_not_specialize=["parts"])
 def _rotate_and_store(
-    qkv, bias, query_norm, key_norm, angles, positions, tables, pages, queries, cache, parts, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    BLOCK: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
+    qkv, bias, query_norm, key_norm, angles, positions, shifts, tables, pages, queries, cache, parts, eps, offset,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
+    BLOCK: tl.constexpr, GATED: tl.constexpr, NORM_VALUES: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """A head is held as two halves, which face each other in the `PAIRS` of lanes that rotate."""
     HALF: tl.constexpr = SIZE // 2
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
-    row, head, lane = (
-        tl.program_id(0),
-        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None],
-        tl.arange(0, HALF)[None],
-    )
+    WIDTH: tl.constexpr = (HEADS * (2 if GATED else 1) + 2 * KV_HEADS) * SIZE
+    row, pair = tl.program_id(0), tl.arange(0, HALF)[None]
+    head = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[:, None]
     is_query, is_value, mask = head < HEADS, head >= HEADS + KV_HEADS, head < HEADS + 2 * KV_HEADS
+    lows, highs = pair, pair + HALF
+    if PAIRS < HALF:
+        lows, highs = tl.where(pair < PAIRS, pair, pair + PAIRS), pair + tl.where(pair < PAIRS, PAIRS, HALF)
     live = tl.load(positions + row) >= 0
     position = tl.maximum(tl.load(positions + row), 0)
     page = tl.load(pages + tl.load(tables + row) + position // PAGE, live, 0).to(tl.int64)
-    cos = tl.load(angles + position * SIZE + lane).to(tl.float32)
-    sin = tl.load(angles + position * SIZE + HALF + lane).to(tl.float32)
-    column = head * SIZE + lane
+    if angles is not None:
+        turn = position if shifts is None else tl.maximum(position + tl.load(shifts + row), 0)
+        cos = tl.load(angles + turn * 2 * PAIRS + pair, pair < PAIRS, 1.0).to(tl.float32)
+        sin = tl.load(angles + turn * 2 * PAIRS + PAIRS + pair, pair < PAIRS, 0.0).to(tl.float32)
+    column = (head + tl.minimum(head, HEADS) if GATED else head) * SIZE
     low, high = tl.zeros((BLOCK, HALF), tl.float32), tl.zeros((BLOCK, HALF), tl.float32)
     if bias is not None:
-        low, high = low + tl.load(bias + column, mask, 0.0), high + tl.load(bias + column + HALF, mask, 0.0)
+        low, high = low + tl.load(bias + column + lows, mask, 0.0), high + tl.load(bias + column + highs, mask, 0.0)
     if query_norm is not None:
-        low_scale = tl.where(is_query, tl.load(query_norm + lane), tl.load(key_norm + lane))
-        high_scale = tl.where(is_query, tl.load(query_norm + HALF + lane), tl.load(key_norm + HALF + lane))
+        low_scale = tl.where(is_query, tl.load(query_norm + lows), tl.load(key_norm + lows)).to(tl.float32) + offset
+        high_scale = tl.where(is_query, tl.load(query_norm + highs), tl.load(key_norm + highs)).to(tl.float32) + offset
 
     wait_for_inputs(OVERLAP)
     source, stride = qkv + row * WIDTH + column, tl.num_programs(0) * WIDTH
-    low += _sum_parts(source, mask, parts, stride, LIMIT)
-    high += _sum_parts(source + HALF, mask, parts, stride, LIMIT)
+    low += sum_parts(source + lows, mask, parts, stride, LIMIT)
+    high += sum_parts(source + highs, mask, parts, stride, LIMIT)
     if query_norm is not None:
         norm = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / SIZE + eps)
-        low, high = tl.where(is_value, low, low * norm * low_scale), tl.where(is_value, high, high * norm * high_scale)
-    low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
+        for_values = norm if NORM_VALUES else 1.0
+        low *= tl.where(is_value, for_values, norm * low_scale)
+        high *= tl.where(is_value, for_values, norm * high_scale)
+    if angles is not None:
+        low, high = tl.where(is_value, low, low * cos - high * sin), tl.where(is_value, high, high * cos + low * sin)
 
-    query = queries + row * HEADS * SIZE + column
-    tl.store(query, low, is_query)
-    tl.store(query + HALF, high, is_query)
+    query = queries + (row * HEADS + head) * SIZE
+    tl.store(query + lows, low, is_query)
+    tl.store(query + highs, high, is_query)
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    entry = (
-        cache + ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * 2 * SIZE + tl.where(is_value, SIZE, 0) + lane
-    )
-    tl.store(entry, low, mask & ~is_query & live)
-    tl.store(entry + HALF, high, mask & ~is_query & live)
+    entry = cache + ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * 2 * SIZE + tl.where(is_value, SIZE, 0)
+    tl.store(entry + lows, low, mask & ~is_query & live)
+    tl.store(entry + highs, high, mask & ~is_query & live)

@@ -48,16 +48,16 @@ def _project_by_cublas(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tens
     return torch.bmm(inputs.view(rows, parts, -1).transpose(0, 1), weight.view(columns, parts, -1).permute(1, 2, 0))
 
 
-def gate(inputs: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
+def gate(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
     if (tile := _tile(_GATE_TILES, inputs)) is None:
-        return gate_by_cublas(inputs, gate_up)
-    return _launch(inputs, gate_up, inputs.new_empty(len(inputs), len(gate_up) // 2), tile, parts=1, gated=True)
+        return gate_by_cublas(inputs, gate_up, is_gelu)
+    return _launch(inputs, gate_up, inputs.new_empty(len(inputs), len(gate_up) // 2), tile, 1, True, is_gelu)
 
 
-def gate_by_cublas(inputs: torch.Tensor, gate_up: torch.Tensor) -> torch.Tensor:
+def gate_by_cublas(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
     rows, width = len(inputs), len(gate_up) // 2
     both, out = torch.mm(inputs, gate_up.T), inputs.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](both, out, width, 2048, **overlap(inputs.device))
+    _gate[rows, triton.cdiv(width, 2048)](both, out, width, 2048, is_gelu, **overlap(inputs.device))
     return out
 
 
@@ -68,30 +68,50 @@ def logits(hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor) -> None:
         torch.mm(hidden, head.T, out_dtype=out.dtype, out=out)
 
 
+def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
+    rows, width = logits.shape
+    _squash[rows, triton.cdiv(width, 4096)](logits, scale, width, float(cap), 4096)
+
+
 def _launch(
-    inputs: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, tile: Tile, parts: int, gated: bool
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    tile: Tile,
+    parts: int,
+    gated: bool,
+    is_gelu: bool = False,
 ) -> torch.Tensor:
     (rows, depth), columns = inputs.shape, len(weight)
     span = triton.cdiv(triton.cdiv(depth, tile.depth), parts) * tile.depth
     _matmul[triton.cdiv(columns, _COLUMNS), parts](
         inputs, weight, out, rows, columns, depth, span, tile.rows, _COLUMNS, tile.depth,
-        columns % _COLUMNS == 0 and depth % tile.depth == 0, gated,
+        columns % _COLUMNS == 0 and depth % tile.depth == 0, gated, is_gelu,
         num_stages=tile.stages, **overlap(inputs.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit
-def _silu_times(gates, ups):
-    return gates * tl.sigmoid(gates) * ups
+def _gated(gates, ups, GELU: tl.constexpr):
+    """GELU's tanh form is a sigmoid too."""
+    return gates * tl.sigmoid(1.5957691216 * gates * (1 + 0.044715 * gates * gates) if GELU else gates) * ups
 
 
 @triton.jit
-def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+def _squash(logits, scale, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at = logits + tl.program_id(0) * WIDTH + column
+    scaled = tl.load(at, column < WIDTH).to(tl.float32) * scale
+    tl.store(at, CAP * (2 * tl.sigmoid(2 * scaled / CAP) - 1) if CAP > 0 else scaled, column < WIDTH)
+
+
+@triton.jit
+def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr):
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask, gates = column < WIDTH, both + row * 2 * WIDTH + column
     wait_for_inputs(OVERLAP)
-    gated = _silu_times(tl.load(gates, mask, 0.0).to(tl.float32), tl.load(gates + WIDTH, mask, 0.0).to(tl.float32))
+    gated = _gated(tl.load(gates, mask, 0.0).to(tl.float32), tl.load(gates + WIDTH, mask, 0.0).to(tl.float32), GELU)
     tl.store(out + row * WIDTH + column, gated, mask)
 
 
@@ -99,7 +119,7 @@ def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.const
 def _matmul(
     inputs, weight, out, rows, columns, depth, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    EVEN: tl.constexpr, GATED: tl.constexpr, OVERLAP: tl.constexpr,
+    EVEN: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One tile of `inputs @ weight.T`, over one `span` of the depth. Weights take the long side of the tensor core."""
     tile, part = tl.program_id(0), tl.program_id(1)
@@ -127,7 +147,7 @@ def _matmul(
         half = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
         width = tl.multiple_of(columns // 2, 8)
         mask = (row[:, None] < rows) & (half[None] < width)
-        tl.store(out + row[:, None] * width + half[None], _silu_times(gates, ups), mask)
+        tl.store(out + row[:, None] * width + half[None], _gated(gates, ups, GELU), mask)
     else:
         mask = (row[None] < rows) & (column[:, None] < columns)
         tl.store(out + (part * rows + row[None]) * columns + column[:, None], total, mask)

@@ -1,0 +1,44 @@
+"""Building the resident decoder from what an engine holds."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.engine import internals
+from rollout.engine.forms import Form
+from rollout.memory.estimate import step_rows
+from rollout.memory.needs import TrainingNeeds
+from rollout.resident.cache import Cache
+from rollout.resident.decoder import PAGE_SIZE, ResidentDecoder
+from rollout.resident.families import FAMILIES
+from rollout.resident.model import Loan, Model
+from rollout.resident.vision import Vision
+from rollout.spec import ModelSpec
+
+
+def build_resident(
+    ops: Any, llm: Any, form: Form, outline: Any, processing_class: Any, needs: TrainingNeeds
+) -> ResidentDecoder:
+    """`outline` is the policy's architecture, without weights."""
+    model, options = internals.model_of(llm), form.options
+    weights = dict(model.named_parameters())
+    weights |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".layer_scalar")}
+    logits_dtype = internals.config_of(llm).model_config.head_dtype
+    vision = None
+    has_encoder = FAMILIES[outline.config.model_type].takes_images and any("visual." in name for name in weights)
+    if has_encoder and hasattr(processing_class, "image_processor") and not options.get("mm_processor_kwargs"):
+        vision = Vision(outline, processing_class.image_processor, partial(internals.encode_images, llm))
+    spec, memory = ModelSpec.from_config(outline.config), cache_memory(llm)
+    with torch.inference_mode(False):
+        cache = Cache(spec, memory, options["dtype"], PAGE_SIZE, step_rows(needs), needs.row_tokens)
+        loan = Loan(form.config.get_text_config(), weights, cache, internals.delta_rule, logits_dtype)
+        resident = Model(ops, outline, loan, options["max_model_len"])
+        return ResidentDecoder(resident, getattr(processing_class, "tokenizer", processing_class), vision)
+
+
+def cache_memory(llm: Any) -> list[Tensor]:
+    """As bare bytes, so the layout, which varies by release and back end, is of no concern."""
+    storages = {cache.untyped_storage().data_ptr(): cache for cache in internals.kv_caches(llm) if cache.numel()}
+    return [cache.new_empty(0, dtype=torch.uint8).set_(cache.untyped_storage()) for cache in storages.values()]
