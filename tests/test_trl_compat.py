@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 import trl
+from triton.runtime.autotuner import Autotuner
 
 from tests.models import tiny_model, tiny_tokenizer
 from tests.parity import half_flat, scripted
@@ -45,3 +46,18 @@ def test_the_log_gives_the_flat_rows_and_micro_batches_keep_their_identity(tmp_p
 def test_the_private_flags_and_fields_that_we_read(tmp_path):
     assert not trl_compat.describe_loss(build_trainer(tmp_path, stock=True, entropy_coef=0.1)).is_separable
     assert set(RATIO_FIELDS) == {name for name in vars(arguments(tmp_path)) if name.startswith("vllm_importance")}
+
+
+def test_each_kernel_of_the_scan_has_one_launch_setting_inside_our_calls_and_all_of_them_after():
+    """`test_update_delta_net.py` checks what they compute."""
+    indices, sizes, sources = trl_compat.tree_indices(torch.tensor([0, 2, 67, 68]), torch.tensor([-1, 0, 0]), 4)
+    assert sources[-1].tolist() == [67, 1, 0, -1]
+    with trl_compat._tree_kernels(indices, sizes) as (kernels, tree, chunks):
+        found = [(name, one) for name, kernel in vars(kernels).items() for one in (kernel, getattr(kernel, "fn", None))]
+        tuners = {name: one for name, one in found if isinstance(one, Autotuner)}
+        unused = {"chunk_bwd_kernel_dqkwg", "l2norm_fwd_kernel", "l2norm_bwd_kernel"}
+        assert {name for name, tuner in tuners.items() if len(tuner.configs) > 1} == unused
+    assert all(len(tuner.configs) > 1 for tuner in tuners.values())
+    assert [level.tolist() for level in tree["tree_levels"]] == [[0], [1, 2]]
+    assert chunks["chunk_indices"].tolist() == [[0, 0], [1, 0], [1, 1], [2, 0]]
+    assert all(one.data_ptr() % 16 == 0 for one in (*tree.pop("tree_levels"), *tree.values()))

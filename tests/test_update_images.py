@@ -33,6 +33,14 @@ def picture(width, height, seed):
     return Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height))
 
 
+def with_images():
+    """A trainer's options. The prompts' texts are equal."""
+    first = picture(16, 24, 0)
+    images = [[first], [first.transpose(Image.FLIP_TOP_BOTTOM)], [picture(24, 16, 1), first], [picture(32, 8, 2)]]
+    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": "what?"}]] * 4, "images": images})
+    return {"train_dataset": data, "eval_dataset": None, "processing_class": processor()}
+
+
 def rollout(prompts, trainer):
     options = {"tokenize": True, "return_dict": True}
     ids = [trainer.processing_class.apply_chat_template([one], **options)["input_ids"][0] for one in prompts]
@@ -59,10 +67,7 @@ def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp
         encoder = next(module for name, module in trainer.model.named_modules() if name.endswith("visual"))
         encoder.register_forward_hook(lambda _, inputs, __: own.append(len(inputs[0]) * torch.is_grad_enabled()))
 
-    first = picture(16, 24, 0)
-    images = [[first], [first.transpose(Image.FLIP_TOP_BOTTOM)], [picture(24, 16, 1), first], [picture(32, 8, 2)]]
-    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": "what?"}]] * 4, "images": images})
-    options, patches = {"train_dataset": data, "eval_dataset": None, "processing_class": processor()}, []
+    options, patches = with_images(), []
     settings |= {"trainer_options": options, "rollout": rollout, "reward": by_row, "gradient_checkpointing": True}
     ours, _ = compare(tmp_path, model=model, prepare=count_patches, **settings)
     assert is_packed(ours)

@@ -33,6 +33,12 @@ class Segments:
         """`[2, segments + 1]`: where each one's queries start, and its keys. Reading it does not wait for the GPU."""
         self.starts = self.host_starts.to(device, copy=True)
 
+    def parents(self) -> list[int]:
+        """The segment that each goes on from, or -1."""
+        numbers = {int(seen[-1]): number for number, seen in enumerate(self.host_keys)}
+        pairs = zip(self.host_keys, self.host_starts[0].diff().tolist(), strict=True)
+        return [numbers[int(seen[-count - 1])] if len(seen) > count else -1 for seen, count in pairs]
+
 
 def packed_attention(config: Any) -> AbstractContextManager[None]:
     """Inside, a layer takes `Segments` as its `attention_mask`. Any other attention would fail on that."""
@@ -91,12 +97,12 @@ def _attend_backward(
 def _own_kernels(query: Tensor, window: int) -> Any:
     """Their module, where they have been measured to be faster. They need a C compiler, as all of Triton does."""
     fits = has_flash(query) and not window and query.size(-1) in (64, 128) and query.numel() < 1 << 31
-    is_hopper = fits and _generation(query.device) == 9
-    return import_module("trainers.update.kernels") if is_hopper and _triton_works() else None
+    is_hopper = fits and gpu_generation(query.device) == 9
+    return import_module("trainers.update.kernels") if is_hopper and triton_works() else None
 
 
 @cache
-def _triton_works() -> bool:
+def triton_works() -> bool:
     try:
         import_module("triton").runtime.driver.active.get_current_target()  # this builds its launcher
     except Exception:  # the compiler's own message gives the cause
@@ -106,11 +112,11 @@ def _triton_works() -> bool:
 
 def has_flash(query: Tensor) -> bool:
     fits = query.dtype in (torch.bfloat16, torch.float16) and query.size(-1) in range(8, 257, 8)
-    return fits and query.is_cuda and _generation(query.device) >= 8
+    return fits and query.is_cuda and gpu_generation(query.device) >= 8
 
 
 @cache
-def _generation(device: torch.device) -> int:
+def gpu_generation(device: torch.device) -> int:
     return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from rollout.policy import Policy
+from trainers.trl_compat import TREE_CHUNK
 from trainers.update.compiler import Compiler
 from trainers.update.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
 from trainers.update.packing import PackedBatch
@@ -36,7 +37,7 @@ class Load(NamedTuple):
 class PassMemory:
     """A *level* says how much a pass recomputes: that many layers and, one past the last, the logits too."""
 
-    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int, has_images: bool) -> None:
+    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int, lengths: Lengths) -> None:
         """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
         spec, modules = policy.spec, list(policy.module.modules())
         hidden, attention, mlp = spec.hidden_size, spec.attention_width, spec.mlp_width
@@ -55,8 +56,15 @@ class PassMemory:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
-        self._scan = 20_000 * max(layer.heads * (layer.mixer == "linear") for layer in spec.layers)  # one, in PyTorch
-        self._vision = size * _vision_activations(policy.config, args) * (has_images and not padded_row)
+        self._scan = 0.0
+        if scans := [layer for layer in spec.layers if layer.mixer == "linear"]:
+            # Every mixer has a gate, and a Gated DeltaNet keeps its inputs before and after the convolution.
+            keys = sum(layer.kv_heads * layer.head_size for layer in scans) // self.layers
+            self.layer += size * (7 * attention // 2 + 6 * keys if is_compiled else 9 * attention + 8 * keys)
+            # One scan's backward pass, in the kernels or else in PyTorch. Both round each row up to whole chunks.
+            row = lengths.completion + lengths.mean_prompt / args.num_generations
+            self._scan = scans[0].heads * (6_000 if is_compiled else 20_000) * (1 + TREE_CHUNK / row)
+        self._vision = size * _vision_activations(policy.config, args) * (lengths.has_images and not padded_row)
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -119,9 +127,8 @@ class Budget:
 
         multiple = args.pad_to_multiple_of if layout == "padded" and isinstance(args.pad_to_multiple_of, int) else 1
         self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:3])
-        self._memory = {
-            one: PassMemory(args, policy, one, row * (layout == "padded"), lengths.has_images) for one in (False, True)
-        }
+        padded_row = row * (layout == "padded")
+        self._memory = {one: PassMemory(args, policy, one, padded_row, lengths) for one in (False, True)}
         self.layers = self._memory[False].layers
         self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
         if layout == "padded" or fsdp or deepspeed:  # what sharding gathers is not estimated, so it recomputes all

@@ -2,15 +2,19 @@
 
 from collections import UserDict
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from rollout.policy import Policy, unwrap
-from trainers.update.delta_net import Scan, packed_forward
+from trainers.update import delta_tree
+from trainers.update.compiler import CompileFailed
+from trainers.update.delta_net import Buckets, packed_forward
 from trainers.update.packing import PackedBatch
+
+Run = Callable[[dict[str, Any], list[tuple[Tensor, int]]], Tensor]
 
 
 class LayerInputs(NamedTuple):
@@ -27,7 +31,6 @@ def backbone_of(model: Any) -> Any:
 class Llama:
     """Tokens meet only in attention, which is causal, perhaps windowed, and sees positions only as rotary offsets."""
 
-    compiles = True
     shares_between_layers = packs_images = False
 
     def __init__(self, model: Any, batch: PackedBatch) -> None:
@@ -38,12 +41,21 @@ class Llama:
         """What a model that also takes images passes on to its language model."""
         return ids
 
+    @classmethod
+    def why_plain(cls, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why its layers would run without their kernels, in code that cannot be compiled."""
+        return None
+
     def first_states(self, embeddings: Tensor) -> Tensor:
         return embeddings
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
         angles = self.backbone.rotary_emb(hidden, self.batch.positions)
         return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        """`run` takes the layer's arguments, and the family's own tensors whose length changes, with that dimension."""
+        return run(arguments, [])
 
     def after_layer(self, index: int, hidden: Tensor) -> Tensor:
         return hidden
@@ -89,6 +101,15 @@ class Gemma4(Gemma3):
             LayerInputs(inputs.arguments | {"per_layer_input": embedding, "shared_kv_states": shared})
             for inputs, embedding in zip(super().layer_inputs(ids, hidden), own, strict=True)
         ]
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        # The compiler notes a dict's keys, so a layer gets only the entry that it reads.
+        attention, shared, embedding = layer.self_attn, arguments["shared_kv_states"], arguments["per_layer_input"]
+        own = {attention.layer_type: shared[attention.layer_type]} if attention.is_kv_shared_layer else {}
+        varying = [(states, 2) for pair in own.values() for states in pair] + [(embedding, 1)] * (embedding is not None)
+        hidden = run(arguments | {"shared_kv_states": own}, varying)
+        shared.update(own)
+        return hidden
 
 
 class QwenVL(Llama):
@@ -136,13 +157,29 @@ class QwenVL(Llama):
 class Qwen35(QwenVL):
     """Most of its layers are Gated DeltaNets."""
 
-    compiles = False
+    @classmethod
+    def why_plain(cls, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+        reason = delta_tree.why_no_kernels(config.get_text_config(), device, dtype)
+        return reason and f"the Gated DeltaNet runs in plain PyTorch, as {reason}"
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
-        arguments = super().layer_inputs(ids, hidden)[0].arguments
-        scan = Scan(self.batch.segments, self.backbone.config.linear_conv_kernel_dim)
+        config, segments, device = self.backbone.config, self.batch.segments, hidden.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
+        row: delta_tree.Tree | Buckets
+        if self.why_plain(config, device, dtype):
+            row = Buckets(segments, config.linear_conv_kernel_dim)
+        else:
+            row = delta_tree.Tree(segments.host_starts[0], segments.parents(), config.linear_conv_kernel_dim, device)
+        inputs = super().layer_inputs(ids, hidden)[0]
         mixers = (getattr(unwrap(layer), "linear_attn", None) for layer in self.backbone.layers)
-        return [LayerInputs(arguments, mixer and {mixer: partial(packed_forward, mixer, scan)}) for mixer in mixers]
+        arguments = inputs.arguments | {"row": row}
+        # The compiler knows a method by its code. It would know a `partial` by its identity, and compile each anew.
+        return [LayerInputs(arguments, {one: MethodType(packed_forward, one)}) if one else inputs for one in mixers]
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        if isinstance(row := arguments.get("row"), Buckets):  # a reference model may be of another type
+            raise CompileFailed
+        return run(arguments, row.varying if row else [])
 
 
 _LLAMAS = "gemma", "glm4", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"

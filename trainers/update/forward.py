@@ -65,7 +65,7 @@ def _through_layers(
         forwards = inputs.forwards or {}
         if routed is not None:
             forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
-        call = partial(_LayerCall(compiler, casts, is_kept, forwards), layer)
+        call = partial(_LayerCall(family, compiler, casts, is_kept, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
         if is_kept or not (has_grad and layer.training and layer.gradient_checkpointing):
             hidden = call(hidden)
@@ -81,6 +81,7 @@ def _through_layers(
 class _LayerCall:
     """It sets up all that a packed call changes, because recomputation makes the same call again, later."""
 
+    family: Llama
     compiler: Compiler | None
     casts: Casts
     is_kept: bool
@@ -111,26 +112,21 @@ class _LayerCall:
         with self.casts.applied(layer, self.is_kept), ExitStack() as stack:
             if self.compiler:
                 with suppress(CompileFailed):
-                    return _run_compiled(self.compiler, layer, hidden, attention_mask, arguments)
+                    run = partial(_run_compiled, self.compiler, layer, hidden, attention_mask)
+                    return self.family.run_compiled(run, layer, arguments)
                 self.compiler = None
             for norm in filter(_is_plain_norm, layer.modules()):
                 stack.enter_context(replaced(vars(norm), forward=partial(_fused_norm, norm)))
             return _layer_forward(layer, hidden, attention_mask, arguments)
 
 
-def _run_compiled(compiler: Compiler, layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:
-    along_row = hidden, *arguments["position_embeddings"], arguments.get("per_layer_input")
-    varying = [(one, 1) for one in (*along_row, segments.starts, segments.host_starts) if one is not None]
-    varying.append((segments.keys, 0))
-    if (shared := arguments.get("shared_kv_states")) is None:
-        return compiler.run(_layer_forward, varying, layer, hidden, segments, arguments)
-    # The compiler notes a dict's keys, so a layer gets only the entry that it reads.
-    attention = layer.self_attn
-    own = {attention.layer_type: shared[attention.layer_type]} if attention.is_kv_shared_layer else {}
-    varying += [(states, 2) for pair in own.values() for states in pair]
-    hidden = compiler.run(_layer_forward, varying, layer, hidden, segments, arguments | {"shared_kv_states": own})
-    shared.update(own)
-    return hidden
+def _run_compiled(
+    compiler: Compiler, layer: Any, hidden: Tensor, segments: Segments,
+    arguments: dict[str, Any], varying: list[tuple[Tensor, int]],
+) -> Any:  # fmt: skip
+    along_row = hidden, *arguments["position_embeddings"], segments.starts, segments.host_starts
+    varying = [*varying, *((one, 1) for one in along_row), (segments.keys, 0)]
+    return compiler.run(_layer_forward, varying, layer, hidden, segments, arguments)
 
 
 def _layer_forward(layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:

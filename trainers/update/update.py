@@ -38,12 +38,14 @@ class Update:
         stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
             "under ZeRO-3, which is slower. Under FSDP2 they are": deepspeed and deepspeed.zero_stage == 3,
             "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
-            "in this family of models": packs and not FAMILIES[policy.config.model_type].compiles,
         }
         self._why_eager = next(filter(stays_eager.get, stays_eager), None)
+        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else policy.dtype
+        why_plain = packs and FAMILIES[policy.config.model_type].why_plain(policy.config, args.device, dtype)
+        self._why_plain = why_plain if args.device.type == "cuda" or args.torch_compile else None
         compiles = should_compile(args, policy.module)
         self._head = Compiler("its output layer", compiles)
-        compiler = Compiler("its layers", compiles and packs and not self._why_eager)
+        compiler = Compiler("its layers", compiles and packs and not (self._why_eager or why_plain))
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
         packs_images = packs and FAMILIES[policy.config.model_type].packs_images
@@ -59,6 +61,8 @@ class Update:
         lines = [f"The update is packed{' and compiled' * self.budget.compiler.is_on}. {self.budget.describe()}"]
         if self._why_eager and self._head.is_on:
             lines.append(f"Its layers are not compiled {self._why_eager}.")
+        if self._why_plain:
+            lines.append(f"It is much slower, and its layers are not compiled, because {self._why_plain}.")
         if loss.limited_by:
             lines.append(f"It keeps TRL's micro-batches, which is slower, because {loss.limited_by}.")
         return "\n".join(lines)
