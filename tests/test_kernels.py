@@ -114,14 +114,14 @@ def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(
     weights = normal(channels, 1, TAPS), normal(heads, **floats) - 2, normal(heads), normal(128)
     layer = DeltaNet(None, None, *weights, torch.empty(1, heads * 128), state, 1e-6, None)
     twin, writes = replace(layer, state=State(*(part.clone() for part in state))), 0
-    for step in range(2 * PENDING):
-        batch = ForwardBatch(None, ints([step, -1, 13 + step]), None, None, None, slots=ints([2, 0, 0]))
+    for step in range(2 * PENDING + 1):
+        batch = ForwardBatch(None, ints([8 + step, -1, 13 + step]), None, None, None, slots=ints([2, 0, 0]))
         qkvz, rates = normal(parts, 3, channels + heads * 128, **floats), 3 * normal(3, 3, 2 * heads, **floats)
         before = state.matrix[2].clone()
         assert_close(kernels.delta_step(qkvz, rates, layer, batch), plain.delta_step(qkvz, rates, twin, batch))
         writes += not state.matrix[2].equal(before)
     assert writes == 2
-    assert_close(state.matrix[1:], twin.state.matrix[1:], 1e-3)
+    assert state.matrix[1::2].equal(twin.state.matrix[1::2])
     assert_close(state.inputs, twin.state.inputs)
 
 
