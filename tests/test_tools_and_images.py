@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from PIL import Image
 from tokenizers import Tokenizer, models
@@ -17,8 +18,11 @@ from transformers import (
 from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.images import ImageEncoder
 from tests.models import randomise, tiny_model, tiny_tokenizer
+from tests.test_update_images import picture
+from tests.test_update_images import processor as qwen_processor
 from tests.tools import ToolUser
 from tests.training import GAP, build_trainer, logged
+from trainers.images import with_each_image_once
 
 pytestmark = pytest.mark.cpu
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -83,10 +87,29 @@ def test_a_vision_model_trains(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "Which colour?"}], "image": image} for image in (RED, BLUE)]
     options = {"processing_class": processor(), "train_dataset": Dataset.from_list(rows)}
     trainer = build_trainer(tmp_path, model, trainer_options=options, vllm_max_model_length=1280)
+    prompts = [[{"role": "user", "content": [{"type": "image", "image": one.copy()}]}] for one in (RED, RED, BLUE)]
+    ids, images, _ = trainer._tokenize_prompts(prompts)
+    assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)[:2]
+    assert images[0][0] is images[1][0]
     trainer.train()
     trainer.sampler.close()
     assert logged(trainer, "rollout/unique_prompts") == [2] * 3
     assert max(logged(trainer, GAP)) < 1e-3
+
+
+def test_an_image_that_rows_repeat_is_prepared_once_with_the_same_result(monkeypatch):
+    plain, first, second = qwen_processor(), picture(16, 24, 0), picture(32, 8, 1)
+    images = [[first], [first], [second, first], [second, first]]
+    call = {"images": images, "text": ["<s><end></s>" * len(own) for own in images], "padding": True}
+    expected, counts, real = plain(**call, return_tensors="pt"), [], type(plain.image_processor)._preprocess
+    monkeypatch.setattr(
+        type(plain.image_processor), "_preprocess", lambda *args, **kw: counts.append(len(args[1])) or real(*args, **kw)
+    )
+    torch.testing.assert_close(
+        dict(with_each_image_once(plain, "cpu")(**call, return_tensors="pt")), dict(expected), rtol=0, atol=0
+    )
+    assert counts == [2]
+    assert "preprocess" not in vars(plain.image_processor)
 
 
 @pytest.mark.parametrize("text", ["a\n{0}b", "a{0}\nb", "a{0}b", "{0}b{0}"], ids=repr)

@@ -24,6 +24,7 @@ from trainers.config import Settings, added, translate, uses_server
 from trainers.constraints import cell_constraint, check_constrained_run
 from trainers.generation import Generation
 from trainers.guards import Warnings, check_groups
+from trainers.images import with_each_image_once
 from trainers.memory import activations_without_engine, measure_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
@@ -127,7 +128,11 @@ class Trainer(Base):
             check_groups(inputs, self.num_generations)
         if column := added(self.args, "constraint_column"):
             self.vllm_generation.constraints = [cell_constraint(row[column], column, n) for n, row in enumerate(inputs)]
-        return super()._generate_and_score_completions(inputs)
+        processor = self.processing_class
+        if self._needs_only_token_ids:
+            processor = with_each_image_once(processor, self.accelerator.device)
+        with replaced(self.__dict__, processing_class=processor):
+            return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
         self._update.casts.clear()
@@ -150,15 +155,17 @@ class Trainer(Base):
         return output
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        """Each run of equal prompts once. Images, and the tools of an environment, belong to a row."""
+        """Each run of equal prompts once. The tools of an environment belong to a row."""
         tokenize = super()._tokenize_prompts  # type: ignore[misc]
-        if isinstance(self.processing_class, ProcessorMixin) or getattr(self, "environment_factories", None):
+        has_fields = isinstance(self.processing_class, ProcessorMixin) and not self._needs_only_token_ids
+        if has_fields or getattr(self, "environment_factories", None):
             return tokenize(prompts)
         runs = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
         ids, images, fields = tokenize([prompt for prompt, _ in runs])
-        if images or fields:
+        if (images or fields) and not self._needs_only_token_ids:
             return tokenize(prompts)
-        return [list(row) for row, (_, count) in zip(ids, runs, strict=True) for _ in range(count)], images, fields
+        sources = [run for run, (_, count) in enumerate(runs) for _ in range(count)]
+        return [list(ids[run]) for run in sources], images and [images[run] for run in sources], {}
 
     def _check_and_record(self, output: Any) -> Any:
         """Checks a rollout against the policy, logs it, and leaves in it what the loss should see of the sampler."""
@@ -246,6 +253,12 @@ class Trainer(Base):
     @property
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
+
+    @property
+    def _needs_only_token_ids(self) -> bool:
+        """Whether generation leaves unused all else that a processor makes of the prompts."""
+        is_plain = not getattr(self, "tools", None) and not getattr(self, "rollout_func", None)
+        return bool(self.sampler) and is_plain and not is_overridden(self, "_generate_single_turn")
 
     def _default_config(self, model_name: str) -> Any:
         return self._config_class(f"{model_name.split('/')[-1]}-{self._name}")
