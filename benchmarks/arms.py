@@ -3,15 +3,23 @@
 import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import checkpoints
 
 Rows = list[list[int]]
 Output = list[tuple[list[int], list[float]]]  # each row's tokens and logprobs
-Arm = Callable[[Rows, list[int]], Output]
+Arm = Callable[[Rows, list[int], list[Any]], Output]  # from each row's prompt, length, and image or None
+
+
+class _Request(NamedTuple):
+    prompt: list[int]
+    length: int
+    image: Any
+    n: int = 1
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,8 @@ class Setup:
     max_length: int
     rows: int
     kv_bytes: int
+    image_token: int | None = None  # if any workload has images
+    model_options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def engine_options(self) -> dict[str, Any]:
@@ -32,7 +42,13 @@ class Setup:
             "enable_prefix_caching": True,
             "logprobs_mode": "processed_logprobs",
             "enforce_eager": not torch.cuda.is_available(),
-        }
+        } | self.model_options
+
+    def vllm_prompt(self, prompt: list[int], image: Any) -> dict[str, Any]:
+        if image is None or self.image_token is None:
+            return {"prompt_token_ids": prompt}
+        ids = checkpoints.with_one_placeholder(prompt, self.image_token)
+        return {"prompt_token_ids": ids, "multi_modal_data": {"image": image}}
 
 
 def trl_arms(setup: Setup) -> dict[str, Arm]:
@@ -46,17 +62,18 @@ def trl_arms(setup: Setup) -> dict[str, Arm]:
     # TRL's own engine settings. Its class takes neither a cache size in bytes nor a length for each row.
     batched_tokens = min(4096, setup.rows * setup.max_length)
     options = {"distributed_executor_backend": "external_launcher", "max_num_batched_tokens": batched_tokens}
-    llm = LLM(setup.model, **setup.engine_options, **options)
+    # TRL leaves the prefix cache to vLLM, which turns it off for some models with a recurrent state.
+    llm = LLM(setup.model, **setup.engine_options | options | {"enable_prefix_caching": None})
 
-    def call(requests: list[tuple[list[int], int, int]]) -> Output:
-        params = [SamplingParams(n=n, max_tokens=length, logprobs=0, ignore_eos=True) for _, length, n in requests]
-        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt, _, _ in requests], params, use_tqdm=False)
+    def call(requests: list[_Request]) -> Output:
+        params = [SamplingParams(n=one.n, max_tokens=one.length, logprobs=0, ignore_eos=True) for one in requests]
+        outputs = llm.generate([setup.vllm_prompt(one.prompt, one.image) for one in requests], params, use_tqdm=False)
         tokens = [list(completion.token_ids) for output in outputs for completion in output.outputs]
         return [(ids, [top[0] for top in row]) for ids, row in zip(tokens, extract_logprobs(outputs)[0], strict=True)]
 
     return {
-        "trl": lambda prompts, lengths: call([(p, length, 1) for p, length in zip(prompts, lengths, strict=True)]),
-        "trl+dedupe": lambda prompts, lengths: call(_requests(prompts, lengths)),
+        "trl": lambda *columns: call([_Request(*row) for row in zip(*columns, strict=True)]),
+        "trl+dedupe": lambda *columns: call(_requests(*columns)),
     }
 
 
@@ -68,10 +85,10 @@ def lean_arms(setup: Setup, two_processes: bool) -> dict[str, Arm]:
     llm = LLM(setup.model, **setup.engine_options)
     lean = {"logprobs": 0, "ignore_eos": True, "detokenize": False, "flat_logprobs": True}
 
-    def call(prompts: Rows, lengths: list[int]) -> Output:
-        requests = _requests(prompts, lengths)
-        params = [SamplingParams(n=n, max_tokens=length, **lean) for _, length, n in requests]
-        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt, _, _ in requests], params, use_tqdm=False)
+    def call(prompts: Rows, lengths: list[int], images: list[Any]) -> Output:
+        requests = _requests(prompts, lengths, images)
+        params = [SamplingParams(n=one.n, max_tokens=one.length, **lean) for one in requests]
+        outputs = llm.generate([setup.vllm_prompt(one.prompt, one.image) for one in requests], params, use_tqdm=False)
         return [(list(c.token_ids), list(c.logprobs.logprobs)) for output in outputs for c in output.outputs]
 
     return {"lean-2proc" if two_processes else "lean": call}
@@ -82,22 +99,24 @@ def volley_arms(setup: Setup) -> dict[str, Arm]:
     from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
 
     on_gpu = torch.cuda.is_available()
-    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")  # on the host: nothing is trained here
+    model = checkpoints.load_model(setup.model)  # on the host: nothing is trained here
     config = RolloutConfig(
         decoder="resident" if on_gpu else "engine",
         max_model_len=setup.max_length,
-        engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes},
+        engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes} | checkpoints.prefill_options(model.config),
     )
-    sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
+    sampler = RolloutSampler(model, checkpoints.load_processing_class(setup.model, bool(setup.image_token)), config)
     sampler.sync_weights()
 
-    def call(prompts: Rows, lengths: list[int]) -> Output:
-        rows = [Prompt(prompt, max_tokens=length) for prompt, length in zip(prompts, lengths, strict=True)]
+    def call(prompts: Rows, lengths: list[int], images: list[Any]) -> Output:
+        columns = zip(prompts, lengths, images, strict=True)
+        rows = [Prompt(prompt, max_tokens=length, images=image and [image]) for prompt, length, image in columns]
         return [(c.token_ids, c.logprobs) for c in sampler.generate(rows, Sampling(ignore_eos=True))]
 
     return {"volley": call, **(ablated(sampler, call) if on_gpu else {})}
 
 
-def _requests(prompts: Rows, lengths: list[int]) -> list[tuple[list[int], int, int]]:
-    """`(prompt, length, n)` for each run of equal rows."""
-    return [(*row, len(list(copies))) for row, copies in itertools.groupby(zip(prompts, lengths, strict=True))]
+def _requests(prompts: Rows, lengths: list[int], images: list[Any]) -> list[_Request]:
+    """One for each run of equal rows."""
+    runs = itertools.groupby(zip(prompts, lengths, images, strict=True))
+    return [_Request(*row, n=len(list(copies))) for row, copies in runs]

@@ -18,9 +18,14 @@ def seconds(arm: dict[str, Any]) -> float:
     return median(arm["seconds"])
 
 
+def linear_attention(results: dict[str, Any]) -> list[str]:
+    return [f"TRL's linear attention: {kernels}."] if (kernels := results.get("linear_attention")) else []
+
+
 def table(results: dict[str, Any]) -> str:
     lines = [
         f"{results['model']} on {results['machine']}",
+        *linear_attention(results),
         "",
         "| Workload | Arm | Seconds | Runs | Volley is faster by | Gap per token | Gap per sequence |",
         "|---|---|---|---|---|---|---|",

@@ -6,6 +6,7 @@ import json
 import logging
 import random
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -14,12 +15,13 @@ import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import step_runs
+from benchmarks import checkpoints, report, step_runs
 from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, write_random_model
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
 _KEPT = ("seconds", "peak", "resting", "step/", "rollout/logprob_gap")
+_WORKLOADS = ("short", "long", "document", "image", "smoke", "smoke-image")
 _VARIANTS = ("float32", "micro-batch-4", "dropout")
 _BEST = {"trl-best": "sdpa", "trl-flex": "flex_attention", "trl-flash": "flash_attention_2"}
 Steps = list[dict[str, float]]
@@ -39,7 +41,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape for random weights: {', '.join(SHAPES)}")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
-    add("--workloads", nargs="+", default=["short", "long"], choices=["short", "long", "document", "smoke"])
+    add("--workloads", nargs="+", default=["short", "long"], choices=_WORKLOADS)
     add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl", *_BEST],
         help="the last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
     add("--micro-batches", nargs="+", type=int, default=[16])
@@ -54,8 +56,8 @@ def parse_args() -> argparse.Namespace:
     add("--best-tokens", type=int, default=16384, help="the most in a micro-batch of TRL's without checkpointing")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()
-    if len({WORKLOADS[name].completion_tokens for name in args.workloads}) > 1:
-        parser.error("the workloads of one run must have completions of one length")
+    if len({(WORKLOADS[name].completion_tokens, WORKLOADS[name].image_tokens) for name in args.workloads}) > 1:
+        parser.error("the workloads of one run must have completions of one length, and images in all or none")
     return args
 
 
@@ -70,7 +72,8 @@ def main(args: argparse.Namespace) -> None:
             (package, model, [job for job in jobs if job.arm.startswith(package)], args)
             for package in ("volley", "trl")
         ]
-        for timed in step_runs.in_processes(measure_all, [call for call in calls if call[2]]):
+        for timed, notes in step_runs.in_processes(measure_all, [call for call in calls if call[2]]):
+            results |= notes
             for case, arm, steps in timed:
                 results["cases"].setdefault(case, {})[arm] = steps
             print(table(results), flush=True)
@@ -87,8 +90,13 @@ def jobs_of(arm: str, args: argparse.Namespace) -> list[Job]:
     return jobs + [Job(arm, args.workloads[:1], sizes.get(name, args.micro_batches[0]), name) for name in args.variants]
 
 
-def measure_all(package: str, model: str, jobs: list[Job], args: argparse.Namespace) -> list[tuple[str, str, Steps]]:
-    timed = []
+def measure_all(
+    package: str, model: str, jobs: list[Job], args: argparse.Namespace
+) -> tuple[list[tuple[str, str, Steps]], dict[str, str]]:
+    """The steps of each case and arm, and what else the results should say."""
+    timed, notes, config = [], {}, AutoConfig.from_pretrained(model)
+    if package == "trl" and checkpoints.has_linear_attention(config):
+        notes["linear_attention"] = import_module("benchmarks.linear_attention").speed_up(config)
     for job in jobs:
         try:
             for case, steps in measure(package, model, job, args).items():
@@ -98,7 +106,7 @@ def measure_all(package: str, model: str, jobs: list[Job], args: argparse.Namesp
             logging.exception("%s failed.", job)
         gc.collect()
         torch.cuda.empty_cache()
-    return timed
+    return timed, notes
 
 
 def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dict[str, Steps]:
@@ -141,21 +149,23 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
 
 
 def useful_tflop(model: str, name: str, is_frozen: bool) -> float:
-    """Of the weights' matrix products, forward and backward, with each prompt once and nothing recomputed."""
+    """Of the language model's matrix products, forward and backward, with each prompt once and nothing recomputed."""
     with torch.device("meta"):
-        built = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        built = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model).get_text_config())
     weights = sum(module.weight.numel() for module in built.modules() if isinstance(module, torch.nn.Linear))
     head, workload = built.get_output_embeddings().weight.numel(), WORKLOADS[name]
-    group = workload.prompt_tokens * (weights - head) + GROUP_SIZE * workload.completion_tokens * weights
+    prompt = workload.prompt_tokens + workload.image_tokens
+    group = prompt * (weights - head) + GROUP_SIZE * workload.completion_tokens * weights
     return round((4 if is_frozen else 6) * workload.groups * group / 1e12, 1)
 
 
 def prompts(name: str, half_flat: bool, seed: int) -> list[dict[str, Any]]:
-    rng, rows = random.Random(seed), WORKLOADS[name].batch(0, 100).prompts[::GROUP_SIZE]
-    return [
-        {"prompt": " ".join(rng.choices(WORDS, k=len(ids))), "flat": half_flat and group % 2 == 0}
-        for group, ids in enumerate(rows)
-    ]
+    rng, batch, rows = random.Random(seed), WORKLOADS[name].batch(seed, 100), list[dict[str, Any]]()
+    for ids, image in zip(batch.prompts[::GROUP_SIZE], batch.images[::GROUP_SIZE], strict=True):
+        text = " ".join(rng.choices(WORDS, k=len(ids)))
+        row = {"prompt": [{"role": "user", "content": text}], "image": image} if image else {"prompt": text}
+        rows.append(row | {"flat": half_flat and len(rows) % 2 == 0})
+    return rows
 
 
 def reward(flat: list[bool], **_: Any) -> list[float]:
@@ -166,6 +176,7 @@ def reward(flat: list[bool], **_: Any) -> list[float]:
 def table(results: dict[str, Any]) -> str:
     lines = [
         f"{results['model']}{' with LoRA' * bool(results['lora'])} on {results['machine']}",
+        *report.linear_attention(results),
         "",
         "| Case | Arm | Micro-batch | Seconds | Steps | Of which update | Useful TFLOP/s | First update "
         "| Peak GiB | Above rest | Volley is faster by |",

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import AutoConfig, PrinterCallback, TrainerCallback
 
-from benchmarks import worker
+from benchmarks import checkpoints, worker
 
 _kept: dict[str, Any] = {}
 
@@ -46,19 +46,30 @@ def train(
 ) -> list[dict[str, float]]:
     """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
     package: Any = importlib.import_module("trl" if arm == "trl" else "trainers")
-    on_gpu = torch.cuda.is_available()
+    on_gpu, has_images = torch.cuda.is_available(), "image" in dataset.features
+    config = AutoConfig.from_pretrained(model)
     if not on_gpu:  # TRL cannot sync vLLM's CPU build, so both arms then sample with Transformers
-        settings = settings | {"use_cpu": True, "bf16": False, "use_vllm": False, "gradient_checkpointing": False}
+        settings = settings | {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+        settings["use_vllm"] = has_images and arm != "trl"  # but for images, which Volley's decoder there lacks
     elif arm == "trl":  # at its fastest: the engine never sleeps, and has room for the whole batch
         settings = settings | {"use_vllm": True, "vllm_enable_sleep_mode": False, "vllm_gpu_memory_utilization": 0.01}
         generation: Any = importlib.import_module("trl.generation.vllm_generation")
-        generation.LLM = partial(_trls_engine, kv_cache_memory_bytes=int(kv_gib * 2**30))  # TRL takes no size in bytes
+        options = {"kv_cache_memory_bytes": int(kv_gib * 2**30)}  # TRL takes no size in bytes
+        generation.LLM = partial(
+            _trls_engine,
+            config.image_token_id if has_images else None,
+            **options,
+            **checkpoints.vllm_options(config, has_images),
+        )
+    elif options := checkpoints.prefill_options(config):
+        settings = settings | {"engine_kwargs": options}
     adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
     recorder = _Recorder()
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
         args = package.GRPOConfig(folder, **quiet, **settings)
-        trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], peft_config=adapter)
+        parts = {"processing_class": checkpoints.load_processing_class(model, has_images), "peft_config": adapter}
+        trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], **parts)
         trainer.remove_callback(PrinterCallback)
         if arm == "trl":
             trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
@@ -71,11 +82,19 @@ def train(
     return [measured | logs for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
 
 
-def _trls_engine(**options: Any) -> Any:
+def _trls_engine(image_token: int | None, **options: Any) -> Any:
     """One for all the trainers of a process, which have one model. Each syncs its own weights to it."""
     if "engine" not in _kept:
-        _kept["engine"] = importlib.import_module("vllm").LLM(**options)
+        _kept["engine"] = engine = importlib.import_module("vllm").LLM(**options)
+        if image_token is not None:
+            engine.generate = partial(_with_placeholders, engine.generate, image_token)
     return _kept["engine"]
+
+
+def _with_placeholders(generate: Callable[..., Any], image_token: int, prompts: list[Any], **options: Any) -> Any:
+    """TRL passes an image's whole run of tokens, to which vLLM 0.26 would add another."""
+    ids = (checkpoints.with_one_placeholder(prompt["prompt_token_ids"], image_token) for prompt in prompts)
+    return generate([one | {"prompt_token_ids": own} for one, own in zip(prompts, ids, strict=True)], **options)
 
 
 def _replay_or_sample(trainer: Any, warm_ups: int, sample: Callable[..., Any], *args: Any) -> Any:

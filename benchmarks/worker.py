@@ -3,7 +3,7 @@
 import importlib
 import os
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks import arms
 from benchmarks.workloads import Requests
@@ -20,7 +20,7 @@ _arms: dict[str, arms.Arm] = {}
 
 class Run(NamedTuple):
     seconds: float
-    scored: list[tuple[list[int], list[int], list[float]]]  # prompt, tokens and logprobs of a few rows' last turn
+    scored: list[tuple[list[int], list[int], list[float], Any]]  # prompt, tokens, logprobs and image of a few rows
 
 
 def preload(process: str) -> None:
@@ -43,14 +43,14 @@ def start(process: str, setup: arms.Setup, architecture: str) -> list[str]:
 def run(arm: str, batch: Requests) -> Run:
     """From lists of token ids to lists of tokens and logprobs, as a trainer sees it."""
     prompts, began = batch.prompts, time.perf_counter()
-    output = _arms[arm](prompts, batch.lengths)
+    output = _arms[arm](prompts, batch.lengths, batch.images)
     for tools in batch.tool_outputs:
         prompts = [prompt + tokens + tool for prompt, (tokens, _), tool in zip(prompts, output, tools, strict=True)]
-        output = _arms[arm](prompts, batch.lengths)
+        output = _arms[arm](prompts, batch.lengths, batch.images)
     seconds = time.perf_counter() - began
     assert [len(tokens) for tokens, _ in output] == [len(logprobs) for _, logprobs in output] == batch.lengths
     step = max(1, len(prompts) // SCORED_ROWS)
-    return Run(seconds, [(prompts[row], *output[row]) for row in range(0, len(prompts), step)])
+    return Run(seconds, [(prompts[row], *output[row], batch.images[row]) for row in range(0, len(prompts), step)])
 
 
 def stop() -> None:

@@ -1,0 +1,58 @@
+"""That the benchmarks compare what they say: real shapes, the same prompts, and TRL with kernels that are right."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from transformers import AutoConfig
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from benchmarks import checkpoints, linear_attention, step
+from benchmarks.shapes import random_model, write_random_model
+from benchmarks.workloads import WORKLOADS
+from tests.families import family_model
+from tests.models import tiny_tokenizer
+from tests.test_compiled_update import compile_with
+from tests.test_update_delta_net import interpreted  # noqa: F401
+
+
+@pytest.mark.parametrize(
+    ("shape", "billions"),
+    [("qwen2.5-1.5b", 1.54), ("qwen3.5-2b", 2.21), ("qwen3.5-4b", 4.54), ("gemma3-4b", 3.88), ("gemma4-e2b", 4.63)],
+)
+def test_each_shape_has_its_size(shape, billions):
+    assert round(random_model(shape, "meta").num_parameters() / 1e9, 2) == billions
+
+
+def test_a_workloads_tokens_are_those_that_the_results_were_measured_on():
+    assert sum(map(sum, WORKLOADS["turns"].batch(1, 151936).prompts)) == 5221227888
+
+
+def test_the_image_workload_has_the_tokens_that_the_processor_makes(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    write_random_model("qwen3.5-tiny", tmp_path / "tokenizer", tmp_path)
+    marks = checkpoints.image_marks(AutoConfig.from_pretrained(tmp_path))
+    batch, row = WORKLOADS["image"].batch(0, 260, marks), step.prompts("image", False, 0)[0]
+    assert len({image.tobytes() for image in batch.images[::8]}) == 16
+    assert checkpoints.with_one_placeholder(batch.prompts[0], marks[1]) == marks + batch.prompts[0][1026:]
+    chat = [{"role": "user", "content": [{"type": "image", "image": row["image"]}]}]
+    ids = checkpoints.load_processing_class(tmp_path, True).apply_chat_template(chat, tokenize=True)[0]
+    assert [token for token in ids if token in marks] == batch.prompts[0][:1026]
+
+
+@pytest.mark.cpu
+@pytest.mark.usefixtures("interpreted")
+def test_trls_rows_go_through_the_kernels_with_the_same_gradients_and_one_graph(monkeypatch):
+    sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16}
+    model = family_model("qwen3_5_text", linear_value_head_dim=16, **sizes)
+    batches = [torch.randint(4, 260, shape, generator=torch.Generator().manual_seed(0)) for shape in ((2, 70), (3, 9))]
+
+    def gradients():
+        return torch.autograd.grad(sum(model(ids, labels=ids, use_cache=False).loss for ids in batches), parameters)
+
+    parameters = list(model.parameters())
+    expected, before = gradients(), counters["stats"]["unique_graphs"]
+    compile_with(monkeypatch, "aot_eager")
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", linear_attention.scan_rows)
+    monkeypatch.setattr(modeling_qwen3_5, "causal_conv1d_fn", linear_attention.convolve_rows)
+    assert all((own - exact).norm() < 1e-4 * exact.norm() for own, exact in zip(gradients(), expected, strict=True))
+    assert counters["stats"]["unique_graphs"] == before + 1
