@@ -34,6 +34,8 @@ def resident_sampler(model, processing_class, monkeypatch):
         monkeypatch.setattr(internals, "delta_rule", plain.scan)
     elif Policy(model).spec.state_bytes:
         engine_kwargs["gdn_prefill_backend"] = "triton"  # FlashInfer's takes minutes to build
+    elif model.config.model_type == "gemma4_text":
+        engine_kwargs["attention_backend"] = "TRITON_ATTN"  # its default needs CUTLASS's Python package
     config = RolloutConfig(max_model_len=512, engine_kwargs=engine_kwargs)
     with RolloutSampler(model, processing_class, config) as sampler:
         backend = sampler._backend
