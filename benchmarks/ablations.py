@@ -39,6 +39,6 @@ def _through(sampler: Any, call: Callable[..., Any], changes: dict[str, Any]) ->
             return call(*args)
         finally:
             backend._resident = whole
-            whole.clear_cache()
+            whole.reset()
 
     return reduced_call

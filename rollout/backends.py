@@ -49,8 +49,11 @@ class Backend(Protocol):
 
     def load_weights(self) -> None: ...
 
+    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+        """Equal for calls that can be in one decoder together."""
+
     def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
-        """The decoder for this call, ready to run."""
+        """The decoder for this call, ready to run. No other may have work."""
 
     def sleep(self) -> None:
         """Give the trainer whatever memory it is owed between rollouts."""
@@ -110,6 +113,9 @@ class PolicyBackend:
             reason = f"{type(error).__name__}: {error}"
         if reason:
             raise ModelNotServed(f"The Transformers decoder cannot run this model: {reason}.")
+
+    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+        return None
 
     def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
         return self._decoder

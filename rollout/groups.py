@@ -1,10 +1,11 @@
 """Rows -> groups with limits and seeds, and back."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from rollout.completion import FinishReason
 from rollout.config import Sampling
@@ -40,16 +41,65 @@ class Sample:
     support: Support | None = None
 
 
-class Decoded(NamedTuple):
-    samples: dict[int, Sample]  # by row
-    prefill_tokens: int
+class Job:
+    """The groups of one call. A decoder fills in their samples."""
+
+    def __init__(self, groups: Sequence[Group], sampling: Sampling) -> None:
+        """`sampling.stop_token_ids` is the whole set: a decoder adds no EOS."""
+        self.groups, self.sampling = groups, sampling
+        self.samples: dict[int, Sample] = {}  # by row
+        self.finished: list[int] = []  # the rows, in the order in which they ended
+        self.prefill_tokens = 0
+        self._rows = sum(len(group.members) for group in groups)
+        shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}
+        self.draws = repr([getattr(sampling, name) for name in sorted(shared)])
+        """Equal for jobs whose tokens can be drawn together."""
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.finished) == self._rows
+
+    def finish(self, row: int, sample: Sample) -> None:
+        if row not in self.samples:
+            self.samples[row] = sample
+            self.finished.append(row)
+
+    def unfinished(self) -> list[Group]:
+        left = ((group, [one for one in group.members if one.row not in self.samples]) for group in self.groups)
+        return [replace(group, members=members) for group, members in left if members]
 
 
-class Decoder(Protocol):
+class Decoder(ABC):
+    """Jobs come and go between steps. One thread at a time calls it."""
+
     name: str
 
-    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        """One sample for each member. `sampling.stop_token_ids` is the whole set: a decoder adds no EOS."""
+    @abstractmethod
+    def add(self, job: Job) -> None:
+        """Its unfinished rows."""
+
+    @abstractmethod
+    def step(self) -> bool:
+        """Draw a few tokens. Returns whether a row ended."""
+
+    @abstractmethod
+    def abort(self, job: Job) -> None: ...
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Drop every job, in whatever state a failed step has left them."""
+
+    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Job:
+        """One job from start to end, on an idle decoder."""
+        job = Job(groups, sampling)
+        try:
+            self.add(job)
+            while not job.is_done:
+                self.step()
+        except BaseException:
+            self.reset()
+            raise
+        return job
 
 
 def derive_seed(*position: int) -> int:

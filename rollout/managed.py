@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
@@ -10,13 +11,15 @@ import torch
 import torch.distributed as dist
 
 from rollout.backends import Backend, before_an_engine_starts
+from rollout.batch import Ticket
+from rollout.calls import Call
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import Plan
 from rollout.policy_check import Draw, PolicyCheck
-from rollout.prompts import Prompt, Request
+from rollout.prompts import Prompt
 from rollout.sampler import RolloutSampler
 
 Recorder = Callable[[list[Draw], Stats], None]
@@ -35,7 +38,6 @@ class ManagedSampler(RolloutSampler):
         self._record: Recorder | None = None
         self._is_training = self._gave_way = self._is_verified_everywhere = False
         self._side_calls = 0
-        self._last_requests: list[Request] = []
         super().__init__(model, processing_class, replace(config, reserve=needs()))
         before_an_engine_starts[self] = ManagedSampler._give_way
 
@@ -74,27 +76,32 @@ class ManagedSampler(RolloutSampler):
         The engine stays awake throughout, so a tool turn neither sleeps, nor syncs, nor runs a collective.
         """
         with self._holding():
+            self._batch.settle()  # what a callback left open is no part of it
             # A caller's own sync is not trusted: it may have copied other weights, as inside `disable_adapter()`.
             if self._synced_for != "rollout" or not self._backend.has_weights:
-                self._load_weights()
+                with self._lock:
+                    self._load_weights()
                 self._synced_for = "rollout"
             self._record, self._is_training = record, training
             try:
                 yield
+                self._batch.settle()
             finally:
+                self._batch.abort_all(RolloutError("The rollout ended while this request was open."))
+                self._batch.settle()
                 self._record, self._is_training = None, False
 
     def generate(self, prompts: Sequence[Any], sampling: Sampling | None = None, *, n: int = 1) -> list[Completion]:
         """By default with the trainer's settings. Outside a rollout, as in a callback, it syncs first."""
-        sampling = sampling or self.default_sampling
-        if not self._record:
-            self._catch_up()
-        with self._own_random_streams():
-            completions = super().generate(prompts, sampling, n=n)
-        if self._record:
-            pairs = zip(completions, self._last_requests, strict=True)
-            self._record([Draw(completion, request, sampling) for completion, request in pairs], self.stats)
-        return completions
+        return super().generate(prompts, sampling or self.default_sampling, n=n)
+
+    def stream(
+        self, prompts: Sequence[Any], sampling: Sampling | None = None, *, n: int = 1
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        return super().stream(prompts, sampling or self.default_sampling, n=n)
+
+    def submit(self, prompt: Any, sampling: Sampling | None = None, *, n: int = 1) -> Future[list[Completion]]:
+        return super().submit(prompt, sampling or self.default_sampling, n=n)
 
     def sync_weights(self) -> None:
         self._synced_for = "caller"
@@ -109,12 +116,15 @@ class ManagedSampler(RolloutSampler):
         """A short, plain draw from the same prompt. It is checked in place of one that only vLLM could replay."""
         request = draw.request
         content = Prompt(request.tokens.tolist(), images=request.pictures and request.pictures.images)
-        sampling, was_training, self._is_training = Sampling(max_tokens=16), self._is_training, False
-        stats = self.stats
-        with self._own_random_streams():
-            (completion,) = super().generate([content], sampling)
-        self._is_training, self.stats = was_training, stats
-        return Draw(completion, self._last_requests[0], sampling)
+        found: list[Draw] = []
+        outer = self._is_training, self._record, self.stats
+        self._batch.settle()
+        self._is_training, self._record = False, lambda draws, _: found.extend(draws)
+        try:
+            self.generate([content], Sampling(max_tokens=16))
+        finally:
+            self._is_training, self._record, self.stats = outer
+        return found[0]
 
     def state_dict(self) -> dict[str, int]:
         return super().state_dict() | {"side_calls": self._side_calls}
@@ -157,9 +167,18 @@ class ManagedSampler(RolloutSampler):
                 "Call `trainer.sampler.sync_weights()` on every rank first."
             )
 
-    def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
-        self._last_requests = super()._requests(prompts, sampling, n)
-        return self._last_requests
+    def _open_call(self, *args: Any) -> tuple[Call, Ticket]:
+        with self._lock:
+            has_just_synced = self._synced_for and not self._batch.is_idle  # for calls that are still open
+            if not self._record and not has_just_synced:
+                self._catch_up()
+            with self._own_random_streams():
+                return super()._open_call(*args)
+
+    def _deliver(self, call: Call) -> None:
+        if self._record:
+            pairs = zip(call.completions(), call.requests, strict=True)
+            self._record([Draw(completion, request, call.sampling) for completion, request in pairs], self.stats)
 
     @contextmanager
     def _own_random_streams(self) -> Iterator[None]:

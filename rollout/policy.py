@@ -115,6 +115,11 @@ class Policy:
             for module, mode in modes.items():
                 module.training = mode
 
+    @property
+    def version(self) -> int:
+        """It grows with each change that PyTorch makes to a weight in place."""
+        return sum(weight._version for weight in self.module.parameters() if not weight.is_inference())
+
     def context_length(self, requested: int | None) -> int:
         """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""
         text = self.config.get_text_config()

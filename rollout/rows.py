@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from rollout.completion import FinishReason
 from rollout.config import Sampling, is_filtered
 from rollout.errors import check_matcher
-from rollout.groups import Group, Member, Sample
+from rollout.groups import Group, Job, Member, Sample
 from rollout.stops import StopStrings
 from rollout.support import Support
 
 
 class Row:
-    def __init__(self, group: Group, member: Member) -> None:
-        self.index, self.seed = member.row, member.seed
+    def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings) -> None:
+        self.job, self.index, self.seed, self._stops = job, member.row, member.seed, stops
         self.tokens = group.prompt[:]
         self.prompt_length = len(group.prompt)
         self.max_length = len(group.prompt) + member.max_tokens
@@ -23,14 +23,7 @@ class Row:
         """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
 
-    def extend(
-        self,
-        tokens: Sequence[int],
-        logprobs: Sequence[float],
-        support: Support | None,
-        stopped: bool,
-        stops: StopStrings,
-    ) -> None:
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool) -> None:
         """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
         check_matcher(self.index, self.matcher)
         checked = len(self.tokens)
@@ -38,11 +31,12 @@ class Row:
         self.logprobs.extend(logprobs)
         if support is not None:
             self.supports.append(support)
-        if (end := stops.find(self.tokens, self.prompt_length, checked)) is not None:
+        if (end := self._stops.find(self.tokens, self.prompt_length, checked)) is not None:
             del self.tokens[end:]
             stopped = True
         if stopped or len(self.tokens) == self.max_length:
             self.finish_reason = "stop" if stopped else "length"
+            self.job.finish(self.index, self.sample())
 
     def share_of(self, support: Support | None, start: int, count: int, sampling: Sampling) -> Support | None:
         """This row's draws of a batch's support. A free row among constrained ones has none."""

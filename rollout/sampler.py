@@ -2,22 +2,27 @@
 
 import logging
 import os
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 
 from rollout.backends import Backend, open_backend
+from rollout.batch import OpenBatch, Ticket
+from rollout.calls import Call
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
 from rollout.errors import ModelNotServed, RolloutError
-from rollout.groups import derive_seed, group_rows
+from rollout.groups import Job, derive_seed, group_rows
 from rollout.memory.growth import GrowthWatch
 from rollout.policy import Policy
 from rollout.prompts import Content, Prompt, PromptEncoder, Request
@@ -46,6 +51,7 @@ class RolloutSampler:
         self._stall_timeout = config.stall_timeout
         self._seconds: dict[str, float] = {}
         self._holds = 0
+        self._batch, self._lock = OpenBatch(), threading.RLock()  # the lock is for all but running steps
         self.stats = Stats()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
             raise ValueError("This is one of several processes. Start their process group before building a sampler.")
@@ -68,59 +74,74 @@ class RolloutSampler:
 
         Collective among the ranks of a tensor-parallel engine, and wherever it has to sync.
         """
-        self._seconds = {"sync": self._seconds.get("sync", 0.0)}
-        with self._phase("group", collective=self._tensor_parallel.size > 1):
+        call, ticket = self._open_call(prompts, sampling, n)
+        try:
+            with activity.during("decode", self._tensor_parallel.size > 1, self._stall_timeout):
+                self._batch.run_until(lambda: ticket.has_ended)
+        finally:
+            self._leave(ticket)
+        if ticket.error:
+            raise ticket.error
+        return call.completions()
+
+    def stream(
+        self, prompts: Sequence[Content | Prompt], sampling: Sampling = Sampling(), *, n: int = 1
+    ) -> Iterator[tuple[int, list[Completion]]]:
+        """Each row's index and its `n` completions, as they end. Leaving the loop aborts the rest."""
+        check = self._begin_unattended("stream")
+        call, ticket = self._open_call(prompts, sampling, n)
+        self._batch.run_in_background(self._in_thread)
+
+        def wait(seen: int) -> None:
+            self._batch.run_until(lambda: len(call.job.finished) > seen or ticket.has_ended)
+            if len(call.job.finished) <= seen and ticket.error:
+                raise ticket.error
+            check()
+
+        def rows() -> Iterator[tuple[int, list[Completion]]]:
             try:
-                resolved = self._resolve(sampling)
-                own: list[Request] | ValueError = self._requests(prompts, sampling, n)
-            except ValueError as error:
-                own = error
-            rows, mine = self._tensor_parallel.pool(own, sampling)
-            seed = derive_seed(self._seed, self._tensor_parallel.index, self._calls)
-            groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
+                yield from call.as_they_end(n, wait)
+                self._batch.run_until(lambda: ticket.has_ended)
+            finally:
+                self._leave(ticket)
 
-        with self._holding():
-            # Under sharding the other ranks need this one for their sync, even if it has no rows.
-            if not self._backend.has_weights and (rows or self._policy.is_sharded):
-                self._load_weights()
-                self._backend.check(sampling, rows)  # another backend may have taken over
-            if not rows:
-                self.stats = Stats()
-                return []
-            with self._phase("decode", collective=self._tensor_parallel.size > 1):
-                decoder = self._backend.decoder_for(sampling, rows)
-                samples, prefill_tokens = decoder.decode(groups, resolved)
-        self._calls += 1
+        return rows()
 
-        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
-        prompt_of = {member.row: ids for group in groups for ids in [group.prompt.tolist()] for member in group.members}
-        completions = [
-            Completion(prompt_of[row][:], s.token_ids[:], s.logprobs[:], s.finish_reason, s.support, decode)
-            for row, s in ((row, samples[row]) for row in sources[mine])
-        ]
-        self.stats = Stats(
-            rows=len(completions),
-            unique_prompts=len(groups),
-            decoder=decoder.name,
-            prompt_tokens=sum(len(row.tokens) for row in rows[mine]),
-            prefill_tokens=prefill_tokens,
-            completion_tokens=sum(len(completion.token_ids) for completion in completions),
-            cut_short=sum(completion.finish_reason == "length" for completion in completions),
-            seconds=self._seconds,
-            memory=self._growth.measure(),
-        )
-        self._seconds = {}
-        self._warn_if_cache_cut(completions)
-        return completions
+    def submit(
+        self, prompt: Content | Prompt, sampling: Sampling = Sampling(), *, n: int = 1
+    ) -> Future[list[Completion]]:
+        """One row's `n` completions, later. It joins whatever is being decoded. Cancelling the future aborts it."""
+        check, future = self._begin_unattended("submit"), Future[list[Completion]]()
+
+        def resolve(call: Call, error: BaseException | None) -> None:
+            with suppress(InvalidStateError):  # it was cancelled
+                try:
+                    if error:
+                        raise error
+                    check()
+                except BaseException as problem:
+                    future.set_exception(problem)
+                else:
+                    future.set_result(call.completions())
+            if future.cancelled():
+                future.set_running_or_notify_cancel()
+
+        _, ticket = self._open_call([prompt], sampling, n, resolve)
+        batch = self._batch
+        future.add_done_callback(lambda done: batch.abort(ticket, CancelledError()) if done.cancelled() else None)
+        batch.run_in_background(self._in_thread)
+        return future
 
     def sync_weights(self) -> None:
         """Make every later completion come from the model's current weights. Call it after each change to them.
 
-        Collective under sharding. An engine that is asleep stays so, and the next `generate` does the copying.
+        Open requests finish first. Collective under sharding. An engine that is asleep stays so, and the next call
+        does the copying.
         """
-        if self._backend.sleeps and not self._holds:
-            return
-        self._load_weights()
+        with self._lock:
+            if not self._backend.sleeps or self._holds:
+                with self._holding():
+                    self._load_weights()
 
     def awake(self) -> AbstractContextManager[None]:
         """Keep the engine's memory across the calls inside, such as tool turns or evaluation batches."""
@@ -139,10 +160,15 @@ class RolloutSampler:
         self._seed, self._calls = state["seed"], state["calls"]
 
     def close(self) -> None:
-        """Free the engine's memory. Safe to call twice. The caller's process group stays alive."""
-        backend, self._open = self._open, None
-        if backend:
-            backend.close()
+        """Free the engine's memory. Open requests fail. Safe to call twice. The caller's process group stays alive."""
+        error = RolloutError("The sampler was closed while this request was open.")
+        self._batch.abort_all(error)  # before the lock, which a sync holds until they have ended
+        with self._lock:
+            backend, self._open = self._open, None
+            self._batch.abort_all(error)
+            self._batch.drain()
+            if backend:
+                backend.close()
 
     def __enter__(self) -> Self:
         return self
@@ -194,6 +220,82 @@ class RolloutSampler:
         self.close()
         self._start(replace(config, decoder="transformers"))
 
+    def _open_call(
+        self, prompts: Any, sampling: Sampling, n: int, then: Callable[[Call, BaseException | None], None] | None = None
+    ) -> tuple[Call, Ticket]:
+        """Check and group the rows, and put them in the batch. The engine stays awake until they have left it."""
+        with self._lock:
+            self._seconds = {"sync": self._seconds.get("sync", 0.0)}
+            with self._phase("group", collective=self._tensor_parallel.size > 1):
+                try:
+                    resolved = self._resolve(sampling)
+                    own: list[Request] | ValueError = self._requests(prompts, sampling, n)
+                except ValueError as error:
+                    own = error
+                rows, mine = self._tensor_parallel.pool(own, sampling)
+                seed = derive_seed(self._seed, self._tensor_parallel.index, self._calls)
+                groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
+
+            with self._holding():
+                # Under sharding the other ranks need this one for their sync, even if it has no rows.
+                if not self._backend.has_weights and (rows or self._policy.is_sharded):
+                    self._load_weights()
+                    self._backend.check(sampling, rows)  # another backend may have taken over
+                decode, backend = partial(self._tokenizer.decode, skip_special_tokens=True), self._backend
+                call = Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds)
+                on_end = partial(self._end_call, call, time.perf_counter(), then)
+                ticket = Ticket(
+                    call.job, partial(backend.decoder_for, sampling, rows), backend.lane(sampling, rows), on_end
+                )
+                if rows:
+                    self._seconds, self._holds, self._calls = {}, self._holds + 1, self._calls + 1
+                    self._batch.add(ticket)
+                else:
+                    self.stats, ticket.has_ended = Stats(), True
+                    self._deliver(call)
+        return call, ticket
+
+    def _end_call(self, call: Call, began: float, then: Any, ticket: Ticket) -> None:
+        try:
+            with self._lock:
+                call.seconds["decode"] = time.perf_counter() - began
+                self._release(call.seconds)
+                if not ticket.error:
+                    memory = self._growth.measure() if self._batch.is_idle else self.stats.memory
+                    self.stats = call.stats(ticket.decoder_name, memory)
+                    self._warn_if_cache_cut(call.completions())
+                    self._deliver(call)
+        except BaseException as error:
+            self._batch.abort(ticket, error)
+        if then:
+            then(call, ticket.error)
+
+    def _deliver(self, call: Call) -> None:
+        """A call has ended well, and `stats` is its own."""
+
+    def _leave(self, ticket: Ticket) -> None:
+        if not ticket.has_ended:
+            self._batch.abort(ticket, CancelledError())
+            self._batch.run_until(lambda: ticket.has_ended)
+
+    def _begin_unattended(self, name: str) -> Callable[[], None]:
+        """For a request that is decoded while its caller goes on. Returns a check for its completions."""
+        if self._tensor_parallel.size > 1:
+            raise ValueError(f"`{name}` cannot keep the ranks of a tensor-parallel engine in step. Use `generate`.")
+        is_live = self._backend.plan is None
+        before = is_live and self._policy.version
+
+        def check() -> None:
+            if is_live and self._policy.version != before:
+                raise RolloutError("The model's weights changed while the Transformers decoder was sampling from them.")
+
+        return check
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        device = self._policy.device if self._open is None else self._open.device
+        with torch.accelerator.device_index(device.index), activity.during("decode", False, self._stall_timeout):
+            work()
+
     def _resolve(self, sampling: Sampling) -> Sampling:
         """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""
         if not isinstance(sampling, Sampling):
@@ -232,25 +334,31 @@ class RolloutSampler:
             )
 
     def _load_weights(self) -> None:
+        self._batch.drain()
         with self._phase("sync", collective=self._policy.is_sharded):
             self._verify()
             self._backend.load_weights()
 
     @contextmanager
     def _holding(self) -> Iterator[None]:
-        _ = self._backend  # which raises if the sampler is closed
-        self._holds += 1
+        with self._lock:
+            _ = self._backend  # which raises if the sampler is closed
+            self._holds += 1
         try:
             yield
         finally:
-            self._holds -= 1
-            if not self._holds and self._open and self._open.sleeps:
-                with self._phase("sleep", collective=False):
-                    self._open.sleep()
+            with self._lock:
+                self._release(self._seconds)
+
+    def _release(self, seconds: dict[str, float]) -> None:
+        self._holds -= 1
+        if not self._holds and self._open and self._open.sleeps:
+            with self._phase("sleep", collective=False, seconds=seconds):
+                self._open.sleep()
 
     @contextmanager
-    def _phase(self, name: str, collective: bool) -> Iterator[None]:
-        start = time.perf_counter()
+    def _phase(self, name: str, collective: bool, seconds: dict[str, float] | None = None) -> Iterator[None]:
+        start, seconds = time.perf_counter(), self._seconds if seconds is None else seconds
         with activity.during(name, collective, self._stall_timeout):
             yield
-        self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+        seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start

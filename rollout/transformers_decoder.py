@@ -2,17 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any, NamedTuple
 
 import torch
 
-from rollout.config import Sampling
 from rollout.constraints.masks import advance, fill_masks
 from rollout.draw import draw
 from rollout.errors import NonFiniteLogprob
-from rollout.groups import Decoded, Group
+from rollout.groups import Decoder, Job
 from rollout.memory.sizes import budget_bytes, held_bytes
 from rollout.policy import Policy
 from rollout.ranks.activity import activity
@@ -20,64 +19,96 @@ from rollout.rows import Row
 from rollout.stops import StopStrings
 from rollout.support import SupportTable
 
-_MAX_WAVE_ROWS = 512
+_MAX_WAVE_ROWS, _MAX_WAVES = 512, 4
+_TOKENS_A_STEP = 8
 
 
-class TransformersDecoder:
+class _Wave(NamedTuple):
+    """Rows that were prefilled together. Later ones cannot join their padded cache, and make a wave of their own."""
+
+    rows: list[Row]
+    tokens: int  # the most that its cache will hold
+    draws: Iterator[None]
+
+
+class TransformersDecoder(Decoder):
     name = "transformers"
 
     def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
         self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
         trims_logits = "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if trims_logits else {})
+        self.reset()
+
+    def reset(self) -> None:
+        self._waiting: list[Row] = []
+        self._waves: list[_Wave] = []
+
+    def add(self, job: Job) -> None:
+        stops = StopStrings(self._tokenizer, job.sampling.stop)
+        groups = sorted(job.unfinished(), key=lambda group: len(group.prompt))
+        self._waiting += [Row(job, group, member, stops) for group in groups for member in group.members]
+
+    def abort(self, job: Job) -> None:
+        self._waiting = [row for row in self._waiting if row.job is not job]
+        for row in (row for wave in self._waves for row in wave.rows if row.job is job):
+            row.finish_reason = "stop"
+        self._drop_finished()
 
     @torch.no_grad()
-    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        samples, prefilled = {}, 0
+    def step(self) -> bool:
+        while self._waiting and len(self._waves) < _MAX_WAVES and (wave := self._next_wave()):
+            self._waves.append(wave)
+        live = [row for wave in self._waves for row in wave.rows if not row.finish_reason]
         with self._policy.evaluating():
-            for wave in self._waves(groups):
-                samples.update({row.index: row.sample() for row in self._decode_wave(wave, sampling)})
-                prefilled += sum(len(group.prompt) for group in wave)
-        return Decoded(samples, prefilled)
+            for wave in self._waves:
+                list(islice(wave.draws, _TOKENS_A_STEP))
+        self._drop_finished()
+        return any(row.finish_reason for row in live)
 
-    def _waves(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
-        """Batches of similar prompt lengths whose padded KV cache fits in memory."""
+    def _drop_finished(self) -> None:
+        self._waves = [wave for wave in self._waves if not all(row.finish_reason for row in wave.rows)]
+
+    def _next_wave(self) -> _Wave | None:
+        """The first waiting rows that draw alike, and whose padded KV cache fits in memory."""
         device = self._policy.device
         token_bytes = self._policy.spec.kv_bytes(self._policy.dtype)
         state = self._policy.spec.state_bytes // token_bytes
         # The cache is copied as it grows, and prefill needs room for activations.
         held = held_bytes(device)
         capacity = (budget_bytes(self._budget, device, held) - held) // 4 // token_bytes
-        wave: list[Group] = []
-        rows = longest = 0
-        for group in sorted(groups, key=lambda group: len(group.prompt)):
-            for index, member in enumerate(group.members):
-                longest = max(longest, member.max_tokens)
-                if rows == _MAX_WAVE_ROWS or (rows and (rows + 1) * (len(group.prompt) + longest + state) > capacity):
-                    yield wave
-                    wave, rows, longest = [], 0, member.max_tokens
-                if not wave or index == 0:
-                    wave.append(replace(group, members=[]))
-                wave[-1].members.append(member)
-                rows += 1
-        yield wave
+        capacity -= sum(wave.tokens for wave in self._waves)
+        alike = (row for row in self._waiting if row.job.draws == self._waiting[0].job.draws)
+        rows: list[Row] = []
+        width = longest = tokens = 0
+        for row in islice(alike, _MAX_WAVE_ROWS - sum(len(wave.rows) for wave in self._waves)):
+            width, longest = max(width, row.prompt_length), max(longest, row.max_length - row.prompt_length)
+            if (needed := (len(rows) + 1) * (width + longest + state)) > capacity and (rows or self._waves):
+                break
+            rows, tokens = [*rows, row], needed
+        taken = set(rows)
+        self._waiting = [row for row in self._waiting if row not in taken]
+        return _Wave(rows, tokens, self._draws(rows)) if rows else None
 
-    def _decode_wave(self, groups: list[Group], sampling: Sampling) -> list[Row]:
-        device, model = self._policy.device, self._policy.module
-        stops, stop_ids = StopStrings(self._tokenizer, sampling.stop), set(sampling.stop_token_ids)
-        table = SupportTable()
-        width = max(len(group.prompt) for group in groups)
+    def _draws(self, rows: list[Row]) -> Iterator[None]:
+        """It stops after each token."""
+        device, model, sampling = self._policy.device, self._policy.module, rows[0].job.sampling
+        stop_ids, table = set(sampling.stop_token_ids), SupportTable()
+        live = sorted(rows, key=lambda row: (row.prompt_length, row.tokens))
+        groups = [list(same) for _, same in groupby(live, key=lambda row: row.tokens)]
+        prompts, width = [group[0].tokens for group in groups], live[-1].prompt_length
+        for first, *_ in groups:
+            first.job.prefill_tokens += first.prompt_length
         # A prompt is padded with its own first token, so `ids` also lists exactly the tokens that it has seen.
-        ids = torch.tensor([g.prompt[:1] * (width - len(g.prompt)) + g.prompt for g in groups], device=device)
-        lengths = torch.tensor([len(group.prompt) for group in groups], device=device)
+        ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
         mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
         output = model(
             input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **self._options
         )
 
-        rows = live = [Row(group, member) for group in groups for member in group.members]
         # Each prompt was prefilled once. Selecting its entry once for each member forks it into the group.
-        keep = torch.tensor([at for at, group in enumerate(groups) for _ in group.members], device=device)
+        keep = torch.tensor([at for at, group in enumerate(groups) for _ in group], device=device)
         logits, cache, mask = output.logits[keep, -1], output.past_key_values, mask[keep]
         cache.reorder_cache(keep)
         seen = None
@@ -98,10 +129,11 @@ class TransformersDecoder:
             for at, (row, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
                 if not math.isfinite(logprob):
                     raise NonFiniteLogprob(row.index, len(row.logprobs))
-                row.extend([token], [logprob], row.share_of(support, at, 1, sampling), token in stop_ids, stops)
+                row.extend([token], [logprob], row.share_of(support, at, 1, sampling), token in stop_ids)
+            yield
             going = [at for at, row in enumerate(live) if row.finish_reason is None]
             if not going:
-                return rows
+                return
             keep = torch.tensor(going, device=device)
             if len(going) < len(live):
                 cache.reorder_cache(keep)

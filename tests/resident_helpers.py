@@ -1,17 +1,20 @@
-"""A resident decoder over a Transformers model's weights, without an engine."""
+"""A resident decoder over a Transformers model's weights, with or without an engine."""
 
 from array import array
+from contextlib import contextmanager
 
 import torch
 
+from rollout import RolloutConfig, RolloutSampler
 from rollout.groups import group_rows
+from rollout.memory.needs import TrainingNeeds
 from rollout.prompts import Request
 from rollout.resident import plain
 from rollout.resident.cache import Cache
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.model import Loan, Model
 from rollout.spec import ModelSpec
-from tests.models import tiny_tokenizer
+from tests.models import DEVICE, tiny_tokenizer
 
 FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -49,12 +52,36 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
     return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens)
 
 
+@contextmanager
+def resident_sampler(model, processing_class, monkeypatch):
+    """On a CPU it runs the plain operations, and the engine is made to keep the weights that it packs away there."""
+    from rollout.engine import internals
+    from rollout.engine.lending import build_resident
+
+    engine_kwargs = {"kv_cache_memory_bytes": 1 << 27, "enforce_eager": True}
+    if DEVICE.type == "cpu":
+        from vllm.model_executor.layers import utils
+
+        pack = utils.dispatch_cpu_unquantized_gemm
+        monkeypatch.setattr(utils, pack.__name__, lambda layer, remove_weight: pack(layer, False))
+        monkeypatch.setattr(internals, "delta_rule", plain.scan)
+    elif model.config.model_type == "gemma4_text":
+        engine_kwargs["attention_backend"] = "TRITON_ATTN"  # its default needs CUTLASS's Python package
+    config = RolloutConfig(max_model_len=512, engine_kwargs=engine_kwargs)
+    with RolloutSampler(model, processing_class, config) as sampler:
+        backend = sampler._backend
+        if DEVICE.type == "cpu":
+            parts = backend._engine.llm, backend._form, backend._weights.outline
+            backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8))
+        yield sampler
+
+
 def decode(decoder, prompts, sampling, limits=None, seed=0):
     """The samples in row order, and the number of tokens prefilled."""
     limits = limits or [sampling.max_tokens] * len(prompts)
     groups, _ = group_rows(
         [Request(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], seed, False
     )
-    samples, prefilled = decoder.decode(groups, sampling)
-    assert sorted(samples) == list(range(len(prompts)))
-    return [samples[row] for row in range(len(prompts))], prefilled
+    job = decoder.decode(groups, sampling)
+    assert sorted(job.samples) == list(range(len(prompts)))
+    return [job.samples[row] for row in range(len(prompts))], job.prefill_tokens

@@ -1,48 +1,19 @@
-"""The resident decoder over a real engine's weights, memory and image encoder, for each family that is no plain Llama.
-
-On a CPU it runs the plain operations, and the engine is made to keep the weights that it packs away there.
-"""
+"""The resident decoder over a real engine's weights, memory and image encoder, for the families beyond Llama."""
 
 import copy
-from contextlib import contextmanager
 
 import pytest
 import torch
 
-from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
+from rollout import Prompt, Sampling
 from rollout.engine import internals
-from rollout.engine.lending import build_resident
-from rollout.memory.needs import TrainingNeeds
-from rollout.policy import Policy
-from rollout.resident import plain
 from tests.families import family_model, gemma_3_with_processor
 from tests.models import DEVICE, gaps, random_prompt, randomise, tiny_tokenizer
+from tests.resident_helpers import resident_sampler
 from tests.test_update_images import picture, processor
 
 ON_GPU = DEVICE.type == "cuda"
 FREE = {"max_tokens": 20, "ignore_eos": True, "logit_bias": dict.fromkeys(range(4), -100)}  # no marks of images
-
-
-@contextmanager
-def resident_sampler(model, processing_class, monkeypatch):
-    engine_kwargs = {"kv_cache_memory_bytes": 1 << 27, "enforce_eager": True}
-    if not ON_GPU:
-        from vllm.model_executor.layers import utils
-
-        pack = utils.dispatch_cpu_unquantized_gemm
-        monkeypatch.setattr(utils, pack.__name__, lambda layer, remove_weight: pack(layer, False))
-        monkeypatch.setattr(internals, "delta_rule", plain.scan)
-    elif Policy(model).spec.state_bytes:
-        engine_kwargs["gdn_prefill_backend"] = "triton"  # FlashInfer's takes minutes to build
-    elif model.config.model_type == "gemma4_text":
-        engine_kwargs["attention_backend"] = "TRITON_ATTN"  # its default needs CUTLASS's Python package
-    config = RolloutConfig(max_model_len=512, engine_kwargs=engine_kwargs)
-    with RolloutSampler(model, processing_class, config) as sampler:
-        backend = sampler._backend
-        if not ON_GPU:
-            parts = backend._engine.llm, backend._form, backend._weights.outline
-            backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8))
-        yield sampler
 
 
 def model_of(family, **overrides):

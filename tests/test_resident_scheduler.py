@@ -8,17 +8,18 @@ import numpy as np
 import pytest
 import torch
 
-from rollout.groups import group_rows
+from rollout import Sampling
+from rollout.groups import Job, group_rows
 from rollout.prompts import Request
 from rollout.resident.cache import Cache, State
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import page_tables
-from rollout.resident.scheduler import Scheduler
+from rollout.resident.scheduler import Scheduler, by_prompt, common_prefixes
 from rollout.resident.segments import END, START, Tiling, plan_step
 from rollout.spec import LayerSpec, ModelSpec
 from rollout.stops import StopStrings
 
-PAGE = 4
+PAGE, NO_STOPS = 4, StopStrings(None, ())
 
 
 def prefix(row, position):
@@ -34,9 +35,9 @@ def assert_stored(memory, row, length):
 
 
 def assert_plan_covers_each_key_once(memory, scheduler, tiling):
-    rows = scheduler.running
+    rows = by_prompt(scheduler.running)
     pages, tables = page_tables(rows)
-    plan = plan_step(scheduler.common_prefixes(), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
+    plan = plan_step(common_prefixes(rows), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
     keys, partials = [[] for _ in rows], []
     for first, count, table, start, end, piece in plan.segments.tolist():
         assert count <= tiling.shared_rows
@@ -51,13 +52,18 @@ def assert_plan_covers_each_key_once(memory, scheduler, tiling):
     assert np.all(np.array([len(plan.segments), len(partials)]) <= tiling.capacity(len(rows)))
 
 
-def run_call(rng, pool, memory, prompts):
-    limits = [rng.randint(1, 60 - len(prompt)) for prompt in prompts]
-    groups, _ = group_rows([Request(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], 0, False)
-    max_rows = rng.choice([1, 3, 40])
-    scheduler = Scheduler(pool, groups, max_rows)
+def run_calls(rng, pool, memory, calls):
+    """Each call joins at a random step, and some are aborted."""
+    jobs, aborted = [], []
+    for prompts in calls:
+        requests = [Request(array("i", prompt), rng.randint(1, 60 - len(prompt))) for prompt in prompts]
+        jobs.append(Job(group_rows(requests, 0, False)[0], Sampling()))
+    max_rows, later = rng.choice([1, 3, 40]), jobs[:]
+    scheduler = Scheduler(pool, max_rows)
     tiling = Tiling(rng.randint(2, 9), 8, rng.randint(1, 30), rng.randint(1, 30), rng.randint(1, 9), rng.randint(1, 5))
-    while not scheduler.done:
+    while later or not scheduler.done:
+        if later and (scheduler.done or rng.random() < 0.3):
+            scheduler.add(later.pop(), NO_STOPS)
         steps = rng.randint(1, 12)
         admission = scheduler.schedule(steps)
         assert 0 < len({row.slot for row in scheduler.running}) == len(scheduler.running) <= max_rows
@@ -74,15 +80,19 @@ def run_call(rng, pool, memory, prompts):
                 if not row.finish_reason:
                     assert holders[slot(row.pages, row.stored)[0]] == 1, "a row writes only to a page of its own"
                     memory[slot(row.pages, row.stored)] = prefix(row, row.stored)
-                    row.extend([rng.randrange(2)], [0.0], None, rng.random() < 0.02, StopStrings(None, ()))
+                    row.extend([rng.randrange(2)], [0.0], None, rng.random() < 0.02)
         for row in scheduler.running:
             assert_stored(memory, row, row.stored)
         scheduler.retire()
+        if rng.random() < 0.03 and (job := rng.choice(jobs)) not in later:
+            scheduler.abort(job)
+            aborted.append(job)
     assert pool.free == pool.pages
-    assert sorted(row.index for row in scheduler.rows) == list(range(len(prompts)))
-    for row in scheduler.rows:
-        assert row.finish_reason == "stop" or len(row.sample().token_ids) == limits[row.index]
-    return [row.tokens.tolist() for row in scheduler.rows]
+    rows = [(job, group, one) for job in jobs if job not in aborted for group in job.groups for one in group.members]
+    for job, _, member in rows:
+        sample = job.samples[member.row]
+        assert sample.finish_reason == "stop" or len(sample.token_ids) == member.max_tokens
+    return [[*group.prompt, *job.samples[member.row].token_ids] for job, group, member in rows]
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -93,17 +103,19 @@ def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
         # With two token values, prefixes coincide all the time.
         distinct = [[rng.randrange(2) for _ in range(rng.randint(1, 25))] for _ in range(rng.randint(1, 5))]
         distinct += [[*tokens[:45], 1] for tokens in history[:6]]
-        history = run_call(rng, pool, memory, rng.choices(distinct, k=rng.randint(1, 30)))
+        calls = [rng.choices(distinct, k=rng.randint(1, 15)) for _ in range(rng.randint(1, 3))]
+        history = run_calls(rng, pool, memory, calls)
 
 
 def test_a_groups_prompt_is_stored_and_read_once():
     groups, _ = group_rows([Request(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
     pool = PagePool(100, PAGE)
-    scheduler = Scheduler(pool, groups, 16)
+    scheduler = Scheduler(pool, 16)
+    scheduler.add(Job(groups, Sampling()), NO_STOPS)
     scheduler.schedule(2)
     assert pool.pages - pool.free == 2 * 10 + 16
     _, tables = page_tables(scheduler.running)
-    plan = plan_step(scheduler.common_prefixes(), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
+    plan = plan_step(common_prefixes(scheduler.running), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
     assert (plan.segments[:, END] - plan.segments[:, START]).sum() == 2 * 40 + 16
 
 

@@ -116,6 +116,11 @@ class EngineBackend:
     def load_weights(self) -> None:
         self._load(load_in_place if self._in_place else reload)
 
+    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+        if self._resident and not self._need_of_engine(sampling, requests):
+            return "resident"
+        return sampling.temperature == 0  # beside a greedy row, vLLM would not draw the others from their seeds alone
+
     def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
         self._engine.wake("kv_cache")
         need = self._need_of_engine(sampling, requests)
@@ -228,5 +233,5 @@ class EngineBackend:
 
     def _clear_caches(self) -> None:
         if self._resident:
-            self._resident.clear_cache()
+            self._resident.reset()
         self._engine.reset_caches()

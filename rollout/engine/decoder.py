@@ -1,30 +1,34 @@
 """Decoding through vLLM's own scheduler: one request for each group."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from rollout.config import Sampling
 from rollout.constraints.masks import Grammar
 from rollout.engine import internals
 from rollout.engine.engine import Engine
-from rollout.engine.process import caller_random_state
 from rollout.engine.supports import Ranking, filtered_support, ranking_width, replay
 from rollout.errors import NonFiniteLogprob, RolloutError
-from rollout.groups import Decoded, Group, Member, Sample
+from rollout.groups import Decoder, Group, Job, Member, Sample
 from rollout.ranks.activity import activity
 
 _MAX_REQUEST_ROWS = 16384  # vLLM's limit on `n`
 _MAX_LOGPROBS_HELD = 1 << 22  # vLLM returns each as Python objects
 
 
-class EngineDecoder:
+class EngineDecoder(Decoder):
     name = "engine"
 
     def __init__(self, engine: Engine, vocab_size: int) -> None:
         self._engine, self._vocab_size = engine, vocab_size
+        self._open: dict[str, tuple[Job, Group, list[Member]]] = {}  # by vLLM's id for the request
+        self._outputs: dict[str, Any] = {}  # of those that have ended
 
     def check(self, sampling: Sampling) -> None:
         try:
@@ -32,18 +36,44 @@ class EngineDecoder:
         except (TypeError, ValueError) as error:
             raise ValueError(f"vLLM refused `extra` ({', '.join(sampling.extra)}): {error}") from error
 
-    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        requests = [(group, members) for group in groups for members in _by_limit(group.members)]
-        # What `extra` does to the distribution cannot be replayed, so the filters' support is then unknown.
-        width = 0 if sampling.extra else ranking_width(sampling, self._vocab_size)
+    def add(self, job: Job) -> None:
+        requests = [(group, members) for group in job.unfinished() for members in _by_limit(group.members)]
+        own = [{"n": len(some), "max_tokens": some[0].max_tokens, "seed": some[0].seed} for _, some in requests]
         params = [
-            _params(sampling, group.grammar, n=len(m), max_tokens=m[0].max_tokens, seed=m[0].seed, logprobs=width)
-            for group, m in requests
+            _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **options)
+            for (group, _), options in zip(requests, own, strict=True)
         ]
-        outputs = self._generate([_prompt(group) for group, _ in requests], params)
+        names = self._enqueue([_prompt(group) for group, _ in requests], params)
+        self._open |= {name: (job, *request) for name, request in zip(names, requests, strict=True)}
+
+    def step(self) -> bool:
+        if not self._outputs:
+            self._step()
+        ended = [(*self._open.pop(name), self._outputs.pop(name)) for name in list(self._outputs)]
+        for job in dict.fromkeys(job for job, *_ in ended):
+            self._finish(job, [request for owner, *request in ended if owner is job])
+        return bool(ended)
+
+    def abort(self, job: Job) -> None:
+        names = [name for name, (owner, *_) in self._open.items() if owner is job]
+        self._engine.llm.llm_engine.abort_request(names)
+        for name in names:
+            del self._open[name]
+            self._outputs.pop(name, None)
+
+    def reset(self) -> None:
+        self._open, self._outputs = {}, {}
+        internals.abort_requests(self._engine.llm)
+        self._engine.reset_caches()  # vLLM indexes a block when it schedules it, before it is computed
+
+    def _width(self, sampling: Sampling) -> int:
+        """What `extra` does to the distribution cannot be replayed, so the filters' support is then unknown."""
+        return 0 if sampling.extra else ranking_width(sampling, self._vocab_size)
+
+    def _finish(self, job: Job, requests: list[Any]) -> None:
         drawn = {
             member.row: (group, completion)
-            for (group, members), output in zip(requests, outputs, strict=True)
+            for group, members, output in requests
             for member, completion in zip(members, _completions(group, members, output), strict=True)
         }
         rankings = {row: _checked_ranking(row, completion) for row, (_, completion) in drawn.items()}
@@ -51,29 +81,34 @@ class EngineDecoder:
         supports, samples = replay(guided, self._vocab_size), {}
         for row, (group, completion) in drawn.items():
             tokens, support = list(completion.token_ids), supports.get(row)
-            if width:
+            if self._width(job.sampling):
                 ask = partial(self._rank_next, group, tokens)
-                support = filtered_support(rankings[row], sampling, self._vocab_size, support, ask)
+                support = filtered_support(rankings[row], job.sampling, self._vocab_size, support, ask)
             samples[row] = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
-        return Decoded(samples, self._prefill_tokens(outputs))
+        job.prefill_tokens += self._prefill_tokens([output for *_, output in requests])
+        for row, sample in samples.items():  # all or none, as a request's rows share its seed
+            job.finish(row, sample)
+
+    def _enqueue(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[str]:
+        with _as_our_error():
+            return internals.enqueue(self._engine.llm, prompts, params)
+
+    def _step(self) -> None:
+        engine = self._engine.llm.llm_engine
+        if not engine.has_unfinished_requests():
+            raise RolloutError("vLLM has dropped a request without an answer.")
+        # A CPU's sampler advances torch's generator. Putting it back from another thread would repeat the user's draws.
+        restores = self._engine.device.type == "cpu" and threading.current_thread() is threading.main_thread()
+        with _as_our_error(), torch.random.fork_rng([], enabled=restores):
+            self._outputs |= {output.request_id: output for output in engine.step() if output.finished}
+        activity.tick()
 
     def _generate(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[Any]:
-        llm, outputs = self._engine.llm, []
-        try:
-            with caller_random_state(self._engine.device):
-                llm.enqueue(prompts, params, use_tqdm=False)  # `generate`, but with a sign of life at each step
-                while llm.llm_engine.has_unfinished_requests():
-                    outputs += [output for output in llm.llm_engine.step() if output.finished]
-                    activity.tick()
-        except BaseException as error:
-            internals.abort_requests(llm)  # or the next call would return what is left of this one
-            self._engine.reset_caches()  # vLLM indexes a block when it schedules it, before it is computed
-            if isinstance(error, Exception) and not isinstance(error, ValueError):
-                raise RolloutError(f"vLLM failed while generating: {error!r}") from error
-            raise
-        if len(outputs) != len(prompts):
-            raise RolloutError(f"vLLM answered {len(outputs)} of {len(prompts)} requests.")
-        return sorted(outputs, key=lambda output: int(output.request_id))
+        """The open jobs go on meanwhile."""
+        names = self._enqueue(prompts, params)
+        while not self._outputs.keys() >= set(names):
+            self._step()
+        return [self._outputs.pop(name) for name in names]
 
     def _rank_next(
         self, group: Group, tokens: list[int], lengths: Sequence[int], sampling: Sampling, width: int
@@ -96,6 +131,16 @@ class EngineDecoder:
             unshared = (length - 1) % config.block_size + 1 if config.enable_prefix_caching else length
             total += length + unshared * (len(output.outputs) - 1)
         return total
+
+
+@contextmanager
+def _as_our_error() -> Iterator[None]:
+    try:
+        yield
+    except ValueError:
+        raise
+    except Exception as error:
+        raise RolloutError(f"vLLM failed while generating: {error!r}") from error
 
 
 def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:

@@ -49,6 +49,7 @@ def engine_form(
     if policy.spec.state_bytes:
         form.has_states = True
         form.options.setdefault("mamba_ssm_cache_dtype", "float32")
+        form.options.setdefault("gdn_prefill_backend", "triton")  # FlashInfer's may be missing, and is slow to build
     if text.model_type in ("qwen3_5_text", "qwen3_5_moe_text") and not internals.has_class(config.architectures[0]):
         form.config = AutoConfig.for_model(text.model_type.removesuffix("_text"), text_config=text.to_dict())
         form.config.architectures = [config.architectures[0].replace("CausalLM", "ConditionalGeneration")]

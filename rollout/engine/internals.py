@@ -160,6 +160,11 @@ def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]
             rewritten[kind] = type(kind.__name__, (kind, *added), own | {"__module__": kind.__module__})
 
 
+def enqueue(llm: Any, prompts: Any, params: Any) -> list[str]:
+    """The ids that their outputs will have. vLLM returns each with a suffix of its own."""
+    return [name.partition("-")[0] for name in llm.enqueue(prompts, params, use_tqdm=False)]
+
+
 def abort_requests(llm: Any) -> None:
     engine = llm.llm_engine
     engine.abort_request(list(engine.output_processor.request_states), internal=True)

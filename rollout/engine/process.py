@@ -54,7 +54,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def caller_random_state(device: torch.device) -> Iterator[None]:
+def _caller_random_state(device: torch.device) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -93,7 +93,7 @@ def starting_engine(device: torch.device) -> Iterator[None]:
         os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
         # vLLM wants a file descriptor, which a notebook's or a captured `stdout` may lack.
-        with caller_random_state(device), redirect_stdout(sys.__stdout__):
+        with _caller_random_state(device), redirect_stdout(sys.__stdout__):
             yield
     finally:
         # Left set, RANK would make a later `Accelerator` think that it was launched, and LD_PRELOAD would reach

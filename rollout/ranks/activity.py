@@ -6,32 +6,34 @@ from typing import Any
 
 
 class Activity:
-    phase: str | None = None  # None outside the sampler, where a rank may take as long as it likes
-    collective: bool = False  # whether the phase can wait for other ranks
-    timeout: float = 0.0
     ticks: int = 0
     error: str | None = None  # what ended training, which is the cause if the process then exits
     report: Callable[[], None] | None = None
+
+    def __init__(self) -> None:
+        self._phases: dict[object, dict[str, Any]] = {}  # of every thread. The latest to begin counts.
 
     def tick(self) -> None:
         self.ticks += 1
 
     @contextmanager
     def during(self, phase: str, collective: bool, timeout: float) -> Iterator[None]:
-        outer = self.phase, self.collective, self.timeout
-        self.phase, self.collective, self.timeout = phase, collective, timeout
+        """`collective` says whether the phase can wait for other ranks."""
+        self._phases[key := object()] = {"phase": phase, "collective": collective, "timeout": timeout}
         self.tick()
         try:
             yield
         finally:
-            self.phase, self.collective, self.timeout = outer
+            del self._phases[key]
             self.tick()
             # The caller's code may hold the GIL from here on, and other ranks must not think it still in the phase.
             if self.report:
                 self.report()
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("phase", "collective", "timeout", "ticks")}
+        """Outside the sampler there is no phase, and a rank may take as long as it likes."""
+        phases = [{"phase": None, "collective": False, "timeout": 0.0}, *self._phases.copy().values()]
+        return phases[-1] | {"ticks": self.ticks}
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:

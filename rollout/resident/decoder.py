@@ -9,12 +9,12 @@ import torch
 
 from rollout.config import Sampling
 from rollout.errors import NonFiniteLogprob
-from rollout.groups import Decoded, Group
+from rollout.groups import Decoder, Job
 from rollout.ranks.activity import activity
 from rollout.resident.model import Model
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import prefill
-from rollout.resident.scheduler import PagedRow, Scheduler
+from rollout.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
 from rollout.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.resident.vision import Vision
 from rollout.stops import StopStrings
@@ -24,7 +24,7 @@ PAGE_SIZE, PREFILL_TOKENS = 64, 8192
 _FIRST_STEPS = 16
 
 
-class ResidentDecoder:
+class ResidentDecoder(Decoder):
     name = "resident"
 
     def __init__(
@@ -38,43 +38,46 @@ class ResidentDecoder:
         self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
             self._stepper = Stepper(model, self._tiling, self._max_rows)
+        self.reset()
 
-    def clear_cache(self) -> None:
+    def reset(self) -> None:
+        """It also forgets the prefixes that it had cached."""
         self._pool.clear()
+        self._scheduler, self._steps, self._bursts = Scheduler(self._pool, self._max_rows), _FIRST_STEPS, 0
+        if self.vision:
+            self.vision.forget()
+
+    def add(self, job: Job) -> None:
+        self._scheduler.add(job, StopStrings(self._tokenizer, job.sampling.stop))
+        self._steps = _FIRST_STEPS  # short at first: an answer may be a few tokens long, and more jobs may follow
+
+    def abort(self, job: Job) -> None:
+        self._scheduler.abort(job)
 
     @torch.no_grad()
-    def decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        device = self._model.device
-        try:
-            with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
-                return self._decode(groups, sampling)
-        except BaseException:
-            self.clear_cache()  # pages are still held, and some may be findable but not yet computed
-            raise
-        finally:
-            if self.vision:
-                self.vision.forget()
-
-    def _decode(self, groups: Sequence[Group], sampling: Sampling) -> Decoded:
-        scheduler = Scheduler(self._pool, groups, self._max_rows)
-        stops = StopStrings(self._tokenizer, sampling.stop)
-        self._stepper.configure(sampling)
-        prefilled, steps = 0, _FIRST_STEPS  # short at first, as an answer may be only a few tokens long
-        while not scheduler.done:
-            admission = scheduler.schedule(steps)
-            prefilled += prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
+    def step(self) -> bool:
+        scheduler, device = self._scheduler, self._model.device
+        with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+            admission = scheduler.schedule(self._steps)
+            prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
-            burst = self._stepper.run(scheduler.running, scheduler.common_prefixes(), steps)
-            _collect(scheduler.running, burst, sampling, stops)
-            scheduler.retire()
-            activity.tick()
-            # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
-            steps = min(2 * steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
-        # Each row's last prompt token went through the model with its first step.
-        return Decoded({row.index: row.sample() for row in scheduler.rows}, prefilled + len(scheduler.rows))
+            # A graph draws with one set of settings, so rows with different ones take turns.
+            kinds = list(dict.fromkeys(row.job.draws for row in scheduler.running))
+            kind, self._bursts = kinds[self._bursts % len(kinds)], self._bursts + 1
+            rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
+            self._stepper.configure(rows[0].job)
+            burst = self._stepper.run(rows, common_prefixes(rows), self._steps)
+        _collect(rows, burst, rows[0].job.sampling)
+        scheduler.retire()
+        activity.tick()
+        if self.vision and scheduler.done:
+            self.vision.forget()
+        # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
+        self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
+        return any(row.finish_reason for row in rows)
 
 
-def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: StopStrings) -> None:
+def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:
     """Give each row its draws, up to its first stop token or its limit."""
     steps = burst.tokens.shape[1]
     is_stop = np.isin(burst.tokens, sampling.stop_token_ids)
@@ -85,4 +88,4 @@ def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling, stops: 
     tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
     for at, (row, count, stopped) in enumerate(zip(rows, counts.tolist(), (counts == stop_at).tolist(), strict=True)):
         own = slice(at * steps, at * steps + count)
-        row.extend(tokens[own], logprobs[own], row.share_of(burst.support, own.start, count, sampling), stopped, stops)
+        row.extend(tokens[own], logprobs[own], row.share_of(burst.support, own.start, count, sampling), stopped)

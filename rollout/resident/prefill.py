@@ -23,8 +23,8 @@ class _Span(NamedTuple):
     layout: Layout | None
 
 
-def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> int:
-    """Returns the number of tokens computed. No logits are needed: a row's last token goes in with its first step."""
+def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> None:
+    """No logits are needed: a row's last token goes in with its first step."""
     cache, device, prefills = model.cache, model.device, admission.prefills
     if cache.has_states and prefills:
         cache.clear_states(upload(np.array([row.slot for row, _ in prefills]), device))
@@ -50,7 +50,10 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
         cache.fork_states(upload(np.array([(first.slot, twin.slot) for first, twin in admission.twins]), device))
     for first, twin in admission.twins:
         twin.shift = first.shift
-    return sum(row.stored - start for row, start in prefills)
+    for row, start in prefills:
+        row.job.prefill_tokens += row.stored - start
+    for row in admission.rows:
+        row.job.prefill_tokens += not row.logprobs  # its last prompt token
 
 
 def page_tables(rows: Sequence[PagedRow]) -> tuple[np.ndarray, np.ndarray]:

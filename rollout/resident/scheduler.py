@@ -2,24 +2,26 @@
 
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
-from rollout.groups import Group, Member
-from rollout.prompts import Tokens
+from rollout.groups import Group, Job, Member
 from rollout.resident.pages import PagePool, Pages
 from rollout.rows import Row
+from rollout.stops import StopStrings
 
 
 class PagedRow(Row):
     """While it runs, its pages hold the KV of every token but the last, which the next step feeds in."""
 
-    def __init__(self, group: Group, member: Member, order: int) -> None:
-        super().__init__(group, member)
-        self.order, self.pictures, self.images = order, group.pictures, _images(group)
+    def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings, key: tuple[bytes, bytes]) -> None:
+        super().__init__(job, group, member, stops)
+        self.pictures, self.images, self.key = group.pictures, key[0], key
         self.shift = 0  # what its images leave of a token's rotary position, less the token's place
         self.pages: Pages = array("i")
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
@@ -54,28 +56,31 @@ class Admission:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, groups: Sequence[Group], max_rows: int) -> None:
+    def __init__(self, pool: PagePool, max_rows: int) -> None:
         self._pool = pool
         self._free_slots = list(range(max_rows))
-        # Sorted by prompt, rows with a common prefix are neighbours: a group's, and those of its later turns.
-        self.rows: list[PagedRow] = []
-        common = []
-        previous = Group(array("i"))
-        for group in sorted(groups, key=lambda group: (_images(group), group.prompt.tobytes())):
-            common.append(_common_prefix(previous.prompt, group.prompt) * (_images(previous) == _images(group)))
-            common += [len(group.prompt) - 1] * (len(group.members) - 1)
-            self.rows += [PagedRow(group, member, len(self.rows) + at) for at, member in enumerate(group.members)]
-            previous = group
-        self._common = np.array([*common, 0])
-        self.running: list[PagedRow] = []  # always in order, and ahead of every waiting row
-        self._waiting = deque(self.rows)
+        self.running: list[PagedRow] = []  # in order of arrival, and ahead of every waiting row
+        self._waiting: deque[PagedRow] = deque()
+        self._arrived: list[PagedRow] = []
 
     @property
     def done(self) -> bool:
-        return not self.running and not self._waiting
+        return not self.running and not self._waiting and not self._arrived
+
+    def add(self, job: Job, stops: StopStrings) -> None:
+        for group in job.unfinished():
+            key = group.pictures.digest if group.pictures else b"", group.prompt.tobytes()
+            self._arrived += [PagedRow(job, group, member, stops, key) for member in group.members]
+
+    def abort(self, job: Job) -> None:
+        self._let_go(lambda row: row.job is job)
+        self._waiting = deque(row for row in self._waiting if row.job is not job)
+        self._arrived = [row for row in self._arrived if row.job is not job]
 
     def schedule(self, steps: int) -> Admission:
         """Give the running rows pages for `steps` more steps, then let in the waiting rows that fit."""
+        self._waiting += by_prompt(self._arrived)
+        self._arrived = []
         lacking = [self._lacking(row, steps) for row in self.running]
         needed = sum(lacking)
         while needed > self._pool.free:  # the last row is preempted, and later recomputed from its tokens
@@ -91,15 +96,12 @@ class Scheduler:
         return admission
 
     def retire(self) -> None:
-        for row in self.running:
-            if row.finish_reason:
-                self._release(row)
-        self.running = [row for row in self.running if not row.finish_reason]
+        self._let_go(lambda row: row.finish_reason is not None)
 
-    def common_prefixes(self) -> np.ndarray:
-        """For each running row, how many stored tokens it has in common with the running row before it."""
-        after = np.array([row.order for row in self.running]) + 1
-        return np.concatenate([[0], np.minimum.reduceat(self._common, after)[:-1]])
+    def _let_go(self, leaves: Callable[[PagedRow], bool]) -> None:
+        for row in filter(leaves, self.running):
+            self._release(row)
+        self.running = [row for row in self.running if not leaves(row)]
 
     def _lacking(self, row: PagedRow, steps: int) -> int:
         length = min(len(row.tokens) + steps, row.max_length) - 1
@@ -134,12 +136,21 @@ class Scheduler:
         row.pages = array("i")
 
 
-def _images(group: Group) -> bytes:
-    return group.pictures.digest if group.pictures else b""
+def by_prompt(rows: Iterable[PagedRow]) -> list[PagedRow]:
+    """Rows with a common prefix become neighbours: a group's, and those of its later turns."""
+    return sorted(rows, key=attrgetter("key"))
 
 
-def _common_prefix(first: Tokens, second: Tokens) -> int:
+def common_prefixes(rows: Sequence[PagedRow]) -> np.ndarray:
+    """For each row, how many stored tokens it has in common with the row before it."""
+    pairs = pairwise(row.key for row in rows)
+    return np.array([0, *(_common_prefix(first[1], second[1]) * (first[0] == second[0]) for first, second in pairs)])
+
+
+def _common_prefix(first: bytes, second: bytes) -> int:
     """Not counting the last token of either prompt, which is not stored when its row starts."""
-    length = max(min(len(first), len(second)) - 1, 0)
-    differ = np.flatnonzero(np.asarray(first)[:length] != np.asarray(second)[:length])
+    length = min(len(first), len(second)) // 4 - 1
+    if first == second:
+        return length
+    differ = np.flatnonzero(np.frombuffer(first, np.int32, length) != np.frombuffer(second, np.int32, length))
     return int(differ[0]) if differ.size else length

@@ -1,7 +1,8 @@
 """A burst of token steps. All its state is on the device, so the host only replays one graph for each step."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from rollout.config import Sampling, is_filtered
+from rollout.groups import Job
 from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.graphs import Graphs
 from rollout.resident.guide import Guide
@@ -62,6 +64,7 @@ class Stepper:
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(size, words, dtype=torch.int32)
         self._shape = size, words
+        self._job: Callable[[], Job | None] = lambda: None  # whose settings are on the device
 
     @cached_property
     def _support(self) -> torch.Tensor:
@@ -76,22 +79,26 @@ class Stepper:
         with torch.inference_mode(False):
             return Guide(*self._shape, self._model.device)
 
-    def configure(self, sampling: Sampling) -> None:
+    def configure(self, job: Job) -> None:
+        if self._job() is job:
+            return
+        self._job, sampling = lambda: None, job.sampling
         self._sampling, self._table = sampling, SupportTable()
         self._settings.copy_(settings_of(sampling))
         self._goes_on.fill_(True)[list(sampling.stop_token_ids)] = False
         if sampling.logit_bias:
             self._bias.zero_()[list(sampling.logit_bias)] = self._bias.new_tensor(list(sampling.logit_bias.values()))
+        self._job = weakref.ref(job)
 
     def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""
-        if self._sampling.repetition_penalty != 1:
-            for at, row in enumerate(rows):
-                if at == 0 or row.tokens != rows[at - 1].tokens:
-                    seen = torch.zeros_like(self._goes_on)
-                    seen[upload(np.asarray(row.tokens), seen.device)] = True
-                    bitmask = pack(seen)
-                self._seen[row.slot] = bitmask
+        rows = [row for row in rows if row.job.sampling.repetition_penalty != 1]
+        for at, row in enumerate(rows):
+            if at == 0 or row.tokens != rows[at - 1].tokens:
+                seen = torch.zeros_like(self._goes_on)
+                seen[upload(np.asarray(row.tokens), seen.device)] = True
+                bitmask = pack(seen)
+            self._seen[row.slot] = bitmask
 
     def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int) -> Burst:
         """Up to `steps` steps. `common` is each row's prefix in common with the row before it."""

@@ -1,0 +1,176 @@
+"""The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rollout.groups import Decoder, Job
+
+
+@dataclass(eq=False)
+class Ticket:
+    job: Job
+    open_decoder: Callable[[], Decoder]
+    lane: object
+    """Jobs of different lanes take turns, as they may need different decoders."""
+    on_end: Callable[["Ticket"], None]
+    """Called once, after the job has left its decoder, by a thread that is not in the middle of a step."""
+    error: BaseException | None = None
+    decoder_name: str = ""
+    has_ended: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.error) or self.job.is_done
+
+
+class OpenBatch:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._driver: int | None = None  # the thread that is running steps
+        self._tickets: dict[Ticket, None] = {}  # those that are waiting or active
+        self._waiting: deque[Ticket] = deque()
+        self._active: list[Ticket] = []
+        self._decoder: Decoder | None = None
+        self._most_active = math.inf
+        self._ending: set[Ticket] = set()  # those whose `on_end` has yet to return
+        self._has_thread = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tickets
+
+    def add(self, ticket: Ticket) -> None:
+        with self._changed:
+            if self.is_idle:
+                self._most_active = math.inf
+            self._tickets[ticket] = None
+            self._waiting.append(ticket)
+
+    def abort(self, ticket: Ticket, error: BaseException) -> None:
+        """It leaves before the next step."""
+        ticket.error = ticket.error or error
+
+    def abort_all(self, error: BaseException) -> None:
+        with self._changed:
+            for ticket in self._tickets:
+                self.abort(ticket, error)
+
+    def drain(self) -> None:
+        self.run_until(lambda: self.is_idle)
+
+    def settle(self) -> None:
+        """Drain, and wait for every `on_end` too. The caller must hold no lock that one of them takes."""
+        self.run_until(lambda: self.is_idle and not self._ending)
+
+    def run_until(self, is_met: Callable[[], bool]) -> None:
+        """Run steps, unless another thread does, in which case wait."""
+        if self._driver == threading.get_ident():  # a finalizer, say, that the collector ran inside a step
+            return
+        while True:
+            ended: list[Ticket] = []
+            try:
+                with self._changed:
+                    self._changed.wait_for(lambda: is_met() or (self._driver is None and not self.is_idle))
+                    if is_met():
+                        return
+                    self._driver = threading.get_ident()
+                self._step_until_news(ended)
+            finally:
+                self._hand_over(ended)
+
+    def run_in_background(self, run: Callable[[Callable[[], None]], None]) -> None:
+        """See to it that a thread runs steps until the batch is idle. `run` sets that thread up around its work."""
+
+        def work() -> None:
+            while True:
+                try:
+                    self.drain()
+                except BaseException as error:  # nobody is there to catch it
+                    self.abort_all(error)
+                with self._changed:
+                    if self.is_idle:
+                        self._has_thread = False
+                        return
+
+        with self._changed:
+            if not self._has_thread:
+                threading.Thread(target=run, args=(work,), name="volley-decode").start()
+                self._has_thread = True
+
+    def _hand_over(self, ended: list[Ticket]) -> None:
+        with self._changed:
+            if self._driver != threading.get_ident():
+                return
+            self._driver = None
+            for ticket in ended:
+                self._ending.add(ticket)
+                del self._tickets[ticket]
+            self._changed.notify_all()
+        for ticket in ended:
+            try:
+                ticket.on_end(ticket)
+            except BaseException as error:
+                self.abort(ticket, error)
+            ticket.has_ended = True
+        if ended:
+            with self._changed:
+                self._ending.difference_update(ended)
+                self._changed.notify_all()
+
+    def _step_until_news(self, ended: list[Ticket]) -> None:
+        try:
+            has_news = False
+            while not has_news and not ended and not self.is_idle:
+                self._admit(ended)
+                if self._decoder and not any(one.is_over for one in self._active):
+                    has_news = self._decoder.step()
+                self._retire(ended)
+        except BaseException as error:
+            self._start_over(error, ended)
+            if not isinstance(error, Exception):
+                raise
+
+    def _admit(self, ended: list[Ticket]) -> None:
+        with self._changed:
+            for ticket in [one for one in self._waiting if one.error]:
+                self._waiting.remove(ticket)
+                ended.append(ticket)
+        while self._waiting and len(self._active) < self._most_active:
+            if self._active and self._waiting[0].lane != self._active[0].lane:
+                return
+            with self._changed:
+                self._active.append(ticket := self._waiting.popleft())
+            self._decoder = self._decoder or ticket.open_decoder()
+            ticket.decoder_name = self._decoder.name
+            self._decoder.add(ticket.job)
+
+    def _retire(self, ended: list[Ticket]) -> None:
+        for ticket in [one for one in self._active if one.is_over]:
+            if self._decoder and not ticket.job.is_done:
+                self._decoder.abort(ticket.job)
+            self._active.remove(ticket)
+            ended.append(ticket)
+        if not self._active:
+            self._decoder = None
+
+    def _start_over(self, error: BaseException, ended: list[Ticket]) -> None:
+        """A failed step cannot say whose fault it was. Half as many jobs try again, until one fails alone.
+
+        A row's draws follow from its seed, so starting again changes nothing for the others.
+        """
+        active, decoder, self._active, self._decoder = self._active, self._decoder, [], None
+        if isinstance(error, Exception) and len(active) == 1:
+            self.abort(active[0], error)
+            self._most_active = math.inf
+        elif isinstance(error, Exception):
+            self._most_active = max(1, len(active) // 2)
+        with self._changed:
+            self._waiting.extendleft(reversed(active))
+        try:
+            if decoder:
+                decoder.reset()
+        except Exception as failure:
+            self.abort_all(failure)
