@@ -21,11 +21,13 @@ from trl.chat_template_utils import supports_tool_calling
 from recipes.config import Config, build_config
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
 from recipes.data.sources import find_splits, hold_out
-from recipes.functions import Reward, find_function, guard
+from recipes.environments import Environment, find_environment
+from recipes.functions import Reward, find_function, guard, guard_rollout
 from recipes.problems import Findings, Problems
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
 from recipes.text import read_lines
+from trainers.constraints import check_constrained_run, run_constraint
 from trainers.overlong import PromptLimit, model_context
 
 logger = logging.getLogger(__name__)
@@ -38,10 +40,17 @@ class Run:
     config: Config
     rewards: list[Any] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
+    environments: dict[str | None, Environment] = field(default_factory=dict)
+    """By the name that a row gives. One that serves every row is under None."""
+    rollout_func: Any = None
     processor: Any = None
     context: int | None = None
     train: Any = None
     test: Any = None
+
+    @property
+    def all_tools(self) -> list[Any]:
+        return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
 
 
 def prepare(settings: dict[str, Setting], folder: Path) -> Run:
@@ -50,6 +59,9 @@ def prepare(settings: dict[str, Setting], folder: Path) -> Run:
     run = Run(config := build_config(settings, folder, problems))
     _find_functions(run, problems)
     if config.args:
+        if (column := config.args.constraint_column) or run_constraint(config.args):
+            with problems.catching():
+                check_constrained_run(column, run.all_tools, run.rollout_func)
         _check_output(config.args, problems)
     if config.model and not config.model.model_name_or_path:
         problems.append("No model is given. Set `model_name_or_path`.")
@@ -57,7 +69,11 @@ def prepare(settings: dict[str, Setting], folder: Path) -> Run:
         with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
             _load_processor(run)
     if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
-        problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
+        if not isinstance(config.recipe.environment_factory, str):
+            problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
+        elif config.args:
+            with problems.catching():
+                _leave_prompts_to_environment(run)
     elif config.mixture:
         subject = "`datasets`" if config.mixture.datasets else f"The data {config.recipe.dataset_name!r}"
         with problems.catching(subject, Exception):
@@ -68,10 +84,21 @@ def prepare(settings: dict[str, Setting], folder: Path) -> Run:
 
 def _find_functions(run: Run, problems: Findings) -> None:
     recipe, args = run.config.recipe, run.config.args
+    given = recipe.environment_factory or {}
+    factories = given if isinstance(given, dict) else {None: given}
+    for key, name in factories.items():
+        with problems.catching(f"The environment `{name}`"):
+            run.environments[key] = find_environment(name)
+    may_score = len(run.environments) < len(factories) or any(one.has_reward for one in run.environments.values())
+    if recipe.rollout_func:
+        with problems.catching(f"The rollout function `{recipe.rollout_func}`"):
+            run.rollout_func = guard_rollout(find_function(recipe.rollout_func, {}))
+
     names = recipe.reward_funcs or []
     run.rewards = [recipe.reward_model_name_or_path] if recipe.reward_model_name_or_path else []
-    if not (count := len(run.rewards) + len(names)):
-        problems.append("No reward is given. Set `reward_funcs`, for example to [rewards.py:correct].")
+    if not (count := len(run.rewards) + len(names)) and not may_score:
+        other = ", or give the environment a `get_reward` method" * bool(factories)
+        problems.append(f"No reward is given. Set `reward_funcs`, for example to [rewards.py:correct]{other}.")
     elif args and args.reward_weights is not None and len(args.reward_weights) != count:
         problems.append(f"`reward_weights` has {len(args.reward_weights)} weights, for {count} rewards.")
     for name in names:
@@ -115,7 +142,7 @@ def _load_processor(run: Run) -> None:
     if recipe.chat_template:
         template = _read_template(recipe.chat_template)
         processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template
-    if run.tools and not supports_tool_calling(processor):
+    if (run.tools or run.environments) and not supports_tool_calling(processor):
         raise ValueError("its chat template cannot write tool calls. Choose another model, or set `chat_template`.")
     run.processor = processor
     if args:
@@ -150,8 +177,9 @@ def _load_data(run: Run) -> None:
         try:
             source = splits[split]()
             rows = prepare_rows(source, layout)
-            if run.context:
-                limit = PromptLimit(args, run.processor, run.context, {"tools": run.tools or None})
+            # A rollout function makes its own token ids, so a long prompt may be no mistake.
+            if run.context and not (recipe.rollout_func and args.overlong_prompts == "error"):
+                limit = PromptLimit(args, run.processor, run.context, {"tools": run.all_tools or None})
                 rows = limit.apply(rows, source.name, source.locate)
                 if not isinstance(rows, Dataset):  # a stream is measured only as it is read
                     deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
@@ -173,6 +201,22 @@ def _load_data(run: Run) -> None:
         _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
 
 
+def _leave_prompts_to_environment(run: Run) -> None:
+    """One batch of empty prompts, to which each `reset` adds its text."""
+    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    if args.max_steps <= 0:
+        problems.append("Without data there are no epochs, so `max_steps` must be set.")
+    if run.config.mixture.test_split_size:
+        problems.append("`test_split_size` has no rows to hold out. Set `dataset_name`.")
+    for column, user in _layout(run).needed.items():
+        problems.append(f"There is no data with a column `{column}`, which {user}. Set `dataset_name`.")
+    problems.raise_any()
+    system = [{"role": "system", "content": recipe.system_prompt}] * bool(recipe.system_prompt)
+    count = args.generation_batch_size // args.num_generations
+    run.train = Dataset.from_dict({"prompt": [[*system, {"role": "user", "content": ""}]] * count})
+    _check_fit(run, "there is none to evaluate on")
+
+
 def _layout(run: Run) -> Layout:
     recipe = run.config.recipe
     rewards = [reward for reward in run.rewards if isinstance(reward, Reward)]
@@ -180,13 +224,21 @@ def _layout(run: Run) -> Layout:
         name: f"the reward `{reward.__name__}` takes"
         for reward in rewards
         for name, required in reward.columns.items()
-        if required
+        if required and not recipe.rollout_func  # which may return it
     }
+    if recipe.environment_factory:
+        needed.pop("environments", None)  # the trainer passes these
+    for one in run.environments.values():
+        needed |= {name: f"`reset` of `{one.name}` takes" for name in one.required_columns if name != "prompt"}
+    if names := tuple(recipe.environment_factory) if isinstance(recipe.environment_factory, dict) else ():
+        needed["environment"] = "chooses among those of `environment_factory`"
     if schema_column := run.config.resolved.get("constraint_column"):
         needed[schema_column] = "`constraint_column` names"
     optional = tuple(name for reward in rewards for name in reward.columns)
-    as_chat = recipe.system_prompt is not None or bool(recipe.chat_template or recipe.tools)
-    return Layout(recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column)
+    as_chat = recipe.system_prompt is not None or bool(
+        recipe.chat_template or recipe.tools or recipe.environment_factory
+    )
+    return Layout(recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names)
 
 
 def _check_fit(run: Run, no_test_split: str) -> None:
@@ -204,6 +256,9 @@ def _check_fit(run: Run, no_test_split: str) -> None:
     first = next(iter(run.train), None)
     if first is None:
         raise ValueError("no rows are left to train on.")
+    for key, environment in run.environments.items():
+        with problems.catching(f"The environment `{environment.name}`"):
+            environment.check_columns([name for name in first if key is None or name != "environment"])
     has_template = bool(getattr(run.processor, "chat_template", None))
     if not isinstance(first["prompt"], str):
         if run.processor is not None and not has_template:

@@ -1,4 +1,4 @@
-"""Settings -> the arguments of a run. The keys are those of TRL's GRPO script, our config's, and four more."""
+"""Settings -> the arguments of a run. The keys are those of TRL's GRPO script, our config's, and a few more."""
 
 import logging
 import os
@@ -27,6 +27,8 @@ class RecipeArguments(ScriptArguments):
     dataset_prompt_column: str = "prompt"
     system_prompt: str | None = None
     chat_template: str | None = None
+    environment_factory: str | dict[str, str] | None = None
+    rollout_func: str | None = None
 
 
 _CLASSES = (RecipeArguments, GRPOConfig, ModelConfig, DatasetMixtureConfig)
@@ -50,7 +52,7 @@ _LEAST = {"learning_rate": 0, "num_train_epochs": 0, "test_split_size": 0, "num_
     ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_iterations",
      "generation_batch_size", "steps_per_generation", "num_generations_eval", "max_completion_length", "lora_r"), 1
 )  # fmt: skip
-_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template"}
+_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func"}
 _RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
 _SET_ASIDE = {"overwrite_output_dir": "files in `output_dir` are always replaced"} | dict.fromkeys(
     ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"
@@ -147,8 +149,10 @@ def _translate_older_keys(values: dict[str, Any]) -> None:
 
 def _beside_recipe(name: Any, folder: Path) -> Any:
     """A file that is not in the working folder is looked for in the recipe's."""
+    if isinstance(name, dict):
+        return {str(key): _beside_recipe(one, folder) for key, one in name.items()}
     if not isinstance(name, str):
-        return name and [_beside_recipe(one, folder) for one in name]
+        return [_beside_recipe(one, folder) for one in name] if isinstance(name, list) else name
     file = name.rpartition(":")[0] if ".py:" in name else name
     return str(folder / name) if file and not os.path.exists(file) and os.path.exists(folder / file) else name
 

@@ -14,6 +14,8 @@ The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with
   dataset_prompt_column  the column of the prompts, if it is not `prompt`
   system_prompt          also makes plain prompts chat messages; "" adds no system message
   reward_funcs           names, dotted paths or file.py:function
+  environment_factory    a dotted path or file.py:Class; its methods are the model's tools
+  rollout_func           a dotted path or file.py:function, which samples in place of the trainer
   test_split_size        rows, or a share, to hold out and evaluate on
   output_dir             where the model, metrics and plot go
 """

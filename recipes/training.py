@@ -9,7 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from trl import get_peft_config, get_quantization_config
 
 from recipes.checks import Run
-from recipes.functions import RewardError
+from recipes.functions import FunctionError
 from recipes.report import Report, last_text, save_config, save_history, series
 from trainers import GRPOTrainer
 
@@ -26,7 +26,7 @@ def train(run: Run) -> None:
         trainer.save_model()
         if run.test is not None and trainer.state.global_step not in series(trainer.state.log_history, "eval_reward"):
             trainer.evaluate()
-    except RewardError as error:
+    except FunctionError as error:
         step = trainer.state.global_step
         when = f"At step {step + 1}" if trainer.model.training else f"In the evaluation at step {step}"
         raise ValueError(f"{when}, {error}") from error
@@ -52,6 +52,7 @@ def _build_trainer(run: Run) -> Any:
     }
     # Inside `train`, and not before it, a sharded model is wrapped for training before it is evaluated.
     args.eval_on_start |= run.test is not None and not args.resume_from_checkpoint
+    factories = {key: environment.factory for key, environment in run.environments.items()}
     trainer = GRPOTrainer(
         model.model_name_or_path,
         run.rewards,
@@ -62,6 +63,8 @@ def _build_trainer(run: Run) -> Any:
         quantization_config=get_quantization_config(model),
         peft_config=get_peft_config(model),
         tools=run.tools or None,
+        environment_factory=factories.get(None, factories or None),
+        rollout_func=run.rollout_func,
         callbacks=[Report()],
     )
     for callback in (PrinterCallback, ProgressCallback):

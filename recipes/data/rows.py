@@ -38,6 +38,8 @@ class Layout:
     as_chat: bool = False
     """Whether a plain prompt becomes a user's message."""
     schema_column: str | None = None
+    environments: tuple[str, ...] = ()
+    """If there are any, each row's `environment` names one."""
 
 
 def prepare_rows(source: Source, layout: Layout) -> Any:
@@ -179,6 +181,8 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
                     decode.value(name, row[name])
             if column := layout.schema_column:
                 cell_constraint(decode.value(column, row[column]), column, at)
+            if (known := layout.environments) and (own := decode.value("environment", row["environment"])) not in known:
+                raise ValueError(f"`environment` is {own!r:.60}, not one of: {', '.join(known)}.")
         except ValueError as error:
             problems.add_row(f"{source.name}, {source.locate(at)}: {error}")
             continue
