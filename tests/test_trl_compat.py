@@ -10,15 +10,37 @@ from triton.runtime.autotuner import Autotuner
 from tests.models import tiny_model, tiny_tokenizer
 from tests.parity import half_flat, scripted
 from tests.training import arguments, build_trainer, prompts
-from trainers import trl_compat
+from trainers import DistillationTrainer, trl_compat
+from trainers.base import BaseTrainer
 from trainers.config import RATIO_FIELDS
 from trainers.trainer import Trainer
 
 
+def assert_hooks_fit(ours, kind):
+    for owner in (BaseTrainer, ours):
+        source = inspect.getsource(owner)
+        for name in (name for name, value in vars(owner).items() if inspect.isfunction(value)):
+            fills_in_base = owner is ours and hasattr(BaseTrainer, name) and not hasattr(kind, name)
+            assert fills_in_base or hasattr(kind, name) == (f"super().{name}" in source), name
+
+
+def test_distillation_has_the_same_hooks_and_makes_batches_as_we_say(tmp_path):
+    assert_hooks_fit(DistillationTrainer, trl.DistillationTrainer)
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_completion_length": 2}
+    args = trl.DistillationConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **sizes)
+    trainer = trl.DistillationTrainer(tiny_model().train(), tiny_model(), args, prompts(), None, tiny_tokenizer())
+    batch, grouped = next(iter(trainer.get_train_dataloader())), trl_compat.with_groups(args)
+    trainer._prepare_inputs(batch)
+    assert (
+        len(batch) == len({row["prompt"] for row in batch}) * grouped.num_generations == grouped.generation_batch_size
+    )
+    assert len(trainer._buffered_inputs) == grouped.steps_per_generation
+    assert (trl_compat.is_distillation(args), trl_compat.is_distillation(arguments(tmp_path))) == (True, False)
+
+
 @pytest.mark.parametrize("kind", [trl.GRPOTrainer, trl.RLOOTrainer])
 def test_every_hook_that_we_override_is_trls_and_no_other_method_shadows_one(kind):
-    for name, _ in inspect.getmembers(Trainer, inspect.isfunction):
-        assert hasattr(kind, name) == (f"super().{name}" in inspect.getsource(Trainer)), name
+    assert_hooks_fit(Trainer, kind)
     scorer = list(inspect.signature(getattr(kind, trl_compat.SCORER)).parameters)
     assert scorer[:6] == ["self", "model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"]
 

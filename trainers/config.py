@@ -9,7 +9,7 @@ from rollout import RolloutConfig, Sampling
 from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
 from trainers.overlong import POLICIES
 from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
-from trainers.trl_compat import is_grpo, trl_default
+from trainers.trl_compat import is_distillation, is_grpo, trl_default
 
 RATIO_FIELDS = tuple(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap"))
 _SAMPLER_FIELDS = ("decoder", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs")
@@ -20,7 +20,9 @@ def option(default: Any, text: str, **metadata: Any) -> Any:
 
 
 @dataclass
-class Arguments:
+class SamplerArguments:
+    """For every trainer."""
+
     use_vllm: bool | None = option(None, "By default, vLLM is used where it is installed and can serve the settings.")
     decoder: str = option("auto", "auto, resident, engine or transformers.")
     memory_budget: str = option("auto", "For trainer and engine together: auto, a fraction, or a size such as 40GiB.")
@@ -29,6 +31,28 @@ class Arguments:
     constraint_column: str | None = option(None, "The column with each row's own constraint, as JSON text.")
     engine_kwargs: dict | str | None = option(None, "Further arguments for `vllm.LLM`.")
     overlong_prompts: str = option("error", "What to do with a prompt too long for a completion.", choices=POLICIES)
+
+    def __post_init__(self) -> None:
+        if self.overlong_prompts not in POLICIES:
+            raise ValueError(f"`overlong_prompts` must be one of {', '.join(POLICIES)}, not {self.overlong_prompts!r}.")
+        if constraint := as_constraint(self.constraint):
+            self.constraint = as_arguments(constraint)
+        if self.use_vllm is None and getattr(self, "vllm_mode", None) == "server":
+            self.use_vllm = True
+        # Under vLLM, TRL refuses sampling settings that we can score correctly. Our own checks follow.
+        use_vllm, self.use_vllm = self.use_vllm, uses_server(self)
+        super().__post_init__()  # type: ignore[misc]
+        self.use_vllm = use_vllm
+        if not uses_server(self):
+            translate(self)
+        elif changed := [name for name in _SAMPLER_FIELDS if getattr(self, name) != getattr(Arguments, name)]:
+            raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
+
+
+@dataclass
+class Arguments(SamplerArguments):
+    """For those that train on groups."""
+
     # Typed as a string, because Transformers' parser reads `bool | str` as a flag.
     share_prompts: str = option(
         "auto", "Run each prompt once in the update: auto (where that is exact), true or false."
@@ -44,21 +68,8 @@ class Arguments:
     def __post_init__(self) -> None:
         if vars(self).pop("_names_a_ratio_field", False):
             self.request_importance_ratio = True
-        if self.overlong_prompts not in POLICIES:
-            raise ValueError(f"`overlong_prompts` must be one of {', '.join(POLICIES)}, not {self.overlong_prompts!r}.")
         sharing_choice(self)
-        if constraint := as_constraint(self.constraint):
-            self.constraint = as_arguments(constraint)
-        if self.use_vllm is None and getattr(self, "vllm_mode", None) == "server":
-            self.use_vllm = True
-        # Under vLLM, TRL refuses sampling settings that we can score correctly. Our own checks follow.
-        use_vllm, self.use_vllm = self.use_vllm, uses_server(self)
-        super().__post_init__()  # type: ignore[misc]
-        self.use_vllm = use_vllm
-        if not uses_server(self):
-            translate(self)
-        elif changed := [name for name in _SAMPLER_FIELDS if getattr(self, name) != getattr(Arguments, name)]:
-            raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
+        super().__post_init__()
 
 
 @dataclass(frozen=True)
@@ -107,7 +118,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
 
     sampling = _sampling(args)
     only_trl = [
-        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name)
+        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name, None)
     ]
     only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if is_transformers_option(key)]
     if only_trl and requires_vllm:
@@ -141,7 +152,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
 def _decoder(args: Any) -> str:
     decoder = added(args, "decoder")
     # In a plain TRL config False is the default, and so says nothing.
-    refuses_vllm = args.use_vllm is False and isinstance(args, Arguments)
+    refuses_vllm = args.use_vllm is False and isinstance(args, SamplerArguments)
     if (refuses_vllm and decoder in ("resident", "engine")) or (args.use_vllm and decoder == "transformers"):
         raise ValueError(f'`use_vllm={args.use_vllm}` contradicts `decoder="{decoder}"`.')
     if args.use_vllm and not find_spec("vllm"):
@@ -153,7 +164,7 @@ def _sampling(args: Any) -> Sampling:
     if args.temperature <= 0:
         raise ValueError("`temperature` must be above 0: the trainer divides its logits by it.")
     sampling = to_sampling(args, args.generation_kwargs or {}, run_constraint(args))
-    if sampling.temperature != args.temperature:
+    if sampling.temperature != args.temperature and not is_distillation(args):
         raise ValueError(
             f"`generation_kwargs` would sample at temperature {sampling.temperature}, while the trainer scores at "
             f"{args.temperature}. Set `temperature` itself."

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from rollout import Constraint, Sampling
 from rollout.constraints.constraint import KINDS
-from trainers.trl_compat import is_grpo
+from trainers.trl_compat import is_distillation, is_grpo
 
 _FIELDS = {*KINDS, "after"}
 
@@ -56,7 +56,7 @@ def run_constraint(args: Any) -> Constraint | None:
 
 
 def why_constraints_cannot_train(args: Any, sampling: Sampling) -> str | None:
-    if not is_grpo(args):
+    if not (is_grpo(args) or is_distillation(args)):
         return "this trainer cannot score tokens over the allowed set. Use `GRPOTrainer`"
     if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
         return "`generation_kwargs` also says where a completion ends"

@@ -8,6 +8,8 @@ from typing import Any
 from accelerate.utils import gather_object
 from datasets import Dataset
 
+from trainers.trl_compat import with_groups
+
 logger = logging.getLogger(__name__)
 _IDLE_BATCHES = 5
 
@@ -32,7 +34,8 @@ class Warnings:
         self._idle, self._has_learnt = 0, False
 
     def before_training(self, model: Any, data: Any, reward_weights: Any, has_own_optimizer: bool) -> None:
-        args = self._args
+        """`reward_weights` is None for a trainer that compares no rewards."""
+        args, has_rewards = with_groups(self._args), reward_weights is not None
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ValueError(
                 "No parameter of the model requires a gradient. If you loaded an adapter, pass `is_trainable=True`."
@@ -41,9 +44,9 @@ class Warnings:
         prompts = args.generation_batch_size // args.num_generations
         causes = {
             "`learning_rate` is 0": args.learning_rate == 0 and not has_own_optimizer,
-            "every reward weight is 0": not reward_weights.any(),
+            "every reward weight is 0": has_rewards and not reward_weights.any(),
             "sampling is greedy, so a group's completions are all the same": (
-                options["top_k"] == 1 or options.get("do_sample") is False
+                has_rewards and (options["top_k"] == 1 or options.get("do_sample") is False)
             ),
             f"the data has fewer than the {prompts} prompts of one batch": (
                 isinstance(data, Dataset) and len(data) < prompts

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from datasets import Dataset
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
 from rollout.policy import Policy, is_a
-from trainers.update.budget import Budget, Lengths
+from trainers.trl_compat import divergence_bytes, with_groups
+from trainers.update.budget import Budget, Lengths, PassMemory
 
 _SAMPLED_PROMPTS = 256
 _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
@@ -41,7 +43,7 @@ def _holds_image(message: Any) -> bool:
 def training_needs(
     args: Any, state: Any, models: list[Any], optimizer: Callable[[], Any], budget: Budget, evaluates: bool
 ) -> TrainingNeeds:
-    """`state` is the accelerator's. `models` are the policy, then any reference and reward models."""
+    """`state` is the accelerator's. `models` are the policy, then any reference, reward models and teachers."""
     policy = Policy(models[0])
     deepspeed, fsdp = getattr(state, "deepspeed_plugin", None), getattr(state, "fsdp_plugin", None)
     zero = deepspeed.zero_stage if deepspeed else 0
@@ -82,6 +84,29 @@ def training_needs(
         row_tokens=prompt + completion if args.max_completion_length else 0,
         optimizer_state=(lambda: _optimizer_state(optimizer())) if movable and "paged" not in args.optim else None,
         frozen_weights=(lambda: _frozen_weights(*models)) if movable else None,
+    )
+
+
+def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], lengths: Lengths) -> TrainingNeeds:
+    """Adds the loss and a teacher's pass, which run while the student's activations are held. Teachers take turns."""
+    row = lengths.longest_prompt + lengths.completion
+
+    def one_pass(teacher: Policy, rows: int) -> int:
+        # Autocast keeps its copy of each weight that requires a gradient, even in a pass that computes none.
+        cast = [one for one in teacher.module.parameters() if one.requires_grad and one.element_size() > 2]
+        layer = PassMemory(with_groups(args), teacher, False, row, lengths).layer
+        return rows * row * layer + 2 * sum(map(_numel, cast)) * bool(args.bf16 or args.fp16)
+
+    def added(rows: int) -> int:
+        passes = (one_pass(Policy(teacher), rows) for teacher in teachers)
+        return max(passes, default=0) + divergence_bytes(rows * lengths.completion)
+
+    training = added(args.per_device_train_batch_size)
+    return replace(
+        needs,
+        activations=needs.activations + training,
+        ample_activations=needs.ample_activations + training,
+        scoring=needs.scoring and needs.scoring + added(args.per_device_eval_batch_size),
     )
 
 

@@ -1,5 +1,6 @@
 """TRL's private names and layouts, and what differs between its trainers. Each has a contract test."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -17,7 +18,10 @@ MicroBatch = dict[str, Any]
 SCORER = "_get_per_token_logps_and_entropies"
 # Every other loss is a mean over the micro-batch's rows, but for BNPO's, which is over its tokens.
 NORMALISED_BY_WHOLE_BATCH = ("dapo", "cispo", "vespo")
-_KNOWN_MODULES = ("trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.extras.", "transformers.")
+_KNOWN_MODULES = (
+    "trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.trainer.distillation_trainer",
+    "trl.extras.", "transformers.",
+)  # fmt: skip
 _TREE_KERNELS = "trl.kernels.tree_gated_delta_rule"  # a Gated DeltaNet over segments that go on from one another
 TREE_CHUNK = 64  # tokens
 _TREE_INDICES = (
@@ -108,6 +112,27 @@ def _is_known(function: Any) -> bool:
 def is_grpo(args: Any) -> bool:
     """RLOO has no importance ratio, and carries no sampling mask to its loss."""
     return hasattr(args, "vllm_importance_sampling_correction")
+
+
+def is_distillation(args: Any) -> bool:
+    """Its loss is over whole distributions, so it holds however the tokens were drawn."""
+    return hasattr(args, "teacher_model_name_or_path") and not hasattr(args, "num_generations")
+
+
+def with_groups(args: Any) -> Any:
+    """A config that says how batches are made as GRPO's does. Distillation draws once a prompt, for one step."""
+    if not is_distillation(args):
+        return args
+    args, steps = copy.copy(args), args.gradient_accumulation_steps
+    args.num_generations, args.num_iterations, args.steps_per_generation = 1, 1, steps
+    args.generation_batch_size = args.per_device_train_batch_size * args.world_size * steps
+    return args
+
+
+def divergence_bytes(tokens: int) -> int:
+    """The working memory of distillation's loss: a float32 tile of each model's logits, and a gradient for one."""
+    kernel = import_module("trl.kernels.chunked_divergence")
+    return 3 * 4 * min(tokens, kernel.TOKEN_CHUNK_SIZE) * kernel.VOCAB_CHUNK_SIZE
 
 
 def trl_default(args: Any, name: str) -> Any:

@@ -1,0 +1,245 @@
+"""The hooks that make any of TRL's trainers sample through the sampler, in the order in which a step calls them."""
+
+import json
+import weakref
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from datasets import Dataset
+from transformers import ProcessorMixin
+
+from rollout.errors import ModelNotServed
+from rollout.managed import ManagedSampler
+from rollout.memory.needs import TrainingNeeds
+from rollout.policy import Policy
+from rollout.policy_check import Draw
+from rollout.ranks.activity import activity
+from trainers import metrics, trl_compat
+from trainers.choice import Choice, choose, choose_again, summarise
+from trainers.config import Settings, added, translate, uses_server
+from trainers.constraints import cell_constraint, check_constrained_run
+from trainers.generation import Generation
+from trainers.guards import Warnings
+from trainers.memory import measure_lengths, training_needs
+from trainers.overlong import PromptLimit, model_context
+from trainers.replacing import replaced
+from trainers.update.budget import Budget, Lengths
+
+# TRL's trainer to a type checker, and nothing at run time, so that this class suits each of them.
+if TYPE_CHECKING:
+    from trl import GRPOTrainer as Base
+else:
+    Base = object
+
+
+class BaseTrainer(Base):
+    sampler: ManagedSampler | None = None
+    """None where TRL generates by itself, as it does in server mode."""
+    _config_class: type
+    train_dataset: Any
+    eval_dataset: Any
+    eos_token_ids: list[Any]
+    use_vllm: bool
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        given = list(args)
+        config = trl_compat.find_config(super().__init__, given, kwargs, self._default_config)
+        is_ours = config is not None and not uses_server(config)
+        if is_ours:
+            translate(config)  # refuses bad settings before a model is loaded
+        # TRL has no hook for its backend, so it is kept from building one.
+        with replaced(vars(config), use_vllm=False) if is_ours else nullcontext():
+            super().__init__(*given, **kwargs)
+
+        self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
+        self.add_callback(self._clock)
+        policy, state = Policy(self.model), self.accelerator.state
+        choice = None if self.use_vllm else choose(self.args, policy, self.processing_class, state)
+        by_trl = not choice or choice.why_trl_generates
+        own_context = self.args.vllm_max_model_length
+        context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
+        stream = None if isinstance(self.train_dataset, Dataset) else self.train_dataset
+        self._fit_datasets(context)
+
+        data = stream or self.train_dataset or []
+        self._prepare_update(policy, measure_lengths(self.args, data, self._tokenizer, context or 1 << 15))
+        choice = self._start_generation(choice)
+        self.accelerator.print(summarise(self.sampler, choice, self._describe_update()))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        weights = getattr(self, "reward_weights", None)
+        self._warnings.before_training(self.model, self.train_dataset, weights, self.optimizer is not None)
+        self._mark_stale()
+        try:
+            with activity.noting_errors():
+                output = super().train(*args, **kwargs)
+        finally:
+            self._mark_stale()
+        self._warnings.after_training()
+        return output
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super().training_step(*args, **kwargs)
+        self._mark_stale()
+        return loss
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        self._clock.enter("rollout")
+        if column := added(self.args, "constraint_column"):
+            self.vllm_generation.constraints = [cell_constraint(row[column], column, n) for n, row in enumerate(inputs)]
+        return super()._generate_and_score_completions(inputs)
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        if self._mode == "train":
+            self._mark_stale()  # whatever a callback or a subclass did
+        while self.sampler and (error := self.sampler.verify()):  # a job of many ranks finds out only now
+            self._fall_back(self.vllm_generation.settings, error)
+        if not self.sampler:
+            output = super()._generate(prompts)
+        else:
+            with self.vllm_generation.rollout(self._mode == "train", self.generation_config):
+                self._warnings.before_rollout(self.max_completion_length, self.sampler.default_sampling.max_tokens)
+                self._last_loaded_step = self.state.global_step  # or TRL would sync again
+                output = super()._generate(prompts)
+            output = self._check_and_record(output)
+        self._clock.enter("update")
+        return output
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is not self.eval_dataset:
+            eval_dataset = self._fit_prompts(eval_dataset, "the evaluation data")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._mark_stale()
+        try:
+            with self.sampler.awake() if self.sampler else nullcontext():
+                return super().evaluation_loop(*args, **kwargs)
+        finally:
+            if "schedule_free" in self.args.optim:  # such an optimizer evaluates other weights than it trains
+                self._mark_stale()
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.sampler:
+            self._state_file(output_dir).write_text(json.dumps(self.sampler.state_dict()))
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        super()._load_rng_state(checkpoint)
+        if self.sampler and checkpoint and (file := self._state_file(checkpoint)).exists():
+            self.sampler.load_state_dict(json.loads(file.read_text()))
+        elif self.sampler and checkpoint:  # TRL's own, or one of fewer ranks: use streams that no earlier step had
+            self.sampler.load_state_dict(self.sampler.state_dict() | {"calls": self.state.global_step << 32})
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._mark_stale()
+
+    # What each trainer says of its own update.
+
+    def _prepare_update(self, policy: Policy, lengths: Lengths) -> None:
+        """Called before the sampler starts."""
+        raise NotImplementedError
+
+    def _describe_update(self) -> str:
+        raise NotImplementedError
+
+    def _training_needs(self) -> TrainingNeeds:
+        raise NotImplementedError
+
+    def _check_and_record(self, output: Any) -> Any:
+        """Has `_check` look at the draws of a rollout. Returns what TRL should see of it."""
+        raise NotImplementedError
+
+    # What follows overrides nothing.
+
+    @property
+    def _mode(self) -> str:
+        return "train" if self.model.training else "eval"
+
+    def _default_config(self, model_name: str) -> Any:
+        return self._config_class(f"{model_name.split('/')[-1]}-{self._name}")
+
+    def _mark_stale(self) -> None:
+        if self.sampler:
+            self.sampler.mark_stale()
+
+    def _state_file(self, checkpoint: str) -> Path:
+        return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")
+
+    def _fit_datasets(self, context: int | None) -> None:
+        self._context = context
+        self.train_dataset = self._fit_prompts(self.train_dataset, "the training data")
+        self.eval_dataset = self._fit_prompts(self.eval_dataset, "the evaluation data")
+
+    def _fit_prompts(self, data: Any, name: str) -> Any:
+        if not self._context or getattr(self, "rollout_func", None):  # which makes its own token ids
+            return data
+        template = {name: getattr(self, name, None) or None for name in ("tools", "chat_template")}
+        return PromptLimit(self.args, self.processing_class, self._context, template).apply(data, name)
+
+    def _needs_with(self, others: list[Any], budget: Budget) -> TrainingNeeds:
+        """`others` are the models beside the policy."""
+        models = [one for one in (self.model, *others) if isinstance(one, torch.nn.Module)]
+        optimizer = partial(getattr, weakref.proxy(self), "optimizer")  # the plan must not keep the trainer alive
+        args, evaluates = trl_compat.with_groups(self.args), self.eval_dataset is not None
+        return training_needs(args, self.accelerator.state, models, optimizer, budget, evaluates)
+
+    def _check(self, draws: list[Draw]) -> torch.Tensor:
+        """Checks the latest rollout against the policy, and logs it. Returns the gaps between their logprobs."""
+        generation = self.vllm_generation
+        gaps = generation.check(draws, torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None)
+        metrics.log_rollout(self._metrics[self._mode], [stats for _, stats in generation.calls], gaps)
+        return gaps
+
+    def _start_generation(self, choice: Choice | None) -> Choice | None:
+        """Returns the choice that could serve the model."""
+        if choice and not choice.why_trl_generates:
+            try:
+                self._start_sampler(choice.settings)
+            except ModelNotServed as error:
+                return self._fall_back(choice.settings, error)
+        return choice
+
+    def _fall_back(self, failed: Settings, error: ModelNotServed) -> Choice | None:
+        job = self.args, Policy(self.model), self.processing_class, self.accelerator.state
+        choice, warning = choose_again(failed, error, *job)
+        self._warnings.warn(warning)
+        if old := self.sampler:
+            old.close()
+        self.sampler, self.use_vllm = None, False
+        self.eos_token_ids = [token for token in self.eos_token_ids if isinstance(token, int)]
+        chosen = self._start_generation(choice)
+        if old and self.sampler:
+            self.sampler.load_state_dict(old.state_dict())
+        return chosen
+
+    def _start_sampler(self, settings: Settings) -> None:
+        own_rollout = getattr(self, "rollout_func", None)
+        if settings.constrained:
+            column = added(self.args, "constraint_column")
+            check_constrained_run(column, self.tools, own_rollout, self.train_dataset, self.eval_dataset)
+        has_images = isinstance(self.processing_class, ProcessorMixin)
+        banned = {self.model.config.image_token_id: -100.0} if has_images else {}  # it would have no image
+        self.sampler = sampler = ManagedSampler(
+            self.model, self.processing_class, settings.config, self._training_needs
+        )
+        try:
+            self.vllm_generation = Generation(
+                sampler, self.args, settings, self.generation_config,
+                self.generation_kwargs, banned, self._warnings.warn,
+            )  # fmt: skip
+            if sampler.max_model_len != self._context:  # the KV cache holds less than the model could
+                self._fit_datasets(sampler.max_model_len)
+        except BaseException:  # its traceback would keep the engine alive
+            sampler.close()
+            raise
+        ends = [
+            *settings.sampling.stop_token_ids,
+            *[trl_compat.AnyLastToken()] * bool(settings.sampling.stop or own_rollout),
+        ]
+        self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, *ends]))
+        self.use_vllm, self.vllm_mode, self._last_loaded_step = True, "colocate", -1
