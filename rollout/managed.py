@@ -103,6 +103,16 @@ class ManagedSampler(RolloutSampler):
     def submit(self, prompt: Any, sampling: Sampling | None = None, *, n: int = 1) -> Future[list[Completion]]:
         return super().submit(prompt, sampling or self.default_sampling, n=n)
 
+    def take_stream(self) -> int:
+        """The random stream of the next call, which that call then leaves alone."""
+        with self._lock, self._own_random_streams():
+            self._calls += 1
+            return self._calls - 1
+
+    def submit_in_stream(self, prompt: Prompt, *stream: int) -> Future[list[Completion]]:
+        """Its draws follow from `stream`: a number from `take_stream`, then any others. Timing does not change them."""
+        return self._submit(prompt, self.default_sampling, 1, stream)
+
     def sync_weights(self) -> None:
         self._synced_for = "caller"
         super().sync_weights()

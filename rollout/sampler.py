@@ -111,26 +111,7 @@ class RolloutSampler:
         self, prompt: Content | Prompt, sampling: Sampling = Sampling(), *, n: int = 1
     ) -> Future[list[Completion]]:
         """One row's `n` completions, later. It joins whatever is being decoded. Cancelling the future aborts it."""
-        check, future = self._begin_unattended("submit"), Future[list[Completion]]()
-
-        def resolve(call: Call, error: BaseException | None) -> None:
-            with suppress(InvalidStateError):  # it was cancelled
-                try:
-                    if error:
-                        raise error
-                    check()
-                except BaseException as problem:
-                    future.set_exception(problem)
-                else:
-                    future.set_result(call.completions())
-            if future.cancelled():
-                future.set_running_or_notify_cancel()
-
-        _, ticket = self._open_call([prompt], sampling, n, resolve)
-        batch = self._batch
-        future.add_done_callback(lambda done: batch.abort(ticket, CancelledError()) if done.cancelled() else None)
-        batch.run_in_background(self._in_thread)
-        return future
+        return self._submit(prompt, sampling, n, ())
 
     def sync_weights(self) -> None:
         """Make every later completion come from the model's current weights. Call it after each change to them.
@@ -220,10 +201,40 @@ class RolloutSampler:
         self.close()
         self._start(replace(config, decoder="transformers"))
 
+    def _submit(self, prompt: Any, sampling: Sampling, n: int, stream: tuple[int, ...]) -> Future[list[Completion]]:
+        check, future = self._begin_unattended("submit"), Future[list[Completion]]()
+
+        def resolve(call: Call, error: BaseException | None) -> None:
+            with suppress(InvalidStateError):  # it was cancelled
+                try:
+                    if error:
+                        raise error
+                    check()
+                except BaseException as problem:
+                    future.set_exception(problem)
+                else:
+                    future.set_result(call.completions())
+            if future.cancelled():
+                future.set_running_or_notify_cancel()
+
+        _, ticket = self._open_call([prompt], sampling, n, resolve, stream)
+        batch = self._batch
+        future.add_done_callback(lambda done: batch.abort(ticket, CancelledError()) if done.cancelled() else None)
+        batch.run_in_background(self._in_thread)
+        return future
+
     def _open_call(
-        self, prompts: Any, sampling: Sampling, n: int, then: Callable[[Call, BaseException | None], None] | None = None
+        self,
+        prompts: Any,
+        sampling: Sampling,
+        n: int,
+        then: Callable[[Call, BaseException | None], None] | None = None,
+        stream: tuple[int, ...] = (),
     ) -> tuple[Call, Ticket]:
-        """Check and group the rows, and put them in the batch. The engine stays awake until they have left it."""
+        """Check and group the rows, and put them in the batch. The engine stays awake until they have left it.
+
+        `stream` names its random stream, in place of the number of the call.
+        """
         with self._lock:
             self._seconds = {"sync": self._seconds.get("sync", 0.0)}
             with self._phase("group", collective=self._tensor_parallel.size > 1):
@@ -233,7 +244,7 @@ class RolloutSampler:
                 except ValueError as error:
                     own = error
                 rows, mine = self._tensor_parallel.pool(own, sampling)
-                seed = derive_seed(self._seed, self._tensor_parallel.index, self._calls)
+                seed = derive_seed(self._seed, self._tensor_parallel.index, *(stream or [self._calls]))
                 groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
 
             with self._holding():
@@ -248,7 +259,7 @@ class RolloutSampler:
                     call.job, partial(backend.decoder_for, sampling, rows), backend.lane(sampling, rows), on_end
                 )
                 if rows:
-                    self._seconds, self._holds, self._calls = {}, self._holds + 1, self._calls + 1
+                    self._seconds, self._holds, self._calls = {}, self._holds + 1, self._calls + (not stream)
                     self._batch.add(ticket)
                 else:
                     self.stats, ticket.has_ended = Stats(), True

@@ -7,6 +7,21 @@ from tests.models import tiny_model, tiny_tokenizer
 from tests.training import build_trainer
 
 
+def calling_tokenizer(calls):
+    """`calls` takes a turn's ids and the text before it, and gives each call's name and arguments."""
+
+    class Tokenizer(type(tiny_tokenizer())):
+        def parse_response(self, ids, *_, prefix=(), **__):
+            functions = [{"name": name, "arguments": given} for name, given in calls(ids, self.decode(prefix))]
+            found = [{"type": "function", "function": function} for function in functions]
+            return {"role": "assistant", "content": ""} | ({"tool_calls": found} if found else {})
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.__class__, tokenizer.chat_template = Tokenizer, qwen3_chat_template
+    Tokenizer.__name__ = Tokenizer.__base__.__name__  # the name that vLLM will load it by
+    return tokenizer
+
+
 class ToolUser:
     def __init__(self, turns):
         self.turns, self.calls, self.syncs, self.limits = turns, 0, 0, []
@@ -27,15 +42,10 @@ class ToolUser:
                 """Answer a call."""
                 return ping()
 
-        class Tokenizer(type(tiny_tokenizer())):
-            def parse_response(self, ids, *_, prefix=(), **__):
-                wants_more = self.decode(prefix).count("pong") < user.turns and ids[0] % 4 > 0
-                call = {"type": "function", "function": {"name": "ping", "arguments": {}}}
-                return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if wants_more else {})
+        def calls(ids, history):
+            return [("ping", {})] * (history.count("pong") < user.turns and ids[0] % 4 > 0)
 
-        tokenizer = tiny_tokenizer()
-        tokenizer.__class__, tokenizer.chat_template = Tokenizer, qwen3_chat_template
-        Tokenizer.__name__ = Tokenizer.__base__.__name__  # the name that vLLM will load it by
+        tokenizer = calling_tokenizer(calls)
         model = tiny_model(max_position_embeddings=2048)
         model.generation_config.eos_token_id = list(range(2, 60))  # so that turns are short
         data = Dataset.from_list([{"prompt": [{"role": "user", "content": str(row)}]} for row in range(16)])
@@ -43,16 +53,16 @@ class ToolUser:
         options |= {"environment_factory": Table} if environment else {"tools": [ping]}
         trainer = build_trainer(folder, model, trainer_options=options, max_completion_length=300, **settings)
 
-        backend, generate = trainer.sampler._backend, trainer.sampler.generate
-        load_weights = backend.load_weights
+        backend, encoder = trainer.sampler._backend, trainer.sampler._encoder
+        load_weights, encode_rows = backend.load_weights, encoder.encode_rows
 
         def counted_load():
             user.syncs += 1
             load_weights()
 
-        def noted_generate(rows):
+        def noted(rows, sampling):
             user.limits += [(len(row.content), row.max_tokens) for row in rows]
-            return generate(rows)
+            return encode_rows(rows, sampling)
 
-        backend.load_weights, trainer.sampler.generate = counted_load, noted_generate
+        backend.load_weights, encoder.encode_rows = counted_load, noted
         return trainer

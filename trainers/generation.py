@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from rollout import Constraint, Prompt, Sampling
+from rollout import Completion, Constraint, Prompt, Sampling
 from rollout.completion import Stats
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
@@ -38,6 +38,9 @@ class Generation:
         """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
         self.calls: list[tuple[list[Draw], Stats]] = []
         """Of the latest rollout."""
+        self.episode_tokens = 0
+        """In tool turns, the most for all of a row's turns together. The sampling settings limit each one."""
+        self.on_row_end: Callable[[int, Completion], None] | None = None
         self._probes: list[Draw] = []
         sampler.default_sampling = self._current_sampling(generation_config)
 
@@ -64,7 +67,7 @@ class Generation:
         settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
         rows = [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
         with profiler or nullcontext():
-            completions = self._sampler.generate(rows)
+            completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
         token_ids = [completion.token_ids[:] for completion in completions]
         return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
@@ -79,6 +82,13 @@ class Generation:
                     self._warn(f"The sampling settings have changed. {problem}.")
         replayable = [draw for draw in draws if not draw.sampling.extra]
         return self._sampler.check_against_policy(replayable + self._probes, autocast)
+
+    def _stream(self, rows: list[Prompt], on_row_end: Callable[[int, Completion], None]) -> list[Completion]:
+        ended = {}
+        for row, (completion,) in self._sampler.stream(rows):
+            ended[row] = completion
+            on_row_end(row, completion)
+        return [ended[row] for row in range(len(rows))]
 
     def _current_sampling(self, generation_config: Any) -> Sampling:
         options = {key: value for key, value in generation_config.to_diff_dict().items() if value is not None}
@@ -103,4 +113,5 @@ class Generation:
         first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.calls[:1] for draw in draws}
         starts = sorted(map(list, first_turn), key=len, reverse=True)
         spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
-        return [max(1, self._sampler.default_sampling.max_tokens - tokens) for tokens in spent]
+        most = self._sampler.default_sampling.max_tokens
+        return [max(1, min(most, (self.episode_tokens or most) - tokens)) for tokens in spent]

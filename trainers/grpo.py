@@ -1,19 +1,30 @@
 """`GRPOConfig` and `GRPOTrainer`. Saved configs name this module, so they stay in it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import trl
 
-from trainers import metrics
+from rollout import Completion
+from rollout.config import check_whole
+from trainers import metrics, trl_compat
 from trainers.config import Arguments, option
 from trainers.dynamic_sampling import DynamicSampling, Examples, Round
+from trainers.episodes import Episodes
 from trainers.replacing import replaced
+from trainers.resets import reset_beforehand
+from trainers.rewards import StreamedRewards
 from trainers.trainer import Trainer
-from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups
+from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_overridden
+
+_IN_LOCKSTEP = (
+    "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "
+    "where TRL generates by itself, and where a subclass replaces `_generate_single_turn`."
+)
 
 
 @dataclass
@@ -26,12 +37,17 @@ class GRPOConfig(Arguments, trl.GRPOConfig):
     request_importance_ratio: bool = option(
         False, "Apply the importance ratio without `use_vllm=True`. Setting any of the ratio's fields sets this."
     )
+    tool_workers: int = option(
+        0, "Threads for synchronous tools and resets. With 0 they run on the trainer's, in turn."
+    )
+    stream_rewards: bool = option(False, "Call the reward functions on each group as it ends, not on the whole batch.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         rounds = self.dynamic_sampling
         if rounds is True or not isinstance(rounds, int) or rounds < 0:
             raise ValueError(f"`dynamic_sampling` must be a number of extra rounds, such as 4, or 0; not {rounds!r}.")
+        check_whole("tool_workers", self.tool_workers, 0)
 
 
 class _Scored(Exception):
@@ -42,6 +58,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.GRPOConfig`."""
 
     _config_class = GRPOConfig
+    _streamed: tuple[StreamedRewards, Examples] | None = None
+    _end_row: Callable[[int, Any, list[int]], None] | None = None  # takes the row, its completion and their ids
 
     @wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -55,7 +73,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         normaliser and logs are TRL's for those rows. Both stand in on the instance, in front of any subclass.
         """
         if not getattr(self.args, "dynamic_sampling", 0) or self._mode == "eval":
-            return super()._make_batch(inputs)
+            return self._reset_and_make_batch(inputs)
         with metrics.as_one_rollout(self._metrics["train"]):
             chosen, rounds = self._dynamic_sampling.choose(inputs, self.train_dataset, self._sample_round)
         self._log_rounds(chosen, rounds)
@@ -67,7 +85,68 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
             return chosen.generated
 
         with replaced(self.__dict__, _generate=replay, _calculate_rewards=lambda *_, **__: chosen.rewards):
-            return super()._make_batch(inputs)
+            return self._reset_and_make_batch(inputs)
+
+    def _reset_and_make_batch(self, inputs: Examples) -> MicroBatch:
+        self._clock.enter("rollout")
+        workers, loop = getattr(self.args, "tool_workers", 0), getattr(self, "async_loop", None)
+        with reset_beforehand(trl_compat.coming_resets(self, inputs), workers, loop):
+            if not getattr(self.args, "stream_rewards", False):
+                return super()._make_batch(inputs)
+            start, size = self.args.process_index * len(inputs), trl_compat.group_size(self)
+            rewards = StreamedRewards(
+                self.reward_funcs, self.reward_func_names, loop, range(start, start + len(inputs)), size
+            )
+            try:
+                with replaced(self.__dict__, _streamed=(rewards, inputs)):
+                    return super()._make_batch(inputs)
+            finally:
+                rewards.cancel()
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        if not self._streamed or not self.sampler or self.rollout_func:
+            return super()._generate(prompts)
+        rewards, inputs = self._streamed
+        end_row = partial(rewards.end_row, partial(trl_compat.reward_arguments, self, inputs, prompts))
+
+        def end_only_turn(row: int, completion: Completion) -> None:
+            end_row(row, trl_compat.as_completion(self, prompts, completion), completion.token_ids[:])
+
+        on_row_end = None if self.tools or self.args.vllm_tensor_parallel_size > 1 else end_only_turn
+        with replaced(self.__dict__, _end_row=end_row), replaced(vars(self.vllm_generation), on_row_end=on_row_end):
+            return super()._generate(prompts)
+
+    def _calculate_rewards(
+        self, inputs: Examples, prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
+    ) -> Any:
+        if not self._streamed or self._streamed[1] is not inputs:
+            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+
+        def arguments_of(rows: range) -> dict[str, Any]:
+            own = completions[rows.start : rows.stop], completion_ids_list[rows.start : rows.stop]
+            return trl_compat.reward_arguments(self, inputs, prompts, rows, *own)
+
+        self._clock.enter("reward")
+        with replaced(self.__dict__, reward_funcs=self._streamed[0].finish(arguments_of)):
+            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+
+    def _tool_call_loop(self, prompts: list[Any], prompt_ids: list[list[int]], *others: Any) -> Any:  # type: ignore[override]
+        workers, budget = getattr(self.args, "tool_workers", 0), self.max_completion_length or 0
+        if not self.sampler or self.args.vllm_tensor_parallel_size > 1 or is_overridden(self, "_generate_single_turn"):
+            if workers:
+                self._warnings.warn(_IN_LOCKSTEP)
+            with replaced(vars(self.vllm_generation) if self.sampler else {}, episode_tokens=budget):
+                return super()._tool_call_loop(prompts, prompt_ids, *others)
+        episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
+        loops, earlier = [], len(calls)
+        for row, ids in enumerate(prompt_ids):
+            alone = trl_compat.for_one_row(self, row, episodes.sync_tool, episodes.turns(row, len(ids) + budget))
+            own = [column and column[row : row + 1] for column in (prompts, prompt_ids, *others[:-1])]
+            loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own, {}))
+        end_row = self._end_row or (lambda *_: None)
+        results = episodes.run(loops, lambda row, result: end_row(row, result[1][0], result[2][0]))
+        calls[earlier:] = [episodes.as_one_call(calls[earlier:])]
+        return trl_compat.join_tool_loops(results)
 
     def _sample_round(self, inputs: Examples) -> Round:
         generate, calculate_rewards, found = self._generate, self._calculate_rewards, dict[str, Any]()
@@ -86,7 +165,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
             replaced(self.__dict__, **stand_ins),
             suppress(_Scored),
         ):
-            super()._make_batch(inputs)
+            self._reset_and_make_batch(inputs)
         logs = dict(self._pending_extra_logs)
         self._pending_extra_logs.clear()
         return Round(inputs[:], **found, extra_logs=logs, flat=flat_groups(self, found["rewards"]).tolist())

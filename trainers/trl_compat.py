@@ -1,6 +1,7 @@
 """TRL's private names and layouts, and what differs between its trainers. Each has a contract test."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import TrainerCallback, TrainingArguments
+from trl.chat_template_utils import parse_response
+from trl.data_utils import is_conversational
 
 from trainers.replacing import replaced
 
@@ -107,6 +110,66 @@ def _is_known(function: Any) -> bool:
     """A wrapper takes on the `__module__` of what it wraps, but keeps its own globals."""
     homes = getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")
     return all(home.startswith(_KNOWN_MODULES) for home in homes)
+
+
+def coming_resets(trainer: Any, inputs: list[dict[str, Any]]) -> list[tuple[Any, dict[str, Any]]]:
+    """The environment that TRL will take from its pool for each row, and what it will reset it with."""
+    factories, resets, taken = trainer.environment_factories or {}, [], Counter[Any]()
+    for row in inputs:
+        name = row.get("environment") if factories and trainer._multi_environment else None
+        if name not in factories:  # there is none, or TRL will refuse the row
+            return []
+        if taken[name] == len(pool := trainer._environment_pool[name]):
+            pool.append(factories[name]())
+        arguments = {key: value for key, value in row.items() if key != "environment" or not trainer._multi_environment}
+        resets.append((pool[taken[name]], arguments))
+        taken[name] += 1
+    return resets
+
+
+def for_one_row(trainer: Any, row: int, wrap_tool: Callable[..., Any], generate: Callable[..., Any]) -> Any:
+    """The trainer as TRL's tool loop should see it, if the batch were this row alone."""
+    alone = object.__new__(type(trainer))
+    vars(alone).update(vars(trainer), _generate_single_turn=generate)
+    alone._sync_tool_dicts = [{name: wrap_tool(tool) for name, tool in trainer._sync_tool_dicts[row].items()}]
+    alone._async_tool_dicts = [trainer._async_tool_dicts[row]]
+    if trainer.environment_factories is not None:
+        alone._batch_environments = [trainer._batch_environments[row]]
+    return alone
+
+
+def join_tool_loops(results: list[tuple[Any, ...]]) -> tuple[Any, ...]:
+    """What the loop returns for a batch, from what it did for each row: lists by row, counts, or nothing."""
+    return tuple(
+        None if parts[0] is None else sum(parts) if isinstance(parts[0], int) else [one for (one,) in parts]
+        for parts in zip(*results, strict=True)
+    )
+
+
+def group_size(trainer: Any) -> int:
+    return trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+
+
+def as_completion(trainer: Any, prompts: list[Any], sampled: Any) -> Any:
+    """A row without tools, as reward functions get it: text, or a chat's one message."""
+    tokenizer = trainer._tokenizer
+    if not is_conversational({"prompt": prompts[0]}):
+        return sampled.text
+    if getattr(tokenizer, "response_template", None) is None and getattr(tokenizer, "response_schema", None) is None:
+        return [{"role": "assistant", "content": sampled.text}]
+    return [parse_response(tokenizer, sampled.token_ids, prefix=sampled.prompt_token_ids, tools=trainer.tools)]
+
+
+def reward_arguments(
+    trainer: Any, inputs: list[Any], prompts: list[Any], rows: range, completions: list[Any], ids: list[list[int]]
+) -> dict[str, Any]:
+    """What TRL would give a reward function, if the batch were these rows alone. `log_extra` is left to the caller."""
+    own = slice(rows.start, rows.stop)
+    columns = inputs[0].keys() - {"prompt", "completion", "completion_ids"}
+    arguments = {name: [row[name] for row in inputs[own]] for name in columns}
+    arguments |= {"environments": trainer.environments[own]} if trainer.environments is not None else {}
+    given = {"prompts": prompts[own], "completions": completions, "completion_ids": ids}
+    return arguments | given | {"trainer_state": trainer.state, "log_metric": trainer._log_metric}
 
 
 def is_grpo(args: Any) -> bool:

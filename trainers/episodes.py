@@ -1,0 +1,121 @@
+"""Tool turns at each episode's own pace. Every row runs TRL's loop alone, on a thread, and they meet in the sampler."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial, wraps
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from rollout import Completion, Prompt
+from rollout.completion import Stats
+from rollout.managed import ManagedSampler
+from rollout.policy_check import Draw
+
+_PATIENCE = 5.0  # seconds for the other episodes to stop, once one has failed
+
+
+class _Stopped(BaseException):
+    """Ends an episode. TRL would hand an `Exception` to the model, as a tool's result."""
+
+
+class Episodes:
+    """Of one rollout, after their first turn."""
+
+    def __init__(self, sampler: ManagedSampler, tool_workers: int) -> None:
+        self._sampler, self._stream = sampler, sampler.take_stream()
+        self._workers = threading.Semaphore(tool_workers) if tool_workers else None
+        self._inbox: SimpleQueue[tuple[Future[Any], Callable[[], Any] | None]] = SimpleQueue()
+        """Tool calls for the trainer's thread, and the results of episodes that have ended."""
+        self._turns: dict[tuple[int, int], Future[list[Completion]]] = {}  # by row and turn
+        self._decoding: list[tuple[float, float]] = []
+        self._running, self._has_stopped, self._began = 0, False, time.perf_counter()
+
+    def run(self, episodes: Sequence[Callable[[], Any]], on_end: Callable[[int, Any], None]) -> list[Any]:
+        """Their results. Meanwhile this thread runs the tools that are left to it, and `on_end` for each."""
+        results: list[Future[Any]] = [Future() for _ in episodes]
+        rows = {result: row for row, result in enumerate(results)}
+        try:
+            for episode, result in zip(episodes, results, strict=True):
+                result.add_done_callback(lambda ended: self._inbox.put((ended, None)))
+                threading.Thread(target=_settle, args=(result, episode), name="volley-episode", daemon=True).start()
+                self._running += 1
+            while self._running:
+                future, call = self._inbox.get()
+                if call:
+                    _settle(future, call)
+                self._running -= not call
+                if (error := future.exception()) and not (call and isinstance(error, Exception)):
+                    raise error
+                if not call:
+                    on_end(rows[future], future.result())
+        finally:
+            self._stop()
+        return [result.result() for result in results]
+
+    def sync_tool(self, tool: Callable[..., Any]) -> Callable[..., Any]:
+        """For an episode's thread to call. It may not be thread-safe, so by default it runs on the trainer's."""
+
+        @wraps(tool)
+        def call(**arguments: Any) -> Any:
+            if self._has_stopped:
+                raise _Stopped
+            if self._workers:
+                with self._workers:
+                    return tool(**arguments)
+            self._inbox.put((future := Future[Any](), partial(tool, **arguments)))
+            return future.result()
+
+        return call
+
+    def turns(self, row: int, most_tokens: int) -> Callable[..., tuple[Any, ...]]:
+        """What stands in for TRL's `_generate_single_turn` in one row's loop. `most_tokens` counts its prompt too."""
+        taken = 0
+
+        def generate(prompts: list[list[int]], images: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
+            nonlocal taken
+            if self._has_stopped:
+                raise _Stopped
+            (ids,), taken, began = prompts, taken + 1, time.perf_counter()
+            left = min(self._sampler.default_sampling.max_tokens, most_tokens - len(ids))
+            prompt = Prompt(ids, images=images and images[0], max_tokens=max(1, left))
+            self._turns[row, taken] = future = self._sampler.submit_in_stream(prompt, self._stream, row, taken)
+            (completion,) = future.result()
+            self._decoding.append((began, time.perf_counter()))
+            return [completion.token_ids[:]], [completion.logprobs[:]], None
+
+        return generate
+
+    def as_one_call(self, calls: list[tuple[list[Draw], Stats]]) -> tuple[list[Draw], Stats]:
+        """The turns' own calls, which overlapped, and ended in any order."""
+        order = {id(future.result()[0]): place for place, future in self._turns.items()}
+        draws = sorted((draw for some, _ in calls for draw in some), key=lambda draw: order.get(id(draw[0]), (-1, 0)))
+        counts: Counter[str] = Counter()
+        for _, stats in calls:
+            counts.update({name: value for name, value in vars(stats).items() if isinstance(value, int)})
+        busy = until = 0.0
+        for start, end in sorted(self._decoding):
+            busy, until = busy + max(0, end - max(start, until)), max(until, end)
+        seconds = {"decode": busy, "tool_wait": time.perf_counter() - self._began - busy}
+        return draws, Stats(**counts, seconds=seconds)  # type: ignore[arg-type]
+
+    def _stop(self) -> None:
+        self._has_stopped = True
+        for turn in list(self._turns.values()):
+            turn.cancel()
+        with suppress(Empty):  # one may be inside a tool that never returns
+            while self._running:
+                future, call = self._inbox.get(timeout=_PATIENCE)
+                if call:
+                    future.set_exception(_Stopped())
+                self._running -= not call
+
+
+def _settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
