@@ -34,17 +34,10 @@ def _preload(arm: str) -> None:
     importlib.import_module("trl.trainer.grpo_trainer")
 
 
-def train(
-    arm: str,
-    model: str,
-    dataset: Any,
-    reward: Any,
-    settings: dict[str, Any],
-    kv_gib: float,
-    lora: dict[str, Any] | None = None,
-    warm_ups: int = 0,
-) -> list[dict[str, float]]:
-    """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
+def build(
+    arm: str, model: str, dataset: Any, reward: Any, settings: dict[str, Any], kv_gib: float, folder: str, **parts: Any
+) -> Any:
+    """Either trainer. `parts` are further arguments for it."""
     package: Any = importlib.import_module("trl" if arm == "trl" else "trainers")
     on_gpu, has_images = torch.cuda.is_available(), "image" in dataset.features
     config = AutoConfig.from_pretrained(model)
@@ -63,14 +56,30 @@ def train(
         )
     elif options := checkpoints.prefill_options(config):
         settings = settings | {"engine_kwargs": options}
+    quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
+    parts.setdefault("processing_class", checkpoints.load_processing_class(model, has_images))
+    trainer = package.GRPOTrainer(model, reward, package.GRPOConfig(folder, **quiet, **settings), dataset, **parts)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def train(
+    arm: str,
+    model: str,
+    dataset: Any,
+    reward: Any,
+    settings: dict[str, Any],
+    kv_gib: float,
+    lora: dict[str, Any] | None = None,
+    warm_ups: int = 0,
+) -> list[dict[str, float]]:
+    """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
     adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
     recorder = _Recorder()
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
-        args = package.GRPOConfig(folder, **quiet, **settings)
-        parts = {"processing_class": checkpoints.load_processing_class(model, has_images), "peft_config": adapter}
-        trainer = package.GRPOTrainer(model, reward, args, dataset, callbacks=[recorder], **parts)
-        trainer.remove_callback(PrinterCallback)
+        trainer = build(
+            arm, model, dataset, reward, settings, kv_gib, folder, callbacks=[recorder], peft_config=adapter
+        )
         if arm == "trl":
             trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
             trainer._generate = partial(recorder.timed, trainer._generate)
