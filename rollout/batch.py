@@ -25,6 +25,10 @@ class Ticket:
     def is_over(self) -> bool:
         return bool(self.error) or self.job.is_done
 
+    def abort(self, error: BaseException) -> None:
+        """It leaves before the next step."""
+        self.error = self.error or error
+
 
 class OpenBatch:
     def __init__(self) -> None:
@@ -49,14 +53,10 @@ class OpenBatch:
             self._tickets[ticket] = None
             self._waiting.append(ticket)
 
-    def abort(self, ticket: Ticket, error: BaseException) -> None:
-        """It leaves before the next step."""
-        ticket.error = ticket.error or error
-
     def abort_all(self, error: BaseException) -> None:
         with self._changed:
             for ticket in self._tickets:
-                self.abort(ticket, error)
+                ticket.abort(error)
 
     def drain(self) -> None:
         self.run_until(lambda: self.is_idle)
@@ -113,7 +113,7 @@ class OpenBatch:
             try:
                 ticket.on_end(ticket)
             except BaseException as error:
-                self.abort(ticket, error)
+                ticket.abort(error)
             ticket.has_ended = True
         if ended:
             with self._changed:
@@ -163,7 +163,7 @@ class OpenBatch:
         """
         active, decoder, self._active, self._decoder = self._active, self._decoder, [], None
         if isinstance(error, Exception) and len(active) == 1:
-            self.abort(active[0], error)
+            active[0].abort(error)
             self._most_active = math.inf
         elif isinstance(error, Exception):
             self._most_active = max(1, len(active) // 2)

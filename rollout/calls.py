@@ -1,14 +1,49 @@
-"""One call's rows while they are decoded, and the completions and stats that it makes of them."""
+"""One call: checking its arguments, and handing over its completions as a list, a stream or a future."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+from rollout.batch import Ticket
 from rollout.completion import Completion, Stats
-from rollout.config import Sampling
+from rollout.config import Sampling, check_whole
 from rollout.groups import Job
-from rollout.prompts import Request
+from rollout.policy import Policy
+from rollout.prompts import Prompt, Request
+
+MAX_COMPLETIONS = 1 << 20
+
+
+def checked_rows(prompts: Any, n: int) -> Any:
+    check_whole("n", n, 1)
+    if isinstance(prompts, str | bytes | Mapping | Prompt) or not hasattr(prompts, "__iter__"):
+        raise ValueError(f"`prompts` must be a list of rows, not one {type(prompts).__name__}. Put it in a list.")
+    rows = prompts if hasattr(prompts, "__len__") else list(islice(prompts, MAX_COMPLETIONS + 1))
+    if len(rows) * n > MAX_COMPLETIONS:
+        raise ValueError(f"The call asks for {len(rows) * n} completions. The limit is {MAX_COMPLETIONS}.")
+    return rows
+
+
+def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling:
+    """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""
+    if not isinstance(sampling, Sampling):
+        raise ValueError(f"`sampling` must be a `Sampling`, not {type(sampling).__name__}.")
+    vocab_size = policy.spec.vocab_size
+    for name in ("logit_bias", "stop_token_ids"):
+        if (token := max(getattr(sampling, name), default=0)) >= vocab_size:
+            raise ValueError(f"`{name}` holds token id {token}, outside the model's vocabulary of {vocab_size}.")
+    stop_ids = set(sampling.stop_token_ids)
+    if not sampling.ignore_eos:
+        # Chat models often end a turn with another id than the tokenizer's. TRL adds that one after start-up.
+        declared = getattr(policy.base, "generation_config", policy.config).eos_token_id
+        eos_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list | tuple) else [declared])]
+        stop_ids |= {token for token in eos_ids if token is not None and 0 <= token < vocab_size}
+    top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
+    return replace(sampling, stop_token_ids=sorted(map(int, stop_ids)), top_k=top_k)
 
 
 @dataclass(eq=False)
@@ -63,3 +98,25 @@ class Call:
             parts = sample.token_ids[:], sample.logprobs[:], sample.finish_reason, sample.support
             self._made.setdefault(row, Completion(prompt[:], *parts, self.decode))
         return self._made[row]
+
+
+def resolve(
+    future: Future[list[Completion]], check: Callable[[], None], call: Call, error: BaseException | None
+) -> None:
+    try:
+        check()
+    except Exception as problem:
+        error = error or problem
+    with suppress(InvalidStateError):  # it was cancelled
+        if error:
+            future.set_exception(error)
+        else:
+            future.set_result(call.completions())
+    if future.cancelled():
+        future.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never see it end
+
+
+def abort_if_cancelled(ticket_of: Callable[[], Ticket | None], future: Future[Any]) -> None:
+    """The ticket is held weakly, so that a future which is kept does not keep the engine."""
+    if future.cancelled() and (ticket := ticket_of()):
+        ticket.abort(CancelledError())

@@ -4,13 +4,13 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, Future, InvalidStateError
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from rollout.backends import Backend, open_backend
 from rollout.batch import OpenBatch, Ticket
-from rollout.calls import Call
+from rollout.calls import Call, abort_if_cancelled, checked_rows, resolve, resolved_for
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
 from rollout.errors import ModelNotServed, RolloutError
@@ -33,7 +33,6 @@ from rollout.referee import Referee
 
 logger = logging.getLogger(__name__)
 
-MAX_COMPLETIONS = 1 << 20
 _STATE_FORMAT = 1
 
 
@@ -104,6 +103,8 @@ class RolloutSampler:
                 self._batch.run_until(lambda: ticket.has_ended)
             finally:
                 self._leave(ticket)
+            if ticket.error:  # the engine could not sleep, say
+                raise ticket.error
 
         return rows()
 
@@ -202,25 +203,11 @@ class RolloutSampler:
         self._start(replace(config, decoder="transformers"))
 
     def _submit(self, prompt: Any, sampling: Sampling, n: int, stream: tuple[int, ...]) -> Future[list[Completion]]:
-        check, future = self._begin_unattended("submit"), Future[list[Completion]]()
-
-        def resolve(call: Call, error: BaseException | None) -> None:
-            with suppress(InvalidStateError):  # it was cancelled
-                try:
-                    if error:
-                        raise error
-                    check()
-                except BaseException as problem:
-                    future.set_exception(problem)
-                else:
-                    future.set_result(call.completions())
-            if future.cancelled():
-                future.set_running_or_notify_cancel()
-
-        _, ticket = self._open_call([prompt], sampling, n, resolve, stream)
-        batch = self._batch
-        future.add_done_callback(lambda done: batch.abort(ticket, CancelledError()) if done.cancelled() else None)
-        batch.run_in_background(self._in_thread)
+        future = Future[list[Completion]]()
+        then = partial(resolve, future, self._begin_unattended("submit"))
+        _, ticket = self._open_call([prompt], sampling, n, then, stream)
+        future.add_done_callback(partial(abort_if_cancelled, weakref.ref(ticket)))
+        self._batch.run_in_background(self._in_thread)
         return future
 
     def _open_call(
@@ -239,7 +226,7 @@ class RolloutSampler:
             self._seconds = {"sync": self._seconds.get("sync", 0.0)}
             with self._phase("group", collective=self._tensor_parallel.size > 1):
                 try:
-                    resolved = self._resolve(sampling)
+                    resolved = resolved_for(self._policy, self._tokenizer, sampling)
                     own: list[Request] | ValueError = self._requests(prompts, sampling, n)
                 except ValueError as error:
                     own = error
@@ -277,7 +264,7 @@ class RolloutSampler:
                     self._warn_if_cache_cut(call.completions())
                     self._deliver(call)
         except BaseException as error:
-            self._batch.abort(ticket, error)
+            ticket.abort(error)
         if then:
             then(call, ticket.error)
 
@@ -286,7 +273,7 @@ class RolloutSampler:
 
     def _leave(self, ticket: Ticket) -> None:
         if not ticket.has_ended:
-            self._batch.abort(ticket, CancelledError())
+            ticket.abort(CancelledError())
             self._batch.run_until(lambda: ticket.has_ended)
 
     def _begin_unattended(self, name: str) -> Callable[[], None]:
@@ -307,31 +294,8 @@ class RolloutSampler:
         with torch.accelerator.device_index(device.index), activity.during("decode", False, self._stall_timeout):
             work()
 
-    def _resolve(self, sampling: Sampling) -> Sampling:
-        """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""
-        if not isinstance(sampling, Sampling):
-            raise ValueError(f"`sampling` must be a `Sampling`, not {type(sampling).__name__}.")
-        vocab_size = self._encoder.vocab_size
-        for name in ("logit_bias", "stop_token_ids"):
-            if (token := max(getattr(sampling, name), default=0)) >= vocab_size:
-                raise ValueError(f"`{name}` holds token id {token}, outside the model's vocabulary of {vocab_size}.")
-        stop_ids = set(sampling.stop_token_ids)
-        if not sampling.ignore_eos:
-            # Chat models often end a turn with another id than the tokenizer's. TRL adds that one after start-up.
-            declared = getattr(self._policy.base, "generation_config", self._policy.config).eos_token_id
-            eos_ids = [self._tokenizer.eos_token_id, *(declared if isinstance(declared, list | tuple) else [declared])]
-            stop_ids |= {token for token in eos_ids if token is not None and 0 <= token < vocab_size}
-        top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
-        return replace(sampling, stop_token_ids=sorted(map(int, stop_ids)), top_k=top_k)
-
     def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
-        check_whole("n", n, 1)
-        if isinstance(prompts, str | bytes | Mapping | Prompt) or not hasattr(prompts, "__iter__"):
-            raise ValueError(f"`prompts` must be a list of rows, not one {type(prompts).__name__}. Put it in a list.")
-        rows = prompts if hasattr(prompts, "__len__") else list(islice(prompts, MAX_COMPLETIONS + 1))
-        if len(rows) * n > MAX_COMPLETIONS:
-            raise ValueError(f"The call asks for {len(rows) * n} completions. The limit is {MAX_COMPLETIONS}.")
-        requests = self._encoder.encode_rows(rows, sampling)
+        requests = self._encoder.encode_rows(checked_rows(prompts, n), sampling)
         self._backend.check(sampling, requests)
         return [request for request in requests for _ in range(n)]
 
