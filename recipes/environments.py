@@ -41,8 +41,6 @@ def find_environment(name: Any) -> Environment:
     methods = {key: getattr(instance, key) for key, _ in inspect.getmembers(type(instance), inspect.isfunction)}
     if not (reset := methods.pop("reset", None)):
         raise ValueError(f"it makes a `{type(instance).__name__}`, which has no `reset` method.")
-    if inspect.iscoroutinefunction(reset):
-        raise ValueError("`reset` cannot be `async`.")
     if reward := methods.pop("get_reward", None):
         check_call(reward, 0, "`get_reward` takes no argument but `self`.")
     tools = {key: method for key, method in methods.items() if not key.startswith("_")}

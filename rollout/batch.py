@@ -40,6 +40,7 @@ class OpenBatch:
         self._decoder: Decoder | None = None
         self._most_active = math.inf
         self._ending: set[Ticket] = set()  # those whose `on_end` has yet to return
+        self._errands: deque[Callable[[], None]] = deque()
         self._has_thread = False
 
     @property
@@ -84,14 +85,19 @@ class OpenBatch:
     def run_in_background(self, run: Callable[[Callable[[], None]], None]) -> None:
         """See to it that a thread runs steps until the batch is idle. `run` sets that thread up around its work."""
 
+        def is_settled() -> bool:
+            return self.is_idle and not self._ending
+
         def work() -> None:
             while True:
                 try:
-                    self.drain()
+                    self.run_until(lambda: bool(self._errands) or is_settled())
+                    while self._errands:
+                        self._errands.popleft()()
                 except BaseException as error:  # nobody is there to catch it
                     self.abort_all(error)
                 with self._changed:
-                    if self.is_idle:
+                    if is_settled() and not self._errands:
                         self._has_thread = False
                         return
 
@@ -99,6 +105,10 @@ class OpenBatch:
             if not self._has_thread:
                 threading.Thread(target=run, args=(work,), name="volley-decode").start()
                 self._has_thread = True
+
+    def call_in_background(self, errand: Callable[[], None]) -> None:
+        """From an `on_end`, for a user's callbacks: the thread that runs `on_end` may hold locks that they need."""
+        self._errands.append(errand)
 
     def _hand_over(self, ended: list[Ticket]) -> None:
         with self._changed:
@@ -109,16 +119,20 @@ class OpenBatch:
                 self._ending.add(ticket)
                 del self._tickets[ticket]
             self._changed.notify_all()
+        interruption = None
         for ticket in ended:
             try:
                 ticket.on_end(ticket)
             except BaseException as error:
                 ticket.abort(error)
+                interruption = interruption if isinstance(error, Exception) else error
             ticket.has_ended = True
         if ended:
             with self._changed:
                 self._ending.difference_update(ended)
                 self._changed.notify_all()
+        if interruption:
+            raise interruption
 
     def _step_until_news(self, ended: list[Ticket]) -> None:
         try:

@@ -18,14 +18,19 @@ from rollout.prompts import Prompt, Request
 MAX_COMPLETIONS = 1 << 20
 
 
+def listed(prompts: Any) -> Any:
+    """An iterator is read before any lock is taken, as it may wait for other calls."""
+    is_lazy = hasattr(prompts, "__iter__") and not hasattr(prompts, "__len__")
+    return list(islice(prompts, MAX_COMPLETIONS + 1)) if is_lazy else prompts
+
+
 def checked_rows(prompts: Any, n: int) -> Any:
     check_whole("n", n, 1)
     if isinstance(prompts, str | bytes | Mapping | Prompt) or not hasattr(prompts, "__iter__"):
         raise ValueError(f"`prompts` must be a list of rows, not one {type(prompts).__name__}. Put it in a list.")
-    rows = prompts if hasattr(prompts, "__len__") else list(islice(prompts, MAX_COMPLETIONS + 1))
-    if len(rows) * n > MAX_COMPLETIONS:
-        raise ValueError(f"The call asks for {len(rows) * n} completions. The limit is {MAX_COMPLETIONS}.")
-    return rows
+    if len(prompts) * n > MAX_COMPLETIONS:
+        raise ValueError(f"The call asks for {len(prompts) * n} completions. The limit is {MAX_COMPLETIONS}.")
+    return prompts
 
 
 def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling:
@@ -100,16 +105,10 @@ class Call:
         return self._made[row]
 
 
-def resolve(
-    future: Future[list[Completion]], check: Callable[[], None], call: Call, error: BaseException | None
-) -> None:
-    try:
-        check()
-    except Exception as problem:
-        error = error or problem
+def resolve(future: Future[list[Completion]], call: Call, ticket: Ticket) -> None:
     with suppress(InvalidStateError):  # it was cancelled
-        if error:
-            future.set_exception(error)
+        if ticket.error:
+            future.set_exception(ticket.error)
         else:
             future.set_result(call.completions())
     if future.cancelled():

@@ -38,6 +38,7 @@ class ManagedSampler(RolloutSampler):
         self._record: Recorder | None = None
         self._is_training = self._gave_way = self._is_verified_everywhere = False
         self._side_calls = 0
+        self._is_as_synced: Callable[[], bool] = lambda: False
         super().__init__(model, processing_class, replace(config, reserve=needs()))
         before_an_engine_starts[self] = ManagedSampler._give_way
 
@@ -67,7 +68,7 @@ class ManagedSampler(RolloutSampler):
 
     def mark_stale(self) -> None:
         """The policy may have changed. Under sharding, call it on every rank."""
-        self._synced_for = None
+        self._synced_for, self._is_as_synced = None, lambda: False
 
     @contextmanager
     def rollout(self, training: bool, record: Recorder) -> Iterator[None]:
@@ -103,6 +104,10 @@ class ManagedSampler(RolloutSampler):
     def submit(self, prompt: Any, sampling: Sampling | None = None, *, n: int = 1) -> Future[list[Completion]]:
         return super().submit(prompt, sampling or self.default_sampling, n=n)
 
+    def finish_open_requests(self) -> None:
+        """They keep the engine awake, in memory that the update may need."""
+        self._batch.settle()
+
     def take_stream(self) -> int:
         """The random stream of the next call, which that call then leaves alone."""
         with self._lock, self._own_random_streams():
@@ -114,7 +119,7 @@ class ManagedSampler(RolloutSampler):
         return self._submit(prompt, self.default_sampling, 1, stream)
 
     def sync_weights(self) -> None:
-        self._synced_for = "caller"
+        self._synced_for, self._is_as_synced = "caller", lambda: False
         super().sync_weights()
 
     def check_against_policy(self, draws: list[Draw], autocast: torch.dtype | None) -> torch.Tensor:
@@ -171,6 +176,7 @@ class ManagedSampler(RolloutSampler):
     def _catch_up(self) -> None:
         if not self._policy.is_sharded:
             self.sync_weights()
+            self._is_as_synced = self._policy.watch_weights()
         elif not self._synced_for and self._backend.has_weights:  # a sync would hang if only this rank made the call
             raise RolloutError(
                 "The sharded policy has changed since the last sync. "
@@ -179,8 +185,8 @@ class ManagedSampler(RolloutSampler):
 
     def _open_call(self, *args: Any) -> tuple[Call, Ticket]:
         with self._lock:
-            has_just_synced = self._synced_for and not self._batch.is_idle  # for calls that are still open
-            if not self._record and not has_just_synced:
+            # A sync would wait for the calls that are open, so one that joins them makes none unless it must.
+            if not self._record and (self._batch.is_idle or not self._is_as_synced()):
                 self._catch_up()
             with self._own_random_streams():
                 return super()._open_call(*args)

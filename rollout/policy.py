@@ -1,6 +1,6 @@
 """The live model, seen through its wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any
@@ -115,10 +115,20 @@ class Policy:
             for module, mode in modes.items():
                 module.training = mode
 
-    @property
-    def version(self) -> int:
-        """It grows with each change that PyTorch makes to a weight in place."""
-        return sum(weight._version for weight in self.module.parameters() if not weight.is_inference())
+    def watch_weights(self) -> Callable[[], bool]:
+        """Returns whether the trained weights are still as they are now. It is cheap, and so it samples them.
+
+        PyTorch counts most writes in place, but not those of a fused optimizer, which change every weight.
+        """
+        trained = [one for one in self.module.parameters() if one.requires_grad]
+        trained = [one for one in trained if not one.is_meta and not one.is_inference()]
+
+        def state() -> list[Any]:
+            starts = [one.detach().flatten()[:256].float().nan_to_num() for one in trained[:: len(trained) // 8 + 1]]
+            return [(one._version, one.requires_grad) for one in trained] + [start.tolist() for start in starts]
+
+        before = state()
+        return lambda: state() == before
 
     def context_length(self, requested: int | None) -> int:
         """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from rollout.backends import Backend, open_backend
 from rollout.batch import OpenBatch, Ticket
-from rollout.calls import Call, abort_if_cancelled, checked_rows, resolve, resolved_for
+from rollout.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
 from rollout.errors import ModelNotServed, RolloutError
@@ -73,12 +73,14 @@ class RolloutSampler:
 
         Collective among the ranks of a tensor-parallel engine, and wherever it has to sync.
         """
-        call, ticket = self._open_call(prompts, sampling, n)
-        try:
-            with activity.during("decode", self._tensor_parallel.size > 1, self._stall_timeout):
-                self._batch.run_until(lambda: ticket.has_ended)
-        finally:
-            self._leave(ticket)
+        prompts, is_collective = listed(prompts), self._tensor_parallel.size > 1
+        with self._lock if is_collective else nullcontext():  # ranks would admit a second call at different steps
+            call, ticket = self._open_call(prompts, sampling, n)
+            try:
+                with activity.during("decode", is_collective, self._stall_timeout):
+                    self._batch.run_until(lambda: ticket.has_ended)
+            finally:
+                self._leave(ticket)
         if ticket.error:
             raise ticket.error
         return call.completions()
@@ -87,18 +89,18 @@ class RolloutSampler:
         self, prompts: Sequence[Content | Prompt], sampling: Sampling = Sampling(), *, n: int = 1
     ) -> Iterator[tuple[int, list[Completion]]]:
         """Each row's index and its `n` completions, as they end. Leaving the loop aborts the rest."""
-        check = self._begin_unattended("stream")
-        call, ticket = self._open_call(prompts, sampling, n)
+        self._check_is_alone("stream")
+        call, ticket = self._open_call(listed(prompts), sampling, n)
         self._batch.run_in_background(self._in_thread)
 
         def wait(seen: int) -> None:
             self._batch.run_until(lambda: len(call.job.finished) > seen or ticket.has_ended)
             if len(call.job.finished) <= seen and ticket.error:
                 raise ticket.error
-            check()
 
-        def rows() -> Iterator[tuple[int, list[Completion]]]:
+        def rows() -> Iterator[Any]:
             try:
+                yield None
                 yield from call.as_they_end(n, wait)
                 self._batch.run_until(lambda: ticket.has_ended)
             finally:
@@ -106,7 +108,8 @@ class RolloutSampler:
             if ticket.error:  # the engine could not sleep, say
                 raise ticket.error
 
-        return rows()
+        next(started := rows())  # so that closing it aborts the rows, even before the first is asked for
+        return started
 
     def submit(
         self, prompt: Content | Prompt, sampling: Sampling = Sampling(), *, n: int = 1
@@ -204,8 +207,8 @@ class RolloutSampler:
 
     def _submit(self, prompt: Any, sampling: Sampling, n: int, stream: tuple[int, ...]) -> Future[list[Completion]]:
         future = Future[list[Completion]]()
-        then = partial(resolve, future, self._begin_unattended("submit"))
-        _, ticket = self._open_call([prompt], sampling, n, then, stream)
+        self._check_is_alone("submit")
+        _, ticket = self._open_call([prompt], sampling, n, partial(resolve, future), stream)
         future.add_done_callback(partial(abort_if_cancelled, weakref.ref(ticket)))
         self._batch.run_in_background(self._in_thread)
         return future
@@ -215,7 +218,7 @@ class RolloutSampler:
         prompts: Any,
         sampling: Sampling,
         n: int,
-        then: Callable[[Call, BaseException | None], None] | None = None,
+        then: Callable[[Call, Ticket], None] | None = None,
         stream: tuple[int, ...] = (),
     ) -> tuple[Call, Ticket]:
         """Check and group the rows, and put them in the batch. The engine stays awake until they have left it.
@@ -265,8 +268,10 @@ class RolloutSampler:
                     self._deliver(call)
         except BaseException as error:
             ticket.abort(error)
-        if then:
-            then(call, ticket.error)
+            raise
+        finally:
+            if then:
+                self._batch.call_in_background(partial(then, call, ticket))
 
     def _deliver(self, call: Call) -> None:
         """A call has ended well, and `stats` is its own."""
@@ -276,18 +281,9 @@ class RolloutSampler:
             ticket.abort(CancelledError())
             self._batch.run_until(lambda: ticket.has_ended)
 
-    def _begin_unattended(self, name: str) -> Callable[[], None]:
-        """For a request that is decoded while its caller goes on. Returns a check for its completions."""
+    def _check_is_alone(self, name: str) -> None:
         if self._tensor_parallel.size > 1:
             raise ValueError(f"`{name}` cannot keep the ranks of a tensor-parallel engine in step. Use `generate`.")
-        is_live = self._backend.plan is None
-        before = is_live and self._policy.version
-
-        def check() -> None:
-            if is_live and self._policy.version != before:
-                raise RolloutError("The model's weights changed while the Transformers decoder was sampling from them.")
-
-        return check
 
     def _in_thread(self, work: Callable[[], None]) -> None:
         device = self._policy.device if self._open is None else self._open.device

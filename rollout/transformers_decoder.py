@@ -10,7 +10,7 @@ import torch
 
 from rollout.constraints.masks import advance, fill_masks
 from rollout.draw import draw
-from rollout.errors import NonFiniteLogprob
+from rollout.errors import NonFiniteLogprob, RolloutError
 from rollout.groups import Decoder, Job
 from rollout.memory.sizes import budget_bytes, held_bytes
 from rollout.policy import Policy
@@ -94,6 +94,7 @@ class TransformersDecoder(Decoder):
         """It stops after each token."""
         device, model, sampling = self._policy.device, self._policy.module, rows[0].job.sampling
         stop_ids, table = set(sampling.stop_token_ids), SupportTable()
+        is_unchanged = self._policy.watch_weights()
         live = sorted(rows, key=lambda row: (row.prompt_length, row.tokens))
         groups = [list(same) for _, same in groupby(live, key=lambda row: row.tokens)]
         prompts, width = [group[0].tokens for group in groups], live[-1].prompt_length
@@ -116,6 +117,8 @@ class TransformersDecoder(Decoder):
             seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids[keep], True)
         while True:
             activity.tick()
+            if not is_unchanged():
+                raise RolloutError("The model's weights changed while the Transformers decoder was sampling from them.")
             positions = mask.sum(1)
             seeds = torch.tensor([row.seed for row in live], device=device)
             guided, masks = [(row.matcher, at) for at, row in enumerate(live) if row.matcher], None

@@ -139,3 +139,18 @@ def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_replaces_the
     ended = sample(eos_token_id=list(range(200, 260)))
     assert all(max(ids[:-1], default=0) < 200 and (ids[-1] >= 200 or len(ids) == 8) for ids in ended)
     assert any(min(ids[:-1], default=100) < 100 for ids in ended)
+
+
+def test_a_request_that_is_open_across_an_optimizer_step_leaves_later_calls_the_new_weights(tmp_path):
+    class Sampler(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            self.open = trainer.sampler.submit("ab", Sampling(max_tokens=400, ignore_eos=True))
+
+        def on_step_end(self, *_, **__):
+            self.gap = gaps(trainer.model, trainer.sampler.generate(["ab"])).max()
+
+    trainer = build_trainer(tmp_path, max_steps=1, learning_rate=1e-2, optim="adamw_torch_fused")
+    trainer.add_callback(callback := Sampler())
+    trainer.train()
+    assert len(callback.open.result()[0].token_ids) == 400
+    assert callback.gap < 1e-3

@@ -2,11 +2,14 @@
 
 import asyncio
 import copy
+import gc
 import os
 import random
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import count
 
 import pytest
 import torch
@@ -208,10 +211,59 @@ class TestWithoutAnEngine:
             opened[1].submit(PROMPTS[0])
 
     def test_weights_that_change_under_a_request_fail_it(self, opened):
-        future = opened[1].submit(PROMPTS[0], exact(200))
-        randomise(opened[0], 1)
+        model, sampler = opened
+        optimizer, passes = torch.optim.AdamW(model.parameters(), fused=True), count()  # which PyTorch does not count
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        model.register_forward_hook(lambda *_: optimizer.step() if next(passes) % 10 == 5 else None)
         with pytest.raises(RolloutError, match="weights changed"):
-            future.result(WAIT)
+            sampler.submit(PROMPTS[0], exact(20)).result(WAIT)
+        with pytest.raises(RolloutError, match="weights changed"):
+            sampler.generate(PROMPTS[:1], exact(20))
+
+    def test_a_sync_returns_though_callbacks_keep_submitting(self, opened):
+        stop, ended = threading.Event(), threading.Semaphore(0)
+
+        def again(_=None):
+            if stop.is_set():
+                return ended.release()
+            opened[1].submit(PROMPTS[0], exact(random.randint(1, 20))).add_done_callback(again)
+
+        for _ in range(4):
+            again()
+        opened[1].sync_weights()
+        stop.set()
+        assert all(ended.acquire(timeout=WAIT) for _ in range(4))
+
+    def test_rows_may_wait_for_other_calls_and_callbacks_for_the_callers_lock(self, opened):
+        sampler, lock, threads = opened[1], threading.Lock(), []
+
+        def note(_):
+            with lock:
+                threads.append(threading.current_thread())
+
+        futures = [sampler.submit(prompt, exact(30)) for prompt in PROMPTS]
+        assert len(sampler.generate((future.result(WAIT)[0].token_ids for future in futures), exact())) == 4
+        with lock:
+            (future := sampler.submit(PROMPTS[0], exact(100))).add_done_callback(note)
+            sampler.generate(PROMPTS[:1], exact(200))
+        sampler.submit(PROMPTS[0], exact(1)).result(WAIT)
+        assert future.done()
+        assert [thread.name for thread in threads] == ["volley-decode"]
+
+    def test_a_stream_that_was_never_read_can_be_closed_and_a_future_keeps_no_sampler(self):
+        sampler = RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers"))
+        sampler.stream(PROMPTS, exact(350)).close()
+        assert sampler._batch.is_idle
+        assert not sampler.stats.rows
+        (future := sampler.submit(PROMPTS[0], exact(1))).result(WAIT)
+        for thread in [thread for thread in threading.enumerate() if thread.name == "volley-decode"]:
+            thread.join(WAIT)
+        dropped = weakref.ref(sampler)
+        del sampler
+        gc.collect()
+        assert future.done()
+        assert dropped() is None
 
     def test_a_callback_can_submit_the_next_turn(self, opened):
         turns, done = [], threading.Event()

@@ -75,8 +75,6 @@ class Narrow(Scored):
     def reset(self, start): ...
 class Seeded(Scored):
     def reset(self, seed, **kwargs): ...
-class Awaited(Scored):
-    async def reset(self, **kwargs): ...
 class Judged(Scored):
     def get_reward(self, answer): ...
 
@@ -168,7 +166,6 @@ def test_with_a_rollout_function_long_prompts_pass_unless_a_policy_is_set(plain,
         ("agents.py:Narrow", DATA, "it needs `**kwargs`"),
         ("agents.py:Seeded", DATA, "has no column `seed`, which `reset` of"),
         ("agents.py:Seeded", (), "There is no data with a column `seed`"),
-        ("agents.py:Awaited", DATA, "`reset` cannot be `async`"),
         ("agents.py:Judged", DATA, "`get_reward` takes no argument"),
         ("agents.py:Counter", DATA, "or give the environment a `get_reward` method"),
         ("agents.py:Scored", ("--max_steps", -1), "`max_steps` must be set"),

@@ -82,6 +82,8 @@ class BaseTrainer(Base):
         return output
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self.sampler:
+            self.sampler.finish_open_requests()
         loss = super().training_step(*args, **kwargs)
         self._mark_stale()
         return loss

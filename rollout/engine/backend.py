@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
@@ -46,6 +47,7 @@ class EngineBackend:
         self.plan = plan_memory(policy, config, device, dtype, self._weights.numel, pending_shutdown_bytes())
         self.sleeps, self.moves_policy = self.plan.placement.sleeps, self.plan.placement.moves_frozen
         self.max_model_len = fit_length(policy, config, dtype, self.plan)
+        self._asked_length = config.max_model_len or 0
         options = {
             **config.engine_kwargs,
             "tensor_parallel_size": config.tensor_parallel_size,
@@ -200,7 +202,9 @@ class EngineBackend:
         from rollout.resident import kernels
 
         parts = self._engine.llm, self._form, self._weights.outline, self._processing_class
-        self._resident = build_resident(kernels, *parts, self.plan.demand.training)
+        needs = self.plan.demand.training
+        needs = replace(needs, row_tokens=needs.row_tokens or self._asked_length)
+        self._resident = build_resident(kernels, *parts, needs)
         return self._resident
 
     def _need_of_engine(self, sampling: Sampling, requests: Sequence[Request]) -> str | None:

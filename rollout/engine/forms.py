@@ -56,6 +56,8 @@ def engine_form(
         form.config.tie_word_embeddings, form.backbone_name = text.tie_word_embeddings, "model.language_model."
     if form.config.get_text_config() is not form.config and not has_images:
         form.options.setdefault("language_model_only", True)
+    if has_images and internals.can_normalise_images_itself():  # its encoder must take what the processor makes
+        form.options.setdefault("mm_device_do_normalize", False)
     if text.model_type == "gemma4_text" and not internals.reads_per_layer_configs():
         _flatten_gemma_4(form, text, policy.spec)
     return form

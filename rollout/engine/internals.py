@@ -63,6 +63,10 @@ def has_class(architecture: str) -> bool:
     return architecture in ModelRegistry.models
 
 
+def can_normalise_images_itself() -> bool:
+    return hasattr(vllm.EngineArgs, "mm_device_do_normalize")
+
+
 def reads_per_layer_configs() -> bool:
     return hasattr(ModelArchitectureConfig, "__getitem__")
 

@@ -28,7 +28,8 @@ def build_resident(
     logits_dtype = internals.config_of(llm).model_config.head_dtype
     vision = None
     has_encoder = FAMILIES[outline.config.model_type].takes_images and any("visual." in name for name in weights)
-    if has_encoder and hasattr(processing_class, "image_processor") and not options.get("mm_processor_kwargs"):
+    prepares_otherwise = options.get("mm_processor_kwargs") or options.get("mm_device_do_normalize")
+    if has_encoder and hasattr(processing_class, "image_processor") and not prepares_otherwise:
         vision = Vision(outline, processing_class.image_processor, partial(internals.encode_images, llm))
     spec, memory = ModelSpec.from_config(outline.config), cache_memory(llm)
     with torch.inference_mode(False):

@@ -125,6 +125,7 @@ class Model:
         spec, config, module = self._spec.layers[index], self._config, self._backbone.layers[index].self_attn
         kind = [config.layer_types[index]] if "rope_type" not in config.rope_parameters else []
         qkv, stores = take("self_attn.qkv_proj"), spec.kv_source is None
+        qkv = take("self_attn.q_proj") if qkv is None else qkv
         attention = Attention(
             qkv if stores else qkv[: spec.heads * spec.head_size],
             take("self_attn.o_proj"),

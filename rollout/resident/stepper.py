@@ -21,7 +21,7 @@ from rollout.resident.segments import COLUMNS, Tiling, plan_step
 from rollout.support import Support, SupportTable, pack
 
 MAX_STEPS = 64
-_SUPPORT_DRAWS = 16384  # how many bitmasks are held between two looks by the host
+_SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most bitmasks that are held between two looks by the host
 
 
 class Burst(NamedTuple):
@@ -71,7 +71,10 @@ class Stepper:
         size, words = self._shape
         with torch.inference_mode(False):
             return torch.zeros(
-                min(size * MAX_STEPS, _SUPPORT_DRAWS), words, dtype=torch.int32, device=self._model.device
+                min(size * MAX_STEPS, _SUPPORT_DRAWS, _SUPPORT_WORDS // words),
+                words,
+                dtype=torch.int32,
+                device=self._model.device,
             )
 
     @cached_property
