@@ -1,9 +1,11 @@
 """The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps."""
 
 import math
+import signal
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rollout.groups import Decoder, Job
@@ -48,14 +50,14 @@ class OpenBatch:
         return not self._tickets
 
     def add(self, ticket: Ticket) -> None:
-        with self._changed:
+        with _ctrl_c_deferred(), self._changed:
             if self.is_idle:
                 self._most_active = math.inf
             self._tickets[ticket] = None
             self._waiting.append(ticket)
 
     def abort_all(self, error: BaseException) -> None:
-        with self._changed:
+        with _ctrl_c_deferred(), self._changed:
             for ticket in self._tickets:
                 ticket.abort(error)
 
@@ -70,17 +72,14 @@ class OpenBatch:
         """Run steps, unless another thread does, in which case wait."""
         if self._driver == threading.get_ident():  # a finalizer, say, that the collector ran inside a step
             return
-        while True:
-            ended: list[Ticket] = []
-            try:
-                with self._changed:
-                    self._changed.wait_for(lambda: is_met() or (self._driver is None and not self.is_idle))
-                    if is_met():
-                        return
-                    self._driver = threading.get_ident()
-                self._step_until_news(ended)
-            finally:
-                self._hand_over(ended)
+        while not is_met():
+            with _ctrl_c_deferred() as presses:
+                ended: list[Ticket] = []
+                try:
+                    if self._take_over(is_met):
+                        self._step_until_news(ended, presses)
+                finally:
+                    self._hand_over(ended)
 
     def run_in_background(self, run: Callable[[Callable[[], None]], None]) -> None:
         """See to it that a thread runs steps until the batch is idle. `run` sets that thread up around its work."""
@@ -101,7 +100,7 @@ class OpenBatch:
                         self._has_thread = False
                         return
 
-        with self._changed:
+        with _ctrl_c_deferred(), self._changed:
             if not self._has_thread:
                 threading.Thread(target=run, args=(work,), name="volley-decode").start()
                 self._has_thread = True
@@ -109,6 +108,18 @@ class OpenBatch:
     def call_in_background(self, errand: Callable[[], None]) -> None:
         """From an `on_end`, for a user's callbacks: the thread that runs `on_end` may hold locks that they need."""
         self._errands.append(errand)
+
+    def _take_over(self, is_met: Callable[[], bool]) -> bool:
+        """Returns whether this thread is to run steps. It waits only a moment, so that Ctrl-C is not kept waiting."""
+
+        def is_free() -> bool:
+            return self._driver is None and not self.is_idle
+
+        with self._changed:
+            self._changed.wait_for(lambda: is_met() or is_free(), timeout=0.2)
+            if takes := is_free() and not is_met():
+                self._driver = threading.get_ident()
+            return takes
 
     def _hand_over(self, ended: list[Ticket]) -> None:
         with self._changed:
@@ -134,10 +145,10 @@ class OpenBatch:
         if interruption:
             raise interruption
 
-    def _step_until_news(self, ended: list[Ticket]) -> None:
+    def _step_until_news(self, ended: list[Ticket], presses: list[int]) -> None:
         try:
             has_news = False
-            while not has_news and not ended and not self.is_idle:
+            while not (has_news or ended or presses or self.is_idle):
                 self._admit(ended)
                 if self._decoder and not any(one.is_over for one in self._active):
                     has_news = self._decoder.step()
@@ -188,3 +199,25 @@ class OpenBatch:
                 decoder.reset()
         except Exception as failure:
             self.abort_all(failure)
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[list[int]]:
+    """Amid the batch's bookkeeping it could leave a lock held, or a job in no list. A second press is not deferred."""
+    presses: list[int] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield presses
+        return
+
+    def note(number: int, _: object) -> None:
+        presses.append(number)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            signal.raise_signal(signal.SIGINT)

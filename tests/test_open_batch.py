@@ -20,7 +20,7 @@ from tests.resident_helpers import resident_sampler
 from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.cpu
-POISON, WAIT = 200, 120
+POISON, WAIT = 200, 30
 PROMPTS = [[token for token in random_prompt(length) if token != POISON] for length in (3, 9, 70, 140)]
 START = {"format": 1, "seed": 0, "calls": 0}
 
@@ -158,9 +158,11 @@ def test_ctrl_c_ends_only_the_call_that_it_interrupts(sampler, model):
         while True:
             sampler.generate([PROMPTS[0]], exact(400), n=4)
 
-    with pytest.raises(KeyboardInterrupt):
-        keep_generating()
-    assert gaps(model, futures[0].result(WAIT) + sampler.generate(PROMPTS[:1], exact())).max() < 1e-3
+    for _ in range(5):
+        with pytest.raises(KeyboardInterrupt):
+            keep_generating()
+        assert gaps(model, futures[-1].result(WAIT) + sampler.generate(PROMPTS[:1], exact())).max() < 1e-3
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("seed", range(3))
