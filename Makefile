@@ -15,9 +15,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile
 
-# The engine's tests again, on the newest CPU build of vLLM.
+# The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
 test-newest: .newest/.venv/.ready-newest
-	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/test_sampler.py tests/test_sync.py
+	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/test_sampler.py tests/test_sync.py tests/test_open_batch.py \
+		tests/test_resident_engine.py -k "not qwen3_5"
 
 lint: $(READY)
 	$(BIN)/ruff check .

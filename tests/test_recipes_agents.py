@@ -117,7 +117,7 @@ def resolved(key):
 
 
 def test_an_environment_needs_neither_data_nor_a_reward_function(caller):
-    launch(*caller, "--environment_factory", "agents.py:Scored", "--system_prompt", "Use the tool.")
+    launch(*caller, "--environment_factory", "agents.py:Scored", "--system_prompt", "Use the tool.", "--max_steps", 6)
     assert resets() == {"Scored 0 system"}
     assert metrics("rewards/Scored/mean") == metrics("tools/call_frequency")
     assert max(metrics("grad_norm")) > 0

@@ -23,7 +23,7 @@ from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_o
 
 _IN_LOCKSTEP = (
     "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "
-    "where TRL generates by itself, and where a subclass replaces `_generate_single_turn`."
+    "where TRL generates by itself, and where a subclass replaces the loop or `_generate_single_turn`."
 )
 
 
@@ -130,18 +130,20 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         with replaced(self.__dict__, reward_funcs=self._streamed[0].finish(arguments_of)):
             return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
 
-    def _tool_call_loop(self, prompts: list[Any], prompt_ids: list[list[int]], *others: Any) -> Any:  # type: ignore[override]
+    def _tool_call_loop(self, *columns: Any, **named: Any) -> Any:
         workers, budget = getattr(self.args, "tool_workers", 0), self.max_completion_length or 0
-        if not self.sampler or self.args.vllm_tensor_parallel_size > 1 or is_overridden(self, "_generate_single_turn"):
+        is_custom = is_overridden(self, "_generate_single_turn", "_tool_call_loop") or named
+        if not self.sampler or self.args.vllm_tensor_parallel_size > 1 or is_custom:
             if workers:
                 self._warnings.warn(_IN_LOCKSTEP)
             with replaced(vars(self.vllm_generation) if self.sampler else {}, episode_tokens=budget):
-                return super()._tool_call_loop(prompts, prompt_ids, *others)
+                return super()._tool_call_loop(*columns, **named)
         episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
         loops, earlier = [], len(calls)
+        _, prompt_ids, *_ = by_row = columns[:-1]  # the last is what only Transformers' generation reads
         for row, ids in enumerate(prompt_ids):
             alone = trl_compat.for_one_row(self, row, episodes.sync_tool, episodes.turns(row, len(ids) + budget))
-            own = [column and column[row : row + 1] for column in (prompts, prompt_ids, *others[:-1])]
+            own = [column and column[row : row + 1] for column in by_row]
             loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own, {}))
         end_row = self._end_row or (lambda *_: None)
         results = episodes.run(loops, lambda row, result: end_row(row, result[1][0], result[2][0]))
