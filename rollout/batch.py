@@ -66,7 +66,7 @@ class OpenBatch:
 
     def settle(self) -> None:
         """Drain, and wait for every `on_end` too. The caller must hold no lock that one of them takes."""
-        self.run_until(lambda: self.is_idle and not self._ending)
+        self.run_until(self._is_settled)
 
     def run_until(self, is_met: Callable[[], bool]) -> None:
         """Run steps, unless another thread does, in which case wait."""
@@ -84,19 +84,16 @@ class OpenBatch:
     def run_in_background(self, run: Callable[[Callable[[], None]], None]) -> None:
         """See to it that a thread runs steps until the batch is idle. `run` sets that thread up around its work."""
 
-        def is_settled() -> bool:
-            return self.is_idle and not self._ending
-
         def work() -> None:
             while True:
                 try:
-                    self.run_until(lambda: bool(self._errands) or is_settled())
+                    self.run_until(lambda: bool(self._errands) or self._is_settled())
                     while self._errands:
                         self._errands.popleft()()
                 except BaseException as error:  # nobody is there to catch it
                     self.abort_all(error)
                 with self._changed:
-                    if is_settled() and not self._errands:
+                    if self._is_settled() and not self._errands:
                         self._has_thread = False
                         return
 
@@ -108,6 +105,9 @@ class OpenBatch:
     def call_in_background(self, errand: Callable[[], None]) -> None:
         """From an `on_end`, for a user's callbacks: the thread that runs `on_end` may hold locks that they need."""
         self._errands.append(errand)
+
+    def _is_settled(self) -> bool:
+        return self.is_idle and not self._ending
 
     def _take_over(self, is_met: Callable[[], bool]) -> bool:
         """Returns whether this thread is to run steps. It waits only a moment, so that Ctrl-C is not kept waiting."""
@@ -154,7 +154,7 @@ class OpenBatch:
                     has_news = self._decoder.step()
                 self._retire(ended)
         except BaseException as error:
-            self._start_over(error, ended)
+            self._start_over(error)
             if not isinstance(error, Exception):
                 raise
 
@@ -181,7 +181,7 @@ class OpenBatch:
         if not self._active:
             self._decoder = None
 
-    def _start_over(self, error: BaseException, ended: list[Ticket]) -> None:
+    def _start_over(self, error: BaseException) -> None:
         """A failed step cannot say whose fault it was. Half as many jobs try again, until one fails alone.
 
         A row's draws follow from its seed, so starting again changes nothing for the others.
