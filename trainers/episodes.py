@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +13,7 @@ from rollout import Completion, Prompt
 from rollout.completion import Stats
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
+from trainers.metrics import summed_counts
 
 _PATIENCE = 5.0  # seconds for the other episodes to stop, once one has failed
 
@@ -93,9 +93,7 @@ class Episodes:
         """The turns' own calls, which overlapped, and ended in any order."""
         order = {id(future.result()[0]): place for place, future in self._turns.items()}
         draws = sorted((draw for some, _ in calls for draw in some), key=lambda draw: order.get(id(draw[0]), (-1, 0)))
-        counts: Counter[str] = Counter()
-        for _, stats in calls:
-            counts.update({name: value for name, value in vars(stats).items() if isinstance(value, int)})
+        counts = summed_counts(stats for _, stats in calls)
         busy = until = 0.0
         for start, end in sorted(self._decoding):
             busy, until = busy + max(0, end - max(start, until)), max(until, end)

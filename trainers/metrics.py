@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any
@@ -44,10 +44,16 @@ class StepClock(TrainerCallback):
             self._metrics[f"step/{phase}_seconds"].append(self._seconds[phase])
 
 
-def log_rollout(metrics: Metrics, calls: list[Stats], gaps: torch.Tensor) -> None:
+def summed_counts(calls: Iterable[Stats]) -> Counter[str]:
     totals: Counter[str] = Counter()
     for stats in calls:
         totals.update({name: value for name, value in vars(stats).items() if isinstance(value, int)})
+    return totals
+
+
+def log_rollout(metrics: Metrics, calls: list[Stats], gaps: torch.Tensor) -> None:
+    totals = summed_counts(calls)
+    for stats in calls:
         totals.update({f"{phase}_seconds": seconds for phase, seconds in stats.seconds.items()})
     levels = {f"{place}_gib": size / GIB for stats in calls for place, size in stats.memory.items()}
     levels["cut_short_share"] = totals.pop("cut_short", 0) / max(totals["rows"], 1)
