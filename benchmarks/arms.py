@@ -103,7 +103,7 @@ def volley_arms(setup: Setup) -> dict[str, Arm]:
     config = RolloutConfig(
         decoder="resident" if on_gpu else "engine",
         max_model_len=setup.max_length,
-        engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes} | checkpoints.prefill_options(model.config),
+        engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes},
     )
     sampler = RolloutSampler(model, checkpoints.load_processing_class(setup.model, bool(setup.image_token)), config)
     sampler.sync_weights()

@@ -44,16 +44,14 @@ def engine_form_of(config: Any, has_images: bool = False) -> Any:
 
 def vllm_options(config: Any, has_images: bool) -> dict[str, Any]:
     """What a plain engine needs for this model. It is nothing for one like Llama."""
-    options = engine_form_of(config, has_images).options | prefill_options(config)
+    options = engine_form_of(config, has_images).options
     del options["max_model_len"]
+    options.pop("mm_device_do_normalize", None)  # only the resident decoder needs it off
+    if find_spec("flashinfer"):  # vLLM's own choice on Hopper, which it makes without checking that it is installed
+        options.pop("gdn_prefill_backend", None)
     return options | (
         {"skip_mm_profiling": True, "limit_mm_per_prompt": {"image": 1, "video": 0}} if has_images else {}
     )
-
-
-def prefill_options(config: Any) -> dict[str, Any]:
-    """On Hopper, vLLM takes FlashInfer's kernel for a Gated DeltaNet without checking that it is installed."""
-    return {"gdn_prefill_backend": "triton"} if has_linear_attention(config) and not find_spec("flashinfer") else {}
 
 
 def has_linear_attention(config: Any) -> bool:

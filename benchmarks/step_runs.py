@@ -54,8 +54,6 @@ def build(
             **options,
             **checkpoints.vllm_options(config, has_images),
         )
-    elif options := checkpoints.prefill_options(config):
-        settings = settings | {"engine_kwargs": options}
     quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     parts.setdefault("processing_class", checkpoints.load_processing_class(model, has_images))
     trainer = package.GRPOTrainer(model, reward, package.GRPOConfig(folder, **quiet, **settings), dataset, **parts)
