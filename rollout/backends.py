@@ -33,6 +33,10 @@ class Backend(Protocol):
     """Whether `sleep` drops the weights."""
     moves_policy: bool
     """Whether part of the policy is on the host from `load_weights` until `sleep`."""
+    has_paused_rows: bool
+    """Set by the sampler. An engine that stays awake then keeps its cache through a load, and takes a new `salt`."""
+    salt: bytes
+    """For the jobs that start under the current weights."""
 
     @property
     def plan(self) -> Plan | None:
@@ -48,6 +52,9 @@ class Backend(Protocol):
         """Have each decoder judged, and raise `ModelNotServed` if none is left. Collective, as a load is."""
 
     def load_weights(self) -> None: ...
+
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+        """Raise `ValueError` if the decoder of this call could not go on with it after a pause."""
 
     def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
         """Equal for calls that can be in one decoder together."""
@@ -83,6 +90,7 @@ class PolicyBackend:
     """Decodes with the policy's own forward pass, so there is nothing to sync or free."""
 
     has_weights, sleeps, moves_policy = True, False, False
+    has_paused_rows, salt = False, b""
     plan: Plan | None = None
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
@@ -121,6 +129,9 @@ class PolicyBackend:
         return self._decoder
 
     def load_weights(self) -> None:
+        pass
+
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         pass
 
     def sleep(self) -> None:

@@ -22,10 +22,12 @@ class Ticket:
     error: BaseException | None = None
     decoder_name: str = ""
     has_ended: bool = False
+    is_paused: bool = False
+    """Once this is set, the job leaves before the next step, and keeps what its rows have drawn."""
 
     @property
     def is_over(self) -> bool:
-        return bool(self.error) or self.job.is_done
+        return bool(self.error) or self.is_paused or self.job.is_done
 
     def abort(self, error: BaseException) -> None:
         """It leaves before the next step."""
@@ -160,7 +162,7 @@ class OpenBatch:
 
     def _admit(self, ended: list[Ticket]) -> None:
         with self._changed:
-            for ticket in [one for one in self._waiting if one.error]:
+            for ticket in [one for one in self._waiting if one.error or one.is_paused]:
                 self._waiting.remove(ticket)
                 ended.append(ticket)
         while self._waiting and len(self._active) < self._most_active:
@@ -175,7 +177,7 @@ class OpenBatch:
     def _retire(self, ended: list[Ticket]) -> None:
         for ticket in [one for one in self._active if one.is_over]:
             if self._decoder and not ticket.job.is_done:
-                self._decoder.abort(ticket.job)
+                (self._decoder.abort if ticket.error else self._decoder.pause)(ticket.job)
             self._active.remove(ticket)
             ended.append(ticket)
         if not self._active:

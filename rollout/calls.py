@@ -13,6 +13,7 @@ from rollout.completion import Completion, Stats
 from rollout.config import Sampling, check_whole
 from rollout.groups import Job
 from rollout.policy import Policy
+from rollout.policy_check import Draw
 from rollout.prompts import Prompt, Request
 
 MAX_COMPLETIONS = 1 << 20
@@ -65,6 +66,9 @@ class Call:
 
     def completions(self, rows: range | None = None) -> list[Completion]:
         return [self._completion(row) for row in (range(len(self.sources)) if rows is None else rows)]
+
+    def draws(self) -> list[Draw]:
+        return [Draw(*row, self.sampling) for row in zip(self.completions(), self.requests, strict=True)]
 
     def as_they_end(self, n: int, wait: Callable[[int], None]) -> Iterator[tuple[int, list[Completion]]]:
         """Each input row with its `n` completions. `wait` returns once the job has more than so many samples."""

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -15,12 +15,23 @@ from rollout.prompts import Request, Tokens
 from rollout.support import Support
 
 
+class Progress(NamedTuple):
+    """What a row had drawn when its job was paused."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    support: Support | None
+    salt: bytes
+    """That of the cache which the row has left behind. See `Job.salt`."""
+
+
 class Member(NamedTuple):
     """One completion that a group needs."""
 
     row: int
     max_tokens: int
     seed: int
+    progress: Progress | None = None
 
 
 @dataclass
@@ -49,6 +60,10 @@ class Job:
         self.groups, self.sampling = groups, sampling
         self.samples: dict[int, Sample] = {}  # by row
         self.finished: list[int] = []  # the rows, in the order in which they ended
+        self.paused: dict[int, Progress] = {}  # by row, for the unfinished rows that have drawn something
+        self.live: dict[int, Callable[[], Progress]] = {}  # by row, for those that our own decoders are extending
+        self.salt = b""
+        """Rows share cache only under one salt. Where the cache outlives a sync, each sync brings a new salt."""
         self.prefill_tokens = 0
         self._rows = sum(len(group.members) for group in groups)
         shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}
@@ -63,10 +78,19 @@ class Job:
         if row not in self.samples:
             self.samples[row] = sample
             self.finished.append(row)
+            self.paused.pop(row, None)
+            self.live.pop(row, None)
 
     def unfinished(self) -> list[Group]:
-        left = ((group, [one for one in group.members if one.row not in self.samples]) for group in self.groups)
-        return [replace(group, members=members) for group, members in left if members]
+        def left(group: Group) -> list[Member]:
+            members = [one for one in group.members if one.row not in self.samples]
+            return [one._replace(progress=self.paused.get(one.row)) for one in members] if self.paused else members
+
+        return [replace(group, members=members) for group in self.groups if (members := left(group))]
+
+    def salt_of(self, member: Member) -> bytes:
+        """A paused row keeps its salt, and so finds its cache again, unless that memory has been needed since."""
+        return member.progress.salt if member.progress else self.salt
 
 
 class Decoder(ABC):
@@ -76,7 +100,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def add(self, job: Job) -> None:
-        """Its unfinished rows."""
+        """Its unfinished rows. Those that were paused go on from where they were."""
 
     @abstractmethod
     def step(self) -> bool:
@@ -84,6 +108,12 @@ class Decoder(ABC):
 
     @abstractmethod
     def abort(self, job: Job) -> None: ...
+
+    def pause(self, job: Job) -> None:
+        """Abort, and leave in `job.paused` what the rows have drawn. Any decoder can then go on with the job."""
+        job.paused = {row: progress for row, so_far in job.live.items() if (progress := so_far()).token_ids}
+        job.live.clear()
+        self.abort(job)
 
     @abstractmethod
     def reset(self) -> None:

@@ -47,6 +47,11 @@ class ManagedSampler(RolloutSampler):
         """None without an engine."""
         return self._backend.plan
 
+    @property
+    def salt(self) -> bytes:
+        """A paused row with another salt may hold cache from older weights."""
+        return self._backend.salt
+
     def describe(self) -> str:
         return self._backend.describe()
 
@@ -117,6 +122,46 @@ class ManagedSampler(RolloutSampler):
     def submit_in_stream(self, prompt: Prompt, *stream: int) -> Future[list[Completion]]:
         """Its draws follow from `stream`: a number from `take_stream`, then any others. Timing does not change them."""
         return self._submit(prompt, self.default_sampling, 1, stream)
+
+    def prepare(self, rows: list[Prompt], stream: int) -> Call:
+        """A call that runs only inside `running`, over as many rollouts as it takes. See `take_stream` for `stream`."""
+        with self._lock:
+            call, requests = self._make_call(rows, self.default_sampling, 1, [stream])
+            self._backend.check_can_pause(call.sampling, requests)
+        return call
+
+    @contextmanager
+    def running(self, calls: Sequence[Call]) -> Iterator[Callable[[Callable[[], bool]], None]]:
+        """Inside a rollout. The prepared `calls` are in the batch until the block ends, and are then paused.
+
+        It gives a function that runs steps until a condition holds. They also advance while any other call is decoded.
+        """
+        tickets = [self._ticket(call, call.requests, lambda _: None) for call in calls if not call.job.is_done]
+
+        def run_until(is_met: Callable[[], bool]) -> None:
+            with self._phase("decode", collective=False):
+                self._batch.run_until(lambda: is_met() or any(ticket.error for ticket in tickets))
+            for ticket in tickets:
+                if ticket.error:
+                    raise ticket.error
+
+        self._backend.has_paused_rows = True
+        try:
+            for ticket in tickets:
+                self._batch.add(ticket)
+            yield run_until
+        except BaseException as error:
+            self._batch.abort_all(error)
+            raise
+        for ticket in tickets:
+            ticket.is_paused = True
+        run_until(lambda: all(ticket.has_ended for ticket in tickets))
+        self.stats.decoder = next((one.decoder_name for one in tickets if one.decoder_name), self.stats.decoder)
+
+    def take_stats(self) -> Stats:
+        """The seconds that no call has been given yet, such as those of `running`, and the memory in use."""
+        seconds, self._seconds = self._seconds, {}
+        return Stats(decoder=self.stats.decoder, seconds=seconds, memory=self._growth.measure())
 
     def sync_weights(self) -> None:
         self._synced_for, self._is_as_synced = "caller", lambda: False
@@ -193,8 +238,7 @@ class ManagedSampler(RolloutSampler):
 
     def _deliver(self, call: Call) -> None:
         if self._record:
-            pairs = zip(call.completions(), call.requests, strict=True)
-            self._record([Draw(completion, request, call.sampling) for completion, request in pairs], self.stats)
+            self._record(call.draws(), self.stats)
 
     @contextmanager
     def _own_random_streams(self) -> Iterator[None]:

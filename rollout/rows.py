@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rollout.completion import FinishReason
 from rollout.config import Sampling, is_filtered
 from rollout.errors import check_matcher
-from rollout.groups import Group, Job, Member, Sample
+from rollout.groups import Group, Job, Member, Progress, Sample
 from rollout.stops import StopStrings
 from rollout.support import Support
 
@@ -22,6 +22,13 @@ class Row:
         self.matcher = group.grammar.start.deep_copy() if group.grammar else None
         """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
+        self.salt, job.live[member.row] = job.salt_of(member), self.progress
+        if drawn := member.progress:
+            self.tokens.extend(drawn.token_ids)
+            self.logprobs.extend(drawn.logprobs)
+            self.supports += [drawn.support] if drawn.support else []
+            if self.matcher:
+                self.matcher.consume_tokens(drawn.token_ids)
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool) -> None:
         """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
@@ -44,6 +51,10 @@ class Row:
 
     def sample(self) -> Sample:
         assert self.finish_reason is not None
-        count = len(self.tokens) - self.prompt_length
-        support = Support.join(self.supports)[:count] if self.supports else None
-        return Sample(self.tokens[-count:].tolist(), self.logprobs[:count].tolist(), self.finish_reason, support)
+        drawn = self.progress()
+        return Sample(drawn.token_ids, drawn.logprobs, self.finish_reason, drawn.support)
+
+    def progress(self) -> Progress:
+        tokens = self.tokens[self.prompt_length :].tolist()
+        support = Support.join(self.supports)[: len(tokens)] if self.supports else None
+        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.salt)

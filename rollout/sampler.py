@@ -227,27 +227,13 @@ class RolloutSampler:
         """
         with self._lock:
             self._seconds = {"sync": self._seconds.get("sync", 0.0)}
-            with self._phase("group", collective=self._tensor_parallel.size > 1):
-                try:
-                    resolved = resolved_for(self._policy, self._tokenizer, sampling)
-                    own: list[Request] | ValueError = self._requests(prompts, sampling, n)
-                except ValueError as error:
-                    own = error
-                rows, mine = self._tensor_parallel.pool(own, sampling)
-                seed = derive_seed(self._seed, self._tensor_parallel.index, *(stream or [self._calls]))
-                groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
-
+            call, rows = self._make_call(prompts, sampling, n, stream or (self._calls,))
             with self._holding():
                 # Under sharding the other ranks need this one for their sync, even if it has no rows.
                 if not self._backend.has_weights and (rows or self._policy.is_sharded):
                     self._load_weights()
                     self._backend.check(sampling, rows)  # another backend may have taken over
-                decode, backend = partial(self._tokenizer.decode, skip_special_tokens=True), self._backend
-                call = Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds)
-                on_end = partial(self._end_call, call, time.perf_counter(), then)
-                ticket = Ticket(
-                    call.job, partial(backend.decoder_for, sampling, rows), backend.lane(sampling, rows), on_end
-                )
+                ticket = self._ticket(call, rows, partial(self._end_call, call, time.perf_counter(), then))
                 if rows:
                     self._seconds, self._holds, self._calls = {}, self._holds + 1, self._calls + (not stream)
                     self._batch.add(ticket)
@@ -255,6 +241,26 @@ class RolloutSampler:
                     self.stats, ticket.has_ended = Stats(), True
                     self._deliver(call)
         return call, ticket
+
+    def _make_call(self, prompts: Any, sampling: Sampling, n: int, stream: Sequence[int]) -> tuple[Call, list[Request]]:
+        """It also returns the rows of the job, which under tensor parallelism are those of all the engine's ranks."""
+        with self._phase("group", collective=self._tensor_parallel.size > 1):
+            try:
+                resolved = resolved_for(self._policy, self._tokenizer, sampling)
+                own: list[Request] | ValueError = self._requests(prompts, sampling, n)
+            except ValueError as error:
+                own = error
+            rows, mine = self._tensor_parallel.pool(own, sampling)
+            seed = derive_seed(self._seed, self._tensor_parallel.index, *stream)
+            groups, sources = group_rows(rows, seed, sampling.temperature == 0, self._encoder.grammars)
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        return Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds), rows
+
+    def _ticket(self, call: Call, rows: list[Request], on_end: Callable[[Ticket], None]) -> Ticket:
+        backend = self._backend
+        call.job.salt = backend.salt
+        open_decoder = partial(backend.decoder_for, call.sampling, rows)
+        return Ticket(call.job, open_decoder, backend.lane(call.sampling, rows), on_end)
 
     def _end_call(self, call: Call, began: float, then: Any, ticket: Ticket) -> None:
         try:

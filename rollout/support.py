@@ -65,6 +65,16 @@ class Support(Sequence[list[int]]):
     def join(cls, parts: Iterable[Self]) -> Self:
         return cls(chain.from_iterable(part._sets for part in parts))
 
+    def to_tensors(self) -> list[torch.Tensor]:
+        """For saving: the distinct sets end to end, the size of each, and which of them each draw has."""
+        _, first, which = np.unique([id(found) for found in self._sets], return_index=True, return_inverse=True)
+        sets = [self._sets[at] for at in first]
+        return [torch.as_tensor(part) for part in (np.concatenate(sets, 1), [one.shape[1] for one in sets], which)]
+
+    @classmethod
+    def from_tensors(cls, entries: torch.Tensor, sizes: torch.Tensor, which: torch.Tensor) -> Self:
+        return cls(map(_split(entries.numpy(), sizes.numpy()).__getitem__, which.tolist()))
+
     def bitmasks(self, draws: np.ndarray, vocab: int, device: torch.device) -> torch.Tensor:
         """The dense `[len(draws), words]` bitmasks of some draws."""
         sets = [self._sets[draw] for draw in draws]

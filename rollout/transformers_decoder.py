@@ -82,7 +82,7 @@ class TransformersDecoder(Decoder):
         rows: list[Row] = []
         width = longest = tokens = 0
         for row in islice(alike, _MAX_WAVE_ROWS - sum(len(wave.rows) for wave in self._waves)):
-            width, longest = max(width, row.prompt_length), max(longest, row.max_length - row.prompt_length)
+            width, longest = max(width, len(row.tokens)), max(longest, row.max_length - len(row.tokens))
             if (needed := (len(rows) + 1) * (width + longest + state)) > capacity and (rows or self._waves):
                 break
             rows, tokens = [*rows, row], needed
@@ -95,11 +95,11 @@ class TransformersDecoder(Decoder):
         device, model, sampling = self._policy.device, self._policy.module, rows[0].job.sampling
         stop_ids, table = set(sampling.stop_token_ids), SupportTable()
         is_unchanged = self._policy.watch_weights()
-        live = sorted(rows, key=lambda row: (row.prompt_length, row.tokens))
+        live = sorted(rows, key=lambda row: (len(row.tokens), row.tokens))
         groups = [list(same) for _, same in groupby(live, key=lambda row: row.tokens)]
-        prompts, width = [group[0].tokens for group in groups], live[-1].prompt_length
+        prompts, width = [group[0].tokens for group in groups], len(live[-1].tokens)
         for first, *_ in groups:
-            first.job.prefill_tokens += first.prompt_length
+            first.job.prefill_tokens += len(first.tokens)
         # A prompt is padded with its own first token, so `ids` also lists exactly the tokens that it has seen.
         ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)

@@ -53,7 +53,7 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
 
 
 @contextmanager
-def resident_sampler(model, processing_class, monkeypatch):
+def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler):
     """On a CPU it runs the plain operations, and the engine is made to keep the weights that it packs away there."""
     from rollout.engine import internals
     from rollout.engine.lending import build_resident
@@ -68,7 +68,7 @@ def resident_sampler(model, processing_class, monkeypatch):
     elif model.config.model_type == "gemma4_text":
         engine_kwargs["attention_backend"] = "TRITON_ATTN"  # its default needs CUTLASS's Python package
     config = RolloutConfig(max_model_len=512, engine_kwargs=engine_kwargs)
-    with RolloutSampler(model, processing_class, config) as sampler:
+    with kind(model, processing_class, config) as sampler:
         backend = sampler._backend
         if DEVICE.type == "cpu":
             parts = backend._engine.llm, backend._form, backend._weights.outline

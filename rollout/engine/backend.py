@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from rollout.config import RolloutConfig, Sampling
@@ -27,6 +28,8 @@ from rollout.resident.eligibility import why_not_resident
 from rollout.weights import WeightStream
 
 logger = logging.getLogger(__name__)
+# Older salts sort first, so the resident decoder lets their rows in first. A paused row may outlive its engine.
+_salts = (number.to_bytes(8) for number in count(1))
 
 
 class EngineBackend:
@@ -34,6 +37,7 @@ class EngineBackend:
     _decoder: EngineDecoder
     _resident: ResidentDecoder | None
     _cache_owner: Decoder | None
+    has_paused_rows, salt = False, b""
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         check_engine_kwargs(config.engine_kwargs)
@@ -116,7 +120,15 @@ class EngineBackend:
         return self._description
 
     def load_weights(self) -> None:
-        self._load(load_in_place if self._in_place else reload)
+        self._load(load_in_place if self._in_place else reload, keeps_cache=self.has_paused_rows and not self.sleeps)
+
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+        is_constrained = any(request.constraint for request in requests)
+        if self.lane(sampling, requests) != "resident" and (is_constrained or sampling.extra):
+            raise ValueError(
+                f"`max_staleness` cannot be honoured with {'a constraint' if is_constrained else '`extra`'} on vLLM's "
+                "engine decoder, which cannot go on with such a row after a pause."
+            )
 
     def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
         if self._resident and not self._need_of_engine(sampling, requests):
@@ -171,7 +183,7 @@ class EngineBackend:
             self._offload.restore()
         self._decoder = EngineDecoder(self._engine, self._policy.spec.vocab_size)
 
-    def _load(self, load: Callable[[Any, Weights], Any]) -> None:
+    def _load(self, load: Callable[[Any, Weights], Any], keeps_cache: bool = False) -> None:
         if self._is_broken:
             self.close()
             self._start_engine()
@@ -183,7 +195,11 @@ class EngineBackend:
         except KeyboardInterrupt:
             self._is_broken = not self._in_place  # a reload takes the layers apart
             raise
-        self._clear_caches()
+        if keeps_cache:
+            self.salt = next(_salts)
+            self._forget_images()
+        else:
+            self._clear_caches()
         self.has_weights = True
 
     def _prove_load(self) -> None:
@@ -234,6 +250,12 @@ class EngineBackend:
                 flat.zero_()  # read as keys, a recurrent state can be NaN, which vLLM's masks would not stop
         self._cache_owner = decoder
         return decoder
+
+    def _forget_images(self) -> None:
+        """Their features are cached by their pixels alone, with no salt."""
+        if self._resident and self._resident.vision:
+            self._resident.vision.forget()
+        self._engine.llm.llm_engine.reset_encoder_cache()
 
     def _clear_caches(self) -> None:
         if self._resident:

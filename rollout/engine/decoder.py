@@ -15,11 +15,14 @@ from rollout.engine import internals
 from rollout.engine.engine import Engine
 from rollout.engine.supports import Ranking, filtered_support, ranking_width, replay
 from rollout.errors import NonFiniteLogprob, RolloutError
-from rollout.groups import Decoder, Group, Job, Member, Sample
+from rollout.groups import Decoder, Group, Job, Member, Progress, Sample, derive_seed
 from rollout.ranks.activity import activity
+from rollout.stops import StopStrings
+from rollout.support import Support
 
 _MAX_REQUEST_ROWS = 16384  # vLLM's limit on `n`
 _MAX_LOGPROBS_HELD = 1 << 22  # vLLM returns each as Python objects
+_ENDS = ("stop", "length")
 
 
 class EngineDecoder(Decoder):
@@ -37,13 +40,13 @@ class EngineDecoder(Decoder):
             raise ValueError(f"vLLM refused `extra` ({', '.join(sampling.extra)}): {error}") from error
 
     def add(self, job: Job) -> None:
-        requests = [(group, members) for group in job.unfinished() for members in _by_limit(group.members)]
-        own = [{"n": len(some), "max_tokens": some[0].max_tokens, "seed": some[0].seed} for _, some in requests]
+        requests = [(group, members) for group in job.unfinished() for members in _requests(group.members)]
         params = [
-            _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **options)
-            for (group, _), options in zip(requests, own, strict=True)
+            _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **_own_options(members))
+            for group, members in requests
         ]
-        names = self._enqueue([_prompt(group) for group, _ in requests], params)
+        prompts = [_prompt(group, job.salt_of(first), _drawn_before(first)) for group, (first, *_) in requests]
+        names = self._enqueue(prompts, params)
         self._open |= {name: (job, *request) for name, request in zip(names, requests, strict=True)}
 
     def step(self) -> bool:
@@ -55,39 +58,63 @@ class EngineDecoder(Decoder):
         return bool(ended)
 
     def abort(self, job: Job) -> None:
-        names = [name for name, (owner, *_) in self._open.items() if owner is job]
+        names = self._names(job)
         self._engine.llm.llm_engine.abort_request(names)
         for name in names:
             del self._open[name]
             self._outputs.pop(name, None)
+
+    def pause(self, job: Job) -> None:
+        names = self._names(job)
+        self._outputs |= internals.abort_with_outputs(self._engine.llm, names)
+        self._finish(job, [(*self._open.pop(name)[1:], self._outputs.pop(name)) for name in names], is_pausing=True)
 
     def reset(self) -> None:
         self._open, self._outputs = {}, {}
         internals.abort_requests(self._engine.llm)
         self._engine.reset_caches()  # vLLM indexes a block when it schedules it, before it is computed
 
+    def _names(self, job: Job) -> list[str]:
+        return [name for name, (owner, *_) in self._open.items() if owner is job]
+
     def _width(self, sampling: Sampling) -> int:
         """What `extra` does to the distribution cannot be replayed, so the filters' support is then unknown."""
         return 0 if sampling.extra else ranking_width(sampling, self._vocab_size)
 
-    def _finish(self, job: Job, requests: list[Any]) -> None:
+    def _finish(self, job: Job, requests: list[Any], is_pausing: bool = False) -> None:
         drawn = {
-            member.row: (group, completion)
+            member.row: (group, member, completion)
             for group, members, output in requests
             for member, completion in zip(members, _completions(group, members, output), strict=True)
+            if completion.token_ids or not is_pausing
         }
-        rankings = {row: _checked_ranking(row, completion) for row, (_, completion) in drawn.items()}
-        guided = {row: (group.grammar.start, list(c.token_ids)) for row, (group, c) in drawn.items() if group.grammar}
+        rankings = {row: _checked_ranking(row, completion, is_pausing) for row, (*_, completion) in drawn.items()}
+        guided = {row: (g.grammar.start, list(c.token_ids)) for row, (g, _, c) in drawn.items() if g.grammar}
         supports, samples = replay(guided, self._vocab_size), {}
-        for row, (group, completion) in drawn.items():
-            tokens, support = list(completion.token_ids), supports.get(row)
+        for row, (group, member, completion) in drawn.items():
+            tokens, support, salt = list(completion.token_ids), supports.get(row), job.salt_of(member)
             if self._width(job.sampling):
-                ask = partial(self._rank_next, group, tokens)
+                ask = partial(self._rank_next, group, salt, _drawn_before(member), tokens)
                 support = filtered_support(rankings[row], job.sampling, self._vocab_size, support, ask)
-            samples[row] = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
-        job.prefill_tokens += self._prefill_tokens([output for *_, output in requests])
-        for row, sample in samples.items():  # all or none, as a request's rows share its seed
-            job.finish(row, sample)
+            sample = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
+            samples[row] = self._joined(group, member.progress, sample, job.sampling), salt
+        job.prefill_tokens += sum(self._prefill_tokens(members[0], output) for _, members, output in requests)
+        for row, (sample, salt) in samples.items():  # all or none, as a request's rows share its seed
+            if sample.finish_reason in _ENDS:
+                job.finish(row, sample)
+            else:
+                job.paused[row] = Progress(sample.token_ids, sample.logprobs, sample.support, salt)
+
+    def _joined(self, group: Group, before: Progress | None, rest: Sample, sampling: Sampling) -> Sample:
+        """To vLLM, what a row drew before a pause is prompt. So it misses a stop string that began there."""
+        if before is None:
+            return rest
+        tokens, start = before.token_ids + rest.token_ids, len(group.prompt)
+        stops = StopStrings(self._engine.llm.get_tokenizer(), sampling.stop)
+        stop = stops.find([*group.prompt, *tokens], start, start + len(before.token_ids))
+        count, reason = (len(tokens), rest.finish_reason) if stop is None else (stop - start, "stop")
+        support = Support.join([before.support, rest.support])[:count] if before.support and rest.support else None
+        return Sample(tokens[:count], (before.logprobs + rest.logprobs)[:count], reason, support)  # type: ignore[arg-type]
 
     def _enqueue(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[str]:
         with _as_our_error():
@@ -111,10 +138,11 @@ class EngineDecoder(Decoder):
         return [self._outputs.pop(name) for name in names]
 
     def _rank_next(
-        self, group: Group, tokens: list[int], lengths: Sequence[int], sampling: Sampling, width: int
-    ) -> Ranking:
-        params = _params(sampling, max_tokens=1, seed=0, logprobs=width)
-        prompts, step = [_prompt(group, tokens[:length]) for length in lengths], max(1, _MAX_LOGPROBS_HELD // width)
+        self, group: Group, salt: bytes, before: list[int], tokens: list[int],
+        lengths: Sequence[int], sampling: Sampling, width: int,
+    ) -> Ranking:  # fmt: skip
+        params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
+        prompts = [_prompt(group, salt, before + tokens[:length]) for length in lengths]
         rankings = [
             Ranking.of(output.outputs[0])
             for start in range(0, len(prompts), step)
@@ -122,15 +150,14 @@ class EngineDecoder(Decoder):
         ]
         return Ranking(*map(np.concatenate, zip(*rankings, strict=True)))
 
-    def _prefill_tokens(self, outputs: list[Any]) -> int:
+    def _prefill_tokens(self, first: Member, output: Any) -> int:
         """An estimate, since vLLM reports the cache hits of only one row of each request."""
-        config = internals.config_of(self._engine.llm).cache_config
-        total = 0
-        for output in outputs:
-            length = len(output.prompt_token_ids)
-            unshared = (length - 1) % config.block_size + 1 if config.enable_prefix_caching else length
-            total += length + unshared * (len(output.outputs) - 1)
-        return total
+        config, length = internals.config_of(self._engine.llm).cache_config, len(output.prompt_token_ids)
+        started = sum(bool(completion.token_ids) for completion in output.outputs)
+        if first.progress or not started:
+            return started * (length - (output.num_cached_tokens or 0))
+        unshared = (length - 1) % config.block_size + 1 if config.enable_prefix_caching else length
+        return length + unshared * (started - 1)
 
 
 @contextmanager
@@ -147,7 +174,7 @@ def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
     row, by_index = members[0].row, {completion.index: completion for completion in output.outputs}
     if sorted(by_index) != list(range(len(members))):
         raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {row}.")
-    if group.pictures and list(output.prompt_token_ids) != group.prompt.tolist():
+    if group.pictures and list(output.prompt_token_ids) != [*group.prompt, *_drawn_before(members[0])]:
         raise RolloutError(
             f"vLLM made {len(output.prompt_token_ids)} tokens of row {row} and its images, and they are not the "
             f"processor's {len(group.prompt)}. Check `mm_processor_kwargs` in `engine_kwargs`."
@@ -155,8 +182,8 @@ def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
     return [by_index[index] for index in range(len(members))]
 
 
-def _checked_ranking(row: int, completion: Any) -> Ranking:
-    if completion.finish_reason not in ("stop", "length") or not completion.token_ids:
+def _checked_ranking(row: int, completion: Any, is_pausing: bool) -> Ranking:
+    if completion.finish_reason not in _ENDS + ("abort",) * is_pausing or not completion.token_ids:
         raise RolloutError(
             f"vLLM ended row {row} with {completion.finish_reason!r} after {len(completion.token_ids)} tokens."
         )
@@ -166,15 +193,29 @@ def _checked_ranking(row: int, completion: Any) -> Ranking:
     return ranking
 
 
-def _prompt(group: Group, drawn: Sequence[int] = ()) -> dict[str, Any]:
+def _drawn_before(member: Member) -> list[int]:
+    return member.progress.token_ids if member.progress else []
+
+
+def _prompt(group: Group, salt: bytes, drawn: Sequence[int]) -> dict[str, Any]:
+    salted = {"cache_salt": salt.hex()} if salt else {}
     if group.pictures is None:
-        return {"prompt_token_ids": [*group.prompt, *drawn]}
+        return {"prompt_token_ids": [*group.prompt, *drawn], **salted}
     images = {"image": list(group.pictures.images)}
-    return {"prompt_token_ids": [*group.pictures.placeholder_ids, *drawn], "multi_modal_data": images}
+    return {"prompt_token_ids": [*group.pictures.placeholder_ids, *drawn], "multi_modal_data": images, **salted}
 
 
-def _by_limit(members: list[Member]) -> list[list[Member]]:
-    """A request has one token limit, so a group whose rows have their own goes as one request for each limit."""
+def _own_options(members: list[Member]) -> dict[str, int]:
+    """A row that goes on after a pause needs another seed, or it would repeat the noise of its first draws."""
+    first, drawn = members[0], len(_drawn_before(members[0]))
+    seed = derive_seed(first.seed, drawn) if drawn else first.seed
+    return {"n": len(members), "max_tokens": first.max_tokens - drawn, "seed": seed}
+
+
+def _requests(members: list[Member]) -> list[list[Member]]:
+    """A request has one prompt and one token limit, so rows that differ in either go in requests of their own."""
+    if any(member.progress for member in members):
+        return [[member] for member in members]
     alike: dict[int, list[Member]] = {}
     for member in members:
         alike.setdefault(member.max_tokens, []).append(member)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -172,6 +173,16 @@ def enqueue(llm: Any, prompts: Any, params: Any) -> list[str]:
 def abort_requests(llm: Any) -> None:
     engine = llm.llm_engine
     engine.abort_request(list(engine.output_processor.request_states), internal=True)
+
+
+def abort_with_outputs(llm: Any, names: list[str]) -> dict[str, Any]:
+    """What each request has drawn so far. vLLM makes that output only for a request that has a queue to put it in."""
+    engine, outputs = llm.llm_engine, list[Any]()
+    for state in engine.output_processor.request_states.values():
+        if state.external_req_id in names:
+            state.queue = SimpleNamespace(put=outputs.append)
+    engine.abort_request(names)
+    return {output.request_id: output for output in outputs}
 
 
 def keep_process_group(llm: Any) -> None:

@@ -21,11 +21,12 @@ class PagedRow(Row):
 
     def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings, key: tuple[bytes, bytes]) -> None:
         super().__init__(job, group, member, stops)
+        key = self.salt + key[0], key[1]  # like images, the salt keeps equal tokens from sharing KV
         self.pictures, self.images, self.key = group.pictures, key[0], key
         self.shift = 0  # what its images leave of a token's rotary position, less the token's place
         self.pages: Pages = array("i")
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
-        self.shortcut = group.grammar.shortcut if group.grammar else None
+        self.shortcut = group.grammar.shortcut if group.grammar and not member.progress else None
         if self.shortcut:
             self._exact, self.matcher, self.room = self.matcher, self.shortcut.start.deep_copy(), self.shortcut.room
 
