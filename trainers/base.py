@@ -2,7 +2,8 @@
 
 import json
 import weakref
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,17 +96,9 @@ class BaseTrainer(Base):
         return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
-        if self._mode == "train":
-            self._mark_stale()  # whatever a callback or a subclass did
-        while self.sampler and (error := self.sampler.verify()):  # a job of many ranks finds out only now
-            self._fall_back(self.vllm_generation.settings, error)
-        if not self.sampler:
+        with nullcontext() if self.sampler and self.vllm_generation.finished else self._rollout():
             output = super()._generate(prompts)
-        else:
-            with self.vllm_generation.rollout(self._mode == "train", self.generation_config):
-                self._warnings.before_rollout(self.max_completion_length, self.sampler.default_sampling.max_tokens)
-                self._last_loaded_step = self.state.global_step  # or TRL would sync again
-                output = super()._generate(prompts)
+        if self.sampler:
             output = self._check_and_record(output)
         self._clock.enter("update")
         return output
@@ -161,6 +154,21 @@ class BaseTrainer(Base):
     @property
     def _mode(self) -> str:
         return "train" if self.model.training else "eval"
+
+    @contextmanager
+    def _rollout(self) -> Iterator[None]:
+        """Collective. Inside, the sampler is awake and holds the current weights, if there is a sampler."""
+        if self._mode == "train":
+            self._mark_stale()  # whatever a callback or a subclass did
+        while self.sampler and (error := self.sampler.verify()):  # a job of many ranks finds out only now
+            self._fall_back(self.vllm_generation.settings, error)
+        if not self.sampler:
+            yield
+            return
+        with self.vllm_generation.rollout(self._mode == "train", self.generation_config):
+            self._warnings.before_rollout(self.max_completion_length, self.sampler.default_sampling.max_tokens)
+            self._last_loaded_step = self.state.global_step  # or TRL would sync again
+            yield
 
     def _default_config(self, model_name: str) -> Any:
         return self._config_class(f"{model_name.split('/')[-1]}-{self._name}")

@@ -9,6 +9,7 @@ from rollout import RolloutConfig, Sampling
 from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
 from trainers.overlong import POLICIES
 from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.staleness import check_config, max_staleness, refuse
 from trainers.trl_compat import is_distillation, is_grpo, trl_default
 
 RATIO_FIELDS = tuple(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap"))
@@ -45,6 +46,8 @@ class SamplerArguments:
         self.use_vllm = use_vllm
         if not uses_server(self):
             translate(self)
+        elif max_staleness(self):
+            refuse('`vllm_mode="server"` leaves generation to TRL')
         elif changed := [name for name in _SAMPLER_FIELDS if getattr(self, name) != getattr(Arguments, name)]:
             raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
 
@@ -62,12 +65,15 @@ class Arguments(SamplerArguments):
         self = super().__new__(cls)
         # Only here can a field set to its default be told from an unset one. A copy or a parser names them all.
         if 0 < len(kwargs.keys() & RATIO_FIELDS) < len(RATIO_FIELDS):
-            vars(self)["_names_a_ratio_field"] = True
+            vars(self)["_named_ratio_fields"] = kwargs.keys() & RATIO_FIELDS
         return self
 
     def __post_init__(self) -> None:
-        if vars(self).pop("_names_a_ratio_field", False):
+        if named := vars(self).pop("_named_ratio_fields", ()):
             self.request_importance_ratio = True
+        mode = "vllm_importance_sampling_mode"
+        if max_staleness(self) and mode not in named and getattr(self, mode) == trl_default(self, mode):
+            setattr(self, mode, "token_truncate")
         sharing_choice(self)
         super().__post_init__()
 
@@ -108,6 +114,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
     """
     if args.vllm_mode not in ("colocate", "server"):
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
+    check_config(args)
     decoder, notes = _decoder(args), []
     requires_vllm = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
     if not find_spec("vllm"):
@@ -132,6 +139,8 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
 
     ratio = _asks_for_ratio(args) and not needs_trl
     if ratio and (problem := _why_ratio_is_biased(args, sampling)):
+        if max_staleness(args):
+            refuse(problem)
         if args.use_vllm:
             raise ValueError(f"{problem}. Change that, or set `vllm_importance_sampling_correction=False`.")
         ratio = False
@@ -173,11 +182,11 @@ def _sampling(args: Any) -> Sampling:
 
 
 def _asks_for_ratio(args: Any) -> bool:
-    """TRL applies it with `use_vllm=True`. We also do where one of its fields is set."""
+    """TRL applies it with `use_vllm=True`. We also do where one of its fields is set, or tokens may be stale."""
     if not (is_grpo(args) and args.vllm_importance_sampling_correction):
         return False
     is_set = any(getattr(args, name) != trl_default(args, name) for name in RATIO_FIELDS)
-    return bool(args.use_vllm or is_set or getattr(args, "request_importance_ratio", False))
+    return bool(args.use_vllm or is_set or max_staleness(args) or getattr(args, "request_importance_ratio", False))
 
 
 def _why_ratio_is_biased(args: Any, sampling: Sampling) -> str | None:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout import Completion, Constraint, Prompt, Sampling
 from rollout.completion import Stats
@@ -12,9 +12,19 @@ from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
 from trainers.config import Settings
 from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.staleness import refuse
 from trainers.trl_compat import LastToken, NoEngine
 
 _LIVE_SETTINGS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Finished(NamedTuple):
+    """A batch that was sampled before TRL asked for it, partly by older weights."""
+
+    draws: list[Draw]
+    stats: Stats
+    checkable: list[Draw]
+    """What the latest weights drew, for this batch or later ones. The policy is checked against these instead."""
 
 
 class Generation:
@@ -41,7 +51,10 @@ class Generation:
         self.episode_tokens = 0
         """In tool turns, the most for all of a row's turns together. The sampling settings limit each one."""
         self.on_row_end: Callable[[int, Completion], None] | None = None
+        self.finished: Finished | None = None
+        """If set, it is the answer to the next `generate`."""
         self._probes: list[Draw] = []
+        self._checkable: list[Draw] | None = None
         sampler.default_sampling = self._current_sampling(generation_config)
 
     @property
@@ -52,7 +65,7 @@ class Generation:
     def rollout(self, training: bool, generation_config: Any) -> Iterator[None]:
         """Collective. Everything that is sampled inside makes one batch."""
         self._sampler.default_sampling = self._current_sampling(generation_config)
-        self.calls, self._probes = [], []
+        self.calls, self._probes, self._checkable = [], [], None
         try:
             with self._sampler.rollout(training, self._record):
                 yield
@@ -63,16 +76,24 @@ class Generation:
 
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
-        nothing = [None] * len(prompts)
-        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
-        rows = [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
-        with profiler or nullcontext():
-            completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
+        if self.finished:
+            completions = self._replay(self.finished, prompts)
+        else:
+            rows = self.rows(prompts, images)
+            with profiler or nullcontext():
+                completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
         token_ids = [completion.token_ids[:] for completion in completions]
         return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
+    def rows(self, prompts: list[list[int]], images: Any) -> list[Prompt]:
+        """A batch as the sampler takes it."""
+        nothing = [None] * len(prompts)
+        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
+        return [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
+
     def check(self, draws: list[Draw], autocast: Any) -> Any:
         """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""
+        draws = draws if self._checkable is None else self._checkable
         if self.settings.uses_importance_ratio:
             for sampling in {id(draw.sampling): draw.sampling for draw in draws}.values():
                 problem = why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned)
@@ -82,6 +103,13 @@ class Generation:
                     self._warn(f"The sampling settings have changed. {problem}.")
         replayable = [draw for draw in draws if not draw.sampling.extra]
         return self._sampler.check_against_policy(replayable + self._probes, autocast)
+
+    def _replay(self, finished: Finished, prompts: list[list[int]]) -> list[Completion]:
+        if [draw.completion.prompt_token_ids for draw in finished.draws] != [list(ids) for ids in prompts]:
+            refuse("A subclass has changed the prompts since their completions were started")
+        self.finished, self._checkable = None, finished.checkable
+        self._record(finished.draws, finished.stats)
+        return [draw.completion for draw in finished.draws]
 
     def _stream(self, rows: list[Prompt], on_row_end: Callable[[int, Completion], None]) -> list[Completion]:
         ended = {}

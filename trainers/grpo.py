@@ -1,17 +1,21 @@
 """`GRPOConfig` and `GRPOTrainer`. Saved configs name this module, so they stay in it."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial, wraps
 from typing import Any
 
 import torch
 import trl
 
-from rollout import Completion
+from rollout import Completion, Prompt
 from rollout.config import check_whole
-from trainers import metrics, trl_compat
+from rollout.memory.needs import TrainingNeeds
+from trainers import metrics, staleness, trl_compat
+from trainers.carry_over import CarryOver
+from trainers.choice import Choice
 from trainers.config import Arguments, option
 from trainers.dynamic_sampling import DynamicSampling, Examples, Round
 from trainers.episodes import Episodes
@@ -41,6 +45,9 @@ class GRPOConfig(Arguments, trl.GRPOConfig):
         0, "Threads for synchronous tools and resets. With 0 they run on the trainer's, in turn."
     )
     stream_rewards: bool = option(False, "Call the reward functions on each group as it ends, not on the whole batch.")
+    max_staleness: int = option(
+        0, "For how many optimizer steps an unfinished group may be carried over. 0 is on-policy."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,6 +61,10 @@ class _Scored(Exception):
     """Ends a round of dynamic sampling."""
 
 
+class _Tokenized(Exception):
+    """Ends the making of a batch before anything is sampled."""
+
+
 class GRPOTrainer(Trainer, trl.GRPOTrainer):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.GRPOConfig`."""
 
@@ -65,6 +76,65 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._dynamic_sampling = DynamicSampling(self.args)
+        self._carry_over = CarryOver(self.args, self._warnings.warn)
+
+    def _start_generation(self, choice: Choice | None) -> Choice | None:
+        if staleness.max_staleness(self.args):
+            staleness.check_trainer(self, choice.why_trl_generates if choice else "it has a vLLM server or engine")
+        return super()._start_generation(choice)
+
+    def _training_needs(self) -> TrainingNeeds:
+        """Carried groups add rows. They add no cache: that is planned for rows that all reach the length limit."""
+        needs = super()._training_needs()
+        if not staleness.max_staleness(self.args):
+            return needs
+        return replace(needs, rows=(needs.rows or 0) * (staleness.Schedule.of(self.args).lookahead + 1))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            self._carry_over.clear()
+
+    def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
+        """Under `max_staleness`, the groups that have ended take the place of the data loader's batch."""
+        if not (self.sampler and self._carries_over and trl_compat.starts_batch(self)):
+            return super()._prepare_inputs(generation_batch)
+        carry_over, step = self._carry_over, self.state.global_step
+        self._clock.enter("rollout")
+        self._update.casts.clear()
+        with super()._rollout():
+            carry_over.top_up(self.sampler, self.state, self.get_train_dataloader, self._sampler_rows)
+            carry_over.finish_a_batch(self.sampler, step)
+        inputs, finished = carry_over.hand_over(self.sampler, step, self._metrics["train"])
+        with replaced(vars(self.vllm_generation), finished=finished):
+            return super()._prepare_inputs(inputs)
+
+    def _sampler_rows(self, inputs: Examples) -> list[Prompt]:
+        """Collective. TRL's own way of making a batch, through any subclass, stopped once it has the prompts."""
+        rows: list[Prompt] = []
+
+        def tokenizing(prompts: list[Any]) -> None:
+            rows.extend(self.vllm_generation.rows(*self._tokenize_prompts(prompts)[:2]))
+            raise _Tokenized
+
+        with replaced(self.__dict__, _generate=tokenizing), suppress(_Tokenized):
+            self._generate_and_score_completions(copy.deepcopy(inputs))
+        if len(rows) != len(inputs):
+            staleness.refuse("A subclass makes its batches with other rows than the data loader's")
+        return rows
+
+    @contextmanager
+    def _rollout(self) -> Iterator[None]:
+        """While an extra round of dynamic sampling is decoded, the carried groups go on beside it."""
+        with super()._rollout():
+            sampler, step = self.sampler, self.state.global_step
+            with self._carry_over.running(sampler, step) if sampler and self._carries_over else nullcontext():
+                yield
+
+    @property
+    def _carries_over(self) -> bool:
+        return bool(staleness.max_staleness(self.args)) and self._mode == "train"
 
     def _make_batch(self, inputs: Examples) -> MicroBatch:
         """Under dynamic sampling, each round is TRL's own way of making a batch, stopped once it has the rewards.
@@ -188,7 +258,9 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
         self._dynamic_sampling.save(output_dir)
+        self._carry_over.save(output_dir, self.state.global_step)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         super()._load_rng_state(checkpoint)
         self._dynamic_sampling.load(checkpoint)
+        self._carry_over.load(checkpoint)

@@ -150,6 +150,12 @@ def group_size(trainer: Any) -> int:
     return trainer.num_generations if trainer.model.training else trainer.num_generations_eval
 
 
+def starts_batch(trainer: Any) -> bool:
+    """Whether the next `_prepare_inputs` in training makes a new batch."""
+    period = trainer.args.steps_per_generation * trainer.num_iterations
+    return trainer._buffered_inputs is None or trainer._step % period == 0
+
+
 def as_completion(trainer: Any, prompts: list[Any], sampled: Any) -> Any:
     """A row without tools, as reward functions get it: text, or a chat's one message."""
     tokenizer = trainer._tokenizer

@@ -1,0 +1,157 @@
+"""Carrying stragglers over: more groups are open than a batch holds, and a batch is made of those that have ended."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import torch
+from accelerate import skip_first_batches
+from accelerate.utils import gather_object
+from transformers import TrainerState
+from transformers.trainer_utils import has_length
+
+from rollout import Prompt
+from rollout.managed import ManagedSampler
+from rollout.policy_check import Draw
+from trainers import open_groups
+from trainers.dynamic_sampling import Examples
+from trainers.generation import Finished
+from trainers.metrics import Metrics, summed_counts
+from trainers.open_groups import OpenGroup
+from trainers.staleness import Schedule
+
+_STARTED_AGAIN = (
+    "Some groups of the checkpoint are sampled again from their start, because their prompts or the sampling settings "
+    "are not those that they were saved with."
+)
+
+
+class CarryOver:
+    """The groups that this rank has started and not yet trained on. Batches are numbered from the start of training."""
+
+    def __init__(self, args: Any, warn: Callable[[str], None]) -> None:
+        self._args, self._warn = args, warn
+        self.clear()
+
+    def clear(self) -> None:
+        self._open: list[OpenGroup] = []  # oldest first
+        self._taken: list[OpenGroup] = []  # the latest batch
+        self._batches: Iterator[Examples] | None = None
+        self._batches_read = 0
+        self._saved: dict[tuple[int, int], dict[str, Any]] = {}  # a checkpoint's groups, until their rows are read
+        self._checkable: list[Draw] = []
+        self._drawn_tokens = 0
+
+    def top_up(
+        self, sampler: ManagedSampler, state: TrainerState, new_loader: Callable[[], Any],
+        rows_of: Callable[[Examples], list[Prompt]],
+    ) -> None:  # fmt: skip
+        """Collective, inside a rollout. Opens further batches' groups, but no more than training has steps for."""
+        schedule = Schedule.of(self._args)
+        now, end = state.global_step // schedule.steps_per_batch, -(-state.max_steps // schedule.steps_per_batch)
+        # Starting a data loader draws from the generator that TRL shuffles with, and a resumed run starts more of them.
+        with torch.random.fork_rng([]):
+            if self._batches is None:
+                self._start_reading(sampler, now, new_loader(), rows_of)
+            while len(self._open) < min(schedule.lookahead + 1, max(1, end - now)) * schedule.groups_per_batch:
+                for place, inputs, rows in self._read_batch(rows_of):
+                    call = sampler.prepare(rows, stream := sampler.take_stream())
+                    self._open.append(OpenGroup(place, inputs, call, stream, now + schedule.patience))
+
+    def finish_a_batch(self, sampler: ManagedSampler, step: int) -> None:
+        """Inside a rollout. Decodes until the groups that are due have ended, and enough others to fill a batch."""
+        schedule = Schedule.of(self._args)
+        due = [group for group in self._open if group.deadline <= step // schedule.steps_per_batch]
+        others, size = [group for group in self._open if group not in due], schedule.groups_per_batch
+
+        def choose() -> list[OpenGroup]:
+            return [*due, *(group for group in others if group.has_ended)][:size]
+
+        with self.running(sampler, step) as run_until:
+            run_until(lambda: sum(group.has_ended for group in choose()) == size)
+        self._taken = choose()
+        self._open = [group for group in self._open if group not in self._taken]
+
+    @contextmanager
+    def running(self, sampler: ManagedSampler, step: int) -> Iterator[Callable[[Callable[[], bool]], None]]:
+        """`ManagedSampler.running` for the open groups, with a record of what they draw."""
+        before = [group.drawn() for group in self._open]
+        with sampler.running([group.call for group in self._open]) as run_until:
+            yield run_until
+        self._checkable = []
+        for group, earlier in zip(self._open, before, strict=True):
+            self._drawn_tokens += group.count_new_tokens(step)
+            self._checkable += group.on_policy_draws(earlier, sampler.salt, sampler.default_sampling)
+
+    def hand_over(self, sampler: ManagedSampler, step: int, log: Metrics) -> tuple[Examples, Finished]:
+        """Collective, after the rollout. Logs the batch, and returns its rows of the dataset and their completions."""
+        ages = Counter[int]()
+        for group in self._taken:
+            ages.update({step - drawn_at: tokens for drawn_at, tokens in group.tokens_by_step.items()})
+        ranks = gather_object([(ages, sum(not group.has_ended for group in self._open), self._drawn_tokens)])
+        ages, self._drawn_tokens = sum((own for own, *_ in ranks), Counter[int]()), 0
+        log["staleness/mean"].append(sum(age * tokens for age, tokens in ages.items()) / ages.total())
+        log["staleness/max"].append(max(ages))
+        log["staleness/unfinished_groups"].append(sum(unfinished for _, unfinished, _ in ranks))
+        log["staleness/drawn_tokens"].append(sum(drawn for *_, drawn in ranks))
+
+        calls = [group.call for group in self._taken]
+        counts: Any = summed_counts(call.stats("", {}) for call in calls)
+        sampler.stats = replace(sampler.take_stats(), **counts)
+        finished = Finished([draw for call in calls for draw in call.draws()], sampler.stats, self._checkable)
+        return [row for group in self._taken for row in group.inputs], finished
+
+    def save(self, checkpoint: str, step: int) -> None:
+        groups = self._open
+        if self._taken and step % (steps := Schedule.of(self._args).steps_per_batch):  # a resumed run needs it again
+            groups = [*(replace(group, deadline=step // steps) for group in self._taken), *groups]
+        open_groups.save(checkpoint, self._args, self._batches_read, groups)
+
+    def load(self, checkpoint: str | None) -> None:
+        self.clear()
+        if checkpoint and not self._args.ignore_data_skip:
+            self._batches_read, self._saved = open_groups.load(checkpoint, self._args)
+
+    def _start_reading(self, sampler: ManagedSampler, now: int, loader: Any, rows_of: Any) -> None:
+        """A checkpoint holds no prompts. They are read again, from the oldest batch that any rank has a group of."""
+        args, saved_at = self._args, self._batches_read
+        first = min(gather_object([batch for batch, _ in self._saved]), default=0 if args.ignore_data_skip else now)
+        self._batches = training_batches(loader, args.steps_per_generation * args.num_iterations, first)
+        self._batches_read, restored = first, {}
+        while self._batches_read < saved_at:
+            for place, inputs, rows in self._read_batch(rows_of):
+                if state := self._saved.get(place):
+                    call = sampler.prepare(rows, state["stream"])
+                    restored[place] = group = OpenGroup(place, inputs, call, state["stream"], state["deadline"])
+                    if not group.restore(state, sampler.salt):
+                        self._warn(_STARTED_AGAIN)
+        self._open, self._saved = [restored[place] for place in self._saved], {}
+
+    def _read_batch(self, rows_of: Any) -> list[tuple[tuple[int, int], Examples, list[Prompt]]]:
+        """The place, the dataset's rows and the sampler's rows of each of its groups."""
+        assert self._batches
+        inputs, number, size = next(self._batches), self._batches_read, self._args.num_generations
+        rows, self._batches_read = rows_of(inputs), number + 1
+        return [((number, at), inputs[at : at + size], rows[at : at + size]) for at in range(0, len(inputs), size)]
+
+
+def training_batches(loader: Any, repeats: int, first: int) -> Iterator[Examples]:
+    """The batches of an unbroken run, from number `first` on. TRL's loader gives each `repeats` times running."""
+
+    def epochs(skipped: int) -> Iterator[Examples]:
+        for epoch in count():
+            # An epoch that is skipped whole is still gone through, as its shuffle decides those of later ones.
+            own = skip_first_batches(loader, min(skipped, len(loader))) if skipped else loader
+            own.set_epoch(epoch)
+            batch = None
+            for batch in own:
+                yield batch
+            if batch is None and not skipped:
+                raise ValueError("`max_staleness` reads ahead in the training data, which gave no rows a second time.")
+            skipped = skipped and max(0, skipped - len(loader))
+
+    unread = first * repeats if has_length(loader) else 0  # only with a length can batches be skipped without loading
+    return islice(epochs(unread), first * repeats - unread, None, repeats)

@@ -1,0 +1,118 @@
+"""A group that has been started and not yet trained on, and the file in which a checkpoint keeps such groups."""
+
+import pickle
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollout import Completion, Sampling
+from rollout.calls import Call
+from rollout.groups import Progress, Sample
+from rollout.policy_check import Draw
+from rollout.support import Support
+from trainers.dynamic_sampling import Examples
+from trainers.staleness import Schedule
+
+_FILE, _FORMAT = "open_groups_{}.pt", 1
+_CURE = "To go on without them, from the start of the data, set `ignore_data_skip=True`."
+
+
+@dataclass(eq=False)
+class OpenGroup:
+    place: tuple[int, int]
+    """The number of the data's batch that it came in, and its first row there."""
+    inputs: Examples
+    call: Call
+    stream: int
+    deadline: int
+    """The last batch that may train on it."""
+    tokens_by_step: Counter[int] = field(default_factory=Counter)
+    """How many of its tokens were drawn after each number of optimizer steps."""
+
+    @property
+    def has_ended(self) -> bool:
+        return self.call.job.is_done
+
+    def drawn(self) -> dict[int, Progress | Sample]:
+        """By row, between two rollouts."""
+        return {**self.call.job.paused, **self.call.job.samples}
+
+    def count_new_tokens(self, step: int) -> int:
+        new = sum(len(row.token_ids) for row in self.drawn().values()) - self.tokens_by_step.total()
+        self.tokens_by_step += {step: new}  # type: ignore[arg-type]
+        return new
+
+    def on_policy_draws(self, earlier: dict[int, Progress | Sample], salt: bytes, sampling: Sampling) -> Iterator[Draw]:
+        """What rows have added to `earlier` with no cache from older weights. Only that can be checked."""
+        for row, now in self.drawn().items() if self.call.sampling == sampling else ():
+            before, request = earlier.get(row), self.call.requests[row]
+            start = len(before.token_ids) if before else 0
+            if start < len(now.token_ids) and getattr(before, "salt", salt) == salt:
+                prompt, support = [*request.tokens, *now.token_ids[:start]], now.support and now.support[start:]
+                new = Completion(prompt, now.token_ids[start:], now.logprobs[start:], "length", support)
+                yield Draw(new, request, sampling)
+
+    def state(self) -> dict[str, Any]:
+        rows = {
+            row: (
+                torch.tensor(drawn.token_ids, dtype=torch.int32),
+                torch.tensor(drawn.logprobs, dtype=torch.float32),
+                drawn.support and drawn.support.to_tensors(),
+                getattr(drawn, "finish_reason", None),
+            )
+            for row, drawn in self.drawn().items()
+        }
+        own = {"stream": self.stream, "deadline": self.deadline, "tokens_by_step": dict(self.tokens_by_step)}
+        return own | {"fingerprint": self._fingerprint(), "rows": rows}
+
+    def restore(self, state: dict[str, Any], salt: bytes) -> bool:
+        """Returns whether the saved tokens were drawn for this very call. If not, they are left out."""
+        if state["fingerprint"] != self._fingerprint():
+            return False
+        self.tokens_by_step = Counter(state["tokens_by_step"])
+        for row, (token_ids, logprobs, sets, finish_reason) in state["rows"].items():
+            support = Support.from_tensors(*sets) if sets else None
+            if finish_reason:
+                self.call.job.finish(row, Sample(token_ids.tolist(), logprobs.tolist(), finish_reason, support))
+            else:
+                self.call.job.paused[row] = Progress(token_ids.tolist(), logprobs.tolist(), support, salt)
+        return True
+
+    def _fingerprint(self) -> int:
+        rows = [
+            (*request[:2], request.pictures and request.pictures.digest, request[3]) for request in self.call.requests
+        ]
+        return zlib.crc32(repr((rows, self.call.job.sampling)).encode())
+
+
+def save(checkpoint: str, args: Any, batches_read: int, groups: list[OpenGroup]) -> None:
+    file = Path(checkpoint, _FILE.format(args.process_index))
+    if not groups:
+        return file.unlink(missing_ok=True)  # an earlier run's
+    state = {"format": _FORMAT, "schedule": Schedule.of(args)._asdict(), "batches_read": batches_read}
+    torch.save(state | {"groups": {group.place: group.state() for group in groups}}, file)
+
+
+def load(checkpoint: str, args: Any) -> tuple[int, dict[tuple[int, int], dict[str, Any]]]:
+    """How many batches of the data had been read, and each group's state by its place."""
+    if not any(Path(checkpoint).glob(_FILE.format("*"))):
+        return 0, {}
+    file = Path(checkpoint, _FILE.format(args.process_index))
+    try:
+        state = torch.load(file, weights_only=True)
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{file} should hold this rank's unfinished groups, and cannot be read. {_CURE}") from error
+    if state["format"] != _FORMAT:
+        raise ValueError(f"{file} has format {state['format']}, which needs a later release.")
+    for name, value in Schedule.of(args)._asdict().items():
+        if value != (saved := state["schedule"][name]):
+            raise ValueError(
+                f"{file} holds unfinished groups of a run whose `{name}` was {saved}, and now it is {value}. "
+                f"Their prompts would be lost. Resume with the settings of that run. {_CURE}"
+            )
+    return state["batches_read"], state["groups"]
