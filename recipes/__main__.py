@@ -1,8 +1,13 @@
-"""`python -m recipes` lists the shipped recipes and accelerate configs. With a name, it prints that file's path."""
+"""python -m recipes train --config RECIPE   train a model (the same as `python -m recipes.train`)
+python -m recipes eval --config RECIPE    score a model, checkpoint or adapter
+python -m recipes NAME                    print the path of a shipped file
+"""
 
 import sys
 from pathlib import Path
 
+from recipes import eval as evaluation
+from recipes import train
 from recipes.problems import suggest
 from recipes.settings import SHIPPED
 
@@ -23,7 +28,9 @@ def main(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         for kind, names in kinds.items():
             print(f"{kind}: {', '.join(names)}")
-        print("`python -m recipes NAME` prints a file's path. To train: `python -m recipes.train --config quickstart`.")
+        print(f"\n{__doc__}", end="")
+    elif command := {"train": train, "eval": evaluation}.get(argv[0]):
+        command.main(argv[1:])
     elif (name := " ".join(argv).removesuffix(".yaml")) in files:
         print(files[name])
     else:
@@ -31,4 +38,5 @@ def main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # prompts may be in any script
     main(sys.argv[1:])

@@ -14,10 +14,10 @@ from datasets import Dataset
 from pyarrow import ArrowException
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.integrations import get_reporting_integration_callbacks
-from transformers.trainer_utils import get_last_checkpoint
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import supports_tool_calling
 
+from recipes.checkpoints import check_same_run, choose_checkpoint
 from recipes.config import Config, build_config
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
 from recipes.data.sources import find_splits, hold_out
@@ -38,6 +38,9 @@ class Run:
     """All that the trainer is built from, but for the model's weights."""
 
     config: Config
+    trains: bool = True
+    """An evaluation does not, and needs neither a whole batch of prompts nor a number of steps."""
+    checkpoint: Path | None = None
     rewards: list[Any] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
     environments: dict[str | None, Environment] = field(default_factory=dict)
@@ -53,10 +56,10 @@ class Run:
         return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
 
 
-def prepare(settings: dict[str, Setting], folder: Path) -> Run:
+def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True) -> Run:
     """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
     problems = Findings()
-    run = Run(config := build_config(settings, folder, problems))
+    run = Run(config := build_config(settings, folder, problems), trains)
     _find_functions(run, problems)
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
@@ -67,7 +70,12 @@ def prepare(settings: dict[str, Setting], folder: Path) -> Run:
         problems.append("No model is given. Set `model_name_or_path`.")
     elif config.model:
         with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
-            _load_processor(run)
+            load_processor(run)
+    if config.args:
+        with problems.catching():
+            run.checkpoint = choose_checkpoint(config.args)
+            if run.checkpoint:
+                check_same_run(run.checkpoint, config.resolved)
     if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
         if not isinstance(config.recipe.environment_factory, str):
             problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
@@ -120,14 +128,9 @@ def _check_output(args: Any, problems: Findings) -> None:
     existing = next(path for path in (output, *output.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         problems.append(f"`output_dir` cannot be made, because {existing} is not a folder that can be written to.")
-    resume = args.resume_from_checkpoint
-    if resume is True and not (output.is_dir() and get_last_checkpoint(output)):
-        problems.append(f"There is no checkpoint in {args.output_dir} to resume from.")
-    elif isinstance(resume, str) and not Path(resume, "trainer_state.json").is_file():
-        problems.append(f"{resume} is not a checkpoint. Name a `checkpoint-N` folder, or give `true` for the latest.")
 
 
-def _load_processor(run: Run) -> None:
+def load_processor(run: Run) -> None:
     recipe, args, model = run.config.recipe, run.config.args, run.config.model
     name = model.model_name_or_path
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
@@ -204,7 +207,7 @@ def _load_data(run: Run) -> None:
 def _leave_prompts_to_environment(run: Run) -> None:
     """One batch of empty prompts, to which each `reset` adds its text."""
     recipe, args, problems = run.config.recipe, run.config.args, Findings()
-    if args.max_steps <= 0:
+    if args.max_steps < 0 and run.trains:
         problems.append("Without data there are no epochs, so `max_steps` must be set.")
     if run.config.mixture.test_split_size:
         problems.append("`test_split_size` has no rows to hold out. Set `dataset_name`.")
@@ -245,12 +248,12 @@ def _check_fit(run: Run, no_test_split: str) -> None:
     """Whether data, settings, rewards and model go together."""
     recipe, args, problems = run.config.recipe, run.config.args, Findings()
     prompts = args.generation_batch_size // args.num_generations
-    if isinstance(run.train, Dataset) and len(run.train) < prompts:
+    if run.trains and isinstance(run.train, Dataset) and len(run.train) < prompts:
         problems.append(
             f"Each batch takes {prompts} prompts, but there are only {len(run.train)} to train on. "
             "Add rows, or lower `per_device_train_batch_size`."
         )
-    if not isinstance(run.train, Dataset) and args.max_steps <= 0:
+    if run.trains and not isinstance(run.train, Dataset) and args.max_steps < 0:
         problems.append("A stream has no length, so `max_steps` must be set.")
 
     first = next(iter(run.train), None)
@@ -275,12 +278,12 @@ def _check_fit(run: Run, no_test_split: str) -> None:
         problems.append("The data has images, but the model takes only text.")
 
     group, rows = args.num_generations_eval or args.num_generations, args.per_device_eval_batch_size * args.world_size
-    if run.test is None and (args.do_eval or args.eval_on_start):
+    if run.trains and run.test is None and (args.do_eval or args.eval_on_start):
         cure = "Set `test_split_size` or `dataset_test_split`"
         if args.eval_strategy != "no" or args.eval_on_start:
             problems.append(f"The data cannot serve: {no_test_split}. {cure}.")
         else:
             logger.warning("`do_eval` is set aside: %s. %s.", no_test_split, cure)
-    elif run.test is not None and rows % group:
+    elif run.trains and run.test is not None and rows % group:
         problems.append(f"`per_device_eval_batch_size` gives {rows} rows, which groups of {group} do not divide.")
     problems.raise_any()

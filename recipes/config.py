@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import MISSING, Field, dataclass, field, fields, replace
 from pathlib import Path
@@ -9,11 +10,12 @@ from types import NoneType
 from typing import Any, get_args, get_type_hints
 
 import torch
+from pydantic import Json
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
 from recipes.problems import Findings, nearest, suggest
 from recipes.settings import Setting
-from recipes.values import BOOLEANS, convert
+from recipes.values import convert
 from trainers import GRPOConfig
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ _HINTS = {name: hint for kind in _CLASSES for name, hint in get_type_hints(kind)
     "resume_from_checkpoint": bool | str | None,
     "max_prompt_length": int | None,
     "warmup_ratio": float | None,
+    "datasets": list[dict | Json[dict]],  # TRL builds its own class from each
 }
 # TRL finds a mistake in these only during step one.
 _CHOICES = {
@@ -54,7 +57,7 @@ _LEAST = {"learning_rate": 0, "num_train_epochs": 0, "test_split_size": 0, "num_
 )  # fmt: skip
 _FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func"}
 _RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
-_SET_ASIDE = {"overwrite_output_dir": "files in `output_dir` are always replaced"} | dict.fromkeys(
+_SET_ASIDE = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
     ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"
 )
 
@@ -71,6 +74,14 @@ class Config:
     """Every key with its value, as a recipe that repeats the run."""
     context_is_derived: bool
     """Whether `vllm_max_model_length` was worked out from an older key, and so may be cut to the model's."""
+
+    @property
+    def why_no_training(self) -> str | None:
+        if not self.resolved["do_train"]:
+            return "`do_train` is false"
+        if self.args.max_steps == 0 or (self.args.max_steps < 0 and not self.args.num_train_epochs):
+            return "`max_steps` is 0" if self.args.max_steps == 0 else "`num_train_epochs` is 0"
+        return None
 
 
 def build_config(settings: dict[str, Setting], folder: Path, problems: Findings) -> Config:
@@ -89,6 +100,9 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         with problems.catching("The settings are refused", Exception):
             parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
     recipe, args, model, mixture = parts
+    # TRL's script ignores `do_train`. So a file that a program wrote out with every default says false, and trains.
+    is_default = "do_train" not in values or (settings["do_train"].words is None and len(settings) > len(_FIELDS) / 2)
+    resolved["do_train"] = is_default or values["do_train"]
     resolved["request_importance_ratio"] = bool(args and args.request_importance_ratio)
     return Config(recipe, args, model, mixture, resolved, context_is_derived)
 
@@ -103,8 +117,9 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
             logger.warning("`%s` is read as `%s`.", key, key := _RENAMED[key])
         if setting.words == () and key.startswith("no_") and key[3:] in _FIELDS:
             key, setting = key[3:], replace(setting, value="false")
-        if key == "scale_rewards" and str(setting.value).lower() in BOOLEANS:
-            setting = replace(setting, value="group" if BOOLEANS[setting.value.lower()] else "none")
+        if key == "scale_rewards":
+            with suppress(ValueError):  # it was once true or false
+                setting = replace(setting, value="group" if convert(setting, bool) else "none")
         if key not in _FIELDS and key not in ("max_prompt_length", "warmup_ratio"):
             problems.append(f"{setting.place}: there is no key {key!r:.80}.{suggest(key, _FIELDS)}")
             # Going on with the likely key keeps its default from raising false alarms.

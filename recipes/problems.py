@@ -1,5 +1,6 @@
 """Gathering a user's mistakes, so that one run reports them all."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -40,6 +41,11 @@ class Findings(list[str]):
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that no text from a model or a file can drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

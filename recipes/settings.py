@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parent
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 1 << 20, 100, 100_000
+_WORD = re.compile(r"yes|no|on|off|0\d+|\d+(:\d+)+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,25 @@ class Setting:
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number and a date as text, as YAML 1.2 does."""
+    """Reads `1e-5` as a number, and dates and the items of `[yes, no, 007, 12:30]` as text, much as YAML 1.2 does."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """`index` is an item's place in a list, a value's key, or None for a key."""
+        node: Any = super().compose_node(parent, index)
+        if isinstance(node, yaml.ScalarNode):
+            is_word = not isinstance(index, yaml.Node) or index.value == "const"
+            if is_word and node.tag.endswith(("bool", "int")) and _WORD.fullmatch(node.value):
+                node.tag = self.DEFAULT_SCALAR_TAG
+            parts: list[Any] = []
+        else:
+            parts = node.value if isinstance(node, yaml.SequenceNode) else [*chain(*node.value)]
+        # An alias counts as all that it stands for. One inside what it names, which has not ended yet, is endless.
+        vars(node).update(
+            size=1 + sum(part.size for part in parts), depth=max((part.depth + 1 for part in parts), default=0)
+        )
+        if not node.end_mark or vars(node)["size"] > MAX_VALUES or vars(node)["depth"] > MAX_DEPTH:
+            raise RecursionError
+        return node
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d[\d.]*[eE][-+]?\d+$"), "+-0123456789")
@@ -68,8 +88,9 @@ def read_yaml(path: Path) -> dict[str, Setting]:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES} bytes for a recipe.")
     text = "".join(read_lines(path))
     try:
-        _check_depth(path, text)
         return dict(_entries(path, _Loader(text)))
+    except RecursionError:
+        raise ValueError(f"{path} is past the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES} values.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -78,23 +99,6 @@ def read_yaml(path: Path) -> dict[str, Setting]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"{path}, line {line}: holds the control character {error.character:#x}.") from error
-
-
-def _check_depth(path: Path, text: str) -> None:
-    """Before anything recurses. An alias counts as all that it stands for."""
-    sizes: dict[str | None, int] = {}
-    unclosed: list[tuple[str | None, int]] = []
-    count = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
-        count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if isinstance(event, yaml.CollectionStartEvent):
-            unclosed.append((event.anchor, count))
-            sizes[event.anchor] = MAX_VALUES  # an alias inside what it names has no end
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = unclosed.pop()
-            sizes[anchor] = count - start
-        if len(unclosed) > MAX_DEPTH or count > MAX_VALUES:
-            raise ValueError(f"{path} is past the limit of {MAX_DEPTH} levels of nesting or {MAX_VALUES} values.")
 
 
 def _entries(path: Path, loader: _Loader) -> Iterator[tuple[str, Setting]]:

@@ -18,69 +18,36 @@ The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with
   rollout_func           a dotted path or file.py:function, which samples in place of the trainer
   test_split_size        rows, or a share, to hold out and evaluate on
   output_dir             where the model, metrics and plot go
+  resume_from_checkpoint true for the last whole checkpoint, auto for that or else a new run, or a folder
 """
 
-import logging
-import os
 import sys
 from pathlib import Path
 
-from recipes.problems import Problems
-from recipes.settings import Setting, find_recipe, read_flags, read_yaml
+from recipes.command import run_command
+from recipes.settings import Setting
 
 
 def main(argv: list[str]) -> None:
-    if not argv or {"-h", "--help"} & set(argv):
-        print(__doc__)
-        return
-    _set_up_logging()
-    try:
-        flags = read_flags(argv)
-        if (only_check := flags.pop("check", None)) and only_check.words:
-            raise ValueError("`--check` takes no value.")
-        settings, folder = _read_recipe(flags.pop("config", None))
-        # This takes seconds, and some of what it imports reads the environment that the recipe has just set.
-        from recipes.checks import prepare
-
-        run = prepare({key: settings[key] for key in settings if key not in flags} | flags, folder)
-        if only_check:
-            rows = [len(part) if hasattr(part, "__len__") else "streamed" for part in (run.train, run.test or [])]
-            print(f"No problems found. Rows to train on: {rows[0]}. Rows held out: {rows[1]}.")
-            print(f"The first prompt: {next(iter(run.train))['prompt']!r:.500}")
-        else:
-            from recipes.training import train
-
-            train(run)
-    except (ValueError, OSError) as error:
-        if os.environ.get("TRANSFORMERS_VERBOSITY") == "debug":
-            raise
-        sys.exit("\n".join(f"error: {line}" for line in (error.args if isinstance(error, Problems) else [error])))
+    run_command(argv, __doc__, _train)
 
 
-def _read_recipe(config: Setting | None) -> tuple[dict[str, Setting], Path]:
-    if config and len(config.words or ()) != 1:
-        raise ValueError("`--config` takes one recipe.")
-    if not config:
-        return {}, Path()
-    settings = read_yaml(path := find_recipe(config.value))
-    if env := settings.pop("env", None):
-        if not isinstance(env.value, dict):
-            raise ValueError(f"{env.place}: `env` must be a mapping of names to values.")
-        os.environ.update({str(name): str(value) for name, value in env.value.items()})
-    return settings, path.parent
+def _train(settings: dict[str, Setting], folder: Path, only_check: bool) -> None:
+    from recipes.checks import prepare
 
+    run = prepare(settings, folder)
+    if only_check:
+        rows = [len(part) if hasattr(part, "__len__") else "streamed" for part in (run.train, run.test or [])]
+        print(f"No problems found. Rows to train on: {rows[0]}. Rows held out: {rows[1]}.")
+        print(f"The first prompt: {next(iter(run.train))['prompt']!r:.500}")
+        if run.checkpoint:
+            print(f"It would resume from {run.checkpoint}.")
+    elif reason := run.config.why_no_training:
+        print(f"Nothing is trained, because {reason}. `python -m recipes eval` scores a model.")
+    else:
+        from recipes.training import train
 
-def _set_up_logging() -> None:
-    logging.basicConfig(format="%(message)s")
-    first = os.environ.get("RANK", "0") == "0"  # every rank runs the checks, and finds the same
-    logging.getLogger("recipes").setLevel(logging.INFO if first else logging.ERROR)
-    for name in ("torch.utils.cpp_extension", "DeepSpeed"):
-        logging.getLogger(name).addFilter(_is_news)
-
-
-def _is_news(record: logging.LogRecord) -> bool:
-    """On a machine without a GPU, these libraries say so when they are imported."""
-    return not str(record.msg).startswith(("No CUDA runtime", "Setting accelerator to CPU"))
+        train(run)
 
 
 if __name__ == "__main__":

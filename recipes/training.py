@@ -1,6 +1,8 @@
 """A checked run -> a trained model."""
 
+import signal
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,64 +10,90 @@ from transformers import PrinterCallback, ProgressCallback
 from transformers.utils.logging import disable_progress_bar
 from trl import get_peft_config, get_quantization_config
 
+from recipes import checkpoints
 from recipes.checks import Run
+from recipes.diagnosis import Diagnosis
 from recipes.functions import FunctionError
-from recipes.report import Report, last_text, save_config, save_history, series
-from trainers import GRPOTrainer
+from recipes.report import Report, last_text, series
+from recipes.trainer import StopOnSigterm, Trainer
 
 
 def train(run: Run) -> None:
-    args, folder = run.config.args, Path(run.config.args.output_dir)
-    if not sys.stderr.isatty():
-        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
-    trainer = _build_trainer(run)
-    try:
-        if args.should_save:
-            save_config(folder, run.config.resolved)
-        trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or None)
-        trainer.save_model()
-        if run.test is not None and trainer.state.global_step not in series(trainer.state.log_history, "eval_reward"):
-            trainer.evaluate()
-    except FunctionError as error:
-        step = trainer.state.global_step
-        when = f"At step {step + 1}" if trainer.model.training else f"In the evaluation at step {step}"
-        raise ValueError(f"{when}, {error}") from error
-    finally:
-        if args.should_save and trainer.state.log_history:
-            save_history(folder, trainer.state.log_history)
-        if trainer.sampler:
-            trainer.sampler.close()
-    _summarise(trainer)
-    if args.push_to_hub:
-        trainer.push_to_hub(dataset_name=run.config.recipe.dataset_name)
+    args, model = run.config.args, run.config.model
+    args.model_init_kwargs = model_options(run)
+    # Inside `train`, and not before it, a sharded model is wrapped for training before it is evaluated.
+    args.eval_on_start |= run.test is not None and not run.checkpoint
+    with checkpoints.locked(Path(args.output_dir)) if args.process_index == 0 else nullcontext():
+        trainer = build_trainer(
+            Trainer, run, model.model_name_or_path, eval_dataset=run.test,
+            quantization_config=get_quantization_config(model), peft_config=get_peft_config(model),
+        )  # fmt: skip
+        stop = StopOnSigterm(trainer.accelerator)
+        for callback in (Report(), Diagnosis(bool(run.config.recipe.reward_model_name_or_path)), stop):
+            trainer.add_callback(callback)
+        try:
+            _train(trainer, run, stop)
+        except FunctionError as error:
+            step = trainer.state.global_step
+            when = f"At step {step + 1}" if trainer.model.training else f"In the evaluation at step {step}"
+            raise ValueError(f"{when}, {error}") from error
+        finally:
+            if trainer.sampler:
+                trainer.sampler.close()
+    if stop.has_stopped:
+        checkpoint = Path(args.output_dir, f"checkpoint-{trainer.state.global_step}")
+        trainer.accelerator.print(f"Stopped by SIGTERM, and saved {checkpoint}. `--resume_from_checkpoint` continues.")
+    else:
+        _summarise(trainer)
+        if args.push_to_hub:
+            trainer.push_to_hub(dataset_name=run.config.recipe.dataset_name)
     if args.world_size > 1:
         trainer.accelerator.end_training()  # destroys the process group, whose threads could otherwise abort the exit
+    if stop.has_stopped:
+        sys.exit(128 + signal.SIGTERM)
 
 
-def _build_trainer(run: Run) -> Any:
-    args, model = run.config.args, run.config.model
-    args.model_init_kwargs = {
-        "revision": model.model_revision,
-        "attn_implementation": model.attn_implementation,
-        "dtype": model.dtype,
-        **(args.model_init_kwargs or {}),
-    }
-    # Inside `train`, and not before it, a sharded model is wrapped for training before it is evaluated.
-    args.eval_on_start |= run.test is not None and not args.resume_from_checkpoint
+def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
+    args, folder = run.config.args, Path(run.config.args.output_dir)
+    trainer.resolved = run.config.resolved
+    if args.should_save:
+        checkpoints.set_earlier_run_aside(folder, run.checkpoint, run.config.model.model_name_or_path)
+        checkpoints.save_config(folder, run.config.resolved)
+    if run.checkpoint:
+        state = checkpoints.read_state(run.checkpoint)
+        trainer.finished_epochs = int(state["epoch"])
+        done = " No steps are left: raise `max_steps` to train on." * (0 < args.max_steps <= state["global_step"])
+        trainer.accelerator.print(f"Resuming from {run.checkpoint}, after step {state['global_step']}.{done}")
+    with stop.listening():
+        trainer.train(resume_from_checkpoint=run.checkpoint and str(run.checkpoint))
+        if stop.has_stopped:
+            return
+        trainer.save_final_model()
+    if run.test is not None and trainer.state.global_step not in series(trainer.state.log_history, "eval_reward"):
+        trainer.evaluate()
+
+
+def model_options(run: Run) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    model = run.config.model
+    options = {"revision": model.model_revision, "attn_implementation": model.attn_implementation, "dtype": model.dtype}
+    return options | (run.config.args.model_init_kwargs or {})
+
+
+def build_trainer(kind: type, run: Run, model: Any, **options: Any) -> Any:
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     factories = {key: environment.factory for key, environment in run.environments.items()}
-    trainer = GRPOTrainer(
-        model.model_name_or_path,
-        run.rewards,
-        args,
+    trainer = kind(
+        model,
+        run.rewards[:],
+        run.config.args,
         train_dataset=run.train,
-        eval_dataset=run.test,
         processing_class=run.processor,
-        quantization_config=get_quantization_config(model),
-        peft_config=get_peft_config(model),
         tools=run.tools or None,
         environment_factory=factories.get(None, factories or None),
         rollout_func=run.rollout_func,
-        callbacks=[Report()],
+        **options,
     )
     for callback in (PrinterCallback, ProgressCallback):
         trainer.remove_callback(callback)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 import tracemalloc
 
 import pytest
@@ -13,6 +14,7 @@ from recipes.config import RecipeArguments
 from recipes.data import files
 from recipes.data.rows import Layout, prepare_rows
 from recipes.data.sources import find_splits
+from recipes.text import read_lines
 
 ROWS = [
     {"prompt": "What is 3, plus 4?", "answer": "007"},
@@ -69,6 +71,7 @@ SAME = {
     "a [copy] (2)/é.csv": CSV,
     "blank-lines.jsonl": "\n" + jsonl(ROWS).replace("}\n", "}\n \n"),
     "joined.jsonl": "\ufeff" + jsonl(ROWS[:2]) + "\ufeff" + jsonl(ROWS[2:]),
+    "joined-encodings.jsonl": jsonl(ROWS[:2]).encode() + jsonl(ROWS[2:]).encode("cp1252"),
     "key-case.jsonl": jsonl(ROWS).replace('"prompt"', '"Prompt"').replace('"answer"', '"Answer"'),
     "array.jsonl": json.dumps(ROWS),
     "lines.json": jsonl(ROWS),
@@ -93,12 +96,13 @@ REFUSED = {
     "no-prompt.csv": ("prompt,answer\na,1\n,2\n", r"line 3: the prompt is empty"),
     "other-column.csv": ("Export\n\nproblem;answer\na, b;1\n", r"no column `prompt`.* are: 'problem', 'answer'"),
     "header-only.csv": ("prompt,answer\n", r"has no rows"),
-    "fenced.csv": ("```csv\nprompt\na\n```\n", r"line 1: a Markdown code fence"),
+    "fenced.csv": ("```csv\nprompt\na\n```\n", r"a Markdown code block"),
     "empty.csv": ("", r"has no rows"),
     "cyrillic.csv": ("prompt\nok\nЖизнь\n".encode("cp1251"), r"line 3: neither UTF-8 nor Windows-1252"),
     "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),
-    "mixed.csv": ("prompt\nCafé\n".encode() + "Thé\n".encode("cp1252"), r"line 3: not UTF-8, though line 2 is"),
-    "workbook.csv": (b"PK\x03\x04\x14\x00", r"not text, but a workbook"),
+    "chinese.csv": ("prompt\n法国的首都是哪里\n".encode("gbk"), r"line 2: neither UTF-8 nor Windows-1252"),
+    "stray-quotes.tsv": ('prompt\tanswer\n"Hi\t1\nb\t2\nsize 2"\t3\n', r"line 2: .* 3 lines that each look like a row"),
+    "workbook.csv": (b"PK\x03\x04\x14\x00", r"but a workbook"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], r"cannot be read"),
     "wide.csv": ("prompt," + ",".join(map(str, range(1001))) + "\n" + "a," * 1001 + "a", r"limit of 1000 columns"),
     "broken.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b",}\n{"prompt"\n', r"(?s)line 3: not valid JSON.*line 4: not"),
@@ -125,6 +129,26 @@ def test_a_doubtful_file_is_refused_with_its_line_and_the_cause(tmp_path, name):
     with pytest.raises(ValueError, match=message) as refusal:
         load(save(tmp_path, name, content))
     assert name in str(refusal.value)
+
+
+def test_valid_utf8_is_read_as_that_however_odd(tmp_path):
+    rng = random.Random(0)
+    blocks = [(1, 32), (32, 127), (0x80, 0x100), (0x100, 0x600), (0x4E00, 0x9000), (0xE000, 0xF000), (0x1F300, 0x1F700)]
+    for _ in range(300):
+        own = rng.sample(blocks, 2)
+        text = "".join(chr(rng.randrange(*rng.choice(own))) for _ in range(rng.choice([1, 3, 40]))).replace("\r", "")
+        assert "".join(read_lines(save(tmp_path, "a.csv", text))) == text
+
+
+def test_a_header_inside_a_quoted_cell_is_not_the_header(tmp_path):
+    rows = load(save(tmp_path, "a.csv", 'prompt\nfirst\n"Parse this:\nprompt,answer\na,1"\nlast\n'))
+    assert [row["prompt"] for row in rows] == ["first", "Parse this:\nprompt,answer\na,1", "last"]
+
+
+def test_a_tsv_file_may_hold_quotes_as_plain_text(tmp_path):
+    prompts = ['"Hello" means what?', '"Open', 'size 2"']
+    rows = load(save(tmp_path, "a.tsv", "prompt\tanswer\n" + "".join(f"{one}\t1\n" for one in prompts)))
+    assert [row["prompt"] for row in rows] == prompts
 
 
 def test_quoted_spaces_and_unnamed_columns_are_kept(tmp_path):
@@ -201,7 +225,7 @@ def test_images_are_found_beside_the_file(tmp_path):
 
 def test_what_is_skipped_guessed_or_empty_is_said(tmp_path, caplog):
     load(save(tmp_path, "a.csv", "Title\nprompt,answer\nThé,1\nb,\n".encode("cp1252")), needed=["answer"])
-    assert "read as Windows-1252. Line 3 reads 'Thé,1'" in caplog.text
+    assert "line 3 is read as Windows-1252: 'Thé,1'" in caplog.text
     assert "the header is on line 2" in caplog.text
     assert "`answer` is empty in 1 of the rows, first in line 4" in caplog.text
 

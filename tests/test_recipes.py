@@ -118,16 +118,6 @@ def test_a_run_leaves_the_model_the_plot_and_a_recipe_that_repeats_it(capsys):
     assert (metrics("reward", "again"), metrics("eval_reward", "again")) == (metrics("reward"), metrics("eval_reward"))
 
 
-def test_a_resumed_run_goes_on_as_the_whole_one_did():
-    flags = ("--max_steps", 4, "--save_strategy", "steps", "--save_steps", 2)
-    launch(*flags)
-    launch(*flags, "--output_dir", "resumed", "--resume_from_checkpoint", "run/checkpoint-2")
-    assert len(metrics("reward")) == 4
-    assert metrics("reward", "resumed") == metrics("reward")
-    launch(*flags, "--max_steps", 5, "--resume_from_checkpoint")
-    assert metrics("reward")[:-1] == metrics("reward", "resumed")
-
-
 def test_rewards_by_name_path_and_file_are_weighted_and_reported(monkeypatch):
     reported = []
 
@@ -266,6 +256,16 @@ def test_values_are_read_by_their_fields_type(encoding):
     assert (args.save_strategy, args.run_name, args.learning_rate, args.max_steps) == ("no", "007", 1e-5, 10)
     assert (args.scale_rewards, args.min_p, args.lr_scheduler_kwargs) == ("none", None, {"min_lr": 1e-6})
     assert (config.recipe.system_prompt, config.recipe.reward_funcs, config.model.use_peft) == ("Café", ["one"], True)
+
+
+def test_words_that_yaml_once_took_for_other_things_stay_words():
+    schema = "{properties: {on: {enum: [yes, No, true, 007, 12:30, 5]}, b: {const: off}}, additionalProperties: no}"
+    args = configured(f"constraint: {schema}\nchat_template_kwargs: {{think: no}}\nmax_steps: 1e3").args
+    assert args.constraint["json"] == {
+        "properties": {"on": {"enum": ["yes", "No", True, "007", "12:30", 5]}, "b": {"const": "off"}},
+        "additionalProperties": False,
+    }
+    assert (args.chat_template_kwargs, args.max_steps) == ({"think": False}, 1000)
 
 
 def test_flags_override_the_file_and_take_json():

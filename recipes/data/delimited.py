@@ -3,10 +3,11 @@
 import csv
 import logging
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from recipes.problems import Findings
 from recipes.text import MAX_LINE, read_lines
@@ -25,7 +26,8 @@ def read_delimited(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[s
     delimiter, start = _find_header(head, prompt_column, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
     if any(line.strip() for line in head[:start]):
         logger.warning("%s: the header is on line %d. What is above it is skipped.", path, start + 1)
-    rows = _split(path, chain(head[start:], lines), delimiter, start + 1)
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path, start) else csv.QUOTE_MINIMAL
+    rows = _split(path, chain(head[start:], lines), start + 1, delimiter=delimiter, quoting=quoting)
     number, header = next(rows, (0, []))
     header = [cell.strip() for cell in header]
     while header and not header[-1]:
@@ -52,9 +54,10 @@ def _find_header(head: list[str], prompt_column: str, delimiters: str) -> tuple[
     """The delimiter and the line. Where no line names the column, the first of the usual width, for the error."""
     best, choice = (False, False, 0), (delimiters[0], 0)
     for delimiter in delimiters:
-        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in head]
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+        ends, rows = zip((0, []), *((reader.line_num, cells) for cells in reader), strict=True)
         widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        for at, cells in enumerate(rows):
+        for at, cells in zip(ends, rows[1:], strict=False):  # a row starts where the one before it ended
             named = [cell.strip().casefold() for cell in cells if cell.strip()]
             found = prompt_column.casefold() in named
             score = found, len(named) > 1, 0 if found else widths[len(cells)]
@@ -63,7 +66,18 @@ def _find_header(head: list[str], prompt_column: str, delimiters: str) -> tuple[
     return choice
 
 
-def _split(path: Path, lines: Iterable[str], delimiter: str, number: int) -> Iterator[tuple[int, list[str]]]:
+def _quotes_are_text(path: Path, start: int) -> bool:
+    """Spreadsheets quote the cells of a TSV file as in CSV. Many programs do not, and write a quote like any letter."""
+    try:
+        deque(csv.reader(islice(read_lines(path), start, None), delimiter="\t", skipinitialspace=True, strict=True), 0)
+    except csv.Error as error:
+        if len({line.count("\t") for line in islice(read_lines(path), start, None) if line.strip()} - {0}) == 1:
+            logger.warning("%s: quotes are read as text, since they do not enclose cells (%r).", path, str(error))
+            return True
+    return False
+
+
+def _split(path: Path, lines: Iterable[str], number: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything. Spaces around a cell are kept only inside quotes."""
     source: list[str] = []
 
@@ -73,7 +87,10 @@ def _split(path: Path, lines: Iterable[str], delimiter: str, number: int) -> Ite
             yield line
 
     try:
-        for cells in csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True):
+        for cells in csv.reader(remembered(), skipinitialspace=True, strict=True, **dialect):
+            # A stray quote at the start of a cell swallows every row up to the next that ends with one.
+            if source[1:] and {line.count("\t") for line in source if line.strip()} == {len(cells) - 1} != {0}:
+                raise csv.Error(f"it runs over {len(source)} lines that each look like a row")
             if any(map(str.strip, cells)):
                 raw = "".join(source)
                 yield number, [bare if (bare := c.strip()) == c or _quoted(c) not in raw else c for c in cells]

@@ -1,0 +1,82 @@
+"""Scored samples -> means, pass@k and their 95% intervals. The unit is the prompt, as its samples are alike."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import stats
+
+Sample = dict[str, Any]
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that `k` of the samples, drawn without replacement, hold a pass. That is unbiased for pass@k."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k) if k <= samples else math.nan
+
+
+def by_prompt(groups: list[list[Sample]]) -> dict[str, np.ndarray]:
+    """Each figure's value for each prompt. NaN where a reward gave the prompt no score."""
+    size, rows = len(groups[0]), []
+    ks = sorted({2**power for power in range(size.bit_length())} | {size})
+    for group in groups:
+        judged = [one["passed"] for one in group if one["passed"] is not None]
+        totals = {one["reward"] for one in group} - {None}
+        rows.append({
+            "reward": _mean([one["reward"] for one in group]),
+            **{f"rewards/{name}": _mean([one["rewards"][name] for one in group]) for name in group[0]["rewards"]},
+            **{f"pass@{k}": pass_at_k(len(judged), sum(judged), k) for k in ks},
+            "always solved": all(judged) if judged else math.nan,
+            "never solved": not any(judged) if judged else math.nan,
+            "rewards differ": len(totals) > 1,
+            "cut off": _mean([one["cut_off"] for one in group]),
+            "mean length": _mean([one["length"] for one in group]),
+        })  # fmt: skip
+    return {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+
+
+def _mean(values: list[Any]) -> float:
+    return float(np.mean([value for value in values if value is not None] or [math.nan]))
+
+
+def is_share(name: str) -> bool:
+    return name not in ("reward", "mean length") and not name.startswith("rewards/")
+
+
+def estimate_mean(values: np.ndarray) -> Estimate:
+    """With Student's t interval."""
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return Estimate(_mean(list(values)), math.nan, math.nan)
+    mean, margin = float(values.mean()), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def estimate_share(values: np.ndarray) -> Estimate:
+    """With Wilson's interval, which stays between 0 and 1 and keeps a width at either end.
+
+    It is for independent trials. So the prompts count as that number of trials which would have the same variance.
+    """
+    values = values[~np.isnan(values)]
+    if len(values) < 2:
+        return estimate_mean(values)
+    share, spread = float(values.mean()), float(values.var())
+    trials = len(values) * (share * (1 - share) / spread if spread > 1e-12 else 1)
+    slack = float(stats.t.ppf(0.975, len(values) - 1)) ** 2 / trials
+    margin = math.sqrt(slack * share * (1 - share) + slack**2 / 4)
+    low, high = ((share + slack / 2 + sign * margin) / (1 + slack) for sign in (-1, 1))
+    return Estimate(share, max(low, 0), min(high, 1))
+
+
+def summarise(figures: dict[str, np.ndarray]) -> dict[str, Estimate]:
+    return {name: (estimate_share if is_share(name) else estimate_mean)(values) for name, values in figures.items()}
+
+
+def compare(figures: dict[str, np.ndarray], baseline: dict[str, np.ndarray]) -> dict[str, Estimate]:
+    """Prompt by prompt, so that how hard each is does not widen the interval."""
+    return {name: estimate_mean(values - baseline[name]) for name, values in figures.items()}

@@ -1,0 +1,181 @@
+"""Saving, stopping and resuming through the launcher."""
+
+import itertools
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from recipes.checkpoints import find_damage, list_checkpoints
+from recipes.trainer import Trainer
+from tests.test_recipes import launch, metrics, model, project, refusal  # noqa: F401
+
+# An epoch has four steps.
+SAVING = ("--max_steps", 7, "--save_strategy", "steps", "--save_steps", 1)
+RESUME = "--resume_from_checkpoint"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    return tmp_path_factory.mktemp("finished") / "run"
+
+
+@pytest.fixture
+def unbroken(finished):
+    """Puts a finished run in `run`, and gives its rewards."""
+    if not finished.exists():
+        launch(*SAVING)
+        shutil.move("run", finished)
+    shutil.copytree(finished, "run")
+    return metrics("reward")
+
+
+def names(folder="run"):
+    return [path.name.removeprefix("checkpoint-") for path in list_checkpoints(Path(folder))]
+
+
+def weights(folder):
+    return Path(folder, "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("step", [4, 5, 7], ids=["after an epoch", "in the second epoch", "after the last step"])
+def test_a_resumed_run_ends_as_the_unbroken_one_did(unbroken, step):
+    launch(*SAVING, "--output_dir", "resumed", RESUME, f"run/checkpoint-{step}")
+    assert metrics("reward", "resumed") == unbroken
+    assert weights("resumed") == weights("run")
+
+
+@pytest.mark.cpu
+def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, finished, monkeypatch):
+    save, seen = Trainer._save_checkpoint, []
+
+    def save_and_die(trainer, *args, point):
+        calls = itertools.count()
+
+        def on_file_operation(event, _):
+            if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir") and next(calls) == point:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            sys.addaudithook(on_file_operation)
+            save(trainer, *args)
+        finally:
+            os._exit(0)
+
+    def save_many_times(trainer, *args):
+        if trainer.state.global_step != 6:
+            return save(trainer, *args)
+        shutil.copytree("run", "before")
+        for point in itertools.count(0, 3):
+            if not (child := os.fork()):
+                save_and_die(trainer, *args, point=point)
+            if not os.waitpid(child, 0)[1]:
+                return None
+            seen.append(names())
+            for checkpoint in list_checkpoints(Path("run")):
+                assert sorted(os.listdir(checkpoint)) == sorted(os.listdir(finished / checkpoint.name))
+                assert find_damage(checkpoint, True) is None
+            shutil.move("run", f"killed-{len(seen)}")
+            shutil.copytree("before", "run")
+
+    shutil.rmtree("run")
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "_save_checkpoint", save_many_times)
+        launch(*SAVING, "--save_total_limit", 1, RESUME, finished / "checkpoint-4")
+    assert len(seen) > 12
+    assert (seen[0], seen[-1], names()) == (["5"], ["6"], ["7"])
+    assert all(seen)
+    last_before_rename = f"killed-{seen.count(['5'])}"
+    launch(*SAVING, "--output_dir", last_before_rename, RESUME)
+    assert (metrics("reward", last_before_rename), weights(last_before_rename)) == (unbroken, weights(finished))
+
+
+def test_damaged_checkpoints_are_named_skipped_and_kept(unbroken, caplog, capsys):
+    damage = {7: "trainer_state.json", 6: "model.safetensors", 5: "optimizer.pt", 4: "sampler_state_0.json"}
+    for step, name in damage.items():
+        os.truncate(file := Path(f"run/checkpoint-{step}/{name}"), file.stat().st_size - 9)
+    Path("run/checkpoint-3/optimizer.pt").unlink()
+    Path("run/checkpoint-8").mkdir()
+    assert "checkpoint-3 cannot be resumed: it has no optimizer.pt" in refusal(RESUME, "run/checkpoint-3", "--check")
+    launch(*SAVING, RESUME, "--check")
+    assert "would resume from run/checkpoint-2" in capsys.readouterr().out
+    for step, name in damage.items():
+        assert f"checkpoint-{step} is skipped: its {name} is cut off" in caplog.text
+    assert "checkpoint-8 is skipped: it has no trainer_state.json" in caplog.text
+    launch(*SAVING, RESUME)
+    assert (metrics("reward"), names("run/previous-1")) == (unbroken, list("345678"))
+
+
+def test_a_failed_write_is_named_and_costs_no_checkpoint(unbroken):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights("run")) * 3 // 2, limits[1]))  # too little for Adam's state
+    try:
+        message = refusal(*SAVING, "--max_steps", 8, "--save_total_limit", 1, RESUME)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "checkpoint-8 could not be saved in run. Is the disk full? run/checkpoint-7 is whole." in message
+    assert (names(), Path("run/.saving").exists()) == (list("1234567"), False)
+
+
+def test_a_folder_that_is_used_again_never_mixes_its_runs(unbroken, finished):
+    other = (*SAVING, "--learning_rate", 0.5)
+    assert "`learning_rate` was 0.001 and is now 0.5" in refusal(*other, RESUME)
+    Path("run/notes.txt").write_text("mine")
+    assert "At step 2" in refusal(*other, "--reward_funcs", "rewards.py:fails")
+    assert (names(), metrics("reward"), Path("run/model.safetensors").exists()) == (["1"], [1], False)
+    assert (names("run/previous-1"), metrics("reward", "run/previous-1")) == (list("1234567"), unbroken)
+    assert (weights("run/previous-1"), Path("run/notes.txt").read_text()) == (weights(finished), "mine")
+    launch(*other, "--max_steps", 2, RESUME)
+    assert (names(), metrics("learning_rate")[0]) == (["1", "2"], 0.5)
+
+
+def test_a_second_run_cannot_enter_a_folder_in_use():
+    Path("run").mkdir()
+    hold = "import fcntl; fcntl.lockf(file := open('run/.lock', 'w'), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        assert "Another run is training in run" in refusal()
+        holder.communicate(b"\n")
+
+
+def test_sigterm_saves_at_the_end_of_the_step_and_the_same_command_goes_on(unbroken, finished, capsys):
+    shutil.rmtree("run")
+    Path("preempted.py").write_text(
+        "import os, signal\n"
+        "def short(completion_ids, trainer_state):\n"
+        "    if trainer_state.global_step == 2:\n"
+        "        os.kill(os.getpid(), signal.SIGTERM)\n"
+        "    return [ids[0] / 260 for ids in completion_ids]\n"
+    )
+    flags, handler = ("--max_steps", 7, "--reward_funcs", "preempted.py:short", RESUME, "auto"), signal.getsignal(15)
+    with pytest.raises(SystemExit) as stop:
+        launch(*flags)
+    assert (stop.value.code, names(), signal.getsignal(15)) == (143, ["3"], handler)
+    assert "saved run/checkpoint-3" in capsys.readouterr().out
+    assert not Path("run/model.safetensors").exists()
+    launch(*flags)
+    assert (metrics("reward"), weights("run")) == (unbroken, weights(finished))
+
+
+def test_the_best_checkpoint_outlives_the_limit():
+    Path("falling.py").write_text("def down(prompts, trainer_state): return [-trainer_state.global_step] * 4")
+    best = "--eval_strategy steps --eval_steps 1 --metric_for_best_model reward --load_best_model_at_end"
+    flags = "--max_steps 3 --save_total_limit 2 --test_split_size 2 --reward_funcs falling.py:down"
+    launch(*SAVING, *best.split(), *flags.split())
+    assert names() == ["1", "3"]
+    for step in "13":
+        state = json.loads(Path(f"run/checkpoint-{step}/trainer_state.json").read_text())
+        assert state["best_model_checkpoint"] == "run/checkpoint-1"
+
+
+@pytest.mark.parametrize("flags", ["--do_train false", "--max_steps 0", "--max_steps -1 --num_train_epochs 0"])
+def test_a_run_that_is_told_not_to_train_does_not(flags, capsys):
+    launch(*flags.split())
+    assert "Nothing is trained" in capsys.readouterr().out
+    assert not Path("run").exists()
