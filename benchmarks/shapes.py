@@ -31,6 +31,8 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, {}),
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 151936, True, {}),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 151936, True, {}),
+    "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 151936, True, {}),
+    "qwen3-tiny": ("qwen3", 128, 128, 2, 2, 1, 49280, True, {}),  # for the smoke workloads
     "qwen3.5-2b": ("qwen3_5", 2048, 6144, 24, 8, 2, 248320, True, _QWEN_3_5),
     "qwen3.5-4b": ("qwen3_5", 2560, 9216, 32, 16, 4, 248320, True, _QWEN_3_5 | {"linear_num_value_heads": 32}),
     "qwen3.5-tiny": ("qwen3_5", 128, 128, 4, 2, 1, 49280, True, _QWEN_3_5 | _TINY),  # for the smoke workloads

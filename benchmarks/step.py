@@ -8,23 +8,23 @@ import random
 import tempfile
 from importlib import import_module
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import checkpoints, report, step_runs
+from benchmarks import checkpoints, step_runs
 from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, write_random_model
+from benchmarks.step_report import Steps, table
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
-_KEPT = ("seconds", "peak", "resting", "step/", "rollout/logprob_gap")
-_WORKLOADS = ("short", "long", "document", "image", "smoke", "smoke-image")
-_VARIANTS = ("float32", "micro-batch-4", "dropout")
+_KEPT = ("seconds", "peak", "resting", "step/", "rollout/logprob_gap", "rollout/prefill_tokens", "staleness/")
+_WORKLOADS = ("short", "long", "document", "tail", "reasoning", "image", "smoke", "smoke-tail", "smoke-image")
+_VOLLEY_VARIANTS: dict[str, dict[str, Any]] = {"staleness": {"max_staleness": 3}}  # settings that TRL lacks
+_VARIANTS = ("float32", "micro-batch-4", "dropout", *_VOLLEY_VARIANTS)
 _BEST = {"trl-best": "sdpa", "trl-flex": "flex_attention", "trl-flash": "flash_attention_2"}
-Steps = list[dict[str, float]]
 
 
 class Job(NamedTuple):
@@ -45,18 +45,22 @@ def parse_args() -> argparse.Namespace:
     add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl", *_BEST],
         help="the last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
     add("--micro-batches", nargs="+", type=int, default=[16])
-    add(
-        "--variants", nargs="+", default=[], choices=_VARIANTS, help="of the first workload. Dropout is LoRA's, at 0.05"
-    )
+    add("--variants", nargs="+", default=[], choices=_VARIANTS,
+        help="of the first workload. Dropout is LoRA's, at 0.05. Staleness is `max_staleness=3`")  # fmt: skip
+    add("--only-variants", action="store_true", help="leave out Volley's plain steps")
     add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
     add("--trl-steps", type=int, help="if TRL is to take another number")
+    add("--stale-steps", type=int, default=6, help="under staleness, where long and short rollouts take turns")
     add("--half-flat", action="store_true", help="also time Volley with equal rewards in half of the groups")
     add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
     add("--kv-gib", type=float, default=6, help="TRL's KV cache. Volley plans its own")
     add("--best-tokens", type=int, default=16384, help="the most in a micro-batch of TRL's without checkpointing")
     add("--output", type=Path, help="write the results here as JSON")
+    add("--append", action="store_true", help="add to the results in `--output`, which this machine has just written")
     args = parser.parse_args()
-    if len({(WORKLOADS[name].completion_tokens, WORKLOADS[name].image_tokens) for name in args.workloads}) > 1:
+    if args.append and not (args.output and args.output.exists()):
+        parser.error("`--append` needs an `--output` that exists")
+    if len({(WORKLOADS[name].max_completion, WORKLOADS[name].image_tokens) for name in args.workloads}) > 1:
         parser.error("the workloads of one run must have completions of one length, and images in all or none")
     return args
 
@@ -64,6 +68,11 @@ def parse_args() -> argparse.Namespace:
 def main(args: argparse.Namespace) -> None:
     jobs = [job for arm in args.arms for job in jobs_of(arm, args)]
     results: dict[str, Any] = {"model": args.model, "lora": args.lora, "machine": machine(), "cases": {}}
+    if args.append:
+        earlier = json.loads(args.output.read_text())
+        if differing := [key for key in ("model", "lora", "machine") if earlier[key] != results[key]]:
+            raise SystemExit(f"The results in {args.output} are of another {differing[0]}.")
+        results = earlier
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_random_model(args.model, args.tokenizer, folder)
@@ -85,9 +94,10 @@ def jobs_of(arm: str, args: argparse.Namespace) -> list[Job]:
     if arm in _BEST:  # with the largest micro-batch that fits
         fitting = {name: args.best_tokens // WORKLOADS[name].max_length for name in args.workloads}
         return [Job(arm, [name], 1 << min(max(rows, 1), 32).bit_length() - 1) for name, rows in fitting.items()]
-    jobs = [Job(arm, args.workloads, size) for size in args.micro_batches]
+    jobs = [Job(arm, args.workloads, size) for size in args.micro_batches if arm != "volley" or not args.only_variants]
+    variants = [name for name in args.variants if arm == "volley" or name not in _VOLLEY_VARIANTS]
     sizes = {"micro-batch-4": 4}
-    return jobs + [Job(arm, args.workloads[:1], sizes.get(name, args.micro_batches[0]), name) for name in args.variants]
+    return jobs + [Job(arm, args.workloads[:1], sizes.get(name, args.micro_batches[0]), name) for name in variants]
 
 
 def measure_all(
@@ -110,16 +120,44 @@ def measure_all(
 
 
 def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dict[str, Steps]:
+    settings = settings_of(package, job, args)
+    ahead = settings.get("max_staleness", 0)  # batches that are started and never trained on, so that nothing drains
     shares = [False, True] if args.half_flat and package == "volley" and not job.variant else [False]
-    count = (package == "trl" and args.trl_steps) or args.steps
-    plan = [(name, flat) for name in job.workloads for flat in shares for _ in range(count)]
-    plan, warm_ups = [(name, False) for name in job.workloads] + plan, len(job.workloads)
+    count = args.stale_steps if ahead else (package == "trl" and args.trl_steps) or args.steps
+    timed = [(name, flat) for name in job.workloads for flat in shares for _ in range(count)]
+    plan, warm_ups = [(name, False) for name in job.workloads] + timed + timed[-1:] * ahead, len(job.workloads)
+    lengths = [WORKLOADS[name].lengths for name, _ in plan]
+    if (varies := len(set(lengths[0])) > 1) and not ahead:  # a shorter tail warms up the same batch sizes
+        lengths[:warm_ups] = [[-(-length // 8) for length in batch] for batch in lengths[:warm_ups]]
+    lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
+    dataset = Dataset.from_list([row for seed, case in enumerate(plan) for row in prompts(*case, seed)])
+    steps = step_runs.train(
+        package, model, dataset, reward, settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups,
+        lengths if varies else None, stops_after=len(plan) - ahead,
+    )  # fmt: skip
+    cases: dict[str, Steps] = {}
+    for (name, flat), step in zip(timed, steps[warm_ups:], strict=True):
+        tokens = sum(WORKLOADS[name].lengths)
+        trained = round(step["completions/mean_length"] * len(lengths[0]))
+        assert trained == tokens or ahead
+        kept = {key: round(value, 3) for key, value in step.items() if key.startswith(_KEPT)}
+        kept |= {"micro_batch": job.micro_batch, "useful_tflop": useful_tflop(model, name, bool(lora)) / (1 + flat)}
+        kept |= {"batch_tokens": tokens, "trained_tokens": trained} if ahead else {}
+        if package == "volley" and name == job.workloads[0] and not flat and not varies:
+            kept["first_update_seconds"] = round(steps[0]["step/update_seconds"], 3)
+        size = (
+            "" if job.variant or job.arm in _BEST or len(args.micro_batches) == 1 else f"micro-batch {job.micro_batch}"
+        )
+        cases.setdefault(", ".join(filter(None, [name, job.variant, size, "half flat" * flat])), []).append(kept)
+    return cases
+
+
+def settings_of(package: str, job: Job, args: argparse.Namespace) -> dict[str, Any]:
     workload = WORKLOADS[job.workloads[0]]
-    length = workload.completion_tokens
+    length = workload.max_completion
     has_engine = package == "volley" or torch.cuda.is_available()
     loading = {"dtype": "float32" if job.variant == "float32" else "auto"}
     settings = {
-        "max_steps": len(plan),
         "shuffle_dataset": False,
         "num_generations": GROUP_SIZE,
         "per_device_train_batch_size": job.micro_batch,
@@ -131,21 +169,7 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
     }
     if torch.cuda.is_available():  # both have the importance ratio, and so compute one loss
         settings |= {"use_vllm": True, "vllm_max_model_length": max(WORKLOADS[n].max_length for n in args.workloads)}
-    lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
-    dataset = Dataset.from_list([row for seed, case in enumerate(plan) for row in prompts(*case, seed)])
-    steps = step_runs.train(package, model, dataset, reward, settings, args.kv_gib, lora or None, warm_ups)
-    assert {step["completions/min_length"] for step in steps} == {length}
-    cases: dict[str, Steps] = {}
-    for (name, flat), step in zip(plan[warm_ups:], steps[warm_ups:], strict=True):
-        kept = {key: round(value, 3) for key, value in step.items() if key.startswith(_KEPT)}
-        kept |= {"micro_batch": job.micro_batch, "useful_tflop": useful_tflop(model, name, bool(lora)) / (1 + flat)}
-        if package == "volley" and name == job.workloads[0] and not flat:
-            kept["first_update_seconds"] = round(steps[0]["step/update_seconds"], 3)
-        size = (
-            "" if job.variant or job.arm in _BEST or len(args.micro_batches) == 1 else f"micro-batch {job.micro_batch}"
-        )
-        cases.setdefault(", ".join(filter(None, [name, job.variant, size, "half flat" * flat])), []).append(kept)
-    return cases
+    return settings | _VOLLEY_VARIANTS.get(job.variant, {})
 
 
 def useful_tflop(model: str, name: str, is_frozen: bool) -> float:
@@ -155,8 +179,8 @@ def useful_tflop(model: str, name: str, is_frozen: bool) -> float:
     weights = sum(module.weight.numel() for module in built.modules() if isinstance(module, torch.nn.Linear))
     head, workload = built.get_output_embeddings().weight.numel(), WORKLOADS[name]
     prompt = workload.prompt_tokens + workload.image_tokens
-    group = prompt * (weights - head) + GROUP_SIZE * workload.completion_tokens * weights
-    return round((4 if is_frozen else 6) * workload.groups * group / 1e12, 1)
+    products = workload.groups * prompt * (weights - head) + sum(workload.lengths) * weights
+    return round((4 if is_frozen else 6) * products / 1e12, 1)
 
 
 def prompts(name: str, half_flat: bool, seed: int) -> list[dict[str, Any]]:
@@ -171,29 +195,6 @@ def prompts(name: str, half_flat: bool, seed: int) -> list[dict[str, Any]]:
 def reward(flat: list[bool], **_: Any) -> list[float]:
     """Outside a flat group no reward is the group's mean, and so no advantage is zero."""
     return [0.0 if is_flat else float(row % 2) for row, is_flat in enumerate(flat)]
-
-
-def table(results: dict[str, Any]) -> str:
-    lines = [
-        f"{results['model']}{' with LoRA' * bool(results['lora'])} on {results['machine']}",
-        *report.linear_attention(results),
-        "",
-        "| Case | Arm | Micro-batch | Seconds | Steps | Of which update | Useful TFLOP/s | First update "
-        "| Peak GiB | Above rest | Volley is faster by |",
-        "|---" * 11 + "|",
-    ]
-    for case, arms in results["cases"].items():
-        ours = results["cases"][case].get("volley")
-        for arm, steps in arms.items():
-            seconds, update = (median(step[key] for step in steps) for key in ("seconds", "step/update_seconds"))
-            ratio = f"{seconds / median(step['seconds'] for step in ours):.2f}x" if ours and arm != "volley" else ""
-            top = max(steps, key=lambda step: step.get("peak_gib", 0))
-            peak = f"{top['peak_gib']:.1f} | {top['peak_gib'] - top['resting_gib']:.1f}" if "peak_gib" in top else " | "
-            lines.append(
-                f"| {case} | {arm} | {top['micro_batch']} | {seconds:.2f} | {len(steps)} | {update:.2f} "
-                f"| {top['useful_tflop'] / update:.0f} | {top.get('first_update_seconds', '')} | {peak} | {ratio} |"
-            )
-    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -70,14 +71,21 @@ def train(
     kv_gib: float,
     lora: dict[str, Any] | None = None,
     warm_ups: int = 0,
+    lengths: list[list[int]] | None = None,
+    stops_after: int | None = None,
 ) -> list[dict[str, float]]:
-    """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated."""
+    """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated.
+
+    `lengths` are those of each batch's completions. `stops_after` breaks training off after so many steps.
+    """
     adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
-    recorder = _Recorder()
+    recorder = _Recorder(stops_after)
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             arm, model, dataset, reward, settings, kv_gib, folder, callbacks=[recorder], peft_config=adapter
         )
+        if lengths:
+            _set_lengths(trainer, arm, lengths)
         if arm == "trl":
             trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
             trainer._generate = partial(recorder.timed, trainer._generate)
@@ -87,6 +95,42 @@ def train(
         print(f"{arm} used the {sampler.stats.decoder} decoder", flush=True)
         sampler.close()
     return [measured | logs for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
+
+
+def _set_lengths(trainer: Any, arm: str, batches: list[list[int]]) -> None:
+    """Neither trainer takes a limit for each row, so these are added on the way to its engine."""
+    if arm != "trl":  # it may make a batch's rows some steps ahead
+        make_rows, coming = trainer.vllm_generation.rows, iter(batches)
+        trainer.vllm_generation.rows = lambda *args: [
+            replace(row, max_tokens=length) for row, length in zip(make_rows(*args), next(coming), strict=True)
+        ]
+    elif trainer.use_vllm:
+        generation = trainer.vllm_generation
+        generation.llm = _WithLengths(generation.llm, lambda: batches[trainer.state.global_step])
+    else:  # Transformers draws the longest for all
+        sample = trainer._generate_single_turn
+
+        def cut(*args: Any) -> tuple[Any, ...]:
+            (completions, *rest), lengths = sample(*args), batches[trainer.state.global_step]
+            return [ids[:length] for ids, length in zip(completions, lengths, strict=True)], *rest
+
+        trainer._generate_single_turn = cut
+
+
+class _WithLengths:
+    """vLLM's `LLM`, with a limit for each request."""
+
+    def __init__(self, engine: Any, lengths: Callable[[], list[int]]) -> None:
+        self._engine, self._lengths = engine, lengths
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def generate(self, prompts: list[Any], sampling_params: Any, **options: Any) -> Any:
+        params = [sampling_params.clone() for _ in prompts]
+        for own, length in zip(params, self._lengths(), strict=True):
+            own.max_tokens = length
+        return self._engine.generate(prompts, sampling_params=params, **options)
 
 
 def _trls_engine(image_token: int | None, **options: Any) -> Any:
@@ -123,8 +167,9 @@ def _warm_up_or_train(trainer: Any, warm_ups: int, training_step: Callable[..., 
 class _Recorder(TrainerCallback):
     """A step runs from the end of the one before, so that data loading and logging count."""
 
-    def __init__(self) -> None:
+    def __init__(self, stops_after: int | None) -> None:
         self.steps: list[dict[str, float]] = []
+        self._stops_after = stops_after
         self._began = self._generating = 0.0
 
     def timed(self, generate: Callable[..., Any], *args: Any) -> Any:
@@ -137,7 +182,8 @@ class _Recorder(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._began = time.perf_counter()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop |= state.global_step == self._stops_after
         step = {}
         if torch.cuda.is_available():
             torch.cuda.synchronize()

@@ -1,4 +1,4 @@
-"""The batches that the rollout benchmark samples."""
+"""The batches that the benchmarks sample."""
 
 import math
 import random
@@ -32,8 +32,17 @@ class Workload:
     image_tokens: int = field(default=0, repr=False)  # of one square image in each prompt, before the text
 
     @property
+    def max_completion(self) -> int:
+        return self.longest or self.completion_tokens
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of each row's completion, in every batch."""
+        return self.batch(0, 100).lengths
+
+    @property
     def max_length(self) -> int:
-        turn = (self.longest or self.completion_tokens) + TOOL_TOKENS
+        turn = self.max_completion + TOOL_TOKENS
         return self.image_tokens + self.prompt_tokens * 5 // 4 + self.turns * turn
 
     def batch(self, seed: int, vocab_size: int, marks: Sequence[int] = ()) -> Requests:
@@ -78,5 +87,6 @@ WORKLOADS = {
     "wide": Workload(192, 512, groups=160),  # ten times the rows of "short"
     "image": Workload(64, 256, image_tokens=1024),
     "smoke": Workload(24, 8, groups=2, turns=2),  # only checks that the benchmark runs
+    "smoke-tail": Workload(24, 6, sigma=0.8, longest=48, groups=2),
     "smoke-image": Workload(24, 8, groups=2, image_tokens=64),
 }

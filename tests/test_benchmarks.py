@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import checkpoints, linear_attention, step
+from benchmarks import checkpoints, linear_attention, step, step_report
 from benchmarks.shapes import random_model, write_random_model
 from benchmarks.workloads import WORKLOADS
 from tests.families import family_model
@@ -17,14 +17,26 @@ from tests.test_update_delta_net import interpreted  # noqa: F401
 
 @pytest.mark.parametrize(
     ("shape", "billions"),
-    [("qwen2.5-1.5b", 1.54), ("qwen3.5-2b", 2.21), ("qwen3.5-4b", 4.54), ("gemma3-4b", 3.88), ("gemma4-e2b", 4.63)],
-)
+    {
+        "qwen2.5-1.5b": 1.54, "qwen3-4b": 4.02, "qwen3.5-2b": 2.21, "qwen3.5-4b": 4.54, "gemma3-4b": 3.88,
+        "gemma4-e2b": 4.63,
+    }.items(),
+)  # fmt: skip
 def test_each_shape_has_its_size(shape, billions):
     assert round(random_model(shape, "meta").num_parameters() / 1e9, 2) == billions
 
 
 def test_a_workloads_tokens_are_those_that_the_results_were_measured_on():
     assert sum(map(sum, WORKLOADS["turns"].batch(1, 151936).prompts)) == 5221227888
+    assert sum(WORKLOADS["reasoning"].lengths) == 339652
+
+
+def test_a_steady_state_takes_no_credit_for_tokens_that_were_drawn_before_the_clock_started():
+    step = {"batch_tokens": 100, "trained_tokens": 100, "step/update_seconds": 4}
+    rollouts = [
+        {"seconds": 4 + cost, "step/rollout_seconds": cost, "staleness/drawn_tokens": 10 * cost} for cost in (5, 0)
+    ]
+    assert step_report.seconds([step | rollout for rollout in rollouts]) == (14, 10, 4)
 
 
 def test_the_image_workload_has_the_tokens_that_the_processor_makes(tmp_path):
