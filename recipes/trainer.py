@@ -27,7 +27,8 @@ class Trainer(GRPOTrainer):
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler = super()._get_train_sampler(*args, **kwargs)
-        for _ in range(self.finished_epochs):  # each shuffles once, and TRL would start again from the first order
+        # Each epoch shuffles once, and TRL would start again from the first order. Carry-over finds its own place.
+        for _ in range(0 if self.args.max_staleness else self.finished_epochs):
             next(iter(sampler))
         return sampler
 

@@ -247,6 +247,7 @@ class RolloutSampler:
         with self._phase("group", collective=self._tensor_parallel.size > 1):
             try:
                 resolved = resolved_for(self._policy, self._tokenizer, sampling)
+                self._encoder.grammars.stop_ids = resolved.stop_token_ids
                 own: list[Request] | ValueError = self._requests(prompts, sampling, n)
             except ValueError as error:
                 own = error

@@ -19,7 +19,7 @@ from rollout.constraints.masks import GrammarCompiler
 from rollout.engine.supports import replay
 from rollout.groups import group_rows
 from rollout.prompts import Request
-from tests.models import EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
+from tests.models import END_OF_TURN, EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
 from tests.resident_helpers import resident_decoder
 from tests.schemas import SCHEMAS, Pet
 from tests.training import GAP, build_trainer, logged
@@ -85,6 +85,12 @@ class TestEachDecoder:
         ]
         assert any(text.index(marker) > 0 for text in texts)
         assert all(re.fullmatch(r"[ \n]{0,2}[78]</s>", text.split(marker, 1)[1]) for text in texts)
+
+    def test_any_stop_token_of_the_model_ends_a_whole_match(self, sampler, model, monkeypatch):
+        monkeypatch.setattr(model.generation_config, "eos_token_id", [EOS, END_OF_TURN])
+        sampling = Sampling(max_tokens=9, logit_bias={END_OF_TURN: 30}, constraint=Constraint(regex="[ab]{2,}"))
+        completions = sampler.generate([A], sampling, n=2)
+        assert {(len(c.text), c.token_ids[-1], c.finish_reason) for c in completions} == {(2, END_OF_TURN, "stop")}
 
     def test_whitespace_cannot_run_away(self, sampler):
         bias = dict.fromkeys(tiny_tokenizer()(" \n\t", add_special_tokens=False).input_ids, 100)

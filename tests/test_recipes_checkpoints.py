@@ -51,6 +51,12 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(unbroken, step):
     assert weights("resumed") == weights("run")
 
 
+def test_a_run_that_carries_groups_over_resumes_in_its_second_epoch():
+    launch(*SAVING, "--max_staleness", 1, "--save_steps", 5)
+    launch(*SAVING, "--max_staleness", 1, "--output_dir", "resumed", "--save_steps", 9, RESUME, "run/checkpoint-5")
+    assert (metrics("reward", "resumed"), weights("resumed")) == (metrics("reward"), weights("run"))
+
+
 @pytest.mark.cpu
 def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, finished, monkeypatch):
     save, seen = Trainer._save_checkpoint, []

@@ -15,6 +15,7 @@ from rollout.constraints.schema import for_llguidance, load_schema, without_far_
 
 MAX_CHARACTERS = 1 << 20
 COMPILE_SECONDS = 5
+_RULE_OPTIONS = 500  # the parser follows up to 2,000 at once. A terminal has no limit, but cannot hold added tokens.
 KINDS = ("json", "regex", "choice", "grammar")
 
 
@@ -96,7 +97,8 @@ def _to_lark(kind: str, source: Any) -> str:
     if kind == "choice":
         if not isinstance(source, list | tuple) or not source or not all(isinstance(text, str) for text in source):
             raise ValueError(f"it must be a non-empty list of strings, not {source!r:.60}.")
-        return "start: " + " | ".join(json.dumps(text, ensure_ascii=False) for text in source)
+        options = " | ".join(json.dumps(text, ensure_ascii=False) for text in source)
+        return f"start: {options}" if len(source) <= _RULE_OPTIONS else f"start: CHOICE\nCHOICE: {options}"
     if not isinstance(source, str):
         raise ValueError(f"it must be a string, not {type(source).__name__}.")
     if kind == "regex":

@@ -11,6 +11,7 @@ import llguidance
 import llguidance.numpy
 import numpy as np
 
+from rollout.constraints.added_tokens import mentioned, name_tokens
 from rollout.constraints.constraint import Constraint, first_lines, within_time
 
 _CACHED_GRAMMARS = 1024
@@ -45,12 +46,14 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.stop_ids: Sequence[int] = ()
+        """Each may end a whole match, as the tokenizer's end-of-sequence token does."""
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, constraint: Constraint, rows_before: int = 0) -> Grammar:
         """Copies of a matcher share one lexer, behind a lock. So that cores need not queue, rows take several lanes."""
-        first = self._compiled(constraint, 0)
-        return self._compiled(constraint, rows_before // _LANE_ROWS % first.lanes)
+        first = self._compiled(constraint, stop_ids := tuple(self.stop_ids), 0)
+        return self._compiled(constraint, stop_ids, rows_before // _LANE_ROWS % first.lanes)
 
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
@@ -65,9 +68,21 @@ class GrammarCompiler:
         sizes = [len(self._vocabulary.decode_bytes([token])) for token in range(self._vocab_size)]
         return sizes, max(sizes)
 
-    def _compile(self, constraint: Constraint, lane: int) -> Grammar:
+    @cached_property
+    def _symbols(self) -> dict[str, int]:
+        """The added tokens that llguidance does not take for text."""
+        added = self._tokenizer.get_added_vocab()
+        return {text: token for text, token in added.items() if self._vocabulary.is_special_token(token)}
+
+    @cached_property
+    def _written_symbols(self) -> dict[str, int]:
+        """Those that stay in a completion's text, as `<think>` does. Decoding leaves out special tokens."""
+        decode = partial(self._tokenizer.decode, skip_special_tokens=True)
+        return {text: token for text, token in self._symbols.items() if decode([token])}
+
+    def _compile(self, constraint: Constraint, stop_ids: tuple[int, ...], lane: int) -> Grammar:
         vocabulary, shortcut = self._vocabulary, None
-        whole = partial(self._after_thinking, constraint.after) if constraint.after else str
+        whole = partial(self._for_this_model, after=constraint.after, stop_ids=stop_ids)
         lark, began = whole(constraint._lark), time.perf_counter()
         start = within_time(_start, vocabulary, lark)
         lanes = min(_MAX_LANES, max(1, int(_LANE_SECONDS / (time.perf_counter() - began))))
@@ -79,13 +94,22 @@ class GrammarCompiler:
                 shortcut = Shortcut(within_time(_start, vocabulary, whole(loose)), bound - longest, sizes)
         return Grammar(lark, start, shortcut, lanes)
 
+    def _for_this_model(self, lark: str, after: str | None, stop_ids: tuple[int, ...]) -> str:
+        """All of it is said in the grammar, since vLLM builds its own vocabulary for llguidance."""
+        lark = name_tokens(lark, self._written_symbols)
+        # Where only one text can follow, llguidance tokenizes it, and would then refuse the added token that it got.
+        options = '%llguidance {"no_forcing": true}\n' * mentioned(lark, self._symbols)
+        if after:
+            lark = self._after_thinking(after, lark)
+        vocabulary = self._vocabulary
+        if ends := [
+            token for token in stop_ids if token != vocabulary.eos_token and vocabulary.is_special_token(token)
+        ]:
+            lark = f"start: whole <[{','.join(map(str, ends))}]>?\nwhole: %lark {{\n{lark}\n}}"
+        return options + lark
+
     def _after_thinking(self, marker: str, answer: str) -> str:
-        # To llguidance, a token such as Qwen's "</think>" is a symbol of its own, and not text.
-        special = {
-            text: token
-            for text, token in self._tokenizer.get_added_vocab().items()
-            if self._vocabulary.is_special_token(token)
-        }
+        special = self._symbols
         if marker not in special:
             thought = f"thought[lazy]: /(?s:.*)/ {json.dumps(marker, ensure_ascii=False)}"
         else:

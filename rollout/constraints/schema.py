@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from rollout.constraints.numbers import check_numbers, mend_range
+
 MAX_DEPTH = 100  # of JSON nesting, which is about 50 levels of objects
+MAX_ITEMS = 32_000  # llguidance makes rules for each item up to a bound, and has room for 65,535
+_NO_BOUND = 1 << 24  # items, more than any completion could hold
 
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMA_LISTS = {"anyOf", "allOf", "oneOf", "prefixItems"}
@@ -56,6 +60,8 @@ def load_schema(source: Any) -> dict[str, Any]:
         raise ValueError("`x-guidance` may set whitespace, but not `lenient` or `coerce_one_of`, which drop rules.")
     for inner, path in _schemas_in(schema, "#"):
         _check_keywords(inner, path)
+        _check_counts(inner, path)
+        check_numbers(inner, path)
     return schema
 
 
@@ -70,9 +76,12 @@ def is_nested_deeper(value: dict[str, Any] | list[Any], limit: int) -> bool:
 
 
 def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema with bounded whitespace, and with only real days as dates."""
+    """The schema with bounded whitespace, only real days as dates, and ranges that llguidance gets right."""
     tightened = copy.deepcopy(schema)
     for inner, _ in list(_schemas_in(tightened, "#")):
+        mend_range(inner)
+        if _count(inner, "maxItems") >= _NO_BOUND:
+            del inner["maxItems"]
         if inner.get("format") in ("date", "date-time"):
             inner["allOf"] = [*inner.get("allOf", []), {"pattern": _REAL_DAY}]
     return {"x-guidance": _COMPACT, **tightened}
@@ -120,3 +129,20 @@ def _check_keywords(schema: dict[str, Any], path: str) -> None:
         raise ValueError(
             f"the keyword '$ref' at {path} must point inside the schema, as into '$defs', not to {target!r:.60}."
         )
+
+
+def _check_counts(schema: dict[str, Any], path: str) -> None:
+    if _count(schema, "minItems") > MAX_ITEMS or MAX_ITEMS < _count(schema, "maxItems") < _NO_BOUND:
+        raise ValueError(f"the keywords 'minItems' and 'maxItems' at {path} can be at most {MAX_ITEMS}.")
+    required = schema.get("required")
+    has_free_names = schema.get("additionalProperties") is not False or schema.get("patternProperties")
+    if has_free_names and _count(schema, "minProperties") > 1 + (len(required) if isinstance(required, list) else 0):
+        raise ValueError(
+            f"the keyword 'minProperties' at {path} cannot be enforced, as the model could repeat a name of its own "
+            "choosing. List the names under 'required'."
+        )
+
+
+def _count(schema: dict[str, Any], keyword: str) -> float:
+    """llguidance refuses what is not a number."""
+    return schema[keyword] if isinstance(schema.get(keyword), int | float) else 0
