@@ -76,6 +76,7 @@ def random_schema(rng, depth=2):
             "maximum": 2**63 - 1,
             "multipleOf": rng.randint(1, 9),
         },
+        lambda: {"type": rng.choice(["integer", "number"]), "multipleOf": rng.choice([2, 0.25]), **random_range(rng)},
         lambda: {"type": "string", **counts("Length", 5)},
         lambda: {"type": "string", "pattern": rng.choice(["^[a-c]+$", "^x?[0-9]{2}", "é$"]), **counts("Length", 4)},
         lambda: {"enum": rng.sample(["yes", "", 0.25, -3, 2**53, None, True, [1], {"a": "\n"}], 3)},

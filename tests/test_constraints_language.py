@@ -31,7 +31,8 @@ def walk(start, rng, most=150):
     for _ in range(most):
         allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
         tokens += rng.choices(range(len(WEIGHTS)), WEIGHTS * allowed[: len(WEIGHTS)])
-        assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        matcher.consume_token(tokens[-1])
+        assert not matcher.is_error(), matcher.get_error()
         if tokens[-1] in COMPILER.stop_ids:
             return tokens
     return None
@@ -69,14 +70,26 @@ def test_a_range_allows_the_numbers_in_it_and_no_others():
     near = {Decimal(str(bound)) + sign * step for bound in BOUNDS for step in steps for sign in (1, -1)}
     texts = sorted(f"{number.normalize():f}" for number in near)
     named = [{"exclusiveMinimum": 0, "maximum": 0.5}, {"minimum": -10, "maximum": 0.25}]
-    for bounds in named + [random_range(rng) for _ in range(80)]:
+    stepped = [{"minimum": -10, "maximum": high, "multipleOf": step} for high in (-1, 0.257) for step in (3, 0.25)]
+    for bounds in named + stepped + [random_range(rng) for _ in range(40)]:
         start, is_valid = compiled(json={"type": "number", **bounds}), jsonschema.Draft202012Validator(bounds).is_valid
         assert [text for text in texts if accepts(start, text) != is_valid(json.loads(text))] == [], bounds
+
+
+def test_a_bound_may_be_made_exclusive_as_in_draft_4():
+    start = compiled(json={"type": "number", "minimum": 0, "exclusiveMinimum": True, "maximum": 0.5})
+    assert [accepts(start, text) for text in ("0", "0.0", "0.01")] == [False, False, True]
+
+
+def test_a_schema_that_crashes_llguidance_is_a_value_error():
+    with pytest.raises(ValueError, match="Bad `json` constraint"):
+        Constraint(json={"type": "number", "minimum": -1e15, "maximum": -1e14, "multipleOf": 1e-8})
 
 
 def test_bounds_as_large_as_machine_integers_work():
     start = compiled(json={"type": "array", "maxItems": 2**31 - 1, "items": {"type": "integer", "maximum": 2**63 - 1}})
     assert [accepts(start, f"[1, {number}]") for number in (2**53 - 1, 2**63)] == [True, False]
+    assert '"maxItems": 32000' in Constraint(json={"type": "array", "maxItems": 65_535})._lark
 
 
 @pytest.mark.parametrize("kind", ["choice", "json"])
@@ -93,8 +106,7 @@ def test_thousands_of_options_work(kind):
         ({"const": 2**53 + 1}, "const"),
         ({"enum": [{"id": -(10**18) - 1}]}, "enum"),
         ({"type": "integer", "minimum": 2**60}, "minimum"),
-        ({"type": "integer", "minimum": -9, "multipleOf": 3}, "multipleOf"),
-        ({"type": "array", "maxItems": 1_000_000}, "maxItems"),
+        ({"prefixItems": [{"type": "array", "maxItems": 1_000_000}] * 3}, "maxItems"),
         ({"type": "array", "minItems": 2**31 - 1}, "minItems"),
     ],
 )

@@ -75,7 +75,8 @@ def _with_tokens(atoms: list[str], tokens: Mapping[str, int]) -> Iterator[str | 
     at = 0
     for found in re.finditer(_any_of(tokens), letters):
         if atoms[found.end() : found.end() + 1] not in (["*"], ["+"], ["?"], ["{"]):
-            yield from [*atoms[at : found.start()], tokens[found[0]]]
+            yield from atoms[at : found.start()]
+            yield tokens[found[0]]
             at = found.end()
     yield from atoms[at:]
 

@@ -70,8 +70,10 @@ def within_time(function: Any, *args: Any) -> Any:
     def run() -> None:
         try:
             result.set_result(function(*args))
-        except BaseException as error:
+        except Exception as error:
             result.set_exception(error)
+        except BaseException as panic:  # Rust's
+            result.set_exception(ValueError(f"llguidance cannot compile it ({first_lines(str(panic))})."))
 
     Thread(target=run, daemon=True).start()
     try:

@@ -4,6 +4,7 @@ from decimal import ROUND_DOWN, Decimal
 from typing import Any
 
 MAX_EXACT = 2**53  # llguidance holds numbers as doubles
+MAX_LISTED = 1000
 _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
 
@@ -13,37 +14,66 @@ def check_numbers(schema: dict[str, Any], path: str) -> None:
     inexact += [key for key, bound in _bounds(schema) if _outward(key) * bound <= -MAX_EXACT]
     if inexact:
         raise ValueError(f"the keyword {inexact[0]!r} at {path} needs a number past 2^53, which would lose digits.")
-    if "multipleOf" in schema and any(key in _LOWER and -MAX_EXACT < bound < 0 for key, bound in _bounds(schema)):
-        raise ValueError(f"the keyword 'multipleOf' at {path} cannot give negative numbers. List them in an `enum`.")
 
 
 def mend_range(schema: dict[str, Any]) -> None:
-    """In place, for one level of a schema."""
+    """In place, for one level of a schema. Valid numbers that llguidance would bar are listed beside its range."""
+    for inclusive, exclusive in (_LOWER, _UPPER):
+        if schema.get(exclusive) is True and inclusive in schema:  # as in draft 4 and OpenAPI 3.0
+            schema[exclusive] = schema.pop(inclusive)
     for key, bound in _bounds(schema):
         if abs(bound) >= MAX_EXACT:  # as for a 64-bit integer
             schema[key] = _outward(key) * (MAX_EXACT - 1)
-    if schema.get("type") == "integer":
-        return
-    shorter: list[float] = []
+    barred = _negative_multiples(schema)
+    if schema.get("type") != "integer":
+        barred += _beginnings_of_bounds(schema)
+        _make_inclusive(schema)
+    step = _step(schema)
+    valid = [one for one in dict.fromkeys(barred) if _is_within(float(one), schema) and not (step and one % step)]
+    only_listed = step and any(key in _UPPER and not _is_within(0, {key: bound}) for key, bound in _bounds(schema))
+    if valid or only_listed:
+        own_range = {key: schema.pop(key) for key in (*_LOWER, *_UPPER, *["multipleOf"] * bool(step)) if key in schema}
+        listed = {"enum": [int(one) if one == int(one) else float(one) for one in valid]}
+        schema["allOf"] = [*schema.get("allOf", []), listed if only_listed else {"anyOf": [own_range, listed]}]
+
+
+def _negative_multiples(schema: dict[str, Any]) -> list[Decimal]:
+    """llguidance writes none. These are the ones nearest to zero that the upper bound allows."""
+    if not (step := _step(schema)):
+        return []
+    first = max([1, *(int(-Decimal(str(bound)) / step) for key, bound in _bounds(schema) if key in _UPPER)])
+    return [-step * count for count in range(first, first + MAX_LISTED)]
+
+
+def _beginnings_of_bounds(schema: dict[str, Any]) -> list[Decimal]:
+    """Below a bound of 0.257, llguidance bars 0.25 and 0.2."""
+    outer = [Decimal(str(bound)) for key, bound in _bounds(schema) if _outward(key) * bound > 0]
+    return [
+        bound.quantize(Decimal(10) ** -digits, ROUND_DOWN)
+        for bound in outer
+        for digits in range(1, -int(bound.normalize().as_tuple().exponent))
+    ]
+
+
+def _make_inclusive(schema: dict[str, Any]) -> None:
+    """Above 0 and up to 0.5, llguidance gives 0. So such a bound becomes the next number of 15 digits."""
     for key, bound in _bounds(schema):
-        exact = Decimal(str(bound))
-        if _outward(key) * bound > 0:
-            # Below a bound of 0.257 it bars 0.25 and 0.2, the numbers with which the bound begins.
-            cuts = range(1, -int(exact.normalize().as_tuple().exponent))
-            shorter += [float(exact.quantize(Decimal(10) ** -digits, ROUND_DOWN)) for digits in cuts]
-        elif key.startswith("exclusive"):
-            # Above 0 and up to 0.5 it gives 0. So the bound becomes the next number of 15 digits.
+        if key.startswith("exclusive") and _outward(key) * bound <= 0:
+            exact = Decimal(str(bound))
             step = Decimal(10) ** (exact.adjusted() - 14) if bound else Decimal("1e-15")
             nearest, inclusive = float(exact - _outward(key) * step), (_LOWER if key in _LOWER else _UPPER)[0]
             del schema[key]
             schema[inclusive] = (max if key in _LOWER else min)(nearest, schema.get(inclusive, nearest))
-    if shorter := [number for number in dict.fromkeys(shorter) if _is_within(number, schema)]:
-        own_range = {key: schema.pop(key) for key, _ in _bounds(schema)}
-        schema["allOf"] = [*schema.get("allOf", []), {"anyOf": [own_range, {"enum": shorter}]}]
 
 
 def _bounds(schema: dict[str, Any]) -> list[tuple[str, float]]:
     return [(key, schema[key]) for key in (*_LOWER, *_UPPER) if type(schema.get(key)) in (int, float)]
+
+
+def _step(schema: dict[str, Any]) -> Decimal | None:
+    """None for a `multipleOf` that is no number, or of an extreme size."""
+    step = schema.get("multipleOf")
+    return Decimal(str(step)) if isinstance(step, int | float) and step is not True and 1e-9 < step < 2**32 else None
 
 
 def _outward(key: str) -> int:

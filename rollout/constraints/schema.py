@@ -58,10 +58,14 @@ def load_schema(source: Any) -> dict[str, Any]:
     options = schema.get("x-guidance", {})
     if not isinstance(options, dict) or options.get("lenient") or options.get("coerce_one_of"):
         raise ValueError("`x-guidance` may set whitespace, but not `lenient` or `coerce_one_of`, which drop rules.")
+    items = 0.0
     for inner, path in _schemas_in(schema, "#"):
         _check_keywords(inner, path)
         _check_counts(inner, path)
         check_numbers(inner, path)
+        items += min(most, MAX_ITEMS) if (most := _count(inner, "maxItems")) < _NO_BOUND else 0
+        if items > 2 * MAX_ITEMS:
+            raise ValueError(f"the keyword 'maxItems' at {path} brings the schema's total past {2 * MAX_ITEMS} items.")
     return schema
 
 
@@ -82,6 +86,8 @@ def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
         mend_range(inner)
         if _count(inner, "maxItems") >= _NO_BOUND:
             del inner["maxItems"]
+        elif _count(inner, "maxItems") > MAX_ITEMS:
+            inner["maxItems"] = MAX_ITEMS
         if inner.get("format") in ("date", "date-time"):
             inner["allOf"] = [*inner.get("allOf", []), {"pattern": _REAL_DAY}]
     return {"x-guidance": _COMPACT, **tightened}
@@ -132,8 +138,8 @@ def _check_keywords(schema: dict[str, Any], path: str) -> None:
 
 
 def _check_counts(schema: dict[str, Any], path: str) -> None:
-    if _count(schema, "minItems") > MAX_ITEMS or MAX_ITEMS < _count(schema, "maxItems") < _NO_BOUND:
-        raise ValueError(f"the keywords 'minItems' and 'maxItems' at {path} can be at most {MAX_ITEMS}.")
+    if _count(schema, "minItems") > MAX_ITEMS:
+        raise ValueError(f"the keyword 'minItems' at {path} can be at most {MAX_ITEMS}.")
     required = schema.get("required")
     has_free_names = schema.get("additionalProperties") is not False or schema.get("patternProperties")
     if has_free_names and _count(schema, "minProperties") > 1 + (len(required) if isinstance(required, list) else 0):
