@@ -24,7 +24,7 @@ def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[str]:
     try:
         with opener(path, "rb") as file:
             if (head := file.peek(4)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1", b"```")):
-                raise ValueError(f"{path} is not plain rows, but a workbook, Parquet or a Markdown code block.")
+                raise ValueError(f"{path} is a workbook, Parquet or a Markdown code block. Save it as plain text.")
             text, noted = io.TextIOWrapper(file, json.detect_encoding(head), "surrogateescape"), ""
             for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
                 if len(line) > limit:

@@ -102,7 +102,7 @@ REFUSED = {
     "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),
     "chinese.csv": ("prompt\n法国的首都是哪里\n".encode("gbk"), r"line 2: neither UTF-8 nor Windows-1252"),
     "stray-quotes.tsv": ('prompt\tanswer\n"Hi\t1\nb\t2\nsize 2"\t3\n', r"line 2: .* 3 lines that each look like a row"),
-    "workbook.csv": (b"PK\x03\x04\x14\x00", r"but a workbook"),
+    "workbook.csv": (b"PK\x03\x04\x14\x00", r"is a workbook"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], r"cannot be read"),
     "wide.csv": ("prompt," + ",".join(map(str, range(1001))) + "\n" + "a," * 1001 + "a", r"limit of 1000 columns"),
     "broken.jsonl": ('{"prompt": "a"}\n\n{"prompt": "b",}\n{"prompt"\n', r"(?s)line 3: not valid JSON.*line 4: not"),
@@ -227,6 +227,8 @@ def test_what_is_skipped_guessed_or_empty_is_said(tmp_path, caplog):
     load(save(tmp_path, "a.csv", "Title\nprompt,answer\nThé,1\nb,\n".encode("cp1252")), needed=["answer"])
     assert "line 3 is read as Windows-1252: 'Thé,1'" in caplog.text
     assert "the header is on line 2" in caplog.text
+    load(save(tmp_path, "a.jsonl", jsonl([{"prompt": CHAT}] + [{"prompt": [{"role": "User", "content": "Hi"}]}] * 2)))
+    assert caplog.text.count("the role") == caplog.text.count("line 2: the role 'User' is none of") == 1
     assert "`answer` is empty in 1 of the rows, first in line 4" in caplog.text
 
 

@@ -8,16 +8,25 @@ import pytest
 import trl
 import yaml
 from datasets import Dataset
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from safetensors.torch import load_file
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Qwen2VLImageProcessor,
+    Qwen3VLProcessor,
+    Qwen3VLVideoProcessor,
+)
 
 from recipes import loop
 from recipes.config import build_config
 from recipes.problems import Findings
 from recipes.settings import SHIPPED, read_yaml
-from recipes.tasks import calculator, maths, orders, shapes
+from recipes.tasks import calculator, guessing, maths, orders, shapes
 from recipes.train import main
+from tests.families import family_model
 from tests.launching import save_tiny_model
-from tests.models import tiny_model, tiny_tokenizer
+from tests.models import tiny_tokenizer
 
 SMALL = (
     "--decoder transformers --max_steps 2 --per_device_train_batch_size 8 --gradient_accumulation_steps 1 "
@@ -39,17 +48,22 @@ def run(recipe, folder, *flags):
     return {key: [entry[key] for entry in entries if key in entry] for one in entries for key in one}
 
 
-def save_model_that_says(folder, phrases, template=None):
+def save_model_that_says(folder, phrases, template=None, family="qwen2"):
     """Each phrase is one token. Returns the flags that load the model and have it draw only among those."""
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(phrases)
     if template:
         tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / template).read_text()
         tokenizer.eos_token = phrases[-1]
-    tiny_model(vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder / "model")
-    tokenizer.save_pretrained(folder / "model")
-    bias = json.dumps({"logit_bias": dict.fromkeys(tokenizer.convert_tokens_to_ids(phrases), 100)})
-    unweighted = ("--vllm_importance_sampling_correction", False)
+    family_model(family, vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder / "model")
+    processor, ids = tokenizer, tokenizer.convert_tokens_to_ids(phrases)
+    bias = json.dumps({"logit_bias": dict.fromkeys(ids, 100)})
+    if family == "qwen3_5":  # with a processor and no vLLM, TRL generates
+        bias = json.dumps({"suppress_tokens": list(range(min(ids)))})
+        images, videos = Qwen2VLImageProcessor(patch_size=4), Qwen3VLVideoProcessor(patch_size=4)
+        processor = Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template)
+    processor.save_pretrained(folder / "model")
+    unweighted = ("--vllm_importance_sampling_correction", False)  # no scoring applies the bias
     return "--model_name_or_path", folder / "model", "--generation_kwargs", bias, "--temperature", 5, *unweighted
 
 
@@ -65,19 +79,63 @@ def test_every_recipe_parses_with_nothing_to_remark(path, caplog):
     assert config.args.output_dir == f"runs/{path.stem}"
 
 
-@pytest.mark.parametrize("recipe", ["math", "lora"])
-def test_the_maths_recipes_train_on_a_copy_of_gsm8ks_layout(tmp_path, recipe):
+@pytest.mark.parametrize("recipe", ["math", "lora", "qwen3_5"])
+def test_the_maths_recipes_train_on_a_copy_of_gsm8ks_layout(tmp_path, recipe, capsys):
     for split in ("train", "test"):
         Dataset.from_list(GSM8K).to_parquet(tmp_path / f"gsm8k/main/{split}-00000-of-00001.parquet")
     files = [{"split": split, "path": f"main/{split}-*"} for split in ("train", "test")]
     card = json.dumps({"configs": [{"config_name": "main", "data_files": files}]})
     (tmp_path / "gsm8k/README.md").write_text(f"---\n{card}\n---\n")
-    model = save_model_that_says(tmp_path, ["\\boxed{7}", "\\boxed{6}"])
+    own = ("qwen3_5_nothink.jinja", "qwen3_5") if recipe == "qwen3_5" else ()
+    model = save_model_that_says(tmp_path, ["\\boxed{7}", "\\boxed{6}", "<|im_end|>"], *own)
     metrics = run(recipe, tmp_path, *model, "--dataset_name", tmp_path / "gsm8k", "--max_completion_length", 1)
     assert 0 < sum(metrics["rewards/math_reward/mean"]) < 2
     assert max(metrics["grad_norm"]) > 0
     assert len(metrics["eval_reward"]) == 2
-    assert (tmp_path / "run/adapter_model.safetensors").exists() == (recipe == "lora")
+    assert "The update is packed" in "".join(capsys.readouterr())
+    assert (adapter := tmp_path / "run/adapter_model.safetensors").exists() == (recipe != "math")
+    if recipe != "math":
+        assert all(weight.any() for weight in load_file(adapter).values())  # no adapter is out of the gradient's reach
+
+
+def test_the_reasoning_recipe_carries_groups_over_and_scores_only_what_follows_the_thinking(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": f"{n} + {7 - n}?"}], "solution": "$7$"} for n in range(8)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    model = save_model_that_says(tmp_path, ["<think>", "</think>", "\\boxed{7}", "<|im_end|>"], "qwen3.jinja", "qwen3")
+    # The importance ratio of older tokens rules out a bias. So a constraint chooses the words.
+    form = json.dumps({"regex": r"<think>(a{0,20}</think>|b{0,20})\\boxed\{7\}"})
+    metrics = run(
+        "reasoning", tmp_path, *model[:2], "--dataset_name", tmp_path / "rows.json", "--test_split_size", 2,
+        "--constraint", form, "--max_completion_length", 40, "--max_steps", 3,
+    )  # fmt: skip
+    assert 0 < sum(metrics["rewards/reasoning_accuracy_reward/mean"]) < 3
+    assert 0 < max(metrics["staleness/max"]) <= 2
+    assert max(metrics["grad_norm"]) > 0
+
+
+def test_the_agent_recipe_plays_its_game_over_several_turns(tmp_path):
+    calls = [json.dumps({"name": "guess", "arguments": {"number": number}}) for number in (3, 4)]
+    phrases = [*(f"<tool_call>\n{call}\n</tool_call>" for call in calls), "<|im_end|>"]
+    model = save_model_that_says(tmp_path, phrases, "qwen3.jinja", "qwen3")
+    (tmp_path / "rows.json").write_text(json.dumps([guessing.load()["train"][0] | {"low": 1, "secret": 4}] * 2))
+    metrics = run(
+        "agent", tmp_path, *model, "--dataset_name", tmp_path / "rows.json", "--max_completion_length", 200,
+        "--vllm_max_model_length", 2048, "--do_eval", False,
+    )  # fmt: skip
+    assert 0 < sum(metrics["rewards/GuessingGame/mean"]) < 2
+    assert (max(metrics["tools/call_frequency"]) > 1, max(metrics["tools/failure_frequency"])) == (True, 0)
+
+
+def test_the_guessing_game_is_won_by_halving_and_not_by_trying_every_number():
+    game = guessing.GuessingGame()
+    for row in guessing.load()["test"]:
+        game.reset(**row)
+        low, high = row["low"], row["low"] + guessing.NUMBERS - 1
+        while (answer := game.guess(middle := (low + high) // 2)) != "Right!":
+            low, high = (middle + 1, high) if answer == "Too low." else (low, middle - 1)
+        assert game.get_reward() >= 0.8
+    game.reset(low=1, secret=7)
+    assert ([game.guess(number) for number in range(1, 31)][6], game.get_reward()) == ("The game is over.", 0)
 
 
 def test_the_maths_reward_compares_values():
@@ -96,7 +154,7 @@ def test_the_maths_reward_compares_values():
 def test_the_tools_recipe_calls_its_tool_over_several_turns(tmp_path):
     row = calculator.load()["train"][0]
     call = json.dumps({"name": "multiply", "arguments": {"a": int(row["answer"]), "b": 1}})
-    model = save_model_that_says(tmp_path, [f"<tool_call>\n{call}\n</tool_call>", "<|im_end|>"], "qwen3.jinja")
+    model = save_model_that_says(tmp_path, [f"<tool_call>\n{call}\n</tool_call>", "<|im_end|>"], "qwen3.jinja", "qwen3")
     (tmp_path / "rows.json").write_text(json.dumps([row] * 2))
     (tmp_path / "turns.py").write_text(
         "def again(completions):\n"

@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 STREAM_ROWS_CHECKED = 1000
 _IMAGES = ("image", "images")
 _RESERVED = ("prompts", "completions")  # TRL passes these beside the columns
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -173,9 +174,10 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
     problems = Findings()
     first: dict[bool, int] = {}
     blank: dict[str, list[int]] = {}
+    odd_role = None
     for at, row in _scan(source, list(layout.needed)):
         try:
-            is_text = isinstance(decode.value("prompt", row["prompt"]), str)
+            is_text = isinstance(prompt := decode.value("prompt", row["prompt"]), str)
             for name in _IMAGES:
                 if name in row:
                     decode.value(name, row[name])
@@ -187,6 +189,11 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
             problems.add_row(f"{source.name}, {source.locate(at)}: {error}")
             continue
         first.setdefault(is_text, at)
+        if not (is_text or odd_role) and (odd_role := {message["role"] for message in prompt} - _ROLES):
+            logger.warning(
+                "%s, %s: the role %.40r is none of %s. A chat template may silently leave out such a message.",
+                source.name, source.locate(at), min(odd_role), ", ".join(sorted(_ROLES)),
+            )  # fmt: skip
         for name in layout.needed:
             if row.get(name) in (None, "") and name != layout.schema_column:
                 blank.setdefault(name, [at, 0])[1] += 1

@@ -1,8 +1,14 @@
 """The data, rewards and tools that a recipe can name without a path."""
 
-from recipes.tasks import calculator, orders, shapes, sums
+from recipes.tasks import calculator, guessing, orders, shapes, sums
 
-DATASETS = {"sums": sums.load, "products": calculator.load, "shapes": shapes.load, "orders": orders.load}
+DATASETS = {
+    "sums": sums.load,
+    "products": calculator.load,
+    "shapes": shapes.load,
+    "orders": orders.load,
+    "secrets": guessing.load,
+}
 TOOLS = {"multiply": "recipes.tasks.calculator:multiply"}
 REWARDS = {
     "accuracy_reward": "trl.rewards:accuracy_reward",
