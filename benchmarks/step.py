@@ -50,7 +50,7 @@ def parse_args() -> argparse.Namespace:
     add("--only-variants", action="store_true", help="leave out Volley's plain steps")
     add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
     add("--trl-steps", type=int, help="if TRL is to take another number")
-    add("--stale-steps", type=int, default=6, help="under staleness, where long and short rollouts take turns")
+    add("--stale-steps", type=int, default=3, help="under staleness, where about every third rollout is long")
     add("--half-flat", action="store_true", help="also time Volley with equal rewards in half of the groups")
     add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
     add("--kv-gib", type=float, default=6, help="TRL's KV cache. Volley plans its own")
@@ -130,7 +130,7 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
     if (varies := len(set(lengths[0])) > 1) and not ahead:  # a shorter tail warms up the same batch sizes
         lengths[:warm_ups] = [[-(-length // 8) for length in batch] for batch in lengths[:warm_ups]]
     lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
-    dataset = Dataset.from_list([row for seed, case in enumerate(plan) for row in prompts(*case, seed)])
+    dataset = Dataset.from_list([row for seed, (name, flat) in enumerate(plan) for row in prompts(name, flat, seed)])
     steps = step_runs.train(
         package, model, dataset, reward, settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups,
         lengths if varies else None, stops_after=len(plan) - ahead,

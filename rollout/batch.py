@@ -46,6 +46,8 @@ class OpenBatch:
         self._ending: set[Ticket] = set()  # those whose `on_end` has yet to return
         self._errands: deque[Callable[[], None]] = deque()
         self._has_thread = False
+        self.passes = 0
+        """The forward passes so far: a clock that reads the same in every run."""
 
     @property
     def is_idle(self) -> bool:
@@ -79,7 +81,7 @@ class OpenBatch:
                 ended: list[Ticket] = []
                 try:
                     if self._take_over(is_met):
-                        self._step_until_news(ended, presses)
+                        self._step_until_news(is_met, ended, presses)
                 finally:
                     self._hand_over(ended)
 
@@ -147,12 +149,13 @@ class OpenBatch:
         if interruption:
             raise interruption
 
-    def _step_until_news(self, ended: list[Ticket], presses: list[int]) -> None:
+    def _step_until_news(self, is_met: Callable[[], bool], ended: list[Ticket], presses: list[int]) -> None:
         try:
             has_news = False
-            while not (has_news or ended or presses or self.is_idle):
+            while not (has_news or ended or presses or self.is_idle or is_met()):
                 self._admit(ended)
                 if self._decoder and not any(one.is_over for one in self._active):
+                    self.passes += self._decoder.stride
                     has_news = self._decoder.step()
                 self._retire(ended)
         except BaseException as error:

@@ -98,6 +98,11 @@ class Decoder(ABC):
 
     name: str
 
+    @property
+    def stride(self) -> int:
+        """How many forward passes its next step makes."""
+        return 1
+
     @abstractmethod
     def add(self, job: Job) -> None:
         """Its unfinished rows. Those that were paused go on from where they were."""

@@ -131,10 +131,10 @@ class ManagedSampler(RolloutSampler):
         return call
 
     @contextmanager
-    def running(self, calls: Sequence[Call]) -> Iterator[Callable[[Callable[[], bool]], None]]:
+    def running(self, calls: Sequence[Call]) -> Iterator[Callable[[int], None]]:
         """Inside a rollout. The prepared `calls` are in the batch until the block ends, and are then paused.
 
-        It gives a function that runs steps until a condition holds. They also advance while any other call is decoded.
+        It gives a function that decodes for so many forward passes. They also advance while any other call is decoded.
         """
         tickets = [self._ticket(call, call.requests, lambda _: None) for call in calls if not call.job.is_done]
 
@@ -145,11 +145,15 @@ class ManagedSampler(RolloutSampler):
                 if ticket.error:
                     raise ticket.error
 
+        def decode(passes: int) -> None:
+            end = self._batch.passes + passes
+            run_until(lambda: self._batch.passes >= end or all(ticket.has_ended for ticket in tickets))
+
         self._backend.has_paused_rows = True
         try:
             for ticket in tickets:
                 self._batch.add(ticket)
-            yield run_until
+            yield decode
         except BaseException as error:
             self._batch.abort_all(error)
             raise

@@ -20,7 +20,6 @@ from rollout.stops import StopStrings
 from rollout.support import SupportTable
 
 _MAX_WAVE_ROWS, _MAX_WAVES = 512, 4
-_TOKENS_A_STEP = 8
 
 
 class _Wave(NamedTuple):
@@ -32,7 +31,7 @@ class _Wave(NamedTuple):
 
 
 class TransformersDecoder(Decoder):
-    name = "transformers"
+    name, stride = "transformers", 8
 
     def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
         self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
@@ -62,7 +61,7 @@ class TransformersDecoder(Decoder):
         live = [row for wave in self._waves for row in wave.rows if not row.finish_reason]
         with self._policy.evaluating():
             for wave in self._waves:
-                list(islice(wave.draws, _TOKENS_A_STEP))
+                list(islice(wave.draws, self.stride))
         self._drop_finished()
         return any(row.finish_reason for row in live)
 

@@ -57,12 +57,27 @@ def test_the_engine_sleeps_before_the_update_goes_short_of_memory(budget, sleeps
     assert plan.peak <= asked.budget
 
 
+@pytest.mark.parametrize(
+    ("budget", "sleeps", "placement", "activations"),
+    [(48, None, KEEP, 10.5), (43, None, SLEEP, 21.55), (48, True, SLEEP, 22)],
+)
+def test_the_engine_stays_awake_for_carried_rows_unless_the_update_would_lose_more(
+    budget, sleeps, placement, activations
+):
+    asked = demand(budget)
+    plan = make_plan(
+        replace(asked, training=replace(asked.training, ample_activations=22 * GIB, keeps_cache=True)), sleeps
+    )
+    assert (plan.placement, plan.demand.training.activations / GIB) == (placement, pytest.approx(activations))
+
+
 def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():
     rng = random.Random(0)
     for _ in range(500):
         sizes = {name: rng.uniform(0, 12) for name in ("engine_weights", "engine_scratch", "movable_frozen")}
         asked = demand(rng.uniform(1, 70), held=12 + rng.uniform(0, 9), **sizes)
-        asked = replace(asked, training=replace(asked.training, ample_activations=rng.randrange(30) * GIB))
+        needs = replace(asked.training, ample_activations=rng.randrange(30) * GIB, keeps_cache=rng.random() < 0.5)
+        asked = replace(asked, training=needs)
         try:
             plan = make_plan(asked)
         except ValueError as error:

@@ -43,11 +43,11 @@ def prepare(sampler, rows, stream=0, **settings):
 def rollout(sampler, *calls, tokens=None):
     """Under a new sync, until the calls end, or else for as long as another row takes to draw some tokens."""
     sampler.mark_stale()
-    with sampler.rollout(True, lambda *_: None), sampler.running(calls) as run_until:
+    with sampler.rollout(True, lambda *_: None), sampler.running(calls) as decode:
         if tokens:
             sampler.generate([Prompt([5], max_tokens=tokens)], Sampling(**vars(calls[0].sampling)))
         else:
-            run_until(lambda: all(call.job.is_done for call in calls))
+            decode(1000)
     assert sampler._batch.is_idle
 
 

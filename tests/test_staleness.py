@@ -7,10 +7,13 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import trl
+from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers import TrainerCallback
 
+from rollout import Prompt
 from rollout.errors import LogprobsDiffer
 from tests.models import policy_logprobs, tiny_model, tiny_tokenizer
 from tests.training import GAP, arguments, build_trainer, logged, low_ids, prompts
@@ -97,6 +100,24 @@ def test_each_prompt_is_trained_on_once_whole_and_in_time_however_a_run_is_broke
         torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict())
 
 
+def ranks_carry_groups_over(folder):
+    """For the two ranks of `test_update_ranks`. Rank 0's rows are short, so it would spend its time waiting."""
+
+    def run(checkpoint=None):
+        stops = list(range(4, 260, 24 if dist.get_rank() else 6))
+        settings = {"save_strategy": "steps", "save_steps": 2, "generation_kwargs": {"stop_token_ids": stops}}
+        return Run(folder, rows(36), optim="sgd", lr_scheduler_type="constant", **settings).train(checkpoint)
+
+    whole = run()
+    Path(folder, "checkpoint-2/optimizer.pt").unlink(missing_ok=True)  # Transformers cannot load it on CPU ranks
+    resumed = run(f"{folder}/checkpoint-2")
+    assert sorted(gather_object(whole.prompts())) == sorted(rows(36)["prompt"])
+    assert resumed.groups == [group for group in whole.groups if group[0] >= 2]
+    assert max(logged(whole.trainer, "staleness/max")) <= 3
+    in_order = whole.prompts() == [one for batch in on_policy_prompts(whole.trainer, 6) for one in batch]
+    assert gather_object([in_order]) == [True, False]  # rank 0 finishes all of its groups while rank 1 decodes
+
+
 class Watcher(TrainerCallback):
     """Keeps the policy of each step, and each micro-batch with its step."""
 
@@ -156,6 +177,18 @@ def test_a_slow_group_is_overtaken_and_evaluation_changes_nothing(tmp_path):
     evaluated = Run(tmp_path, shuffle_dataset=False, eval_strategy="steps", eval_steps=2).train()
     assert evaluated.prompts() == plain.prompts()
     assert max(logged(evaluated.trainer, f"eval_{GAP}")) < 1e-4
+
+
+def test_many_slow_groups_at_the_start_do_not_pass_the_limit_while_quick_ones_keep_coming(tmp_path):
+    data = rows(30)
+    slow = {tuple(tiny_tokenizer()(prompt)["input_ids"]) for prompt in data["prompt"][3:9]}
+    run = Run(tmp_path, data, shuffle_dataset=False, max_steps=8, generation_kwargs={"ignore_eos": True})
+    run.trainer.vllm_generation.rows = lambda prompts, _: [
+        Prompt(ids, max_tokens=40 if tuple(ids) in slow else 1) for ids in prompts
+    ]
+    trained_at = {prompt: step for step, prompt, _ in run.train().groups}
+    assert max(trained_at[prompt] for prompt in data["prompt"][3:9]) == 3
+    assert max(logged(run.trainer, "staleness/max")) == 3
 
 
 def test_dynamic_sampling_replaces_flat_groups_and_every_prompt_of_the_data_is_still_scored(tmp_path):

@@ -33,6 +33,7 @@ from tests.parity import (
 )
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.test_planner import LONG_PROMPTS
+from tests.test_staleness import ranks_carry_groups_over
 from tests.training import GAP, RATIO, build_trainer, logged, low_ids, prompts
 
 pytestmark = pytest.mark.cpu
@@ -177,6 +178,7 @@ CHECKS = [
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
     ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, ranks_fall_back_together_or_not_at_all, fsdp2,
+    ranks_carry_groups_over,
 ]  # fmt: skip
 
 

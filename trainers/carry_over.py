@@ -23,6 +23,7 @@ from trainers.metrics import Metrics, summed_counts
 from trainers.open_groups import OpenGroup
 from trainers.staleness import Schedule
 
+_MOST_PASSES = 64  # of the decoder, between two looks at what has ended
 _STARTED_AGAIN = (
     "Some groups of the checkpoint are sampled again from their start, because their prompts or the sampling settings "
     "are not those that they were saved with."
@@ -39,9 +40,9 @@ class CarryOver:
     def clear(self) -> None:
         self._open: list[OpenGroup] = []  # oldest first
         self._taken: list[OpenGroup] = []  # the latest batch
-        self._batches: Iterator[Examples] | None = None
-        self._batches_read = 0
-        self._saved: dict[tuple[int, int], dict[str, Any]] = {}  # a checkpoint's groups, until their rows are read
+        self._coming: Iterator[tuple[Examples, list[Prompt]]] | None = None
+        self._groups_read = 0
+        self._saved: dict[int, dict[str, Any]] = {}  # a checkpoint's groups, until their rows are read
         self._checkable: list[Draw] = []
         self._drawn_tokens = 0
 
@@ -49,38 +50,34 @@ class CarryOver:
         self, sampler: ManagedSampler, state: TrainerState, new_loader: Callable[[], Any],
         rows_of: Callable[[Examples], list[Prompt]],
     ) -> None:  # fmt: skip
-        """Collective, inside a rollout. Opens further batches' groups, but no more than training has steps for."""
+        """Collective, inside a rollout. Starts further groups, but no more than training has steps for."""
         schedule = Schedule.of(self._args)
         now, end = state.global_step // schedule.steps_per_batch, -(-state.max_steps // schedule.steps_per_batch)
+        wanted = min(schedule.open_groups, max(1, end - now) * schedule.groups_per_batch)
         # Starting a data loader draws from the generator that TRL shuffles with, and a resumed run starts more of them.
         with torch.random.fork_rng([]):
-            if self._batches is None:
-                self._start_reading(sampler, now, new_loader(), rows_of)
-            while len(self._open) < min(schedule.lookahead + 1, max(1, end - now)) * schedule.groups_per_batch:
-                for place, inputs, rows in self._read_batch(rows_of):
-                    call = sampler.prepare(rows, stream := sampler.take_stream())
-                    self._open.append(OpenGroup(place, inputs, call, stream, now + schedule.patience))
+            self._coming = self._coming or self._start_reading(sampler, now, new_loader(), rows_of)
+            for inputs, rows in islice(self._coming, max(0, wanted - len(self._open))):
+                call = sampler.prepare(rows, stream := sampler.take_stream())
+                self._open.append(OpenGroup(self._groups_read, inputs, call, stream, now + schedule.patience))
+                self._groups_read += 1
 
     def finish_a_batch(self, sampler: ManagedSampler, step: int) -> None:
-        """Inside a rollout. Decodes until the groups that are due have ended, and enough others to fill a batch."""
+        """Collective, inside a rollout. A rank that has its batch decodes on until all have, or it would only wait."""
         schedule = Schedule.of(self._args)
-        due = [group for group in self._open if group.deadline <= step // schedule.steps_per_batch]
-        others, size = [group for group in self._open if group not in due], schedule.groups_per_batch
-
-        def choose() -> list[OpenGroup]:
-            return [*due, *(group for group in others if group.has_ended)][:size]
-
-        with self.running(sampler, step) as run_until:
-            run_until(lambda: sum(group.has_ended for group in choose()) == size)
-        self._taken = choose()
+        now, passes = step // schedule.steps_per_batch, min(_MOST_PASSES, 1 + sampler.default_sampling.max_tokens // 16)
+        with self.running(sampler, step) as decode:
+            while not all(gather_object([bool(next_batch(self._open, schedule.groups_per_batch, now))])):
+                decode(passes)
+        self._taken = next_batch(self._open, schedule.groups_per_batch, now)
         self._open = [group for group in self._open if group not in self._taken]
 
     @contextmanager
-    def running(self, sampler: ManagedSampler, step: int) -> Iterator[Callable[[Callable[[], bool]], None]]:
+    def running(self, sampler: ManagedSampler, step: int) -> Iterator[Callable[[int], None]]:
         """`ManagedSampler.running` for the open groups, with a record of what they draw."""
         before = [group.drawn() for group in self._open]
-        with sampler.running([group.call for group in self._open]) as run_until:
-            yield run_until
+        with sampler.running([group.call for group in self._open]) as decode:
+            yield decode
         self._checkable = []
         for group, earlier in zip(self._open, before, strict=True):
             self._drawn_tokens += group.count_new_tokens(step)
@@ -108,34 +105,46 @@ class CarryOver:
         groups = self._open
         if self._taken and step % (steps := Schedule.of(self._args).steps_per_batch):  # a resumed run needs it again
             groups = [*(replace(group, deadline=step // steps) for group in self._taken), *groups]
-        open_groups.save(checkpoint, self._args, self._batches_read, groups)
+        open_groups.save(checkpoint, self._args, self._groups_read, groups)
 
     def load(self, checkpoint: str | None) -> None:
         self.clear()
         if checkpoint and not self._args.ignore_data_skip:
-            self._batches_read, self._saved = open_groups.load(checkpoint, self._args)
+            self._groups_read, self._saved = open_groups.load(checkpoint, self._args)
 
-    def _start_reading(self, sampler: ManagedSampler, now: int, loader: Any, rows_of: Any) -> None:
-        """A checkpoint holds no prompts. They are read again, from the oldest batch that any rank has a group of."""
-        args, saved_at = self._args, self._batches_read
-        first = min(gather_object([batch for batch, _ in self._saved]), default=0 if args.ignore_data_skip else now)
-        self._batches = training_batches(loader, args.steps_per_generation * args.num_iterations, first)
-        self._batches_read, restored = first, {}
-        while self._batches_read < saved_at:
-            for place, inputs, rows in self._read_batch(rows_of):
-                if state := self._saved.get(place):
-                    call = sampler.prepare(rows, state["stream"])
-                    restored[place] = group = OpenGroup(place, inputs, call, state["stream"], state["deadline"])
-                    if not group.restore(state, sampler.salt):
-                        self._warn(_STARTED_AGAIN)
-        self._open, self._saved = [restored[place] for place in self._saved], {}
+    def _start_reading(
+        self, sampler: ManagedSampler, now: int, loader: Any, rows_of: Callable[[Examples], list[Prompt]]
+    ) -> Iterator[tuple[Examples, list[Prompt]]]:
+        """The coming groups, as rows of the dataset and of the sampler. Reading them is collective.
 
-    def _read_batch(self, rows_of: Any) -> list[tuple[tuple[int, int], Examples, list[Prompt]]]:
-        """The place, the dataset's rows and the sampler's rows of each of its groups."""
-        assert self._batches
-        inputs, number, size = next(self._batches), self._batches_read, self._args.num_generations
-        rows, self._batches_read = rows_of(inputs), number + 1
-        return [((number, at), inputs[at : at + size], rows[at : at + size]) for at in range(0, len(inputs), size)]
+        A checkpoint holds no prompts. They are read again, from the oldest batch that any rank has a group of.
+        """
+        args, size, group = self._args, Schedule.of(self._args).groups_per_batch, self._args.num_generations
+        first = min(gather_object(list(self._saved)), default=0 if args.ignore_data_skip else now * size) // size
+        batches = training_batches(loader, args.steps_per_generation * args.num_iterations, first)
+        coming = (
+            (inputs[at : at + group], rows[at : at + group])
+            for inputs in batches
+            for rows in [rows_of(inputs)]
+            for at in range(0, len(inputs), group)
+        )
+        self._groups_read, restored = max(self._groups_read, first * size), {}
+        for number, (inputs, rows) in zip(range(first * size, self._groups_read), coming, strict=False):
+            if state := self._saved.get(number):
+                call = sampler.prepare(rows, state["stream"])
+                restored[number] = OpenGroup(number, inputs, call, state["stream"], state["deadline"])
+                if not restored[number].restore(state, sampler.salt):
+                    self._warn(_STARTED_AGAIN)
+        self._open, self._saved = [restored[number] for number in self._saved], {}
+        return coming
+
+
+def next_batch(groups: list[OpenGroup], size: int, now: int) -> list[OpenGroup]:
+    """The oldest that have ended. None while they are too few, or later batches could not take the rest in time."""
+    ended = [group for group in groups if group.has_ended][:size]
+    left = (group for group in groups if group not in ended)
+    is_in_time = all(now + 1 + place // size <= group.deadline for place, group in enumerate(left))
+    return ended if len(ended) == size and is_in_time else []
 
 
 def training_batches(loader: Any, repeats: int, first: int) -> Iterator[Examples]:

@@ -88,7 +88,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         needs = super()._training_needs()
         if not staleness.max_staleness(self.args):
             return needs
-        return replace(needs, rows=(needs.rows or 0) * (staleness.Schedule.of(self.args).lookahead + 1))
+        rows = staleness.Schedule.of(self.args).open_groups * self.args.num_generations
+        return replace(needs, rows=max(needs.rows or 0, rows), keeps_cache=True)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         try:

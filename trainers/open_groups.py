@@ -24,8 +24,8 @@ _CURE = "To go on without them, from the start of the data, set `ignore_data_ski
 
 @dataclass(eq=False)
 class OpenGroup:
-    place: tuple[int, int]
-    """The number of the data's batch that it came in, and its first row there."""
+    number: int
+    """How many groups this rank's data holds before it, over all epochs."""
     inputs: Examples
     call: Call
     stream: int
@@ -90,16 +90,16 @@ class OpenGroup:
         return zlib.crc32(repr((rows, self.call.job.sampling)).encode())
 
 
-def save(checkpoint: str, args: Any, batches_read: int, groups: list[OpenGroup]) -> None:
+def save(checkpoint: str, args: Any, groups_read: int, groups: list[OpenGroup]) -> None:
     file = Path(checkpoint, _FILE.format(args.process_index))
     if not groups:
         return file.unlink(missing_ok=True)  # an earlier run's
-    state = {"format": _FORMAT, "schedule": Schedule.of(args)._asdict(), "batches_read": batches_read}
-    torch.save(state | {"groups": {group.place: group.state() for group in groups}}, file)
+    state = {"format": _FORMAT, "schedule": Schedule.of(args)._asdict(), "groups_read": groups_read}
+    torch.save(state | {"groups": {group.number: group.state() for group in groups}}, file)
 
 
-def load(checkpoint: str, args: Any) -> tuple[int, dict[tuple[int, int], dict[str, Any]]]:
-    """How many batches of the data had been read, and each group's state by its place."""
+def load(checkpoint: str, args: Any) -> tuple[int, dict[int, dict[str, Any]]]:
+    """How many groups of the data had been started, and the state of each open one by its number."""
     if not any(Path(checkpoint).glob(_FILE.format("*"))):
         return 0, {}
     file = Path(checkpoint, _FILE.format(args.process_index))
@@ -115,4 +115,4 @@ def load(checkpoint: str, args: Any) -> tuple[int, dict[tuple[int, int], dict[st
                 f"{file} holds unfinished groups of a run whose `{name}` was {saved}, and now it is {value}. "
                 f"Their prompts would be lost. Resume with the settings of that run. {_CURE}"
             )
-    return state["batches_read"], state["groups"]
+    return state["groups_read"], state["groups"]

@@ -1,5 +1,6 @@
 """What `max_staleness` asks of a run's other settings, and how far ahead of training it lets the sampler work."""
 
+import math
 from typing import Any, NamedTuple
 
 from rollout.config import check_whole
@@ -29,9 +30,9 @@ class Schedule(NamedTuple):
         return self.max_staleness // self.steps_per_batch
 
     @property
-    def lookahead(self) -> int:
-        """The batches that are open beside the next one. A group waits that long on average, so a slow one has time."""
-        return (self.patience + 1) // 2
+    def open_groups(self) -> int:
+        """More keep the GPU fuller. A little under the most that `patience` allows, quick groups can overtake."""
+        return self.groups_per_batch + math.ceil(5 * self.patience * self.groups_per_batch / 6)
 
 
 def max_staleness(args: Any) -> int:

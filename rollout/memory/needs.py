@@ -29,6 +29,8 @@ class TrainingNeeds:
     """What one call stores, with prompts shared."""
     row_tokens: int = 0
     """The longest prompt and completion together, where the trainer bounds them."""
+    keeps_cache: bool = False
+    """Rows go on over several rollouts, and an engine that slept would have to compute their cache again."""
     optimizer_state: Tensors | None = None
     """Given if it may wait on the host during rollouts. Likewise `frozen_weights`."""
     frozen_weights: Tensors | None = None

@@ -96,8 +96,13 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     if training.ample_activations <= training.activations:
         return _place(demand, sleeps, kv_bytes)
     roomy = replace(demand, training=replace(training, activations=training.ample_activations))
-    if not sleeps and Plan(roomy, PLACEMENTS[0], 0).kv_room >= (kv_bytes or demand.kv_batch):
+    room = Plan(roomy, PLACEMENTS[0], 0).kv_room - (kv_bytes or demand.kv_batch)
+    if not sleeps and room >= 0:
         return _place(roomy, False, kv_bytes)
+    # With a third of its ample memory, the update recomputes less than a sleep would make the carried rows do.
+    least = max(training.activations, training.ample_activations // 3)
+    if sleeps is None and training.keeps_cache and training.ample_activations + room >= least:
+        sleeps = False
     # Sleeping costs less than recomputing does. An engine that must stay awake takes no more cache than a batch needs.
     plan = _place(replace(demand, kv_ample=0), False, kv_bytes) if sleeps is False else _place(demand, True, kv_bytes)
     return replace(plan, demand=replace(demand, training=training.with_spare(demand.budget - plan.totals[1])))

@@ -40,6 +40,10 @@ class ResidentDecoder(Decoder):
             self._stepper = Stepper(model, self._tiling, self._max_rows)
         self.reset()
 
+    @property
+    def stride(self) -> int:
+        return self._steps
+
     def reset(self) -> None:
         """It also forgets the prefixes that it had cached."""
         self._pool.clear()
