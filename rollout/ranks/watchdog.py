@@ -5,7 +5,7 @@ silence, so a healthy rank that holds the GIL for minutes is never mistaken for 
 installed, and the main thread is left alone.
 """
 
-import atexit
+import ipaddress
 import json
 import os
 import secrets
@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -37,13 +38,18 @@ def start_watchdog() -> None:
 def _connect() -> dict[int, socket.socket]:
     """Rank 0's connections to all others, or another rank's to rank 0. The listener lasts only until all have come."""
     invitation: list[Any] = [None]
+    addresses: list[Any] = [None] * dist.get_world_size()
+    is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(len(addresses))
+    master = os.environ.get("MASTER_ADDR", socket.gethostname())
+    dist.all_gather_object(addresses, "127.0.0.1" if is_one_node else _address_towards(master))
     if dist.get_rank():
         dist.broadcast_object_list(invitation)
         address, token = invitation[0]
         link = socket.create_connection(address, timeout=60)
         link.sendall(token + dist.get_rank().to_bytes(4))
         return {0: link}
-    family, host = _own_address()
+    host = _address_for(addresses)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family, backlog=dist.get_world_size()) as server:
         token = secrets.token_bytes(16)
         links: dict[int, socket.socket] = {}
@@ -57,14 +63,20 @@ def _connect() -> dict[int, socket.socket]:
     return links
 
 
-def _own_address() -> tuple[socket.AddressFamily, str]:
-    """On one node, loopback. On many, the address through which this node reaches the launcher's master."""
-    if os.environ.get("LOCAL_WORLD_SIZE") == str(dist.get_world_size()):
-        return socket.AF_INET, "127.0.0.1"
-    family, *_, master = socket.getaddrinfo(os.environ.get("MASTER_ADDR", socket.gethostname()), 1)[0]
+def _address_for(addresses: list[str]) -> str:
+    """Rank 0's address, from those through which the ranks reach the launcher's master.
+
+    A machine's own name often stands for loopback, so there rank 0 takes the one through which it reaches another.
+    """
+    outside = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
+    return _address_towards(outside[0]) if outside and addresses[0] not in outside else addresses[0]
+
+
+def _address_towards(host: str) -> str:
+    family, *_, address = socket.getaddrinfo(host, 1)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(master)  # only picks a route: nothing is sent
-        return family, probe.getsockname()[0]
+        probe.connect(address)  # only picks a route: nothing is sent
+        return probe.getsockname()[0]
 
 
 class Watchdog:
@@ -74,12 +86,13 @@ class Watchdog:
         self._states: dict[int, dict[str, Any]] = {}
         self._moved: dict[int, float] = {}  # when each rank was last seen to make progress
         self._heard: dict[int, float] = {}
-        self._lock, self._pid = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
         for link in links.values():
             link.setblocking(False)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREACHABLE_MS)
         os.register_at_fork(after_in_child=self._close_links)
-        atexit.register(self._leave)
+        # It runs when this process ends, and in no child. A rank that `multiprocessing` has forked skips `atexit`.
+        Finalize(None, self._leave, exitpriority=100)
         activity.report = self._report
         threading.Thread(target=self._watch, name="volley-watchdog", daemon=True).start()
 
@@ -166,9 +179,9 @@ class Watchdog:
         os._exit(1)  # the main thread may be inside a collective that will never return
 
     def _leave(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        uncaught = getattr(sys, "last_value", None)
+        uncaught = getattr(sys, "last_value", None) or sys.exception()  # in a forked rank it is still on its way up
+        if isinstance(uncaught, SystemExit):  # as which torch's launcher passes an error on
+            uncaught = uncaught.__context__ if uncaught.code else None
         with self._lock:
             if cause := describe(uncaught) if uncaught else activity.error:
                 self._fail(f"rank {self._rank} raised {cause}")

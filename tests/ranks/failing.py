@@ -29,6 +29,7 @@ def fail():
 
 FAULTS = {
     "raises": fail,
+    "raises in a fork": fail,
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "stalls": lambda: time.sleep(600),
     "interrupted": lambda: os.kill(os.getpid(), signal.SIGINT),
@@ -63,12 +64,21 @@ def job(name, rank, port):
     dist.destroy_process_group()
 
 
+def in_a_fork(*args):
+    """As `notebook_launcher` starts a rank."""
+    try:
+        torch.multiprocessing.start_processes(lambda _: job(*args), start_method="fork")
+    except torch.multiprocessing.ProcessRaisedException:
+        sys.exit(1)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers")) as first:
         first.generate([[5]], Sampling(max_tokens=2))  # so that the ranks share its imports
     folder, children = Path(tempfile.mkdtemp()), {}
-    results = {name: {"codes": [None] * 3, "output": [""] * 3} for name in [*FAULTS, "stalls in a collective", "slow"]}
+    names = [*FAULTS, "stalls in a collective", "slow", "forked"]
+    results = {name: {"codes": [None] * 3, "output": [""] * 3} for name in names}
     for name in results:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -79,7 +89,7 @@ if __name__ == "__main__":
                 os.dup2(os.open(folder / f"{name}{rank}", os.O_WRONLY | os.O_CREAT), 2)
                 signal.alarm(150)
                 signal.signal(signal.SIGINT, signal.default_int_handler)
-                job(name, rank, port)
+                (in_a_fork if "fork" in name else job)(name, rank, port)
                 sys.exit()
     while children:
         pid, status = os.wait()
