@@ -2,8 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +13,7 @@ from transformers.modeling_utils import set_zero3_state
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.policy import Policy, is_a, unwrap
 from rollout.ranks.activity import activity
+from rollout.ranks.shards import Shard, gathered, have_changed, shard_of
 
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
@@ -46,22 +46,31 @@ class WeightStream:
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
         self._shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
         self.numel = sum(shape.numel() for shape in self._shapes.values())
+        self.rounds_to: torch.dtype | None = None
+        """Set it if every tensor will be cast to this type. Shards are then cast before they are sent."""
+        self.keeps_frozen = False
+        """Set it if there is room for a whole copy of the frozen weights. They are then gathered only once."""
+        self._kept: dict[str, torch.Tensor] = {}
 
     def __iter__(self) -> NamedTensors:
-        # vLLM reports a fused weight as loaded when any one of its parts came, so completeness is checked here.
-        missing = set(self._shapes)
-        for name, tensor in _walk(self._policy.base, ""):
-            if name in self._shapes:
-                if tensor.shape != self._shapes[name] or tensor.is_meta:
-                    found = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
-                    raise RolloutError(f"The policy's {name} has {found}. Its config gives {list(self._shapes[name])}.")
-                missing.discard(name)
-                activity.tick()
-                yield name, tensor.detach()
-            elif name not in self._names and isinstance(tensor, nn.Parameter):
+        found = list(_walk(self._policy.base, ""))
+        for name, tensor, _ in found:
+            if name not in self._names and isinstance(tensor, nn.Parameter):
                 raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
-        if missing:
+        weights = [weight for weight in found if weight.name in self._shapes]
+        # vLLM reports a fused weight as loaded when any one of its parts came, so completeness is checked here.
+        if missing := self._shapes.keys() - {weight.name for weight in weights}:
             raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
+        parts = self._whole_parts(weights)
+        for name, _, merges in weights:
+            tensor = next(parts)
+            for merge in merges:
+                tensor = merge.into(tensor, {key: next(parts) for key in merge.adapters})
+            if tensor.shape != self._shapes[name] or tensor.is_meta:
+                has = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
+                raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self._shapes[name])}.")
+            activity.tick()
+            yield name, tensor.detach()
 
     def as_checkpoint(self) -> NamedTensors:
         """As the family's published checkpoints hold them."""
@@ -69,13 +78,41 @@ class WeightStream:
         for name, tensor in self:
             yield from revert_weight_conversion(self.outline, {name: tensor}).items()
 
+    def _whole_parts(self, weights: list["_Weight"]) -> Iterator[torch.Tensor]:
+        """Each weight, and after it its adapters' own."""
+        parts: list[tuple[str | None, torch.Tensor, Shard | None]] = []  # with the name under which it is kept
+        for name, tensor, merges in weights:
+            key = name if self.keeps_frozen and not tensor.requires_grad else None
+            parts.append((key, tensor, shard_of(tensor, None if merges else self.rounds_to)))
+            parts += [(None, one, shard_of(one)) for merge in merges for one in merge.adapters.values()]
+        kept = {key: (shard, self._kept[key]) for key, _, shard in parts if shard and key and key in self._kept}
+        changed = have_changed(list(kept.values()))  # by a checkpoint, say, or by merging an adapter
+        self._kept = {key: kept.pop(key)[1] for key, is_stale in zip(list(kept), changed, strict=True) if not is_stale}
+        kept.clear()
+        fresh = gathered([shard for key, _, shard in parts if shard and key not in self._kept])
+        for key, tensor, shard in parts:
+            if not shard:
+                yield _whole(tensor)
+            elif not key:
+                yield next(fresh)
+            else:
+                if key not in self._kept:
+                    self._kept[key] = next(fresh).clone()  # or it could hold on to its bucket
+                yield self._kept[key]
+
 
 def name_some(names: Iterable[str]) -> str:
     ordered = sorted(names)
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
 
-def _walk(module: Any, prefix: str) -> NamedTensors:
+class _Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    merges: list["_Merge"]
+
+
+def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
     module = unwrap(module)
     if is_a(module, "ModulesToSaveWrapper"):
         active = [name for name in module.active_adapters if name in module.modules_to_save]
@@ -84,33 +121,31 @@ def _walk(module: Any, prefix: str) -> NamedTensors:
         return
     adapters = []
     while is_a(module, "LoraLayer"):  # they nest when several parameters of one module are adapted
-        adapters.append(module)
+        adapters += [] if module.disable_adapters or module.merged else [module]
         module = unwrap(module.base_layer)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
-        with _gathered(layers[0].parameters() if layers else [parameter]):
-            tensor = _whole(parameter)
-            for layer in layers:
-                tensor = _merged(layer, tensor)
-        yield prefix + name, tensor
+        yield _Weight(prefix + name, parameter, list(map(_Merge, layers)))
     for name, buffer in module.named_buffers(recurse=False):
-        yield prefix + name, buffer
+        yield _Weight(prefix + name, buffer, [])
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")
 
 
-def _gathered(parameters: Iterable[nn.Parameter]) -> AbstractContextManager[Any]:
-    if partitioned := [parameter for parameter in parameters if hasattr(parameter, "ds_id")]:
-        import deepspeed
-
-        return deepspeed.zero.GatheredParameters(partitioned)
-    return nullcontext()
-
-
 def _whole(parameter: Any) -> torch.Tensor:
+    """For what cannot go in a bucket."""
     if is_a(parameter, "DTensor"):
         return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return _dequantised(parameter).detach().clone()  # the storage goes when the gather ends
+    return _dequantised(parameter)
+
+
+def _dequantised(parameter: Any) -> torch.Tensor:
     if is_a(parameter, "Params4bit"):
         import bitsandbytes
 
@@ -121,14 +156,14 @@ def _whole(parameter: Any) -> torch.Tensor:
                 "Set `support_avx512bf16_for_cpu = False` on each `Linear4bit` before the first forward pass."
             )
         return bitsandbytes.functional.dequantize_4bit(parameter.data.to(state.absmax.device), state)
-    # Under ZeRO-3 the storage goes when the gather ends, and vLLM may hold a tensor until its layer is complete.
-    return parameter.detach().clone() if hasattr(parameter, "ds_id") else parameter
+    return parameter
 
 
 class _Merge(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         self.layer = layer
+        self.adapters = {name: one for name, one in self.named_parameters() if ".base_layer." not in name}
 
     def forward(self, merged: torch.Tensor) -> torch.Tensor:
         layer = self.layer
@@ -141,19 +176,14 @@ class _Merge(nn.Module):
                 merged *= (layer.lora_magnitude_vector[adapter].weight / merged.norm(dim=1))[:, None]
         return merged
 
-
-@torch.no_grad()
-def _merged(layer: Any, weight: torch.Tensor) -> torch.Tensor:
-    """Merge into a float32 copy. Merging in place and undoing it would leave rounding errors in the frozen base."""
-    if layer.disable_adapters or layer.merged:
-        return weight
-    merge = _Merge(layer)
-    whole = {name: _whole(p).float() for name, p in merge.named_parameters() if ".base_layer." not in name}
-    # The base, or an adapter that is not trained, may be waiting on the host.
-    device = next((tensor.device for tensor in whole.values() if not tensor.is_cpu), weight.device)
-    whole = {name: tensor.to(device) for name, tensor in whole.items()}
-    with torch.autocast(device.type, enabled=False):
-        return torch.func.functional_call(merge, whole, (weight.to(device).to(torch.float32, copy=True),))
+    @torch.no_grad()
+    def into(self, weight: torch.Tensor, adapters: dict[str, torch.Tensor]) -> torch.Tensor:
+        """A float32 copy. Merging in place and undoing it would leave rounding errors in the frozen base."""
+        # The base, or an adapter that is not trained, may be waiting on the host.
+        device = next((tensor.device for tensor in adapters.values() if not tensor.is_cpu), weight.device)
+        adapters = {name: tensor.to(device).float() for name, tensor in adapters.items()}
+        with torch.autocast(device.type, enabled=False):
+            return torch.func.functional_call(self, adapters, (weight.to(device).to(torch.float32, copy=True),))
 
 
 def why_not_streamed(policy: Policy) -> str | None:

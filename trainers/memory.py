@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from rollout.memory.needs import TrainingNeeds
+from rollout.memory.needs import TrainingNeeds, frozen_bytes
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
 from rollout.policy import Policy, is_a
 from trainers.trl_compat import divergence_bytes, with_groups
@@ -84,6 +84,7 @@ def training_needs(
         row_tokens=prompt + completion if args.max_completion_length else 0,
         optimizer_state=(lambda: _optimizer_state(optimizer())) if movable and "paged" not in args.optim else None,
         frozen_weights=(lambda: _frozen_weights(*models)) if movable else None,
+        sharded_frozen=frozen_bytes(policy.module) if weight_ranks > 1 and not weights_are_away else 0,
     )
 
 

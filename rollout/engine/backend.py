@@ -71,6 +71,8 @@ class EngineBackend:
         )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
         self._in_place = device.type == "cuda" and policy.config.model_type in IN_PLACE_FAMILIES and is_plain
+        self._weights.rounds_to = dtype if self._in_place else None
+        self._weights.keeps_frozen = bool(self.plan.kept_frozen)
         self._why_not_engine: str | None = None
         self._announced: set[str] = set()
         self._offload = HostOffload()

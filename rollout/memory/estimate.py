@@ -44,9 +44,17 @@ def plan_memory(
     elif fraction and not kv_bytes:
         engine = demand.engine_weights + demand.engine_runtime + demand.engine_scratch
         kv_bytes = max(int(fraction * sizes.total_bytes(device)) - engine, 1)
-    plan = make_plan(demand, sleeps, kv_bytes)
+    plan = keeping_frozen(make_plan(demand, sleeps, kv_bytes), kv_bytes)
     logger.log(logging.INFO if plan.peak <= demand.budget else logging.WARNING, "%s", plan)
     return plan
+
+
+def keeping_frozen(plan: Plan, own_kv_bytes: int | None) -> Plan:
+    """With a whole copy of the sharded, frozen weights, if that takes nothing but KV cache that no batch needs."""
+    keeping = replace(plan, kept_frozen=plan.demand.training.sharded_frozen)
+    if not keeping.kept_frozen or keeping.kv_room < (own_kv_bytes or plan.demand.kv_batch):
+        return plan
+    return replace(keeping, kv_bytes=min(plan.kv_bytes, keeping.kv_room))
 
 
 def training_needs(policy: Policy, config: RolloutConfig) -> TrainingNeeds:

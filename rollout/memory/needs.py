@@ -34,6 +34,8 @@ class TrainingNeeds:
     optimizer_state: Tensors | None = None
     """Given if it may wait on the host during rollouts. Likewise `frozen_weights`."""
     frozen_weights: Tensors | None = None
+    sharded_frozen: int = 0
+    """The policy's frozen weights, whole, if they are sharded. Where there is room, a sync keeps what it gathers."""
     is_guess: bool = False
     """A job is not refused on a guess."""
 
@@ -41,6 +43,11 @@ class TrainingNeeds:
         """With as much of `spare` given to the activations as they can use. A part is left for fragmentation."""
         more = min(int(0.85 * spare), self.ample_activations - self.activations)
         return replace(self, activations=self.activations + max(0, more))
+
+
+def frozen_bytes(model: torch.nn.Module) -> int:
+    """Whole, be they sharded or not."""
+    return sum(getattr(p, "ds_numel", p.numel()) * p.element_size() for p in model.parameters() if not p.requires_grad)
 
 
 def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: bool) -> TrainingNeeds:
@@ -55,5 +62,6 @@ def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: b
         gradients=gradients,
         activations=total - optimizer - gradients,
         frozen_weights=None if is_sharded else lambda: [p for p in model.parameters() if not p.requires_grad],
+        sharded_frozen=frozen_bytes(model) if is_sharded and reserve is not None else 0,
         is_guess=reserve is None,
     )

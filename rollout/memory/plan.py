@@ -44,6 +44,7 @@ class Plan:
     demand: Demand
     placement: Placement
     kv_bytes: int
+    kept_frozen: int = 0  # whole copies of sharded weights, which spare each sync from gathering them
 
     def lines(self) -> list[tuple[str, int, int]]:
         """Each item's bytes during a rollout, and during an update."""
@@ -58,6 +59,7 @@ class Plan:
             ("engine weights", demand.engine_weights, demand.engine_weights * awake),
             ("engine buffers and graphs", demand.engine_runtime, demand.engine_runtime),
             ("KV cache", self.kv_bytes, self.kv_bytes * awake),
+            *[("whole copy of the frozen weights", self.kept_frozen, self.kept_frozen)] * bool(self.kept_frozen),
         ]
 
     @property
