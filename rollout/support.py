@@ -46,6 +46,14 @@ class Support(Sequence[list[int]]):
     def __repr__(self) -> str:
         return f"<support of {len(self)} draws>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As one array. Pickling one for each draw takes many times longer."""
+        distinct = {id(found): found for found in self._sets}
+        order = {key: at for at, key in enumerate(distinct)}
+        entries = np.concatenate([np.zeros((2, 0), np.int32), *distinct.values()], 1)
+        counts = np.array([found.shape[1] for found in distinct.values()], int)
+        return _unpickle, (entries, counts, [order[id(found)] for found in self._sets])
+
     @classmethod
     def from_ids(cls, sets: Sequence[np.ndarray]) -> Self:
         draw = np.repeat(np.arange(len(sets)), [len(ids) for ids in sets])
@@ -109,6 +117,10 @@ class SupportTable:
 def _hash_factors(words: int, device: torch.device) -> torch.Tensor:
     """For a 64-bit multilinear hash."""
     return torch.from_numpy(np.random.default_rng(0).integers(-(1 << 63), 1 << 63, words) | 1).to(device)
+
+
+def _unpickle(entries: np.ndarray, counts: np.ndarray, draws: list[int]) -> Support:
+    return Support(map(_split(entries, counts).__getitem__, draws))
 
 
 def _split(entries: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:

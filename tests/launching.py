@@ -1,8 +1,6 @@
 """Running the launcher as a user does."""
 
-import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -25,15 +23,6 @@ def run_python(*arguments, timeout=600):
     )  # fmt: skip
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout
-
-
-def run_on_two_ranks(module, timeout):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, *launcher, "-m", module]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def train_quickstart(folder, machine):

@@ -1,7 +1,6 @@
 """Training on the same completions with our trainer and with TRL's, and comparing each step's gradients."""
 
 import copy
-import os
 import random
 
 import torch
@@ -85,8 +84,10 @@ def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=Non
     settings = _SETTINGS | ({} if stock else _AS_WITHOUT_VLLM) | settings
     model, gradients = model(), Gradients()
     if settings.get("beta") and not hasattr(model, "peft_config"):  # TRL loads the reference from the model's path
-        model.config.name_or_path = reference = f"{folder}/reference-{os.getpid()}"
-        randomise(copy.deepcopy(model), seed=1).bfloat16().save_pretrained(reference)
+        model.config.name_or_path = reference = f"{folder}/reference"
+        randomise(copy.deepcopy(model), seed=1).bfloat16().save_pretrained(reference)  # on rank 0 alone
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()
     options = {"rollout_func": rollout or scripted(), "callbacks": [gradients]} | (trainer_options or {})
     trainer = build_trainer(folder, model, stock=stock, trainer_options=options, **settings)
     trainer.gradients, trainer.tokens, trainer.unpadded = gradients.steps, [], []

@@ -5,24 +5,40 @@ import json
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from tests.launching import ROOT, run_on_two_ranks, run_python
-from tests.ranks.working import CHECKS
+from rollout.ranks import watchdog
+from tests.launching import ROOT, run_python
+from tests.ranks.launch import launch
+from tests.ranks.verdicts import assert_passed
 
 pytestmark = pytest.mark.cpu
+SAMPLER = [
+    "data_parallel", "tensor_parallel", "tensor_parallel_straight_after_a_lora_update", "fsdp2",
+    "gradients_are_still_averaged_after_a_repack", "buckets_hold_uneven_shards_of_several_types",
+    "a_kept_base_is_gathered_again_only_where_it_has_changed", "zero3",
+    "zero3_leaves_the_plain_copy_of_a_vision_model_alone",
+]  # fmt: skip
+UPDATES = ["update_of_all_weights", "update_of_an_adapter", "update_after_an_evaluation"]
+TRAINER = [
+    *(f"{check}@{config}" for config in ("ddp", "fsdp2", "zero2", "zero3") for check in UPDATES),
+    "ranks_share_an_engine", "agents_take_different_numbers_of_turns@zero2", "trains_and_resumes@fsdp2",
+    "trains_an_adapter_beside_a_sleeping_engine@zero3",
+]  # fmt: skip
+CHECKS = [f"tests.ranks.working.{one}" for one in SAMPLER] + [f"tests.ranks.training.{one}" for one in TRAINER]
 
 
 @pytest.fixture(scope="module")
-def working():
-    return run_on_two_ranks("tests.ranks.working", timeout=900)
+def working(tmp_path_factory):
+    """One launch, in which other configs are only set. `test_ranks_gpu.py` launches each, with every check."""
+    return launch("ddp", CHECKS, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
+@pytest.mark.parametrize("check", CHECKS, ids=SAMPLER + TRAINER)
 def test_two_ranks(working, check):
-    assert f"passed: {check}." in working.stdout, working.stderr
+    assert_passed(check, working[check])
 
 
 def test_two_ranks_exit_cleanly(working):
-    assert working.returncode == 0, working.stderr
+    assert working[CHECKS[-1]].codes == [0], working[CHECKS[-1]].log
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +50,7 @@ def failing():
     ("fault", "cause"),
     [
         ("raises", "rank 1 raised OSError: the disk is on fire"),
+        ("raises in a fork", "rank 1 raised OSError: the disk is on fire"),
         ("killed", "rank 1 was killed"),
         ("stalls", "rank 1 made no progress in decode for 8 s"),
         ("stalls in a collective", "rank 1 made no progress in sync for 8 s"),
@@ -49,6 +66,24 @@ def test_every_rank_exits_and_names_the_one_that_failed(failing, fault, cause):
 
 def test_a_slow_but_healthy_rank_is_left_alone(failing):
     assert failing["slow"]["codes"] == [0, 0, 0], failing["slow"]["output"]
+
+
+def test_forked_ranks_that_end_early_leave_the_last_one_to_finish(failing):
+    assert failing["forked"]["codes"] == [0, 0, 0], failing["forked"]["output"]
+
+
+@pytest.mark.parametrize(
+    ("addresses", "expected"),
+    [
+        (["127.0.0.1", "127.0.0.1"], "127.0.0.1"),
+        (["192.0.2.1", "192.0.2.2"], "192.0.2.1"),
+        (["127.0.1.1", "127.0.0.1", "192.0.2.2"], "towards 192.0.2.2"),
+        (["::1", "2001:db8::2"], "towards 2001:db8::2"),
+    ],
+)
+def test_rank_0_announces_loopback_only_if_all_ranks_are_on_its_machine(monkeypatch, addresses, expected):
+    monkeypatch.setattr(watchdog, "_address_towards", "towards {}".format)
+    assert watchdog._address_for(addresses) == expected
 
 
 def test_each_accelerate_config_asks_for_what_its_name_says():

@@ -1,40 +1,44 @@
-"""The update and dynamic sampling on two real ranks over gloo. The checks share one launch of this file."""
+"""The update and dynamic sampling on two real ranks over gloo, launched as two machines."""
 
 import copy
-import sys
-import tempfile
+from collections import Counter
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import gather_object
+from datasets import Dataset
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
+import trainers
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.ranks import agreement
 from rollout.referee import Referee
-from tests.launching import run_on_two_ranks
-from tests.models import tiny_model
+from tests.models import random_prompt, random_text, tiny_model, tiny_tokenizer
 from tests.parity import (
+    Gradients,
     assert_same_training,
     compare,
     half_flat,
     is_packed,
     largest_pass,
+    leave_room,
     run,
     scripted,
     with_lora,
     worst_error,
 )
+from tests.ranks.launch import launch
+from tests.ranks.verdicts import assert_passed
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.test_planner import LONG_PROMPTS
 from tests.test_staleness import ranks_carry_groups_over
-from tests.training import GAP, RATIO, build_trainer, logged, low_ids, prompts
+from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 
 pytestmark = pytest.mark.cpu
 SPLIT_GROUPS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}  # six rows a rank, in fours
@@ -92,7 +96,73 @@ def ddp_trains_again_after_a_step_was_cut_short(folder):
 
 
 def ddp_with_an_idle_rank(folder):
-    compare(folder, reward=flat_on_rank_one)
+    ours, _ = compare(folder, reward=flat_on_rank_one)
+    assert max(logged(ours, "step/busiest_rank")) < 1.15
+    assert logged(ours, "step/rows_skipped") == [0.5, 0.5]
+    nothing = run(folder, reward=lambda prompts, **_: [1.0] * len(prompts))
+    assert not any(gradient.any() for step in nothing.gradients for gradient in step.values())
+
+
+def moved_rows_keep_their_logprobs_and_masks(folder):
+    """Those of the reference and the old policy, a tool's tokens, and the tokens that top-p allowed."""
+
+    def rollout(prompts, trainer):
+        return scripted(tools=True, longest=3 if dist.get_rank() else 24)(prompts, trainer)
+
+    settings = {"beta": 0.1, "num_iterations": 2, "loss_type": "dr_grpo", "trainer_options": LONG_PROMPTS}
+    ours, _ = compare(folder, rollout=rollout, per_device_train_batch_size=4, **settings)
+    assert max(logged(ours, "step/busiest_rank")) < 1.25
+    sampled = run(folder, reward=flat_on_rank_one, trainer_options={"rollout_func": None}, top_p=0.7, **RATIO)
+    assert max(logged(sampled, "step/busiest_rank")) < 1.15
+    assert max(logged(sampled, GAP)) < 1e-3
+
+
+def moved_rows_are_logged_once(folder):
+    """In RLOO, whose metrics are means over the gathered rows. One pass has them all, as TRL's micro-batch does."""
+    runs = []
+    for module, own in ((trainers, {"decoder": "transformers"}), (trl, {})):
+        settings = {"num_iterations": 2, "max_steps": 2, "optim": "sgd", "learning_rate": 0.05, "beta": 0} | own
+        data = Dataset.from_dict({"prompt": [random_text(length) for length in (4, 5, 60, 70)]})
+        args, gradients = arguments(folder, module.RLOOConfig, shuffle_dataset=False, **settings), Gradients()
+        trainer = module.RLOOTrainer(tiny_model(), low_ids, args, data, None, tiny_tokenizer(), callbacks=[gradients])
+        trainer._generate_single_turn = lambda ids, *_, **__: [random_prompt(6, row) for row in range(len(ids))]
+        trainer.train()
+        trainer.gradients = gradients.steps
+        runs.append(trainer)
+    ours, stock = runs
+    assert_same_training(ours, stock)
+    assert len(set(ours._update.planner._planned[0][1][0].sizes)) == 2
+    assert 0 < logged(ours, "clip_ratio/region_mean")[1] == logged(stock, "clip_ratio/region_mean")[1]
+
+
+def rows_stay_where_ranks_weigh_them_differently(folder):
+    def with_own_normaliser(trainer):
+        def make(inputs):
+            return make_batch(inputs) | {"num_items_in_batch": torch.tensor(40 + 30 * dist.get_rank())}
+
+        make_batch, trainer._generate_and_score_completions = trainer._generate_and_score_completions, make
+
+    compare(folder, reward=half_flat, prepare=with_own_normaliser)
+
+
+def groups_are_whole_wherever_the_shape_allows(folder):
+    def reward(**rows):
+        sizes.update(Counter(rows["prompts"]).values())
+        return every_fourth(**rows)
+
+    whole = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "dynamic_sampling": 1}
+    for data, settings in (prompts(64), whole), (prompts(64).to_iterable_dataset(), whole), (prompts(), SPLIT_GROUPS):
+        sizes, options = set(), {"train_dataset": data}
+        trainer = build_trainer(folder, None, reward, False, options, decoder="transformers", max_steps=1, **settings)
+        trainer.train()
+        assert (sizes == {4}) == (settings is whole) == ("split over" not in trainer._describe_update())
+
+
+def a_model_that_ddp_has_not_wrapped_is_refused(folder):
+    trainer = build_trainer(folder, decoder="transformers")
+    trainer.accelerator.prepare_model = partial(trainer.accelerator.prepare_model, evaluation_mode=True)
+    with pytest.raises(ValueError, match="not wrapped in DDP"):
+        trainer.train()
 
 
 def dynamic_sampling(folder):
@@ -107,8 +177,6 @@ def dynamic_sampling_resumes(folder):
     whole.train()
     assert max(logged(whole, GAP)) < 1e-3
     assert logged(whole, "frac_reward_zero_std") == [0, 0]
-    # Transformers cannot load it on CPU ranks, and the next rollout does not depend on it.
-    Path(folder, "checkpoint-1/optimizer.pt").unlink(missing_ok=True)
     resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-1")
     assert resumed._logs["completion"] == whole._logs["completion"]
 
@@ -147,14 +215,29 @@ def replay_batches(drawn, trainer):
     trainer._generate = replaying
 
 
+class WatchesGradients(TrainerCallback):
+    def __init__(self):
+        self.has_shards = []
+
+    def on_substep_end(self, args, state, control, model, **_):
+        self.has_shards.append(all(isinstance(one.grad, DTensor) for one in model.parameters() if one.requires_grad))
+
+
 def fsdp2(folder):
     def shard(trainer):
         """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
         state = trainer.accelerator.state
-        state.distributed_type, trainer.is_fsdp_enabled = DistributedType.FSDP, True
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        trainer.is_fsdp_enabled = True
         state.fsdp_plugin = FullyShardedDataParallelPlugin(
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
         )
+
+    def shard_with_small_passes(trainer):
+        shard(trainer)
+        leave_room(trainer, 30, 3)
+        trainer.add_callback(watch := WatchesGradients())
+        trainer.has_shards = watch.has_shards
 
     # With `cache_implementation` there is no sampler, which would need an engine to serve a sharded model.
     settings = {"reward": half_flat, "cache_implementation": "dynamic", "per_device_train_batch_size": 2}
@@ -164,7 +247,8 @@ def fsdp2(folder):
     drawn = []
     unsharded = run(folder, prepare=partial(keep_batches, drawn), **filtered)
     for model, stock in [(model, run(folder, model, stock=True, **settings)) for model in models]:
-        ours = run(folder, model, prepare=shard, **settings)
+        ours = run(folder, model, prepare=shard_with_small_passes, **settings)
+        assert any(ours.has_shards)  # in the middle of a step, where whole gradients would be waiting to be reduced
         assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
         assert is_packed(ours)
         assert max(logged(ours, "step/rows_skipped")) > 0
@@ -174,30 +258,22 @@ def fsdp2(folder):
     assert_same_training(ours, unsharded)
 
 
-CHECKS = [
+OWN = [
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
-    ddp_with_an_idle_rank, dynamic_sampling, dynamic_sampling_resumes, ranks_fall_back_together_or_not_at_all, fsdp2,
-    ranks_carry_groups_over,
+    ddp_with_an_idle_rank, moved_rows_keep_their_logprobs_and_masks, moved_rows_are_logged_once,
+    rows_stay_where_ranks_weigh_them_differently, groups_are_whole_wherever_the_shape_allows,
+    a_model_that_ddp_has_not_wrapped_is_refused, dynamic_sampling, dynamic_sampling_resumes,
+    ranks_fall_back_together_or_not_at_all, fsdp2, ranks_carry_groups_over,
 ]  # fmt: skip
+CHECKS = [f"tests.test_update_ranks.{check.__name__}" for check in OWN] + ["tests.ranks.training.a_rank_is_killed"]
 
 
 @pytest.fixture(scope="module")
-def launch():
-    return run_on_two_ranks("tests.test_update_ranks", timeout=600)
+def results(tmp_path_factory):
+    return launch("multi_node", CHECKS, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
-def test_two_ranks(launch, check):
-    assert f"passed: {check}." in launch.stdout, launch.stderr[-8000:]
-
-
-if __name__ == "__main__":
-    PartialState(cpu=True)
-    assert dist.get_world_size() == 2
-    for check in [check for check in CHECKS if check.__name__ in sys.argv[1:] or not sys.argv[1:]]:
-        with tempfile.TemporaryDirectory() as own:
-            check(gather_object([own])[0])
-            dist.barrier()
-        if dist.get_rank() == 0:
-            print(f"passed: {check.__name__}.", flush=True)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.rpartition(".")[2])
+def test_two_ranks(results, check):
+    assert_passed(check, results[check])

@@ -26,7 +26,7 @@ class ToolUser:
     def __init__(self, turns):
         self.turns, self.calls, self.syncs, self.limits = turns, 0, 0, []
 
-    def trainer(self, folder, environment=False, **settings):
+    def trainer(self, folder, environment=False, shape=None, **settings):
         user = self
 
         def ping() -> str:
@@ -46,7 +46,7 @@ class ToolUser:
             return [("ping", {})] * (history.count("pong") < user.turns and ids[0] % 4 > 0)
 
         tokenizer = calling_tokenizer(calls)
-        model = tiny_model(max_position_embeddings=2048)
+        model = tiny_model(**shape or {"max_position_embeddings": 2048})
         model.generation_config.eos_token_id = list(range(2, 60))  # so that turns are short
         data = Dataset.from_list([{"prompt": [{"role": "user", "content": str(row)}]} for row in range(16)])
         options = {"processing_class": tokenizer, "train_dataset": data}

@@ -28,6 +28,7 @@ from trainers.memory import measure_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
 from trainers.update.budget import Budget, Lengths
+from trainers.wrapping import check_wrapped, training_on_ranks
 
 # TRL's trainer to a type checker, and nothing at run time, so that this class suits each of them.
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class BaseTrainer(Base):
     eval_dataset: Any
     eos_token_ids: list[Any]
     use_vllm: bool
+    model_wrapped: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = list(args)
@@ -75,7 +77,8 @@ class BaseTrainer(Base):
         self._warnings.before_training(self.model, self.train_dataset, weights, self.optimizer is not None)
         self._mark_stale()
         try:
-            with activity.noting_errors():
+            with activity.noting_errors(), training_on_ranks(self.accelerator, self.model, self.model_wrapped) as model:
+                self.model_wrapped = model
                 output = super().train(*args, **kwargs)
         finally:
             self._mark_stale()
@@ -83,6 +86,7 @@ class BaseTrainer(Base):
         return output
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        check_wrapped(self.accelerator, self.model_wrapped)
         if self.sampler:
             self.sampler.finish_open_requests()
         loss = super().training_step(*args, **kwargs)

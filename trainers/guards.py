@@ -26,6 +26,17 @@ def check_groups(inputs: list[dict[str, Any]], group_size: int) -> None:
             )
 
 
+def note_split_groups(args: Any) -> str | None:
+    """Each engine samples a run of adjacent rows, so groups are whole if the group's size divides its length."""
+    rows = args.generation_batch_size // args.world_size * args.vllm_tensor_parallel_size
+    if rows % args.num_generations == 0:
+        return None
+    return (
+        f"Each engine samples {rows} rows, so some groups of {args.num_generations} are split over several, which "
+        "is slower. Make `per_device_train_batch_size` times `steps_per_generation` a multiple of `num_generations`."
+    )
+
+
 class Warnings:
     """Each is given once, by the main process."""
 

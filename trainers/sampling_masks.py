@@ -70,6 +70,18 @@ class SamplingMasks:
         self._rows[mode] |= rows
         return [[[row]] for row in rows]
 
+    def export(self, sampling_mask: torch.Tensor) -> tuple[dict[int, Support], bool] | None:
+        """What another rank must `adopt` to train on these rows."""
+        rows = self._rows["train"]
+        return {row: rows[row] for row in sampling_mask[:, 0, 0].tolist() if row in rows}, self.constrained
+
+    def adopt(self, sampling_mask: torch.Tensor, rows: dict[int, Support], constrained: bool) -> None:
+        """Gives another rank's rows numbers of this one's, in place."""
+        numbers = {row: next(self._numbers) for row in sampling_mask[:, 0, 0].tolist()} | {-1: -1}
+        sampling_mask[:, 0, 0].apply_(numbers.get)
+        self._rows["train"] |= {numbers[row]: support for row, support in rows.items()}
+        self.constrained |= constrained
+
     def find(self, sampling_mask: torch.Tensor, scored: torch.Tensor) -> Support:
         """The sets of the tokens that `scored` marks, row by row. A row numbered -1 has no mask."""
         numbers, rows = sampling_mask[:, -1, 0].tolist(), self._rows["train"] | self._rows["eval"]
@@ -87,6 +99,9 @@ class SamplingMasks:
 
 class DenseMasks(SamplingMasks):
     """TRL's own, as a vLLM server gives them."""
+
+    def export(self, sampling_mask: torch.Tensor) -> None:
+        return None
 
     def find(self, sampling_mask: torch.Tensor, scored: torch.Tensor) -> Support:
         return Support.from_ids(

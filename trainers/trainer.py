@@ -12,7 +12,7 @@ from trainers import metrics, trl_compat
 from trainers.base import BaseTrainer
 from trainers.choice import Choice
 from trainers.config import Settings, added
-from trainers.guards import check_groups
+from trainers.guards import check_groups, note_split_groups
 from trainers.images import with_each_image_once
 from trainers.memory import activations_without_engine
 from trainers.replacing import replaced
@@ -34,7 +34,8 @@ class Trainer(BaseTrainer):
         self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
 
     def _describe_update(self) -> str:
-        return self._update.describe(describe_loss(self))
+        lines = self._update.describe(describe_loss(self)), self.sampler and note_split_groups(self.args)
+        return "\n".join(filter(None, lines))
 
     def _training_needs(self) -> TrainingNeeds:
         return self._needs_with([self.ref_model, *self.reward_funcs], self._update.budget)
@@ -70,7 +71,7 @@ class Trainer(BaseTrainer):
         if self._buffered_inputs is not before:  # there was a rollout
             steps = self.args.gradient_accumulation_steps
             self._follow_plan()
-            self._update.planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps)
+            self._update.planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps, self._update.masks)
         return inputs
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> MicroBatch:
@@ -153,8 +154,8 @@ class Trainer(BaseTrainer):
         if self._mode == "eval":
             return trl_loss(model, inputs, *args, **kwargs)
 
-        def loss_of(rows: MicroBatch) -> Any:
-            with metrics.weighted(log, len(rows["advantages"])):
+        def loss_of(rows: MicroBatch, weight: int) -> Any:
+            with metrics.weighted(log, weight):
                 loss = trl_loss(model, rows, *args, **kwargs)
             self._warnings.after_pass(log.get("sampling/importance_sampling_ratio/min", []))
             return loss

@@ -88,11 +88,11 @@ def describe_loss(trainer: Any) -> Loss:
         "a subclass prepares them": has_own_inputs,
         "a subclass runs the training step": has_own_step,
     }
-    counts_passes = trainer.is_deepspeed_enabled or "lomo" in trainer.args.optim
-    fixes_sizes = joins_rows | {"DeepSpeed and LOMO count backward passes": counts_passes}
+    fixes_sizes = joins_rows | {"LOMO steps in each backward pass": "lomo" in trainer.args.optim}
     separable, moves, resizes = (not any(limits.values()) for limits in (joins_rows, fixes_rows, fixes_sizes))
     limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
-    splits = resizes and not (trainer.is_fsdp_enabled or trainer.args.ddp_static_graph or has_own_step)
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    splits = resizes and not (is_sharded or trainer.args.ddp_static_graph or has_own_step)
     substeps = {getattr(one.on_substep_end, "__func__", None) for one in trainer.callback_handler.callbacks}
     leaves_weights = is_stock and not (has_own_step or has_own_inputs)
     leaves_weights &= substeps <= {TrainerCallback.on_substep_end}

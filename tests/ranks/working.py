@@ -2,14 +2,11 @@
 
 import copy
 import os
-import sys
-import tempfile
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import PartialState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from peft import LoraConfig, get_peft_model
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -17,13 +14,12 @@ from torch.distributed.tensor import DTensor
 from transformers import LlavaConfig, LlavaForConditionalGeneration
 from transformers.integrations import HfDeepSpeedConfig
 
-from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.offload import repack_small
 from rollout.policy import Policy
+from rollout.ranks import shards
 from rollout.weights import WeightStream
 from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
-from tests.tools import ToolUser
-from tests.training import GAP, build_trainer, logged
 
 A, B, FREE = random_prompt(140), random_prompt(7), Sampling(max_tokens=6, ignore_eos=True)
 RANK = int(os.environ.get("RANK", "0"))
@@ -103,84 +99,76 @@ def with_lora(use_dora=False):
     return model
 
 
+def sharded(model):
+    """Returns a copy of it as it was."""
+    plain, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    for layer in [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]:
+        fully_shard(layer, mesh=mesh)
+    left_whole = {parameter for name, parameter in model.named_parameters() if name.endswith("model.norm.weight")}
+    fully_shard(model, mesh=mesh, ignored_params=left_whole)
+    assert {isinstance(parameter, DTensor) for parameter in model.parameters()} == {True, False}
+    return plain
+
+
 def fsdp2():
-    for model in (tiny_model(), with_lora(use_dora=True)):
-        plain, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
-        for layer in [module for module in model.modules() if type(module).__name__.endswith("DecoderLayer")]:
-            fully_shard(layer, mesh=mesh)
-        left_whole = {parameter for name, parameter in model.named_parameters() if name.endswith("model.norm.weight")}
-        fully_shard(model, mesh=mesh, ignored_params=left_whole)
-        assert {isinstance(parameter, DTensor) for parameter in model.parameters()} == {True, False}
-        with open_sampler(model) as sampler:
-            sampler.generate([] if RANK else [A], FREE)  # the empty rank still takes part in the first sync
-            check_split_groups(sampler, plain)
-        with pytest.raises(ValueError, match="sharded"):
-            open_sampler(model, decoder="transformers")
-
-
-def zero(stage, model):
-    import deepspeed
-
-    plain = copy.deepcopy(model)
-    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}}
-    config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0} if stage == 3 else {}
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    assert engine.zero_optimization_stage() == stage
-    with open_sampler(engine) as sampler:
+    plain = sharded(model := with_lora(use_dora=True))
+    with open_sampler(model) as sampler:
+        sampler.generate([] if RANK else [A], FREE)  # the empty rank still takes part in the first sync
         check_split_groups(sampler, plain)
-    assert all((parameter.numel() == 0) == (stage == 3) for parameter in model.parameters())
+    with pytest.raises(ValueError, match="sharded"):
+        open_sampler(model, decoder="transformers")
 
 
-def zero2():
-    zero(2, tiny_model())
+def streamed(model, plain, stream=None):
+    """Checks that a sharded model streams what a plain one does. Returns the number of buckets."""
+    stream, expected = stream or WeightStream(Policy(model)), dict(WeightStream(Policy(plain)))
+    with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather:
+        found = {name: tensor.to(stream.rounds_to) for name, tensor in stream}
+    stream.sent = sum(call.args[0].numel() for call in gather.call_args_list)
+    torch.testing.assert_close(
+        found, {name: one.to(stream.rounds_to) for name, one in expected.items()}, rtol=0, atol=0
+    )
+    return gather.call_count
+
+
+def buckets_hold_uneven_shards_of_several_types():
+    model = tiny_model(vocab_size=261, intermediate_size=191)
+    model.model.layers[1].bfloat16()
+    model.model.layers[0].register_parameter("alone", torch.nn.Parameter(torch.randn(1, 3)))  # rank 1 has none of it
+    plain, stream = sharded(model), WeightStream(Policy(model))
+    [whole] = shards.gathered([shards.shard_of(model.model.layers[0].alone)])
+    assert whole.equal(plain.model.layers[0].alone)
+    del model.model.layers[0].alone, plain.model.layers[0].alone
+    assert streamed(model, plain, stream) == 1
+    stream.rounds_to, unrounded = torch.bfloat16, stream.sent
+    with mock.patch.object(shards, "BUCKET_BYTES", 60_000):  # less than the embeddings
+        assert 5 < streamed(model, plain, stream) < 19
+    assert stream.sent < 0.7 * unrounded
+
+
+def a_kept_base_is_gathered_again_only_where_it_has_changed():
+    plain = sharded(model := with_lora())
+    stream = WeightStream(Policy(model))
+    stream.keeps_frozen = True
+    streamed(model, plain, stream)
+    streamed(model, plain, stream)
+    assert stream.sent == (adapters := 4 * model.num_parameters(only_trainable=True))
+    whole, shard = (one.base_model.model.model.layers[1].mlp.up_proj.base_layer.weight for one in (plain, model))
+    whole.data[-1, -1] += 1
+    shard.data.to_local()[-1, -1] += RANK  # in the other rank's shard nothing changes
+    streamed(model, plain, stream)
+    assert stream.sent == adapters + 4 * whole.numel()
 
 
 def zero3():
-    zero(3, tiny_model())
+    import deepspeed
 
-
-def zero3_with_lora():
-    zero(3, with_lora())
-
-
-def trainer_with_split_groups():
-    for tensor_parallel_size in (1, 2):
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"per_device_train_batch_size": 6, "vllm_tensor_parallel_size": tensor_parallel_size}
-            trainer = build_trainer(folder, top_p=0.9, use_vllm=True, **settings)
-            trainer.train()
-            trainer.sampler.close()
-        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-        assert max(logged(trainer, GAP)) < 1e-3
-
-
-def ranks_take_different_numbers_of_tool_turns():
-    user = ToolUser(turns=3 if RANK else 0)
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = user.trainer(folder)
-        trainer.train()
-        trainer.sampler.close()
-    assert from_all(user.calls > 0) == [False, True]
-    assert user.syncs == 3
-    assert max(logged(trainer, GAP)) < 1e-3
-
-
-def trainer_under_fsdp2():
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = build_trainer(folder, top_p=0.9, use_vllm=True, max_steps=2, optim="adamw_torch")
-        state = trainer.accelerator.state  # Accelerate ignores FSDP on a CPU, unless its state says otherwise
-        before, state.distributed_type, trainer.is_fsdp_enabled = state.distributed_type, DistributedType.FSDP, True
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-        trainer.train()
-        state.distributed_type = before
-    assert trainer.sampler._policy.is_sharded
-    assert max(logged(trainer, GAP)) < 1e-3
-    with trainer.sampler as sampler:
-        with pytest.raises(RolloutError, match="on every rank"):
-            sampler.generate([B], FREE)
-        sampler.sync_weights()
-        assert len(sampler.generate([B], FREE)) == 1
+    model = tiny_model()
+    plain, zero = copy.deepcopy(model), {"stage": 3, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)
+    assert streamed(engine, plain) == 1
+    assert all(parameter.numel() == 0 for parameter in model.parameters())
 
 
 def zero3_leaves_the_plain_copy_of_a_vision_model_alone():
@@ -190,19 +178,3 @@ def zero3_leaves_the_plain_copy_of_a_vision_model_alone():
     zero = HfDeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}})
     assert zero.is_zero3()
     assert WeightStream(Policy(model)).numel == model.num_parameters()
-
-
-CHECKS = [
-    data_parallel, tensor_parallel, tensor_parallel_straight_after_a_lora_update, fsdp2,
-    gradients_are_still_averaged_after_a_repack, trainer_with_split_groups, ranks_take_different_numbers_of_tool_turns,
-    zero2, zero3, zero3_with_lora, zero3_leaves_the_plain_copy_of_a_vision_model_alone, trainer_under_fsdp2,
-]  # fmt: skip
-
-if __name__ == "__main__":
-    PartialState(cpu=True)
-    assert dist.get_world_size() == 2
-    for check in [check for check in CHECKS if check.__name__ in sys.argv[1:] or not sys.argv[1:]]:
-        check()
-        dist.barrier()
-        if RANK == 0:
-            print(f"passed: {check.__name__}.", flush=True)

@@ -13,7 +13,7 @@ from trainers.update.packing import PackedBatch
 
 # The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
 _GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)
-_PASS_COST = 400  # of the loss and of adding up gradients, in tokens
+PASS_COST = 400  # of the loss and of adding up gradients, in tokens
 _LAUNCH_SECONDS = 5e-3  # that a slow host takes to launch one layer's kernels, forward and backward
 Layout = Literal["padded", "packed", "split"]  # TRL's own passes, ours, or ours where they may be under a micro-batch
 
@@ -169,7 +169,7 @@ class Budget:
                 tokens = prompt + self._group * completion / passes
             again = (self._recomputed(level) + (level > self.layers)) / self.layers
             running, launching = tokens * (1 + self._forward_share * again), self._launch * (1 + 0.6 * again)
-            return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + _PASS_COST)
+            return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + PASS_COST)
 
         return largest(level := min(self._levels, key=cost)), level
 

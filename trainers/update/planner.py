@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from trl.trainer.utils import pad, permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
+from trl.trainer.utils import permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
 
+from rollout.ranks.link import Link
+from trainers.sampling_masks import SamplingMasks
 from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.update.batches import join, padded
 from trainers.update.budget import Budget
-from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of
+from trainers.update.exchange import exchange
+from trainers.update.images import are_in_prompts, images_of
 from trainers.update.packing import PackedBatch, Rows, pack
 
 
@@ -19,6 +23,7 @@ class Pass(NamedTuple):
     rows: MicroBatch
     packed: PackedBatch | None
     share: Any = 1  # what TRL divides these rows' loss by, over what it would have divided by
+    sizes: list[int] | None = None  # how many rows each rank has, where they may differ
 
 
 def has_gradient(batch: MicroBatch) -> torch.Tensor:
@@ -28,11 +33,14 @@ def has_gradient(batch: MicroBatch) -> torch.Tensor:
 
 
 class Planner:
-    """Its methods are collective: TRL's loss gathers over ranks, so each pass has as many rows on all of them."""
+    """Its methods are collective: TRL's loss gathers over ranks, so all of them make as many passes."""
 
     def __init__(
-        self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool, packs_images: bool
-    ) -> None:
+        self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool, packs_images: bool,
+        link: Link | None = None,
+    ) -> None:  # fmt: skip
+        """With a `link`, rows move between ranks."""
+        self._link = link
         self._has_aux_loss, self.packs_images, self._leaves_images = has_aux_loss, packs and packs_images, False
         self._accelerator, self.budget, self.packs, self._is_on = accelerator, budget, packs, is_on
         self._planned: list[tuple[MicroBatch, list[Pass]]] = []
@@ -41,7 +49,9 @@ class Planner:
     def skips_rows(self, loss: Loss) -> bool:
         return self._is_on and loss.is_separable and not loss.has_kl
 
-    def plan_rollout(self, batches: list[MicroBatch], loss: Loss, accumulation_steps: int) -> None:
+    def plan_rollout(
+        self, batches: list[MicroBatch], loss: Loss, accumulation_steps: int, masks: SamplingMasks
+    ) -> None:
         """TRL has scattered the groups over these micro-batches. Bring them together, within each optimizer step."""
         self._planned = []
         # Rollouts, optimizer steps and epochs all begin at multiples of this, so such a run is never in two steps.
@@ -51,7 +61,8 @@ class Planner:
         may_move = self.packs and loss.may_move_rows and not self._leaves_images
         for at in range(0, len(batches), length) if may_move else ():
             run = batches[at : at + length]
-            passes = self._plan(run, loss, least=1 if loss.may_resize else length)
+            passes = None if has_images else self._plan_over_ranks(run, loss, masks)
+            passes = passes or self._plan(run, loss, least=1 if loss.may_resize else length)
             # The last micro-batch, which reduces the gradients, always gets one. It gets all where it may: the trainer
             # waits for the GPU after each micro-batch, while inside one a pass is launched before the last has ended.
             ends = [0 if loss.may_split else len(passes) * done // length for done in range(length)] + [len(passes)]
@@ -63,22 +74,24 @@ class Planner:
         if passes is None:
             can_skip = loss.is_separable and self._is_on and not self._leaves_images
             can_skip &= "num_images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
-            passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*_padded(batch)))]
+            passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*padded(batch)))]
         if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
             first = permute_sequence_dict(split_pixel_values_by_grid(batch), torch.arange(1))
             passes = [Pass(unsplit_pixel_values_by_grid(first), None, share=0)]
         self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
-        for rows, packed, _ in passes:
+        for rows, packed, *_ in passes:
             run = rows["prompt_mask"].sum() - (packed.shared_tokens if packed else 0)
             self._counts.update(rows_run=len(rows["prompt_mask"]), tokens_run=run)
+            self._counts.update(load=run + rows["completion_mask"].sum())
         return passes
 
     def take_savings(self) -> dict[str, float]:
-        counts, self._counts = self._counts, Counter()
-        return {
-            "step/prompt_tokens_saved": 1 - int(counts["tokens_run"]) / int(counts["tokens"]),
-            "step/rows_skipped": 1 - counts["rows_run"] / counts["rows"],
-        }
+        """Of all ranks together."""
+        own = [int(self._counts.pop(name, 0)) for name in ("tokens", "tokens_run", "rows", "rows_run", "load")]
+        ranks = self._accelerator.gather(torch.tensor([own], device=self._accelerator.device))
+        tokens, tokens_run, rows, rows_run, load = ranks.sum(0).tolist()
+        savings = {"step/prompt_tokens_saved": 1 - tokens_run / tokens, "step/rows_skipped": 1 - rows_run / rows}
+        return savings | ({"step/busiest_rank": int(ranks[:, -1].max()) * len(ranks) / load} if len(ranks) > 1 else {})
 
     def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
         return pack(Rows.of(ids, mask, width), ids.device, self._has_aux_loss) if self.packs else None
@@ -99,7 +112,7 @@ class Planner:
         return spans
 
     def _has_packable_images(self, batch: MicroBatch) -> bool:
-        ids, mask, width = _padded(batch)
+        ids, mask, width = padded(batch)
         return self.packs_images and are_in_prompts(batch, width) and Rows.of(ids, mask, width).can_pack
 
     def _agree_on_images(self, batches: list[MicroBatch]) -> tuple[bool, bool]:
@@ -108,12 +121,34 @@ class Planner:
         ranks = self._accelerator.gather(torch.tensor([own], device=self._accelerator.device, dtype=torch.int32))
         return bool(ranks[:, 0].any()), bool(ranks[:, 1].all())
 
+    def _active(self, batch: MicroBatch, loss: Loss) -> torch.Tensor:
+        active = has_gradient(batch)
+        return active if self.skips_rows(loss) else torch.ones_like(active)
+
+    def _plan_over_ranks(self, run: list[MicroBatch], loss: Loss, masks: SamplingMasks) -> list[Pass] | None:
+        """Every rank runs about as many tokens in each pass. None if rows cannot move."""
+        if not self._link:
+            return None
+        batch, limits = join(run), (1 if loss.may_resize else len(run), None if loss.may_split else len(run))
+        active = self._active(batch, loss).tolist()
+        if not (dealt := exchange(self._link, batch, active, masks, self.budget.shares(), *limits)):
+            return None
+        rows, passes = Rows.of(*padded(dealt.batch)), []
+        # A rank with no rows in a pass runs its shortest, at no weight, as the others wait for it.
+        lengths = rows.mask.sum(1) + rows.mask.shape[1] * (rows.completion_lengths == 0)
+        for places, sizes in zip(dealt.parts, dealt.sizes, strict=True):
+            part = places or [int(lengths.argmin())]
+            own = permute_sequence_dict(dealt.batch, torch.tensor(part))
+            share = _share(loss, len(part), len(active) // len(run)) if places else 0
+            packed = pack(rows.select(part), batch["prompt_ids"].device)
+            passes.append(Pass(own, packed, share, [size or 1 for size in sizes]))
+        return passes
+
     def _plan(self, run: list[MicroBatch], loss: Loss, least: int) -> list[Pass]:
         """Every rank runs as many rows as the busiest, for which it would wait in any case, and at `least` so many."""
-        batch, micro_batches, images = _join(run), len(run), images_of(run) if "num_images" in run[0] else None
-        rows, device = Rows.of(*_padded(batch), images), batch["prompt_ids"].device
-        total = len(rows.ids)
-        active = has_gradient(batch) if self.skips_rows(loss) else torch.ones(total, dtype=torch.bool, device=device)
+        batch, micro_batches, images = join(run), len(run), images_of(run) if "num_images" in run[0] else None
+        rows, device = Rows.of(*padded(batch), images), batch["prompt_ids"].device
+        total, active = len(rows.ids), self._active(batch, loss)
         count, idle = max(least, int(self._accelerator.gather(active.sum()).max())), (~active).tolist()
         prompts = rows.prompt_keys() if self.packs else [(0, b"")] * total
         order = np.array(sorted(range(total), key=lambda row: (idle[row], prompts[row]))[:count], dtype=int)
@@ -125,7 +160,7 @@ class Planner:
         passes = []
         for part in parts:
             own = permute_sequence_dict(batch, torch.from_numpy(part))
-            share: Any = 1 if loss.kind in NORMALISED_BY_WHOLE_BATCH else len(part) * micro_batches / total
+            share: Any = _share(loss, len(part), total // micro_batches)
             if loss.kind == "bnpo":
                 share = _loss_tokens(own) / _loss_tokens(batch)
             packed = pack(rows.select(part), device) if self.packs else None
@@ -145,24 +180,9 @@ class Planner:
         return np.stack([lengths * sum(share), own, repeats]).astype(np.float32)
 
 
-def _padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
-    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
-    return ids, mask, batch["completion_ids"].size(1)
+def _share(loss: Loss, rows: int, micro_batch_rows: int) -> float:
+    return 1 if loss.kind in NORMALISED_BY_WHOLE_BATCH else rows / micro_batch_rows
 
 
 def _loss_tokens(batch: MicroBatch) -> torch.Tensor:
     return (batch["completion_mask"] * batch.get("tool_mask", 1)).sum().clamp(min=1)
-
-
-def _join(batches: list[MicroBatch]) -> MicroBatch:
-    """Without the images, which reach the model in the packed row."""
-
-    def join(key: str, parts: list[Any]) -> Any:
-        if isinstance(parts[0], list):
-            return [item for part in parts for item in part]
-        if len(parts) == 1 or parts[0] is None or parts[0].ndim == 0:
-            return parts[0]
-        # TRL has trimmed each micro-batch to its own longest completion.
-        return pad(parts, padding_value=-1 if key == "sampling_mask" else 0).flatten(0, 1)
-
-    return {key: join(key, [batch[key] for batch in batches]) for key in batches[0] if key not in IMAGE_KEYS}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rollout.policy import Policy, unwrap
+from rollout.ranks.link import Link
 from trainers.config import sharing_choice
 from trainers.replacing import replaced
 from trainers.sampling_masks import DenseMasks, SamplingMasks
@@ -15,12 +16,13 @@ from trainers.trl_compat import Loss, MicroBatch
 from trainers.update.budget import Budget, Layout, Lengths
 from trainers.update.casts import Casts
 from trainers.update.compiler import Compiler, should_compile
+from trainers.update.exchange import gather_uneven
 from trainers.update.families import FAMILIES
 from trainers.update.forward import States, final_states
 from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
-from trainers.update.planner import Planner
+from trainers.update.planner import Pass, Planner
 
 
 class Update:
@@ -49,11 +51,12 @@ class Update:
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
         packs_images = packs and FAMILIES[policy.config.model_type].packs_images
-        self.planner = Planner(accelerator, self.budget, packs, choice != "false", loss.has_aux_loss, packs_images)
+        is_on, link = choice != "false", Link() if accelerator.num_processes > 1 else None
+        self.planner = Planner(accelerator, self.budget, packs, is_on, loss.has_aux_loss, packs_images, link)
         self.casts = Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
-        self._is_stepping = self._is_mid_step = False
+        self._is_stepping = self._is_mid_step = self._is_idle = False
 
     def describe(self, loss: Loss) -> str:
         if self._why_not_packed:
@@ -72,8 +75,10 @@ class Update:
         """Around one micro-batch of a training step."""
         # The trainer sets the mode of every module for each one, though most have nothing else to do.
         is_set, self._is_mid_step = self._is_mid_step and loss.leaves_weights and model.training, False
+        backward = partial(self._backward_unless_idle, self._accelerator.backward)
         with (
-            replaced(vars(self), _is_stepping=True),
+            replaced(vars(self), _is_stepping=True, _is_idle=False),
+            replaced(vars(self._accelerator), backward=backward) if self._has_deepspeed else nullcontext(),
             replaced(vars(self.casts), may_keep=loss.leaves_weights),
             replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
         ):
@@ -83,21 +88,23 @@ class Update:
             self.casts.clear()
 
     def loss(
-        self, model: Any, batch: MicroBatch, traits: Loss, loss_of: Callable[[MicroBatch], Any], divisor: int
+        self, model: Any, batch: MicroBatch, traits: Loss, loss_of: Callable[[MicroBatch, int], Any], divisor: int
     ) -> Any:
         """Collective. The loss of the micro-batch's passes, which the caller will divide by `divisor`.
 
+        `loss_of` takes this rank's rows, and the ranks' mean number of them.
         The caller makes one backward pass. Where there are more, the others are made here, to free their memory.
         """
         accelerator, is_last = self._accelerator, self._accelerator.sync_gradients
         # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
-        passes = self.planner.passes(batch, traits, needs_one=is_last or self._has_deepspeed)
+        needs_one = is_last or (self._has_deepspeed and not self._is_stepping)
+        passes = self.planner.passes(batch, traits, needs_one)
+        self._is_idle = not passes
         total = torch.zeros((), device=accelerator.device, requires_grad=True)
         for one in passes:
             goes_back_now = self._is_stepping and one is not passes[-1]
             with accelerator.no_sync(model) if goes_back_now and is_last else nullcontext():
-                with replaced(vars(self), _prepared=one.packed):
-                    loss = loss_of(one.rows) * one.share
+                loss = self._forward(one, loss_of) * one.share
                 if goes_back_now:
                     accelerator.backward(loss / divisor)
             total = total + (loss.detach() if goes_back_now else loss)
@@ -135,6 +142,20 @@ class Update:
             logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
         self.casts.clear()  # a reference model's would take the room of the policy's
         return torch.cat(logps), None, None
+
+    def _backward_unless_idle(self, backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
+        """DeepSpeed expects gradients of each backward pass. Accelerate tells it which is a step's last."""
+        if not self._is_idle:
+            backward(loss, **options)
+
+    def _forward(self, one: Pass, loss_of: Callable[[MicroBatch, int], Any]) -> Any:
+        accelerator, sizes = self._accelerator, one.sizes or [len(one.rows["advantages"])]
+        gather = partial(gather_uneven, accelerator.gather, sizes, accelerator.process_index)
+        with (
+            replaced(vars(self), _prepared=one.packed),
+            replaced(vars(accelerator), gather=gather) if len(set(sizes)) > 1 else nullcontext(),
+        ):
+            return loss_of(one.rows, round(sum(sizes) / len(sizes)))
 
     def _run_layers(self, mode: str, model: Any, packed: PackedBatch) -> States:
         # Evaluation runs eagerly, or it would compile in the middle of a run.

@@ -1,0 +1,239 @@
+"""The whole trainer on two ranks, under whichever config launched them: in bf16 on a GPU, and in float32 on a CPU."""
+
+import os
+import random
+import signal
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import DistributedType, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import gather_object
+from datasets import Dataset
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from rollout import RolloutError
+from rollout.policy import Policy, is_a
+from tests.gpu_helpers import BF16_GAP, SHAPE
+from tests.launching import save_tiny_model
+from tests.models import EOS, random_prompt, random_text, tiny_model
+from tests.parity import half_flat, with_lora
+from tests.tools import ToolUser
+from tests.training import GAP, RATIO, build_trainer, logged, prompts
+
+ON_GPU = torch.cuda.is_available()
+MODEL = SHAPE | {"max_position_embeddings": 2048} if ON_GPU else {}
+SAMPLED = {"max_steps": 2, "max_completion_length": 12, "vllm_max_model_length": 256, "optim": "adamw_torch"}
+SAMPLED |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "pad_to_multiple_of": 4}
+# With `cache_implementation` no engine starts. At this rate a step changes each weight by its gradient.
+SCRIPTED = {"cache_implementation": "dynamic", "optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "max_steps": 1}
+SCRIPTED |= {"shuffle_dataset": False, "gradient_accumulation_steps": 4, "pad_to_multiple_of": 4, "loss_type": "grpo"}
+WITHOUT_AN_ENGINE = {"decoder": "transformers", "engine_kwargs": None}
+SCRIPTED_ROWS = 24  # of all ranks. Both flat groups are on rank 1, and the second group of rank 0 is far the longest.
+SCRIPTED_PROMPTS = [random_text(length) for length in (9, 33, 15, 21, 12, 14)]
+
+
+def wrapper():
+    """That the launcher's config asks for."""
+    asked = {"FSDPModule": "ACCELERATE_USE_FSDP", "DeepSpeedEngine": "ACCELERATE_USE_DEEPSPEED"}
+    return next((name for name in asked if os.environ.get(asked[name]) == "true"), "DistributedDataParallel")
+
+
+def is_sharded():
+    return wrapper() == "FSDPModule" or os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3"
+
+
+def machine():
+    """The settings for this device. Call it before building each trainer."""
+    if ON_GPU:  # other launches use the card too
+        room = {"memory_budget": "8GiB", "engine_kwargs": {"kv_cache_memory_bytes": 1 << 28}}
+        return {"use_cpu": False, "bf16": True, "gradient_checkpointing": True} | room
+    if wrapper() == "DistributedDataParallel":
+        return {}
+    # Accelerate sets FSDP and DeepSpeed aside on a CPU, so it is told that the ranks are GPUs.
+    AcceleratorState._reset_state()
+    PartialState().distributed_type = DistributedType.MULTI_GPU
+    return {"use_cpu": False, "accelerator_config": {"use_configured_state": True}, "dataloader_pin_memory": False}
+
+
+def policy(lora=False):
+    """Its weights are exact in bf16."""
+    unset_hf_deepspeed_config()  # or an earlier trainer's ZeRO-3 would shard it as it is built
+    model = tiny_model(**MODEL)
+    model = with_lora(model) if lora else model
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16().float()
+    return model
+
+
+def whole_weights(model):
+    """The trained ones, in float32."""
+
+    def whole(weight):
+        if wrapper() == "DeepSpeedEngine":
+            from deepspeed.utils import safe_get_full_fp32_param
+
+            return safe_get_full_fp32_param(weight)
+        return weight.full_tensor() if is_a(weight, "DTensor") else weight
+
+    return {name: whole(one).detach().float().cpu() for name, one in model.named_parameters() if one.requires_grad}
+
+
+def assert_trained_as_one(trainer):
+    """Returns the weights."""
+    assert is_a(trainer.model_wrapped, wrapper())
+    assert Policy(trainer.model).is_sharded == is_sharded()
+    assert ("nccl" in dist.get_backend()) == ON_GPU
+    own, other = gather_object([whole_weights(trainer.model)])
+    torch.testing.assert_close(own, other, rtol=0, atol=0)
+    return own
+
+
+def assert_sampled_from_the_policy(trainer):
+    gaps = logged(trainer, "rollout/logprob_gap")
+    print(f"decoder: {trainer.sampler.stats.decoder}, gaps: {gaps}")
+    assert len(gaps) == trainer.args.max_steps
+    assert max(gaps) < (BF16_GAP if ON_GPU else 1e-3)
+    assert trainer.sampler.stats.decoder in ("resident", "engine")
+    assert max(logged(trainer, "grad_norm")) > 0
+    return assert_trained_as_one(trainer)
+
+
+def by_place_in_group(prompts, trainer):
+    """A `rollout_func` that gives a batch the same completions, however many ranks it is spread over."""
+    completions = []
+    for row, prompt in enumerate(prompts, trainer.args.process_index * len(prompts)):
+        rng = random.Random(f"{prompt},{row % trainer.num_generations}")
+        completions.append([*random_prompt(rng.randint(1, 60 if len(prompt) > 30 else 12), rng.random()), EOS])
+    ids = trainer.processing_class(prompts)["input_ids"]
+    return {"prompt_ids": ids, "completion_ids": completions, "logprobs": [[-6.0] * len(one) for one in completions]}
+
+
+def scripted_options():
+    return {"rollout_func": by_place_in_group, "train_dataset": Dataset.from_dict({"prompt": SCRIPTED_PROMPTS})}
+
+
+def update(folder, lora=False, before=None, **settings):
+    """Leaves the step's gradients, which the test compares with those of one rank."""
+    settings |= SCRIPTED | {"per_device_train_batch_size": SCRIPTED_ROWS // 8}
+    model = policy(lora)
+    start = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    trainer = build_trainer(folder, model, half_flat, trainer_options=scripted_options(), **machine() | settings)
+    if before:
+        before(trainer)
+    trainer.train()
+    gradients = {name: start[name] - weight for name, weight in assert_trained_as_one(trainer).items()}
+    if trainer.is_world_process_zero():
+        completions = list(trainer._logs["completion"])
+        torch.save({"gradients": gradients, "completions": completions, "lora": lora}, folder / "step.pt")
+    assert logged(trainer, "step/busiest_rank")[0] < 1.2  # it would be 1.5 if no row moved
+    assert sum(len(passes) for _, passes in trainer._update.planner._planned) < 4  # so a micro-batch had none
+    return trainer
+
+
+def update_of_all_weights(folder):
+    update(folder)
+
+
+def update_of_an_adapter(folder):
+    update(folder, lora=True)
+
+
+def update_compiled(folder):
+    assert update(folder, torch_compile=True)._update.budget.compiler.is_on
+
+
+def update_after_an_evaluation(folder):
+    refusal = pytest.raises(ValueError, match=r"eval_on_start|only makes sense with ZeRO Stage 3")
+    with refusal if wrapper() == "DeepSpeedEngine" else nullcontext():
+        update(folder, before=lambda trainer: trainer.evaluate())
+
+
+def trains_and_resumes(folder):
+    """Under top-p, with a group that is split over the ranks, rows that move, and an evaluation between the steps."""
+    settings = SAMPLED | RATIO | {"top_p": 0.9, "save_strategy": "steps", "save_steps": 1}
+    settings |= {"eval_strategy": "steps", "eval_steps": 1, "model_init_kwargs": {"dtype": "float32"}}
+    unset_hf_deepspeed_config()
+    path = save_tiny_model(folder / "model", **MODEL)  # which only rank 0 writes
+    dist.barrier()
+    runs = []
+    for checkpoint in (None, str(folder / "checkpoint-1")):
+        trainer = build_trainer(folder, path, half_flat, **machine() | settings)
+        with trainer.sampler:
+            trainer.train(resume_from_checkpoint=checkpoint)
+            runs.append((assert_sampled_from_the_policy(trainer), logged(trainer, "reward")))
+        # Over all tokens that are trained on, so those of rows that have moved were scored over their own masks.
+        assert max(logged(trainer, GAP.replace("max", "mean") if ON_GPU else GAP)) < (BF16_GAP if ON_GPU else 1e-3)
+    (weights, rewards), (resumed_weights, resumed_rewards) = runs
+    assert resumed_rewards == rewards
+    # Adam moves each weight by about the rate. Without its state, the mean would be off by a third of that.
+    assert max((weights[name] - resumed_weights[name]).abs().mean() for name in weights) < 0.05 * 3e-3
+
+
+def trains_an_adapter_beside_a_sleeping_engine(folder):
+    """A CPU's engine stays awake."""
+    settings = SAMPLED | {"vllm_enable_sleep_mode": ON_GPU, "max_steps": 3}
+    trainer = build_trainer(folder, policy(lora=True), **machine() | settings)
+    with trainer.sampler as sampler:
+        trainer.train()
+        assert_sampled_from_the_policy(trainer)
+        assert sampler.plan.placement.sleeps == ON_GPU
+        assert bool(sampler.plan.kept_frozen) == bool(sampler._backend._weights._kept) == is_sharded()
+        if is_sharded() and not ON_GPU:
+            with pytest.raises(RolloutError, match="on every rank"):
+                sampler.generate([[5, 6]])
+        sampler.sync_weights()
+        assert len(sampler.generate([[5, 6]])) == 1
+
+
+def agents_take_different_numbers_of_turns(folder):
+    user = ToolUser(turns=3 * dist.get_rank())
+    unset_hf_deepspeed_config()
+    trainer = user.trainer(folder, shape=MODEL, **machine() | {"max_steps": 2, "optim": "adamw_torch"})
+    with trainer.sampler:
+        trainer.train()
+        assert_sampled_from_the_policy(trainer)
+    assert gather_object([user.calls > 0]) == [False, True]
+    assert user.syncs == 2
+
+
+def carries_groups_over(folder):
+    """Each prompt is trained on once, though each rank carries its own groups and their rows move."""
+
+    def reward(prompts, **rows):
+        seen.extend(prompts[::2])
+        return half_flat(prompts, **rows)
+
+    settings = SAMPLED | {"max_staleness": 2, "max_steps": 3, "num_generations": 2, "max_completion_length": 40}
+    settings |= {"generation_kwargs": {"stop_token_ids": list(range(4, 260, 12))}, "top_p": 0.9}
+    seen, data = [], prompts(18)
+    trainer = build_trainer(folder, policy(), reward, False, {"train_dataset": data}, **machine() | settings)
+    with trainer.sampler:
+        trainer.train()
+    assert sorted(gather_object(seen)) == sorted(data["prompt"])
+    assert 0 < max(logged(trainer, "staleness/max")) <= 2
+    assert max(logged(trainer, "rollout/logprob_gap")) < (BF16_GAP if ON_GPU else 1e-3)
+    assert_trained_as_one(trainer)
+
+
+def ranks_share_an_engine(folder):
+    settings = machine() | SAMPLED | RATIO | {"top_p": 0.9, "vllm_tensor_parallel_size": 2}
+    if ON_GPU:  # neither vLLM's own all-reduce nor its graphs work between two ranks of one card
+        settings["engine_kwargs"] |= {"disable_custom_all_reduce": True, "enforce_eager": True}
+    trainer = build_trainer(folder, policy(), half_flat, **settings)
+    with trainer.sampler:
+        trainer.train()
+        assert_sampled_from_the_policy(trainer)
+
+
+def a_rank_is_killed(folder):
+    """It ends the launch."""
+
+    def reward(trainer_state, **rows):
+        if trainer_state.global_step and dist.get_rank():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return half_flat(**rows)
+
+    build_trainer(folder, policy(), reward, **machine() | SAMPLED | WITHOUT_AN_ENGINE).train()

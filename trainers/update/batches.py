@@ -1,0 +1,33 @@
+"""TRL's batches, which are dicts of padded rows."""
+
+from typing import Any
+
+import torch
+
+from trainers.trl_compat import MicroBatch
+from trainers.update.images import IMAGE_KEYS
+
+
+def padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The ids and the mask of whole rows, and the width of the completions."""
+    ids, mask = (torch.cat([batch[f"prompt_{part}"], batch[f"completion_{part}"]], 1) for part in ("ids", "mask"))
+    return ids, mask, batch["completion_ids"].size(1)
+
+
+def join(batches: list[MicroBatch]) -> MicroBatch:
+    """Without the images, which reach the model in the packed row."""
+    return {key: _join(key, [batch[key] for batch in batches]) for key in batches[0] if key not in IMAGE_KEYS}
+
+
+def _join(key: str, parts: list[Any]) -> Any:
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    if len(parts) == 1 or parts[0] is None or parts[0].ndim == 0:
+        return parts[0]
+    # TRL has trimmed each micro-batch to its own longest completion, and each rank has its own longest prompt.
+    widest = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
+    joined = parts[0].new_full((sum(map(len, parts)), *widest), -1 if key == "sampling_mask" else 0)
+    for rows, part in zip(joined.split(list(map(len, parts))), parts, strict=True):
+        columns = (slice(-size, None) if key.startswith("prompt_") else slice(size) for size in part.shape[1:])
+        rows[:, *columns] = part
+    return joined

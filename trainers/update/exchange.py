@@ -1,0 +1,104 @@
+"""Moves scored rows between ranks, so that each has about as many tokens to run.
+
+The ranks' gradients are averaged, and a row's weight in the loss is the same on any of them. So the gradient stays as
+it was. TRL has logged the rewards and completions by now, in their own order.
+"""
+
+from collections.abc import Callable
+from hashlib import blake2b
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from trl.trainer.utils import permute_sequence_dict
+
+from rollout.ranks.link import Link
+from trainers.sampling_masks import SamplingMasks
+from trainers.trl_compat import MicroBatch
+from trainers.update.balance import Group, Part, Row, share_out
+from trainers.update.batches import join, padded
+from trainers.update.budget import PASS_COST, Load
+from trainers.update.packing import Rows
+
+
+class Offer(NamedTuple):
+    """What a rank tells the others of its batch."""
+
+    form: Any  # rows move only if it is equal on all ranks, and not None
+    shares: Load
+    groups: dict[tuple[bytes, int], list[tuple[int, int]]]  # a prompt's digest and length: each row's place and length
+
+
+class Dealt(NamedTuple):
+    batch: MicroBatch  # this rank's rows, and then those that it has received
+    parts: list[list[int]]  # for each pass, the rows that this rank runs. It may have none.
+    sizes: list[list[int]]  # for each pass, how many each rank runs
+
+
+def exchange(
+    link: Link, batch: MicroBatch, active: list[bool], masks: SamplingMasks, shares: Load, least: int, most: int | None
+) -> Dealt | None:
+    """Collective. Shares the `active` rows out over `least` to `most` passes. None if the rows have to stay."""
+    batch = {key: value for key, value in batch.items() if torch.is_tensor(value)}  # TRL's loss reads no others
+    offers = link.all_gather(_offer(batch, active, shares))
+    if any(offer.form is None or offer.form != offers[0].form for offer in offers):
+        return None
+    tightest = Load(*np.max([offer.shares for offer in offers], 0).tolist())
+    parts = share_out(_groups(offers, tightest), link.size, least, most, PASS_COST * sum(tightest))
+    places = {(link.rank, place): place for place in range(len(active))}
+    if any(row.rank != rank for rank, own in enumerate(parts) for part in own for row in part.rows):
+        leaving = [_places(own, link.rank) if rank != link.rank else [] for rank, own in enumerate(parts)]
+        parcels = link.all_to_all([_parcel(batch, rows, masks) if rows else None for rows in leaving])
+        senders = [rank for rank, parcel in enumerate(parcels) if parcel]
+        arrived = [(rank, place) for rank in senders for place in _places(parts[link.rank], rank)]
+        places |= zip(arrived, count(len(active)), strict=False)
+        batch = join([batch, *(_opened(*parcels[rank], masks, batch["prompt_ids"].device) for rank in senders)])
+    own = [[places[row.rank, row.place] for row in part.rows] for part in parts[link.rank]]
+    return Dealt(batch, own, [[len(part.rows) for part in one_pass] for one_pass in zip(*parts, strict=True)])
+
+
+def gather_uneven(gather: Callable[[Any], Any], sizes: list[int], rank: int, values: Any) -> Any:
+    """For its metrics TRL's loss gathers a value from each row, and would need as many rows on all ranks."""
+    if getattr(values, "shape", None) != (sizes[rank],):
+        return gather(values)
+    ranks = gather(torch.nn.functional.pad(values, (0, max(sizes) - len(values)))).view(len(sizes), -1)
+    return torch.cat([own[:size] for own, size in zip(ranks, sizes, strict=True)])
+
+
+def _offer(batch: MicroBatch, active: list[bool], shares: Load) -> Offer:
+    rows, groups = Rows.of(*padded(batch)), dict[tuple[bytes, int], list[tuple[int, int]]]()
+    for place, (prompt, length) in enumerate(zip(rows.prompts, rows.completion_lengths.tolist(), strict=True)):
+        if active[place]:
+            key = blake2b(prompt.tobytes(), digest_size=8).digest(), len(prompt)
+            groups.setdefault(key, []).append((place, length))
+    # A subclass may have given each rank a normaliser of its own, or columns that cannot be padded.
+    form = {key: (value.dtype, value.ndim, len(value)) if value.ndim else value.item() for key, value in batch.items()}
+    widths = {value.size(1) for key, value in batch.items() if value.ndim > 1 and not key.startswith("prompt_")}
+    return Offer(form if rows.can_pack and len(widths) == 1 else None, shares, groups)
+
+
+def _groups(offers: list[Offer], shares: Load) -> list[Group]:
+    """A group that was sampled on several ranks is one again."""
+    groups: dict[tuple[bytes, int], Group] = {}
+    for rank, offer in enumerate(offers):
+        for (digest, prompt), rows in offer.groups.items():
+            group = groups.setdefault((digest, prompt), Group(prompt * sum(shares), []))
+            group.rows.extend(Row(length * sum(shares) + prompt * shares.keys, rank, place) for place, length in rows)
+    return list(groups.values())
+
+
+def _places(parts: list[Part], rank: int) -> list[int]:
+    """Of the rows in `parts` that `rank` has sampled."""
+    return [row.place for part in parts for row in part.rows if row.rank == rank]
+
+
+def _parcel(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tuple[MicroBatch, Any]:
+    rows = {key: value.cpu() for key, value in permute_sequence_dict(batch, torch.tensor(places)).items()}
+    return rows, masks.export(rows["sampling_mask"]) if "sampling_mask" in rows else None
+
+
+def _opened(rows: MicroBatch, sets: Any, masks: SamplingMasks, device: torch.device) -> MicroBatch:
+    if sets:
+        masks.adopt(rows["sampling_mask"], *sets)
+    return {key: value.to(device) for key, value in rows.items()}

@@ -1,0 +1,45 @@
+"""Seeing to it that the model is trained inside the wrapper that averages the ranks' gradients."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from rollout.policy import is_a
+from trainers.replacing import replaced
+
+
+@contextmanager
+def training_on_ranks(accelerator: Any, model: Any, wrapped: Any) -> Iterator[Any]:
+    """Around `train`. Undoes what an evaluation, by any trainer, has left on the model. Yields its `model_wrapped`."""
+    if is_a(wrapped, "DeepSpeedEngine") and wrapped.basic_optimizer is None:
+        raise ValueError(
+            "Under DeepSpeed, `evaluate` or `predict` before `train` builds an engine that cannot train. "
+            "Set `eval_on_start=True` instead."
+        )
+    if _needs_ddp(accelerator) and not _has_ddp(wrapped):
+        # Accelerate leaves DDP out for an evaluation, and never wraps a model that it has prepared before.
+        vars(wrapped := model).pop("_is_accelerate_prepared", None)
+    for module in model.modules():
+        if is_a(module, "FSDPModule"):  # a forward pass leaves copies of some weights, which the optimizer would take
+            module.reshard()
+    # Otherwise FSDP2 holds whole gradients on every rank until a step's last micro-batch.
+    options = accelerator.gradient_state.plugin_kwargs
+    with replaced(options, sync_each_batch=True) if accelerator.is_fsdp2 else nullcontext():
+        yield wrapped
+
+
+def check_wrapped(accelerator: Any, wrapped: Any) -> None:
+    if _needs_ddp(accelerator) and not _has_ddp(wrapped):
+        raise ValueError(
+            "The model is not wrapped in DDP, so each rank would train a model of its own. "
+            "Leave it to the trainer to call `accelerator.prepare` on it."
+        )
+
+
+def _needs_ddp(accelerator: Any) -> bool:
+    is_split = getattr(accelerator.parallelism_config, "tp_enabled", False)
+    return accelerator.num_processes > 1 and accelerator.distributed_type.startswith("MULTI_") and not is_split
+
+
+def _has_ddp(wrapped: Any) -> bool:
+    return any(is_a(module, "DistributedDataParallel") for module in (wrapped, getattr(wrapped, "_orig_mod", None)))
