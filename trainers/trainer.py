@@ -34,7 +34,7 @@ class Trainer(BaseTrainer):
         self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
 
     def _describe_update(self) -> str:
-        lines = self._update.describe(describe_loss(self)), self.sampler and note_split_groups(self.args)
+        lines = self._update.describe(describe_loss(self)), note_split_groups(self.args) if self.sampler else None
         return "\n".join(filter(None, lines))
 
     def _training_needs(self) -> TrainingNeeds:

@@ -83,7 +83,7 @@ def _fill(groups: list[Group], room: float, splits: bool) -> list[Part]:
 def _place(parts: list[Part], ranks: int, passes: int) -> list[list[Part]]:
     """A part goes to the rank that has most of its rows, if that has a pass free. Large parts share a pass."""
     placed: list[list[Part]] = [[] for _ in range(ranks)]
-    moving = []
+    moving: list[Part] = []
     for part in filter(lambda part: part.rows, parts):
         [(home, _)] = Counter(row.rank for row in part.rows).most_common(1)
         (placed[home] if len(placed[home]) < passes else moving).append(part)

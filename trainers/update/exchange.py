@@ -53,7 +53,7 @@ def exchange(
         senders = [rank for rank, parcel in enumerate(parcels) if parcel]
         arrived = [(rank, place) for rank in senders for place in _places(parts[link.rank], rank)]
         places |= zip(arrived, count(len(active)), strict=False)
-        batch = join([batch, *(_opened(*parcels[rank], masks, batch["prompt_ids"].device) for rank in senders)])
+        batch = join([batch, *(_opened(parcels[rank], masks, batch["prompt_ids"].device) for rank in senders)])
     own = [[places[row.rank, row.place] for row in part.rows] for part in parts[link.rank]]
     return Dealt(batch, own, [[len(part.rows) for part in one_pass] for one_pass in zip(*parts, strict=True)])
 
@@ -98,7 +98,8 @@ def _parcel(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tuple
     return rows, masks.export(rows["sampling_mask"]) if "sampling_mask" in rows else None
 
 
-def _opened(rows: MicroBatch, sets: Any, masks: SamplingMasks, device: torch.device) -> MicroBatch:
+def _opened(parcel: tuple[MicroBatch, Any], masks: SamplingMasks, device: torch.device) -> MicroBatch:
+    rows, sets = parcel
     if sets:
         masks.adopt(rows["sampling_mask"], *sets)
     return {key: value.to(device) for key, value in rows.items()}
