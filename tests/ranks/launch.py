@@ -5,7 +5,6 @@ their cost. One that takes the ranks down fails alone: the rest get a new launch
 """
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-ROOT = Path(__file__).parents[2]
+from benchmarks.launching import ROOT, launch_environment, launch_options
+
 CARDS = torch.cuda.device_count()
 _CHECK_SECONDS = os.environ.get("RANKS_TIMEOUT", "600")  # after which a check prints where it is stuck, and ends
 
@@ -48,25 +48,13 @@ def _last_lines(path):
     return "\n".join([f"==> {path} <==", *(line[:400] for line in lines[-150:])])
 
 
-def options_for(config):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    file = ROOT / "accelerate_configs" / f"{config.replace('zero2', 'zero3')}.yaml"
-    options = ["--config_file", str(file), "--num_processes", "2"]
-    options += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
-    return options + ["--zero_stage", "2"] * (config == "zero2") + ["--mixed_precision", "no"] * (not CARDS)
-
-
 def _commands(config):
     """One for each machine."""
-    command = [sys.executable, "-m", "accelerate.commands.launch", *options_for(config)]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *launch_options(config, 2)]
     if config != "multi_node":
         return [command]
     return [[*command, "--machine_rank", str(rank), *["--gpu_ids", str(rank)] * (CARDS > 1)] for rank in range(2)]
 
 
 def _environment():
-    own = {"RANKS_DEVICE": ("cpu", "one card", "two cards")[min(CARDS, 2)], "RANKS_TIMEOUT": _CHECK_SECONDS}
-    own |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
-    # Transformers cannot load an optimizer onto "cpu:0", which Accelerate would make of it.
-    return os.environ | own | ({} if CARDS else {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"})
+    return launch_environment() | {"RANKS_CARDS": str(CARDS), "RANKS_TIMEOUT": _CHECK_SECONDS, "OMP_NUM_THREADS": "1"}

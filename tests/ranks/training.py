@@ -8,12 +8,11 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
-from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from benchmarks.launching import ON_GPU, device_settings
 from rollout import RolloutError
 from rollout.policy import Policy, is_a
 from tests.gpu_helpers import BF16_GAP, SHAPE
@@ -23,7 +22,6 @@ from tests.parity import half_flat, with_lora
 from tests.tools import ToolUser
 from tests.training import GAP, RATIO, build_trainer, logged, prompts
 
-ON_GPU = torch.cuda.is_available()
 MODEL = SHAPE | {"max_position_embeddings": 2048} if ON_GPU else {}
 SAMPLED = {"max_steps": 2, "max_completion_length": 12, "vllm_max_model_length": 256, "optim": "adamw_torch"}
 SAMPLED |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "pad_to_multiple_of": 4}
@@ -47,15 +45,8 @@ def is_sharded():
 
 def machine():
     """The settings for this device. Call it before building each trainer."""
-    if ON_GPU:  # other launches use the card too
-        room = {"memory_budget": "8GiB", "engine_kwargs": {"kv_cache_memory_bytes": 1 << 28}}
-        return {"use_cpu": False, "bf16": True, "gradient_checkpointing": True} | room
-    if wrapper() == "DistributedDataParallel":
-        return {}
-    # Accelerate sets FSDP and DeepSpeed aside on a CPU, so it is told that the ranks are GPUs.
-    AcceleratorState._reset_state()
-    PartialState().distributed_type = DistributedType.MULTI_GPU
-    return {"use_cpu": False, "accelerator_config": {"use_configured_state": True}, "dataloader_pin_memory": False}
+    room = {"memory_budget": "6GiB", "engine_kwargs": {"kv_cache_memory_bytes": 1 << 27}}  # launches run side by side
+    return device_settings() | room | {"gradient_checkpointing": ON_GPU}
 
 
 def policy(lora=False):

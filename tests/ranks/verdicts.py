@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import cache
+from unittest import mock
 
 import torch
 
@@ -43,7 +44,8 @@ def on_one_rank(lora, bf16):
         return model
 
     settings = SCRIPTED | {"per_device_train_batch_size": SCRIPTED_ROWS // 4, "use_cpu": not CARDS, "bf16": bf16}
-    with tempfile.TemporaryDirectory() as folder:
+    one_card = mock.patch.object(torch.cuda, "device_count", return_value=min(CARDS, 1))  # or each gets a batch
+    with tempfile.TemporaryDirectory() as folder, one_card:
         trainer = run(folder, model, stock=True, reward=half_flat, trainer_options=scripted_options(), **settings)
     gradients = [{name: gradient.cpu() for name, gradient in step.items()} for step in trainer.gradients]
     return {"gradients": gradients, "completions": list(trainer._logs["completion"])}

@@ -23,22 +23,15 @@ def share_one_card():
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1", NCCL_NVLS_ENABLE="0")
 
 
-def leave_deepspeed_to_gloo():
-    """On a CPU it would spend a minute compiling an all-reduce of its own."""
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-
-
 def settings_of(config):
     """The variables that `accelerate launch` would set. With them, one launch can stand in for several."""
     from accelerate.commands import launch
 
-    from tests.ranks.launch import options_for
+    from benchmarks.launching import launch_options
 
-    found = {}
+    found, options = {}, [*launch_options(config, 2), "nothing.py"]
     with mock.patch.object(launch, "_run_torchrun", side_effect=lambda _: found.update(os.environ)):
-        launch.launch_command(launch.launch_command_parser().parse_args([*options_for(config), "nothing.py"]))
+        launch.launch_command(launch.launch_command_parser().parse_args(options))
     return found
 
 
@@ -51,14 +44,13 @@ def run(name, folder):
 
 
 def main(root, *names):
-    if os.environ["RANKS_DEVICE"] == "one card":
+    if os.environ["RANKS_CARDS"] == "1":
         share_one_card()
     import torch.distributed as dist
-    from accelerate import PartialState
 
-    if is_cpu := os.environ["RANKS_DEVICE"] == "cpu":
-        leave_deepspeed_to_gloo()
-    PartialState(cpu=is_cpu)
+    from benchmarks.launching import join_ranks
+
+    join_ranks()
     for name in names:
         (folder := Path(root, name)).mkdir(exist_ok=True)
         with open(folder / f"{RANK}.log", "w") as log:
