@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -70,12 +71,20 @@ def chart(all_results: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-if __name__ == "__main__":
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("--chart", type=Path)
-    args = parser.parse_args()
-    loaded = [json.loads(path.read_text()) for path in args.results]
+    args, loaded = parser.parse_args(argv), []
+    for path in args.results:
+        if "workloads" in (results := json.loads(path.read_text())):
+            loaded.append(results)
+        else:
+            print(f"{path} is skipped: it is not from `benchmarks.rollout`.", file=sys.stderr)
     print("\n\n".join(map(table, loaded)))
-    if args.chart:
+    if args.chart and loaded:
         chart(loaded, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from pyarrow import ArrowException
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import get_json_schema
+from transformers.utils.logging import disable_progress_bar
 from trl.chat_template_utils import supports_tool_calling
 
 from recipes.checkpoints import check_same_run, choose_checkpoint
@@ -58,6 +60,8 @@ class Run:
 
 def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True) -> Run:
     """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
     run = Run(config := build_config(settings, folder, problems), trains)
     _find_functions(run, problems)

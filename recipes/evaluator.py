@@ -28,6 +28,9 @@ class Evaluator(GRPOTrainer):
                 samples = self._sample([deepcopy(row) for row in batch for _ in range(size)])
                 yield from (samples[at : at + size] for at in range(0, len(samples), size))
 
+    def _describe_update(self) -> str:
+        return ""
+
     def _sample(self, inputs: list[dict[str, Any]]) -> list[Sample]:
         try:
             with replaced(self.__dict__, **{SCORER: lambda *_, **__: (None,) * 3}):  # no logprobs are needed

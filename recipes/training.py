@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback
-from transformers.utils.logging import disable_progress_bar
 from trl import get_peft_config, get_quantization_config
 
 from recipes import checkpoints
@@ -81,8 +80,6 @@ def model_options(run: Run) -> dict[str, Any]:
 
 
 def build_trainer(kind: type, run: Run, model: Any, **options: Any) -> Any:
-    if not sys.stderr.isatty():
-        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     factories = {key: environment.factory for key, environment in run.environments.items()}
     trainer = kind(
         model,

@@ -41,7 +41,7 @@ def convert(setting: Setting, hint: Any, choices: Any = None) -> Any:
             typed = TypeAdapter(kinds[kind] if kind is list else kind).validate_python(_shaped(value, kind))
         except ValidationError:
             continue
-        if typed == typed:  # NaN is no number
+        if all(one == one for one in (typed if kind is list else [typed])):  # NaN is no number
             return typed
     expected = " or ".join(_KINDS[kind] for kind in kinds if kind in _KINDS) or "set from Python"
     quote = " Put a value with spaces in quotes." * (len(setting.words or ()) > 1)

@@ -6,10 +6,11 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import checkpoints, linear_attention, step, step_report
+from benchmarks import checkpoints, linear_attention, report, step, step_report
 from benchmarks.shapes import random_model, write_random_model
 from benchmarks.workloads import WORKLOADS
 from tests.families import family_model
+from tests.launching import ROOT
 from tests.models import tiny_tokenizer
 from tests.test_compiled_update import compile_with
 from tests.test_update_delta_net import interpreted  # noqa: F401
@@ -37,6 +38,11 @@ def test_a_steady_state_takes_no_credit_for_tokens_that_were_drawn_before_the_cl
         {"seconds": 4 + cost, "step/rollout_seconds": cost, "staleness/drawn_tokens": 10 * cost} for cost in (5, 0)
     ]
     assert step_report.seconds([step | rollout for rollout in rollouts]) == (14, 10, 4)
+
+
+def test_the_report_takes_the_whole_folder_of_results(capsys):
+    report.main([str(path) for path in ROOT.glob("benchmarks/results/*.json")])
+    assert "| short | volley |" in capsys.readouterr().out
 
 
 def test_the_image_workload_has_the_tokens_that_the_processor_makes(tmp_path):

@@ -145,6 +145,12 @@ def test_a_header_inside_a_quoted_cell_is_not_the_header(tmp_path):
     assert [row["prompt"] for row in rows] == ["first", "Parse this:\nprompt,answer\na,1", "last"]
 
 
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_row_that_reads_as_a_header_with_another_separator_is_a_row(tmp_path, delimiter):
+    rows = load(save(tmp_path, "a.csv", "prompt;answer\nfirst;1\nprompt, please;2\n".replace(";", delimiter)))
+    assert [row["prompt"] for row in rows] == ["first", "prompt, please"]
+
+
 def test_a_tsv_file_may_hold_quotes_as_plain_text(tmp_path):
     prompts = ['"Hello" means what?', '"Open', 'size 2"']
     rows = load(save(tmp_path, "a.tsv", "prompt\tanswer\n" + "".join(f"{one}\t1\n" for one in prompts)))

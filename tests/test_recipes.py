@@ -193,6 +193,7 @@ def test_all_problems_are_reported_at_once():
         ("--reward_funcs rewards.py:singular", "name its arguments `prompts` and `completions`"),
         ("--reward_funcs null", "No reward is given"),
         ("--reward_weights 1 2", "2 weights, for 1 rewards"),
+        ("--reward_weights nan", "`reward_weights` must be a list"),
         ("--tools rewards.py:one", "has no docstring"),
         ("--tools multiply", "cannot write tool calls"),
         ("--num_generations 3", "must be divisible by num_generations (3)"),

@@ -51,9 +51,11 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(unbroken, step):
     assert weights("resumed") == weights("run")
 
 
-def test_a_run_that_carries_groups_over_resumes_in_its_second_epoch():
-    launch(*SAVING, "--max_staleness", 1, "--save_steps", 5)
-    launch(*SAVING, "--max_staleness", 1, "--output_dir", "resumed", "--save_steps", 9, RESUME, "run/checkpoint-5")
+@pytest.mark.parametrize(("option", "step"), [("--max_staleness=1", 5), ("--num_iterations=2", 10)])
+def test_a_run_whose_rollouts_outlast_a_step_resumes_in_its_second_epoch(option, step):
+    flags = (*SAVING, option, "--max_steps", step + 2, "--save_steps", step)
+    launch(*flags)
+    launch(*flags, "--output_dir", "resumed", RESUME, f"run/checkpoint-{step}")
     assert (metrics("reward", "resumed"), weights("resumed")) == (metrics("reward"), weights("run"))
 
 

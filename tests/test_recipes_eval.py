@@ -54,6 +54,7 @@ def test_the_report_has_the_figures_of_the_saved_samples(capsys):
     assert re.search(r"pass@1 +64.3% \[\d+\.\d%, \d+\.\d%\]", printed)
     assert "can learn from 38% of these prompts" in printed
     assert "Most samples were cut off" in printed
+    assert "The update" not in printed
     assert [path.name for path in Path("run").iterdir()] == ["eval-1"]
 
 

@@ -44,7 +44,8 @@ def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str
     lines += [*(choice.settings.notes if choice else []), update]
     if sampler and choice and choice.settings.uses_importance_ratio:
         lines.append("The loss has TRL's importance ratio for vLLM.")
-    return "\n".join([*lines, str(sampler.plan) if sampler and sampler.plan else "No engine, so no memory plan."])
+    lines.append(str(sampler.plan) if sampler and sampler.plan else "No engine, so no memory plan.")
+    return "\n".join(filter(None, lines))
 
 
 def _checked(args: Any, settings: Settings, why_trl_generates: str | None) -> Choice:

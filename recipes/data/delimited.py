@@ -60,7 +60,7 @@ def _find_header(head: list[str], prompt_column: str, delimiters: str) -> tuple[
         for at, cells in zip(ends, rows[1:], strict=False):  # a row starts where the one before it ended
             named = [cell.strip().casefold() for cell in cells if cell.strip()]
             found = prompt_column.casefold() in named
-            score = found, len(named) > 1, 0 if found else widths[len(cells)]
+            score = found, len(named) > 1, -at if found else widths[len(cells)]
             if score > best:
                 best, choice = score, (delimiter, at)
     return choice
