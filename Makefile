@@ -5,7 +5,7 @@ BIN := .venv/bin
 READY := .venv/.ready-$(BUILD)
 UV ?= $(BIN)/uv
 
-.PHONY: demo test test-newest lint install pins
+.PHONY: demo test test-fast test-newest lint install pins
 
 demo: $(READY)
 	$(BIN)/accelerate launch --config_file accelerate_configs/$(if $(filter cuda,$(BUILD)),single_gpu,cpu).yaml \
@@ -13,7 +13,12 @@ demo: $(READY)
 
 # The tests of a file share engines, so files are what is dealt out. On a GPU, an engine needs the card to itself.
 test: $(READY)
-	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile
+	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile $(TESTS)
+
+# For the edit loop: the files that start no engine and no other process.
+FAST := planner resident_scheduler resident_loop scoring trl_compat constraints_language data recipes
+test-fast: $(READY)
+	$(BIN)/python -m pytest -q --exitfirst --failed-first $(FAST:%=tests/test_%.py)
 
 # The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
 test-newest: .newest/.venv/.ready-newest
