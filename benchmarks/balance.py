@@ -25,11 +25,7 @@ from trainers.update.budget import Load
 from trainers.update.planner import Planner
 
 _DDP = Loss("dapo", False, False, True, True, True, True, True, True, None)
-LOSSES = {
-    "ddp": _DDP,
-    "fsdp2": _DDP._replace(may_split=False),
-    "zero": _DDP._replace(may_split=False, may_resize=False),
-}
+LOSSES = {"ddp": _DDP, "sharded": _DDP._replace(may_split=False)}  # FSDP2 and ZeRO run one pass a micro-batch at most
 
 
 class ThreadRank:
@@ -128,7 +124,7 @@ def parse_args() -> argparse.Namespace:
     add("--workloads", nargs="+", default=["reasoning", "tail"], choices=WORKLOADS)
     add("--ranks", nargs="+", type=int, default=[8, 64])
     add("--setups", nargs="+", default=list(LOSSES), choices=LOSSES)
-    add("--groups", type=int, help="on each rank, if not as many as the workload has")
+    add("--groups", nargs="+", type=int, default=[0, 2], help="on each rank. 0 is as many as the workload has")
     add("--micro-batch", type=int, default=4)
     add("--pass-tokens", type=int, default=20480, help="that the memory budget has room for")
     add("--steps", type=int, default=3, help="each has a batch of its own. The table shows the worst")
@@ -139,8 +135,8 @@ def parse_args() -> argparse.Namespace:
 def main(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     cases = []
-    for name, ranks, setup in product(args.workloads, args.ranks, args.setups):
-        workload = replace(WORKLOADS[name], groups=args.groups or WORKLOADS[name].groups)
+    for name, groups, ranks, setup in product(args.workloads, args.groups, args.ranks, args.setups):
+        workload = replace(WORKLOADS[name], groups=groups or WORKLOADS[name].groups)
         batches = (batches_of(workload, ranks, seed) for seed in range(args.steps))
         steps = [measure(one, LOSSES[setup], args.micro_batch, args.pass_tokens) for one in batches]
         cases.append({"workload": name, "ranks": ranks, "groups": workload.groups, "setup": setup, "steps": steps})

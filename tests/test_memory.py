@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout.memory.estimate import keeping_frozen
 from rollout.memory.growth import GrowthWatch
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import PLACEMENTS, Demand, make_plan
@@ -69,6 +70,14 @@ def test_the_engine_stays_awake_for_carried_rows_unless_the_update_would_lose_mo
         replace(asked, training=replace(asked.training, ample_activations=22 * GIB, keeps_cache=True)), sleeps
     )
     assert (plan.placement, plan.demand.training.activations / GIB) == (placement, pytest.approx(activations))
+
+
+@pytest.mark.parametrize(("budget", "kept", "kv"), [(80, 8, 16), (47, 8, 10), (45, 0, 10)])
+def test_a_sharded_base_is_kept_whole_only_if_a_batch_still_has_its_cache(budget, kept, kv):
+    asked = demand(budget)
+    plan = keeping_frozen(make_plan(replace(asked, training=replace(asked.training, sharded_frozen=8 * GIB))), None)
+    assert (plan.placement, plan.kept_frozen, plan.kv_bytes) == (KEEP, kept * GIB, kv * GIB)
+    assert plan.peak <= asked.budget
 
 
 def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():

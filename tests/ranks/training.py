@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import weakref
 from contextlib import nullcontext
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import gather_object
 from datasets import Dataset
+from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from benchmarks.launching import ON_GPU, device_settings
@@ -163,12 +165,34 @@ def trains_and_resumes(folder):
     assert max((weights[name] - resumed_weights[name]).abs().mean() for name in weights) < 0.05 * 3e-3
 
 
+class WatchesOutputs(TrainerCallback):
+    """DeepSpeed, and DDP with a static graph, start their work when a backward pass reaches the wrapper's output."""
+
+    def __init__(self, trainer):
+        self._trainer, self.made, self.reached = weakref.proxy(trainer), 0, 0
+
+    def on_train_begin(self, *_, **__):
+        self._trainer.model_wrapped.register_forward_hook(self._watch)
+
+    def _watch(self, module, inputs, output):
+        if torch.is_grad_enabled():
+            self.made += 1
+            output[0].register_hook(self._count)
+
+    def _count(self, gradient):
+        self.reached += 1
+
+
 def trains_an_adapter_beside_a_sleeping_engine(folder):
-    """A CPU's engine stays awake."""
-    settings = SAMPLED | {"vllm_enable_sleep_mode": ON_GPU, "max_steps": 3}
+    """Under min-p, whose masks the update scores over. A CPU's engine stays awake."""
+    settings = SAMPLED | RATIO | {"vllm_enable_sleep_mode": ON_GPU, "max_steps": 3, "min_p": 0.05}
     trainer = build_trainer(folder, policy(lora=True), **machine() | settings)
+    trainer.add_callback(outputs := WatchesOutputs(trainer))
     with trainer.sampler as sampler:
+        if wrapper() != "DeepSpeedEngine":
+            trainer.evaluate()
         trainer.train()
+        assert outputs.made == outputs.reached >= 3
         assert_sampled_from_the_policy(trainer)
         assert sampler.plan.placement.sleeps == ON_GPU
         assert bool(sampler.plan.kept_frozen) == bool(sampler._backend._weights._kept) == is_sharded()
