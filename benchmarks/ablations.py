@@ -1,44 +1,54 @@
-"""The resident decoder with techniques switched off, to show what each brings."""
+"""The resident decoder with techniques switched off, to show what each brings, or with recorded drafts."""
 
 import copy
 from collections.abc import Callable
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from benchmarks.replay import replaying
 from rollout.resident import kernels, plain
 from rollout.resident.decoder import ResidentDecoder
 
+Call = Callable[..., Any]
 
-def ablated(sampler: Any, call: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    """`call`, through each reduced decoder. Each step up to the whole adds one technique."""
+
+def ablated(sampler: Any, call: Call) -> dict[str, Call]:
+    """`call`, through each changed decoder. From the first to `no-drafts`, each adds one technique."""
 
     def unshared(heads: int, kv_heads: int, device: torch.device) -> Any:
         return kernels.tiling(heads, kv_heads, device)._replace(min_shared=1 << 30)
 
     cublas = {"project": plain.project, "gate": kernels.matmul.gate_by_cublas}
-    return {
-        "resident": _through(sampler, call, {**cublas, "tiling": unshared}),
-        "resident+shared": _through(sampler, call, cublas),
+    builders: dict[str, Callable[[], ResidentDecoder]] = {
+        "resident": partial(rebuilt, sampler, False, **cublas, tiling=unshared),
+        "resident+shared": partial(rebuilt, sampler, False, **cublas),
+        "no-drafts": partial(rebuilt, sampler, False),
+        "recorded-drafts": lambda: replaying(rebuilt(sampler, "auto")),
     }
+    return {name: partial(through, sampler, cache(build), call) for name, build in builders.items()}
 
 
-def _through(sampler: Any, call: Callable[..., Any], changes: dict[str, Any]) -> Callable[..., Any]:
+def rebuilt(sampler: Any, speculation: bool | str, **operations: Any) -> ResidentDecoder:
+    """Another decoder over the sampler's weights and cache."""
+    whole = sampler._backend._resident
+    model = copy.copy(whole._model)
+    model.ops = SimpleNamespace(**vars(model.ops) | operations)
+    return ResidentDecoder(model, None, whole.vision, speculation=speculation)
+
+
+def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *args: Any) -> Any:
     backend = sampler._backend
-    built: list[ResidentDecoder] = []
+    whole, backend._resident = backend._resident, decoder()
+    try:
+        return call(*args)
+    finally:
+        backend._resident = whole
+        whole.reset()
 
-    def reduced_call(*args: Any) -> Any:
-        whole = backend._resident
-        if not built:
-            model = copy.copy(whole._model)
-            model.ops = SimpleNamespace(**vars(kernels) | changes)
-            built.append(ResidentDecoder(model, None, whole.vision))
-        backend._resident = built[0]
-        try:
-            return call(*args)
-        finally:
-            backend._resident = whole
-            whole.reset()
 
-    return reduced_call
+def replay_drafts(trainer: Any) -> None:
+    """For the rest of its training."""
+    trainer.sampler._backend._resident = replaying(rebuilt(trainer.sampler, "auto"))

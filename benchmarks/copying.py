@@ -12,14 +12,14 @@ from benchmarks.workloads import WORDS
 
 LENGTH = 32  # words
 _TOKENS = [*WORDS, ":", "<end>", "<pad>"]
-_SLIPS = 0.5  # the share of the teacher's words that are drawn at random
 _SHAPE = {
     "hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4,
     "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "max_position_embeddings": 512,
 }  # fmt: skip
 
 
-def write_model(folder: str, steps: int = 300) -> None:
+def write_model(folder: str, steps: int = 300, repeats: int = 1, slips: float = 0.5) -> None:
+    """The teacher copies what came last, `repeats` times over. `slips` is the share of its words that are random."""
     mark, end, pad = range(len(WORDS), len(_TOKENS))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -27,9 +27,11 @@ def write_model(folder: str, steps: int = 300) -> None:
         model = AutoModelForCausalLM.from_config(config)
         optimizer = torch.optim.AdamW(model.parameters())
         for step in range(steps):
-            words, slips = torch.randint(len(WORDS), (2, 32, LENGTH))
-            taught = torch.where(torch.rand(words.shape) < _SLIPS, slips, words)
-            ids = torch.cat([words, torch.full((32, 1), mark), taught, torch.full((32, 1), end)], 1)
+            words, *noise = torch.randint(len(WORDS), (1 + repeats, 32, LENGTH))
+            parts = [words]
+            for wrong in noise:
+                parts += [torch.full((32, 1), mark), torch.where(torch.rand(words.shape) < slips, wrong, parts[-1])]
+            ids = torch.cat([*parts, torch.full((32, 1), end)], 1)
             optimizer.param_groups[0]["lr"] = 1e-3 * min((step + 1) / 20, 1, 4 * (1 - step / steps))
             model(ids, labels=ids.masked_fill(torch.arange(ids.size(1)) <= LENGTH, -100)).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

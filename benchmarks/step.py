@@ -20,9 +20,16 @@ from benchmarks.shapes import SHAPES, write_random_model
 from benchmarks.step_report import Steps, table
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
-_KEPT = ("seconds", "peak", "resting", "step/", "rollout/logprob_gap", "rollout/prefill_tokens", "staleness/")
+_KEPT = (
+    "seconds", "peak", "resting", "step/", "staleness/",
+    "rollout/logprob_gap", "rollout/prefill_tokens", "rollout/tokens_per_step",
+)  # fmt: skip
 _WORKLOADS = ("short", "long", "document", "tail", "reasoning", "image", "smoke", "smoke-tail", "smoke-image")
-_VOLLEY_VARIANTS: dict[str, dict[str, Any]] = {"staleness": {"max_staleness": 3}}  # settings that TRL lacks
+_VOLLEY_VARIANTS: dict[str, dict[str, Any]] = {  # with settings that TRL lacks
+    "staleness": {"max_staleness": 3},
+    "no-drafts": {"speculation": False},
+    "recorded-drafts": {},
+}
 _VARIANTS = ("float32", "micro-batch-4", "dropout", *_VOLLEY_VARIANTS)
 _BEST = {"trl-best": "sdpa", "trl-flex": "flex_attention", "trl-flash": "flash_attention_2"}
 
@@ -46,7 +53,8 @@ def parse_args() -> argparse.Namespace:
         help="the last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
     add("--micro-batches", nargs="+", type=int, default=[16])
     add("--variants", nargs="+", default=[], choices=_VARIANTS,
-        help="of the first workload. Dropout is LoRA's, at 0.05. Staleness is `max_staleness=3`")  # fmt: skip
+        help="of the first workload. Dropout is LoRA's, at 0.05. Staleness is `max_staleness=3`. With random "
+             "weights no draft is right, unless recorded hits are replayed")  # fmt: skip
     add("--only-variants", action="store_true", help="leave out Volley's plain steps")
     add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
     add("--trl-steps", type=int, help="if TRL is to take another number")
@@ -134,6 +142,7 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
     steps = step_runs.train(
         package, model, dataset, reward, settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups,
         lengths if varies else None, stops_after=len(plan) - ahead,
+        prepare=import_module("benchmarks.ablations").replay_drafts if job.variant == "recorded-drafts" else None,
     )  # fmt: skip
     cases: dict[str, Steps] = {}
     for (name, flat), step in zip(timed, steps[warm_ups:], strict=True):

@@ -73,10 +73,12 @@ def train(
     warm_ups: int = 0,
     lengths: list[list[int]] | None = None,
     stops_after: int | None = None,
+    prepare: Callable[[Any], None] | None = None,
 ) -> list[dict[str, float]]:
     """What was logged for each step, with its `seconds` and, on a GPU, the `peak_gib` that PyTorch allocated.
 
     `lengths` are those of each batch's completions. `stops_after` breaks training off after so many steps.
+    `prepare` is given the trainer before it trains.
     """
     adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
     recorder = _Recorder(stops_after)
@@ -84,6 +86,8 @@ def train(
         trainer = build(
             arm, model, dataset, reward, settings, kv_gib, folder, callbacks=[recorder], peft_config=adapter
         )
+        if prepare:
+            prepare(trainer)
         if lengths:
             _set_lengths(trainer, arm, lengths)
         if arm == "trl":
@@ -136,7 +140,10 @@ class _WithLengths:
 def _trls_engine(image_token: int | None, **options: Any) -> Any:
     """One for all the trainers of a process, which have one model. Each syncs its own weights to it."""
     if "engine" not in _kept:
-        _kept["engine"] = engine = importlib.import_module("vllm").LLM(**options)
+        from rollout.engine.internals import own_classes_for_engine
+
+        with own_classes_for_engine([]):  # or the next trainer would load vLLM's config class for Qwen3.5
+            _kept["engine"] = engine = importlib.import_module("vllm").LLM(**options)
         if image_token is not None:
             engine.generate = partial(_with_placeholders, engine.generate, image_token)
     return _kept["engine"]

@@ -95,6 +95,7 @@ class Call:
             cut_short=sum(completion.finish_reason == "length" for completion in completions),
             seconds=self.seconds,
             memory=memory,
+            accepted_drafts=self.job.accepted_drafts,
         )
 
     @cached_property

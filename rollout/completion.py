@@ -46,3 +46,5 @@ class Stats:
     """By phase. A sync made since the call before counts here."""
     memory: dict[str, int] = field(default_factory=dict)
     """Bytes that the process has allocated afterwards, on the "host" and on the "device"."""
+    accepted_drafts: int = 0
+    """Completion tokens that speculation guessed, each of which saved its row a step."""

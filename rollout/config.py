@@ -125,6 +125,8 @@ class RolloutConfig:
 
     decoder: str = "auto"
     """"resident", "engine", "transformers", or "auto" for the first of these that can serve."""
+    speculation: bool | str = "auto"
+    """Whether the resident decoder checks guessed tokens beside each draw. "auto" does so while that pays."""
     seed: int = 0
     max_model_len: int | None = None
     """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
@@ -144,6 +146,10 @@ class RolloutConfig:
             object.__setattr__(self, name, _as_dict(name, getattr(self, name)))
         if self.decoder not in DECODERS:
             raise ValueError(f"`decoder` must be one of {', '.join(DECODERS)}, not {self.decoder!r}.")
+        if not isinstance(self.speculation, bool) and self.speculation != "auto":
+            raise ValueError(f'`speculation` must be "auto", True or False, not {self.speculation!r}.')
+        if self.speculation is True and self.decoder in ("engine", "transformers"):
+            raise ValueError(f'`speculation=True` needs the resident decoder, not `decoder="{self.decoder}"`.')
         check_whole("seed", self.seed, 0)
         if self.max_model_len is not None:
             check_whole("max_model_len", self.max_model_len, 2)
@@ -159,4 +165,12 @@ class RolloutConfig:
 def needs_engine(config: RolloutConfig) -> str | None:
     """A setting that means nothing without vLLM, if there is one."""
     settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
+    settings["speculation=True"] = config.speculation is True
     return next((name for name, is_set in settings.items() if is_set), None)
+
+
+def needs_resident(config: RolloutConfig) -> str | None:
+    """A setting that only the resident decoder can honour, if there is one."""
+    if config.decoder == "resident":
+        return 'decoder="resident"'
+    return "speculation=True" if config.speculation is True else None

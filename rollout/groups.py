@@ -64,7 +64,7 @@ class Job:
         self.live: dict[int, Callable[[], Progress]] = {}  # by row, for those that our own decoders are extending
         self.salt = b""
         """Rows share cache only under one salt. Where the cache outlives a sync, each sync brings a new salt."""
-        self.prefill_tokens = 0
+        self.prefill_tokens = self.accepted_drafts = 0
         self._rows = sum(len(group.members) for group in groups)
         shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}
         self.draws = repr([getattr(sampling, name) for name in sorted(shared)])

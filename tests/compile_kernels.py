@@ -40,6 +40,7 @@ def launch_everything():
     state = State(torch.zeros(1, 16, 128, 128), torch.zeros(1, 16, PENDING, 260), half(1, TAPS, 6144))
     layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6, None)
     kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
+    kernels.best_match(ints, ints, ints.long())
     kernels.squash(half(16, 4096), 1.0, 30.0)
     kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))
 

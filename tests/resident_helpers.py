@@ -36,7 +36,7 @@ def fused_weights(model):
     return weights
 
 
-def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400, page_size=4):
+def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400, page_size=4, speculation="auto"):
     config, spec = model.config.get_text_config(), ModelSpec.from_config(model.config)
     size = pages * page_size * spec.kv_bytes(model.dtype) + 2 * max_rows * spec.state_bytes
     memory = torch.full((size,), 255, dtype=torch.uint8, device=model.device)  # NaN, so that a stray read shows
@@ -49,7 +49,7 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
     )
     length = min(config.max_position_embeddings, pages * page_size)
     resident = Model(ops, model, loan, length)
-    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens)
+    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation)
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler):
         backend = sampler._backend
         if DEVICE.type == "cpu":
             parts = backend._engine.llm, backend._form, backend._weights.outline
-            backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8))
+            backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8), "auto")
         yield sampler
 
 

@@ -107,6 +107,23 @@ class TestOneEngine:
         sampler.load_state_dict(state)
         assert sampler.generate(RAGGED, sampling, n=16) == first
 
+    @pytest.mark.parametrize(("n", "settings"), [(1, {}), (3, {"top_k": 3}), (12, {}), (25, {"temperature": 1.2})])
+    def test_drafted_tokens_have_the_policys_logprobs(self, shared, n, settings):
+        model, sampler = shared
+        bias = {5: 17.0, 6: 14.0, 7: 13.0}  # so that many drafts are right
+        completions = sampler.generate(RAGGED, free(150, logit_bias=bias, **settings), n=n)
+        assert sampler.stats.accepted_drafts > sampler.stats.completion_tokens / 10
+        exact, added = copy.deepcopy(model).float(), torch.zeros(5000)
+        added[list(bias)] = torch.tensor(list(bias.values()))
+        for one in completions[::n]:
+            scores = (completion_logits(exact, one.prompt_token_ids, one.token_ids) + added) / settings.get(
+                "temperature", 1
+            )
+            for at, allowed in enumerate(one.support or []):
+                scores[at] = torch.full((5000,), -torch.inf).index_copy(0, torch.tensor(allowed), scores[at, allowed])
+            gap = scores.log_softmax(1)[range(150), one.token_ids] - torch.tensor(one.logprobs)
+            assert gap.abs().mean() < BF16_GAP
+
     def test_4096_rows_that_do_not_fit_at_once(self, shared):
         model, sampler = shared
         rows = [Prompt(random_prompt(100 + row // 64), max_tokens=1 + row * 37 % 300) for row in range(4096)]

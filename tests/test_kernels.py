@@ -168,6 +168,30 @@ def test_attention_in_a_step(heads, kv_heads, size, window):
     assert result.isfinite().all()
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(7, 1, 128, 0), (2, 1, 256, 70)])
+def test_attention_in_a_step_with_drafts(heads, kv_heads, size, window):
+    lengths, common, width = [258, 130, 200, 3], [0, 100, 100, 0], 3
+    cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
+    tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=2, own_segments=9, min_piece=64)
+    plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE, width)
+    assert (plan.segments[:, COUNT] > width).any()
+    positions = ints([255, 256, 257, 128, 129, -1, -1, -1, -1, 0, 1, 2])  # across a page, cut short, finished, new
+    batch = ForwardBatch(None, positions, None, pages, *map(ints, plan), tiling.capacity(12, width)[1])
+    queries, live = 2 * normal(12, heads, size), positions >= 0
+    assert_close(*(ops.attend(queries, cache, batch, size**-0.5, window)[live] for ops in (kernels, plain)))
+
+
+def test_the_best_match_is_the_plain_one():
+    text = torch.randint(-1, 4, (40000,), dtype=torch.int32, device=DEVICE)
+    text[:8], text[20:24], text[30000:30040] = -1, ints([1, 77, -1, 2]), text[100:140].clamp_(min=0)
+    places = torch.tensor([0, 21, 23, 30020, *range(500, 508)], device=DEVICE)
+    bounds = ints([(8, 8, 900), (8, 8, 900), (8, 23, 30), (8, 29000, 40000), *[(400, 420, 2500)] * 8])
+    found = kernels.best_match(text, bounds, places)
+    assert found.equal(plain.best_match(text, bounds, places))
+    assert found[:2].tolist() == [0, 0]
+    assert found.count_nonzero() > 6
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), HEAD_SHAPES)
 def test_attention_in_a_prefill(heads, kv_heads, size, window):
     starts, ends = np.array([0, 128, 0]), np.array([150, 200, 1])

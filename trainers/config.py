@@ -13,7 +13,10 @@ from trainers.staleness import check_config, max_staleness, refuse
 from trainers.trl_compat import is_distillation, is_grpo, trl_default
 
 RATIO_FIELDS = tuple(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap"))
-_SAMPLER_FIELDS = ("decoder", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs")
+_SAMPLER_FIELDS = (
+    "decoder", "speculation", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs",
+)  # fmt: skip
+_CHOICES: dict[str, bool | str] = {"auto": "auto", "true": True, "false": False}
 
 
 def option(default: Any, text: str, **metadata: Any) -> Any:
@@ -32,6 +35,8 @@ class SamplerArguments:
     constraint_column: str | None = option(None, "The column with each row's own constraint, as JSON text.")
     engine_kwargs: dict | str | None = option(None, "Further arguments for `vllm.LLM`.")
     overlong_prompts: str = option("error", "What to do with a prompt too long for a completion.", choices=POLICIES)
+    # Typed as a string, because Transformers' parser reads `bool | str` as a flag.
+    speculation: str = option("auto", "Check guessed tokens beside each draw: auto (while that pays), true or false.")
 
     def __post_init__(self) -> None:
         if self.overlong_prompts not in POLICIES:
@@ -56,7 +61,6 @@ class SamplerArguments:
 class Arguments(SamplerArguments):
     """For those that train on groups."""
 
-    # Typed as a string, because Transformers' parser reads `bool | str` as a flag.
     share_prompts: str = option(
         "auto", "Run each prompt once in the update: auto (where that is exact), true or false."
     )
@@ -101,9 +105,12 @@ def added(args: Any, name: str) -> Any:
 
 
 def sharing_choice(args: Any) -> str:
-    choice = str(added(args, "share_prompts")).lower()
-    if choice not in ("auto", "true", "false"):
-        raise ValueError(f'`share_prompts` must be "auto", True or False, not {args.share_prompts!r}.')
+    return _choice(args, "share_prompts")
+
+
+def _choice(args: Any, name: str) -> str:
+    if (choice := str(added(args, name)).lower()) not in _CHOICES:
+        raise ValueError(f'`{name}` must be "auto", True or False, not {getattr(args, name)!r}.')
     return choice
 
 
@@ -117,6 +124,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
     check_config(args)
     decoder, notes = _decoder(args), []
     requires_vllm = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
+    requires_vllm |= (speculation := _CHOICES[_choice(args, "speculation")]) is True
     if not find_spec("vllm"):
         engine_problem = "It is not installed. Install this package's `cuda` or `cpu` extra."
     if decoder == "auto" and engine_problem and not (requires_vllm or added(args, "engine_kwargs")):
@@ -147,6 +155,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
         notes.append(f"{problem}. The ratio is left out.")
     config = RolloutConfig(
         decoder=decoder,
+        speculation=speculation,
         seed=args.seed,
         memory_budget=added(args, "memory_budget"),
         tensor_parallel_size=args.vllm_tensor_parallel_size,

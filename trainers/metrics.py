@@ -57,6 +57,8 @@ def log_rollout(metrics: Metrics, calls: list[Stats], gaps: torch.Tensor) -> Non
         totals.update({f"{phase}_seconds": seconds for phase, seconds in stats.seconds.items()})
     levels = {f"{place}_gib": size / GIB for stats in calls for place, size in stats.memory.items()}
     levels["cut_short_share"] = totals.pop("cut_short", 0) / max(totals["rows"], 1)
+    accepted = totals.pop("accepted_drafts", 0)
+    levels["tokens_per_step"] = 1 + accepted / max(totals["completion_tokens"] - accepted, 1)
     if len(gaps):
         levels["logprob_gap"] = gaps.mean().item()
     for name, value in {**totals, **levels}.items():
@@ -92,7 +94,8 @@ def as_one_rollout(metrics: Metrics) -> Iterator[None]:
         if name.startswith("completions/"):
             del values[start:]
         elif name.startswith("rollout/") and values[start:]:
-            combine: Any = max if name.endswith("_gib") else fmean if name.endswith(("_share", "_gap")) else sum
+            is_mean = name.endswith(("_share", "_gap", "_per_step"))
+            combine: Any = max if name.endswith("_gib") else fmean if is_mean else sum
             values[start:] = [combine(values[start:])]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from rollout.config import RolloutConfig, Sampling
+from rollout.config import RolloutConfig, Sampling, needs_resident
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.engine.forms import engine_form
@@ -60,7 +60,10 @@ class EngineBackend:
         }
         options |= {"max_model_len": self.max_model_len, "kv_cache_memory_bytes": self.plan.kv_bytes}
 
-        self._wanted, self._expects_resident = config.decoder, config.decoder != "engine"
+        self._speculation, self._expects_resident = config.speculation, config.decoder != "engine"
+        self._needs_resident = needs_resident(config)
+        if config.speculation is True and policy.spec.state_bytes:
+            raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
         self._description = f"Sampling with {'the resident' if self._expects_resident else 'the engine'} decoder."
         if self._expects_resident and (reason := why_not_resident(policy.config, device, dtype, options)):
             self._give_up_resident(reason, logging.INFO)
@@ -80,8 +83,8 @@ class EngineBackend:
 
     def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         if need := self._need_of_engine(sampling, requests):
-            if self._wanted == "resident":
-                raise ValueError(f'{need} cannot be honoured with `decoder="resident"`.')
+            if self._needs_resident:
+                raise ValueError(f"{need} cannot be honoured with `{self._needs_resident}`.")
             if self._why_not_engine:
                 raise ValueError(f"{need} needs vLLM's engine decoder, but {self._why_not_engine}.")
         if sampling.extra:
@@ -222,7 +225,7 @@ class EngineBackend:
         parts = self._engine.llm, self._form, self._weights.outline, self._processing_class
         needs = self.plan.demand.training
         needs = replace(needs, row_tokens=needs.row_tokens or self._asked_length)
-        self._resident = build_resident(kernels, *parts, needs)
+        self._resident = build_resident(kernels, *parts, needs, self._speculation)
         return self._resident
 
     def _need_of_engine(self, sampling: Sampling, requests: Sequence[Request]) -> str | None:
@@ -237,9 +240,9 @@ class EngineBackend:
         return None
 
     def _give_up_resident(self, reason: str, level: int) -> None:
-        if self._wanted == "resident":
+        if self._needs_resident:
             error = ValueError if level == logging.INFO else RolloutError
-            raise error(f'`decoder="resident"` cannot be honoured: {reason}.')
+            raise error(f"`{self._needs_resident}` cannot be honoured: {reason}.")
         self._expects_resident = False
         self._description = f"Sampling with vLLM's engine decoder, not the resident one: {reason}."
         logger.log(level, "%s", self._description)

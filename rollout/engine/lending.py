@@ -19,7 +19,7 @@ from rollout.spec import ModelSpec
 
 
 def build_resident(
-    ops: Any, llm: Any, form: Form, outline: Any, processing_class: Any, needs: TrainingNeeds
+    ops: Any, llm: Any, form: Form, outline: Any, processing_class: Any, needs: TrainingNeeds, speculation: bool | str
 ) -> ResidentDecoder:
     """`outline` is the policy's architecture, without weights."""
     model, options = internals.model_of(llm), form.options
@@ -36,7 +36,8 @@ def build_resident(
         cache = Cache(spec, memory, options["dtype"], PAGE_SIZE, step_rows(needs), needs.row_tokens)
         loan = Loan(form.config.get_text_config(), weights, cache, internals.delta_rule, logits_dtype)
         resident = Model(ops, outline, loan, options["max_model_len"])
-        return ResidentDecoder(resident, getattr(processing_class, "tokenizer", processing_class), vision)
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        return ResidentDecoder(resident, tokenizer, vision, speculation=speculation)
 
 
 def cache_memory(llm: Any) -> list[Tensor]:

@@ -13,6 +13,7 @@ from rollout.memory.needs import TrainingNeeds, custom_loop_needs
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.policy import Policy
 from rollout.resident.decoder import MAX_RUNNING_ROWS, PREFILL_TOKENS
+from rollout.resident.drafter import most_queries
 from rollout.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ def _demand(
         training=needs,
         movable_frozen=int(_RECOVERED * sizes.bytes_of(weight for weight in frozen if weight.device == device)),
         engine_weights=numel * dtype.itemsize // config.tensor_parallel_size,
-        engine_runtime=sizes.GIB // 2 + step_rows(needs) * spec.vocab_size * 4,
+        engine_runtime=sizes.GIB // 2 + most_queries(step_rows(needs)) * spec.vocab_size * 4,
         engine_scratch=prefill // config.tensor_parallel_size,
         kv_least=least * token_bytes,
         kv_batch=max(least, batch) * token_bytes,

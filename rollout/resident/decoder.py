@@ -15,6 +15,7 @@ from rollout.resident.model import Model
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import prefill
 from rollout.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
+from rollout.resident.speculation import Speculation
 from rollout.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.resident.vision import Vision
 from rollout.stops import StopStrings
@@ -28,7 +29,12 @@ class ResidentDecoder(Decoder):
     name = "resident"
 
     def __init__(
-        self, model: Model, tokenizer: Any, vision: Vision | None = None, prefill_tokens: int = PREFILL_TOKENS
+        self,
+        model: Model,
+        tokenizer: Any,
+        vision: Vision | None = None,
+        prefill_tokens: int = PREFILL_TOKENS,
+        speculation: bool | str = "auto",
     ) -> None:
         self._model, self._tokenizer, self.vision = model, tokenizer, vision
         self._max_rows, self._prefill_tokens = model.cache.slots, prefill_tokens
@@ -36,8 +42,10 @@ class ResidentDecoder(Decoder):
         self._tiling = model.ops.tiling(model.heads, model.kv_heads, model.device)
         # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
         self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
+        speculation = not model.cache.has_states and speculation  # a state cannot take a wrong draft back
+        self._speculation = Speculation(speculation, model.key_cost, self._tiling.shared_rows)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
-            self._stepper = Stepper(model, self._tiling, self._max_rows)
+            self._stepper = Stepper(model, self._tiling, self._max_rows, drafts=bool(speculation))
         self.reset()
 
     @property
@@ -52,6 +60,8 @@ class ResidentDecoder(Decoder):
             self.vision.forget()
 
     def add(self, job: Job) -> None:
+        if self._scheduler.done:  # so that a call's rounding does not depend on the calls before it
+            self._speculation.reset()
         self._scheduler.add(job, StopStrings(self._tokenizer, job.sampling.stop))
         self._steps = _FIRST_STEPS  # short at first: an answer may be a few tokens long, and more jobs may follow
 
@@ -60,9 +70,9 @@ class ResidentDecoder(Decoder):
 
     @torch.no_grad()
     def step(self) -> bool:
-        scheduler, device = self._scheduler, self._model.device
+        scheduler, speculation, device = self._scheduler, self._speculation, self._model.device
         with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
-            admission = scheduler.schedule(self._steps)
+            admission = scheduler.schedule(reach := self._steps * speculation.width)
             prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
             # A graph draws with one set of settings, so rows with different ones take turns.
@@ -70,7 +80,9 @@ class ResidentDecoder(Decoder):
             kind, self._bursts = kinds[self._bursts % len(kinds)], self._bursts + 1
             rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
             self._stepper.configure(rows[0].job)
-            burst = self._stepper.run(rows, common_prefixes(rows), self._steps)
+            steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
+            burst = self._stepper.run(rows, common, min(steps, reach // speculation.width), speculation.width)
+        speculation.observe(burst.kept)
         _collect(rows, burst, rows[0].job.sampling)
         scheduler.retire()
         activity.tick()
@@ -82,14 +94,15 @@ class ResidentDecoder(Decoder):
 
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:
-    """Give each row its draws, up to its first stop token or its limit."""
-    steps = burst.tokens.shape[1]
-    is_stop = np.isin(burst.tokens, sampling.stop_token_ids)
-    stop_at = np.where(is_stop.any(1), is_stop.argmax(1) + 1, steps + 1)
-    counts = np.minimum(stop_at, [min(steps, row.max_length - len(row.tokens)) for row in rows])
-    for at, step in np.argwhere(~np.isfinite(burst.logprobs) & (np.arange(steps) < counts[:, None])).tolist():
-        raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + step)
+    """Give each row its draws."""
+    counts, accepted = burst.kept.sum((1, 2)), burst.kept[..., 1:].sum((1, 2)).tolist()
+    ends = counts.cumsum()
+    for draw in np.flatnonzero(~np.isfinite(burst.logprobs)).tolist():
+        at = int(np.searchsorted(ends, draw, "right"))
+        raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + int(draw - ends[at] + counts[at]))
+    has_stopped = np.isin(burst.tokens[ends - 1], sampling.stop_token_ids).tolist()
     tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
-    for at, (row, count, stopped) in enumerate(zip(rows, counts.tolist(), (counts == stop_at).tolist(), strict=True)):
-        own = slice(at * steps, at * steps + count)
+    for row, end, count, hits, stopped in zip(rows, ends.tolist(), counts.tolist(), accepted, has_stopped, strict=True):
+        row.job.accepted_drafts += hits
+        own = slice(end - count, end)
         row.extend(tokens[own], logprobs[own], row.share_of(burst.support, own.start, count, sampling), stopped)

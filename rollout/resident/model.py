@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollout.memory.sizes import bytes_of
 from rollout.resident.batch import ForwardBatch
 from rollout.resident.cache import Cache, State
 from rollout.resident.families import FAMILIES
@@ -50,9 +51,11 @@ class Model:
 
         prefix = "language_model." * ("model.norm.weight" not in loan.weights)
         self._left = {n.removeprefix(prefix): w.detach() for n, w in loan.weights.items() if n.startswith(prefix)}
+        read = [weight for name, weight in self._left.items() if name.startswith("model.layers.")]
         self._embeddings = self._left.pop("model.embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)[: self.vocab_size]
         self.device, self.dtype = self._head.device, self._head.dtype
+        self.key_cost = spec.kv_bytes(self.dtype) / bytes_of([*read, self._head])  # a token's KV against the weights
         self._rotary = type(backbone.rotary_emb)(loan.config).to(self.device)
         self._table = cache(lambda *kind: self.angles_at(torch.arange(max_length, device=self.device), *kind))
 

@@ -12,6 +12,7 @@ from rollout import draw as reference
 from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.cache import TAPS
 from rollout.resident.layers import Attention, DeltaNet, Join
+from rollout.resident.match import best_match as best_match
 from rollout.resident.segments import Tiling
 from rollout.support import pack, unpack
 

@@ -25,6 +25,7 @@ class PagedRow(Row):
         self.pictures, self.images, self.key = group.pictures, key[0], key
         self.shift = 0  # what its images leave of a token's rotary position, less the token's place
         self.pages: Pages = array("i")
+        self.siblings: list[array] = []  # the tokens of each row of its group, ended or not
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
         self.shortcut = group.grammar.shortcut if group.grammar and not member.progress else None
         if self.shortcut:
@@ -71,7 +72,11 @@ class Scheduler:
     def add(self, job: Job, stops: StopStrings) -> None:
         for group in job.unfinished():
             key = group.pictures.digest if group.pictures else b"", group.prompt.tobytes()
-            self._arrived += [PagedRow(job, group, member, stops, key) for member in group.members]
+            rows = [PagedRow(job, group, member, stops, key) for member in group.members]
+            siblings = [row.tokens for row in rows]
+            for row in rows:
+                row.siblings = siblings
+            self._arrived += rows
 
     def abort(self, job: Job) -> None:
         self._let_go(lambda row: row.job is job)
@@ -79,7 +84,7 @@ class Scheduler:
         self._arrived = [row for row in self._arrived if row.job is not job]
 
     def schedule(self, steps: int) -> Admission:
-        """Give the running rows pages for `steps` more steps, then let in the waiting rows that fit."""
+        """Give the running rows pages for `steps` more tokens, then let in the waiting rows that fit."""
         self._waiting += by_prompt(self._arrived)
         self._arrived = []
         lacking = [self._lacking(row, steps) for row in self.running]

@@ -17,36 +17,43 @@ COLUMNS = 6
 class Tiling(NamedTuple):
     """How a device likes its attention cut."""
 
-    shared_rows: int  # the most rows in one segment
+    shared_rows: int  # the most queries in one segment of a step
     prefill_tokens: int  # the most queries in one prefill segment
     shared_segments: int  # how many of each kind fill the device
     own_segments: int
     min_piece: int  # tokens; a shorter piece costs more to merge than it saves
     min_shared: int  # tokens; a shorter prefix is cheaper to read again for each row
 
-    def capacity(self, rows: int) -> tuple[int, int]:
-        """The most segments and partial results that a step of `rows` rows can have."""
-        own = self.own_segments + rows
-        return self.shared_segments + rows // 2 + own, self.shared_segments * min(self.shared_rows, rows) + rows + own
+    def capacity(self, queries: int, width: int = 1) -> tuple[int, int]:
+        """The most segments and partial results that a step can have, with `width` of its queries for each row."""
+        segments = self.shared_segments + queries // 2 + self.own_segments + queries
+        return segments, self.shared_segments * min(self.shared_rows, queries) + self.own_segments * width + 2 * queries
 
 
 class StepPlan(NamedTuple):
     segments: np.ndarray  # [segments, COLUMNS]
-    partials: np.ndarray  # [rows, 2]: where each row's partial results start, and how many it has
+    partials: np.ndarray  # [queries, 2]: where each query's partial results start, and how many it has
 
 
-def plan_step(common: np.ndarray, lengths: np.ndarray, tables: np.ndarray, tiling: Tiling, page_size: int) -> StepPlan:
-    """`common[i]` is row i's prefix in common with row i - 1, and `lengths[i]` the most keys that it will have."""
-    first, count, prefix = _runs(common.tolist(), tiling).T
+def plan_step(
+    common: np.ndarray, lengths: np.ndarray, tables: np.ndarray, tiling: Tiling, page_size: int, width: int = 1
+) -> StepPlan:
+    """`common[i]` is row i's prefix in common with row i - 1, and `lengths[i]` the most keys that it will have.
+
+    Each row has `width` adjacent queries.
+    """
+    first, count, prefix = _runs(common.tolist(), tiling._replace(shared_rows=tiling.shared_rows // width)).T
     row_prefix = np.repeat(prefix, count)
     rows = np.arange(len(lengths))
     shared_pieces = _pieces(prefix, tiling.shared_segments, tiling.min_piece)
     own_pieces = _pieces(lengths - row_prefix, tiling.own_segments, tiling.min_piece)
     before_own = np.repeat(shared_pieces, count)
-    total = before_own + own_pieces
+    total = np.repeat(before_own + own_pieces, width)
     shared = _cut(first, count, tables[first], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size)
     own = _cut(rows, 1 + 0 * rows, tables, row_prefix, lengths, before_own, own_pieces, page_size)
-    return StepPlan(np.concatenate([shared, own]), np.stack([total.cumsum() - total, total], 1))
+    segments = np.concatenate([shared, own])
+    segments[:, [FIRST, COUNT]] *= width
+    return StepPlan(segments, np.stack([total.cumsum() - total, total], 1))
 
 
 def plan_prefill(starts: np.ndarray, ends: np.ndarray, tables: np.ndarray, tiling: Tiling) -> np.ndarray:

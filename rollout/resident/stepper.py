@@ -12,12 +12,14 @@ import torch
 from rollout.config import Sampling, is_filtered
 from rollout.groups import Job
 from rollout.resident.batch import DrawInputs, ForwardBatch
+from rollout.resident.buffers import StepBuffer, StepInputs, padded
+from rollout.resident.drafter import Drafter, most_queries
 from rollout.resident.graphs import Graphs
 from rollout.resident.guide import Guide
 from rollout.resident.model import Model
 from rollout.resident.prefill import page_tables, upload
 from rollout.resident.scheduler import PagedRow
-from rollout.resident.segments import COLUMNS, Tiling, plan_step
+from rollout.resident.segments import Tiling, plan_step
 from rollout.support import Support, SupportTable, pack
 
 MAX_STEPS = 64
@@ -25,17 +27,12 @@ _SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most bitmasks that are h
 
 
 class Burst(NamedTuple):
-    """What each row drew. Entries after a row's last draw mean nothing."""
+    """What the rows drew. The last three have the draws that were kept, row by row."""
 
-    tokens: np.ndarray  # [rows, steps]
+    kept: np.ndarray  # [rows, steps, width]: false once a row has ended, and after a wrong draft
+    tokens: np.ndarray
     logprobs: np.ndarray
-    support: Support | None  # of `rows * steps` draws, row by row
-
-
-def padded(rows: int) -> int:
-    """The batch size whose graph serves `rows` rows. Matrix products cost nearly the same within each band."""
-    band = 16 if rows <= 32 else 32 if rows <= 256 else 64
-    return -(-rows // band) * band
+    support: Support | None
 
 
 def settings_of(sampling: Sampling) -> torch.Tensor:
@@ -47,23 +44,23 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 
 
 class Stepper:
-    def __init__(self, model: Model, tiling: Tiling, max_rows: int) -> None:
+    def __init__(self, model: Model, tiling: Tiling, max_rows: int, drafts: bool) -> None:
         self._model, self._tiling, self._graphs = model, tiling, Graphs(model.device)
-        size, words = padded(max_rows), -(-model.vocab_size // 32)
+        rows, words = padded(max_rows), -(-model.vocab_size // 32)
+        size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
+        self._inputs = StepBuffer(tiling, size, rows * -(-model.max_length // model.cache.page_size), model.device)
         with torch.device(model.device):
-            self._plan = torch.zeros(
-                sum(self._layout(size)) + size * -(-model.max_length // model.cache.page_size), dtype=torch.int32
-            )
             self._step = torch.zeros(1, dtype=torch.long)
             self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
             self._logprobs = torch.zeros(MAX_STEPS, size)
+            self._positions = torch.zeros(MAX_STEPS, size, dtype=torch.int32)  # -1 for a draw that is not kept
             self._logits = torch.empty(size, model.vocab_size, dtype=model.logits_dtype)
             self._settings = torch.zeros(5)
             self._goes_on = torch.ones(model.vocab_size, dtype=torch.bool)
             self._bias = torch.zeros(model.vocab_size)
-            self._seen = torch.zeros(size, words, dtype=torch.int32)
-        self._shape = size, words
+            self._seen = torch.zeros(rows, words, dtype=torch.int32)
+        self._shape = rows, words
         self._job: Callable[[], Job | None] = lambda: None  # whose settings are on the device
 
     @cached_property
@@ -81,6 +78,11 @@ class Stepper:
     def _guide(self) -> Guide:
         with torch.inference_mode(False):
             return Guide(*self._shape, self._model.device)
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        with torch.inference_mode(False):
+            return Drafter(self._model.ops, self._model.device)
 
     def configure(self, job: Job) -> None:
         if self._job() is job:
@@ -103,19 +105,20 @@ class Stepper:
                 bitmask = pack(seen)
             self._seen[row.slot] = bitmask
 
-    def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int) -> Burst:
-        """Up to `steps` steps. `common` is each row's prefix in common with the row before it."""
-        sampling, size = self._sampling, padded(len(rows))
+    def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Burst:
+        """Up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+
+        `common` is each row's prefix in common with the row before it.
+        """
+        sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
-        steps = min(steps, max(row.max_length - len(row.tokens) for row in rows))
+        steps = min(steps, -(-max(row.max_length - len(row.tokens) for row in rows) // width))
         if filtered or guided:
             steps = min(steps, len(self._support) // size)
-        self._load(rows, common, steps, size)
+        self._load(rows, common, steps, size, width)
         kind = size, sampling.temperature == 0, filtered, bool(sampling.logit_bias), sampling.repetition_penalty != 1
-        forward, draw = (
-            partial(self._forward, size),
-            partial(self._draw, size, self._guide.masks[:size] if guided else None),
-        )
+        forward = partial(self._forward, size, width)
+        draw = partial(self._draw, size, width, self._guide.masks[:size] if guided else None)
 
         def step() -> None:
             forward()
@@ -129,65 +132,65 @@ class Stepper:
             guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
             self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
         else:
-            self._graphs.run(("step", kind), step, steps)
-        tokens, logprobs = (drawn[:steps, : len(rows)].cpu().numpy().T for drawn in (self._tokens, self._logprobs))
-        support = None
+            self._graphs.run(("step", kind, width), step, steps)
+
+        records = self._tokens, self._logprobs, self._positions
+        tokens, logprobs, positions = (record[:steps, :size].cpu().numpy().ravel() for record in records)
+        by_row = np.arange(steps * size).reshape(steps, size)[:, : len(rows) * width].reshape(steps, -1, width)
+        kept = positions[by_row := by_row.swapaxes(0, 1)] >= 0
+        draws, support = by_row[kept], None
         if filtered or guided:
-            by_step = self._table.from_bitmasks(self._bitmasks(size)[:steps].flatten(0, 1))
-            support = Support.join(by_step[at::size] for at in range(len(rows)))
-        return Burst(tokens, logprobs, support)
+            support = self._table.from_bitmasks(self._support[upload(draws, self._model.device)])
+        return Burst(kept, tokens[draws], logprobs[draws], support)
 
-    def _parts(self, size: int) -> Sequence[torch.Tensor]:
-        return self._plan.tensor_split(np.cumsum(self._layout(size)).tolist())
+    def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int, width: int) -> None:
+        seeds, tokens, positions, last, slots, shifts = np.array(
+            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot, row.shift) for row in rows]
+        ).T
+        pages, tables = page_tables(rows)
+        lengths = np.minimum(positions + steps * width, last + 1)
+        plan = plan_step(common, lengths, tables, self._tiling, self._model.cache.page_size, width)
+        by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
+        self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
+        self._step.zero_()
+        if width > 1:
+            self._drafter.load(rows, steps * width)
 
-    def _forward(self, size: int) -> None:
-        _, tokens, positions, _, tables, slots, shifts, partials, segments, pages = self._parts(size)
-        _, partial_count = self._tiling.capacity(size)
+    def _forward(self, size: int, width: int) -> None:
+        inputs = self._inputs.views(size)
+        if width > 1:
+            self._drafter.propose(*_by_row(width, inputs.tokens, inputs.positions, inputs.last))
         batch = ForwardBatch(
-            tokens, positions, tables, pages, segments.view(-1, COLUMNS), partials.view(-1, 2), partial_count
-        )
-        self._model.forward(batch._replace(slots=slots, shifts=shifts), self._logits[:size])
+            inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
+            self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts,
+        )  # fmt: skip
+        self._model.forward(batch, self._logits[:size])
 
-    def _draw(self, size: int, masks: torch.Tensor | None) -> None:
+    def _draw(self, size: int, width: int, masks: torch.Tensor | None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
-        seeds, tokens, positions, last, _, slots, *_ = self._parts(size)
+        seeds, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
         bias = self._bias if self._sampling.logit_bias else None
         seen = self._seen if self._sampling.repetition_penalty != 1 else None
-        inputs = DrawInputs(self._sampling, self._settings, seeds.view(torch.long), positions, slots, bias, seen, masks)
+        inputs = DrawInputs(self._sampling, self._settings, seeds, positions, slots, bias, seen, masks)
         drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
+        goes_on = (positions >= 0) & (positions < last) & self._goes_on[drawn]
+        if width > 1:
+            following = self._drafter.accept(*_by_row(width, drawn, goes_on, tokens, positions))
 
-        self._tokens[:, :size].index_copy_(0, self._step, drawn[None])
-        self._logprobs[:, :size].index_copy_(0, self._step, logprobs[None])
+        for record, values in ((self._tokens, drawn), (self._logprobs, logprobs), (self._positions, positions)):
+            record[:, :size].index_copy_(0, self._step, values[None])
         if support is not None:
             self._bitmasks(size).index_copy_(0, self._step, support[None])
         self._step += 1
-        tokens.copy_(drawn)
-        live = (positions >= 0) & (positions < last) & self._goes_on[drawn]
-        positions.add_(2).mul_(live).sub_(1)  # the next position, or -1
-
-    def _layout(self, size: int) -> list[int]:
-        """The sizes of the parts of the plan, in the order that `_load` writes them. The page numbers take the rest."""
-        segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
-        return [2 * size, *[size] * 6, 2 * size, COLUMNS * segments]
-
-    def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int) -> None:
-        """Send the whole plan in one copy."""
-        seeds, tokens, positions, last, slots, shifts = np.array(
-            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot, row.shift) for row in rows]
-        ).T.copy()
-        pages, tables = page_tables(rows)
-        plan = plan_step(
-            common, np.minimum(positions + steps, last + 1), tables, self._tiling, self._model.cache.page_size
-        )
-        parts = [seeds.view(np.int32), tokens, positions, last, tables, slots, shifts, plan.partials, plan.segments]
-        fixed = [
-            np.full(entries, -(part is positions)) for part, entries in zip(parts, self._layout(size), strict=True)
-        ]
-        for room, part in zip(fixed, parts, strict=True):
-            room[: part.size] = part.ravel()
-        whole = np.concatenate([*fixed, pages], dtype=np.int32)
-        self._plan[: len(whole)].copy_(torch.from_numpy(whole))
-        self._step.zero_()
+        if width > 1:
+            _by_row(width, positions)[0].copy_(following)
+        else:
+            tokens.copy_(drawn)
+            positions.add_(2).mul_(goes_on).sub_(1)  # the next position, or -1
 
     def _bitmasks(self, size: int) -> torch.Tensor:
         return self._support[: len(self._support) // size * size].unflatten(0, (-1, size))
+
+
+def _by_row(width: int, *by_query: torch.Tensor) -> list[torch.Tensor]:
+    return [values[: len(values) // width * width].view(-1, width) for values in by_query]

@@ -81,8 +81,7 @@ def _attend_segment(
         place = token
     else:
         place = tl.load(places + 2 * token, used, 0) + piece
-        if count == 1:  # a row's own segment grows with each step of a burst, and is empty once the row has finished
-            end = tl.minimum(end, tl.load(positions + first) + 1)
+        end = tl.minimum(end, tl.max(position) + 1)  # a row's own segment grows with each step, and empties at its end
 
     wait_for_inputs(OVERLAP)
     query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
@@ -93,7 +92,9 @@ def _attend_segment(
         tile_start = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE
         entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
         keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
-        visible = key[None] <= position[:, None] - at if places is None else stored[None]
+        visible = key[None] <= position[:, None] - at
+        if places is not None:
+            visible &= stored[None]
         if WINDOW:
             visible &= key[None] > position[:, None] - at - WINDOW
         scores = tl.where(visible, tl.dot(query, tl.trans(keys)), -float("inf"))
