@@ -59,7 +59,7 @@ def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
 def find_broken_file(folder: Path, only_model: bool = False) -> str | None:
     """From each file's header or index, without reading any weights."""
     model = ("*.safetensors", "*.index.json", "*config.json", "tokenizer.json")
-    state = ("*.json", "*.pt", "*.pth", "optimizer.bin", "global_step*/*.pt")
+    state = ("*.json", "*.pt", "*.pth", "*.bin", "global_step*/*.pt")
     for file in _matching(folder, model if only_model else model + state):
         try:
             if file.suffix == ".safetensors":

@@ -24,6 +24,7 @@ TRAINER = [
     "trains_an_adapter_beside_a_sleeping_engine@zero3",
 ]  # fmt: skip
 CHECKS = [f"tests.ranks.working.{one}" for one in SAMPLER] + [f"tests.ranks.training.{one}" for one in TRAINER]
+CHECKS += ["tests.ranks.recipe.a_signal_to_one_rank_saves_on_both_and_the_run_goes_on@fsdp2"]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,7 @@ def working(tmp_path_factory):
     return launch("ddp", CHECKS, tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("check", CHECKS, ids=SAMPLER + TRAINER)
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.rpartition(".")[2])
 def test_two_ranks(working, check):
     assert_passed(check, working[check])
 

@@ -106,18 +106,19 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, f
 
 def test_damaged_checkpoints_are_named_skipped_and_kept(unbroken, caplog, capsys):
     damage = {7: "trainer_state.json", 6: "model.safetensors", 5: "optimizer.pt", 4: "sampler_state_0.json"}
+    damage[2] = "training_args.bin"  # FSDP saves its weights and optimizer in this form
     for step, name in damage.items():
         os.truncate(file := Path(f"run/checkpoint-{step}/{name}"), file.stat().st_size - 9)
     Path("run/checkpoint-3/optimizer.pt").unlink()
     Path("run/checkpoint-8").mkdir()
     assert "checkpoint-3 cannot be resumed: it has no optimizer.pt" in refusal(RESUME, "run/checkpoint-3", "--check")
     launch(*SAVING, RESUME, "--check")
-    assert "would resume from run/checkpoint-2" in capsys.readouterr().out
+    assert "would resume from run/checkpoint-1" in capsys.readouterr().out
     for step, name in damage.items():
         assert f"checkpoint-{step} is skipped: its {name} is cut off" in caplog.text
     assert "checkpoint-8 is skipped: it has no trainer_state.json" in caplog.text
     launch(*SAVING, RESUME)
-    assert (metrics("reward"), names("run/previous-1")) == (unbroken, list("345678"))
+    assert (metrics("reward"), names("run/previous-1")) == (unbroken, list("2345678"))
 
 
 def test_a_failed_write_is_named_and_costs_no_checkpoint(unbroken):
