@@ -38,7 +38,11 @@ def write_model(folder: str, steps: int = 300, repeats: int = 1, slips: float = 
             optimizer.step()
             optimizer.zero_grad()
     model.save_pretrained(folder)
-    core = Tokenizer(models.WordLevel({token: at for at, token in enumerate(_TOKENS)}, "<pad>"))
+    write_tokenizer(_TOKENS, folder)
+
+
+def write_tokenizer(words: list[str], folder: str) -> None:
+    core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<pad>").save_pretrained(folder)
 

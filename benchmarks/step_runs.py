@@ -81,7 +81,7 @@ def train(
     `prepare` is given the trainer before it trains.
     """
     adapter = importlib.import_module("peft").LoraConfig(target_modules="all-linear", **lora) if lora else None
-    recorder = _Recorder(stops_after)
+    recorder = Recorder(stops_after)
     with tempfile.TemporaryDirectory() as folder:
         trainer = build(
             arm, model, dataset, reward, settings, kv_gib, folder, callbacks=[recorder], peft_config=adapter
@@ -171,10 +171,10 @@ def _warm_up_or_train(trainer: Any, warm_ups: int, training_step: Callable[..., 
     return torch.zeros((), device=trainer.args.device)
 
 
-class _Recorder(TrainerCallback):
-    """A step runs from the end of the one before, so that data loading and logging count."""
+class Recorder(TrainerCallback):
+    """A step runs from the end of the one before, so that data loading and logging count. Evaluation does not."""
 
-    def __init__(self, stops_after: int | None) -> None:
+    def __init__(self, stops_after: int | None = None) -> None:
         self.steps: list[dict[str, float]] = []
         self._stops_after = stops_after
         self._began = self._generating = 0.0
@@ -188,6 +188,8 @@ class _Recorder(TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._began = time.perf_counter()
+
+    on_evaluate = on_train_begin
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= state.global_step == self._stops_after
