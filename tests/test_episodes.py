@@ -12,10 +12,11 @@ import pytest
 import trl
 from datasets import Dataset
 
-from tests.models import EOS, tiny_model
+from tests.models import EOS, tiny_model, tiny_tokenizer
 from tests.tools import calling_tokenizer
-from tests.training import build_trainer, logged
-from trainers import GRPOConfig
+from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
+from trainers import GRPOConfig, GRPOTrainer, generation
+from trainers.sampling_masks import find_spans
 
 WAIT = 60
 ROWS = [{"prompt": [{"role": "user", "content": f"row {row}"}]} for row in range(8)]
@@ -196,6 +197,42 @@ def test_a_limit_in_generation_kwargs_is_for_each_turn(tmp_path, in_lockstep):
         trainer._generate_single_turn = trainer._generate_single_turn
     trainer.train()
     assert logged(trainer, "completions/min_length") == [3 * 3]
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_lockstep"),
+    [({"tools": [add, look]}, False), ({"tools": [add, look]}, True), ({"stream_rewards": True}, False)],
+)
+def test_a_rows_draws_are_searched_for_only_where_trl_drives_the_turns(tmp_path, monkeypatch, settings, in_lockstep):
+    trainer = agent(tmp_path, any_calls, top_k=100, dynamic_sampling=1, **settings | RATIO)
+    if in_lockstep:
+        trainer._generate_single_turn = trainer._generate_single_turn
+    searches, spans = [], trainer.vllm_generation.spans
+
+    def compared(*rows, **options):
+        found = spans(*rows, **options)
+        assert found == find_spans(trainer.vllm_generation.draws, *rows)
+        assert (max(map(len, found)) > 1) == ("tools" in settings)
+        return found
+
+    monkeypatch.setattr(generation, "find_spans", lambda *args: searches.append(args) or find_spans(*args))
+    trainer.vllm_generation.spans = compared
+    trainer.train()
+    assert bool(searches) == in_lockstep
+    assert max(logged(trainer, GAP)) < 1e-3
+
+
+def test_rows_that_a_subclass_reorders_keep_their_own_draws(tmp_path):
+    class Reversing(trl.GRPOTrainer):
+        def _generate(self, prompts):
+            return tuple(part and part[::-1] for part in super()._generate(prompts[::-1]))
+
+    class Fast(GRPOTrainer, Reversing): ...
+
+    args = arguments(tmp_path, decoder="transformers", top_k=20, max_steps=1, **RATIO)
+    trainer = Fast(tiny_model(), low_ids, args, prompts(), None, tiny_tokenizer())
+    trainer.train()
+    assert max(logged(trainer, GAP)) < 1e-3
 
 
 def test_tool_workers_is_a_count(tmp_path):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial, wraps
+from itertools import chain
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -30,7 +31,7 @@ class Episodes:
         self._workers = threading.Semaphore(tool_workers) if tool_workers else None
         self._inbox: SimpleQueue[tuple[Future[Any], Callable[[], Any] | None]] = SimpleQueue()
         """Tool calls for the trainer's thread, and the results of episodes that have ended."""
-        self._turns: dict[tuple[int, int], Future[list[Completion]]] = {}  # by row and turn
+        self._turns: dict[int, list[Future[list[Completion]]]] = {}  # by row
         self._decoding: list[tuple[float, float]] = []
         self._running, self._has_stopped, self._began = 0, False, time.perf_counter()
 
@@ -73,25 +74,28 @@ class Episodes:
 
     def turns(self, row: int, most_tokens: int) -> Callable[..., tuple[Any, ...]]:
         """What stands in for TRL's `_generate_single_turn` in one row's loop. `most_tokens` counts its prompt too."""
-        taken = 0
+        taken = self._turns[row] = []
 
         def generate(prompts: list[list[int]], images: Any, *_: Any, **__: Any) -> tuple[Any, ...]:
-            nonlocal taken
             if self._has_stopped:
                 raise _Stopped
-            (ids,), taken, began = prompts, taken + 1, time.perf_counter()
+            (ids,), began = prompts, time.perf_counter()
             left = min(self._sampler.default_sampling.max_tokens, most_tokens - len(ids))
             prompt = Prompt(ids, images=images and images[0], max_tokens=max(1, left))
-            self._turns[row, taken] = future = self._sampler.submit_in_stream(prompt, self._stream, row, taken)
-            (completion,) = future.result()
+            taken.append(self._sampler.submit_in_stream(prompt, self._stream, row, len(taken) + 1))
+            (completion,) = taken[-1].result()
             self._decoding.append((began, time.perf_counter()))
             return [completion.token_ids[:]], [completion.logprobs[:]], None
 
         return generate
 
+    def completions(self, row: int) -> list[Completion]:
+        """Of the row's turns, once it has ended."""
+        return [turn.result()[0] for turn in self._turns[row]]
+
     def as_one_call(self, calls: list[tuple[list[Draw], Stats]]) -> tuple[list[Draw], Stats]:
         """The turns' own calls, which overlapped, and ended in any order."""
-        order = {id(future.result()[0]): place for place, future in self._turns.items()}
+        order = {id(one): (row, turn) for row in self._turns for turn, one in enumerate(self.completions(row))}
         draws = sorted((draw for some, _ in calls for draw in some), key=lambda draw: order.get(id(draw[0]), (-1, 0)))
         counts = summed_counts(stats for _, stats in calls)
         busy = until = 0.0
@@ -102,7 +106,7 @@ class Episodes:
 
     def _stop(self) -> None:
         self._has_stopped = True
-        for turn in list(self._turns.values()):
+        for turn in chain.from_iterable(self._turns.values()):
             turn.cancel()
         with suppress(Empty):  # one may be inside a tool that never returns
             while self._running:

@@ -12,6 +12,7 @@ from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
 from trainers.config import Settings
 from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.sampling_masks import Span, find_spans
 from trainers.staleness import refuse
 from trainers.trl_compat import LastToken, NoEngine
 
@@ -48,6 +49,8 @@ class Generation:
         """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
         self.calls: list[tuple[list[Draw], Stats]] = []
         """Of the latest rollout."""
+        self.turns: list[list[Completion]] = []
+        """Of the latest rollout, by row. Empty where turns are taken in lockstep, as TRL does not name their rows."""
         self.episode_tokens = 0
         """In tool turns, the most for all of a row's turns together. The sampling settings limit each one."""
         self.on_row_end: Callable[[int, Completion], None] | None = None
@@ -65,7 +68,7 @@ class Generation:
     def rollout(self, training: bool, generation_config: Any) -> Iterator[None]:
         """Collective. Everything that is sampled inside makes one batch."""
         self._sampler.default_sampling = self._current_sampling(generation_config)
-        self.calls, self._probes, self._checkable = [], [], None
+        self.calls, self.turns, self._probes, self._checkable = [], [], [], None
         try:
             with self._sampler.rollout(training, self._record):
                 yield
@@ -82,6 +85,7 @@ class Generation:
             rows = self.rows(prompts, images)
             with profiler or nullcontext():
                 completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
+        self.turns = [[completion] for completion in completions]
         token_ids = [completion.token_ids[:] for completion in completions]
         return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
@@ -90,6 +94,14 @@ class Generation:
         nothing = [None] * len(prompts)
         settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
         return [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
+
+    def spans(self, prompts: list[list[int]], completions: list[list[int]], in_our_order: bool) -> list[list[Span]]:
+        """The draws that each row of the latest rollout holds. Only rows that others put together are searched."""
+        if not (in_our_order and self.turns):
+            return find_spans(self.draws, prompts, completions)
+        draws = {id(draw.completion): draw for draw in self.draws}
+        rows = zip(self.turns, prompts, strict=True)
+        return [[(len(turn.prompt_token_ids) - len(ids), draws[id(turn)]) for turn in turns] for turns, ids in rows]
 
     def check(self, draws: list[Draw], autocast: Any) -> Any:
         """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""

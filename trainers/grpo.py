@@ -207,8 +207,11 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         if not self.sampler or self.args.vllm_tensor_parallel_size > 1 or is_custom:
             if workers:
                 self._warnings.warn(_IN_LOCKSTEP)
-            with replaced(vars(self.vllm_generation) if self.sampler else {}, episode_tokens=budget):
-                return super()._tool_call_loop(*columns, **named)
+            generation = vars(self.vllm_generation) if self.sampler else {}
+            with replaced(generation, episode_tokens=budget):
+                result = super()._tool_call_loop(*columns, **named)
+            generation["turns"] = []
+            return result
         episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
         loops, earlier = [], len(calls)
         _, prompt_ids, *_ = by_row = columns[:-1]  # the last is what only Transformers' generation reads
@@ -219,6 +222,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         end_row = self._end_row or (lambda *_: None)
         results = episodes.run(loops, lambda row, result: end_row(row, result[1][0], result[2][0]))
         calls[earlier:] = [episodes.as_one_call(calls[earlier:])]
+        for row, turns in enumerate(self.vllm_generation.turns):
+            turns += episodes.completions(row)
         return trl_compat.join_tool_loops(results)
 
     def _sample_round(self, inputs: Examples) -> Round:

@@ -17,7 +17,7 @@ Span = tuple[int, Draw]  # where in the row's completion it starts
 
 
 def find_spans(draws: list[Draw], prompts: list[list[int]], completions: list[list[int]]) -> list[list[Span]]:
-    """For each row, the draws that it holds, after tool turns or a `rollout_func`. Equal ones are taken in order."""
+    """For each row, the draws that it holds, found by their tokens. Equal ones are taken in order."""
     by_start: dict[tuple[int, int], deque[Draw]] = defaultdict(deque)
     for draw in draws:
         by_start[len(draw.completion.prompt_token_ids), draw.completion.token_ids[0]].append(draw)

@@ -102,8 +102,18 @@ def describe_loss(trainer: Any) -> Loss:
 
 def is_overridden(trainer: Any, *methods: str) -> bool:
     """By a user's subclass, on the instance, or by patching TRL's class."""
+    return bool(vars(trainer).keys() & methods) or _is_overridden_in_class(trainer, *methods)
+
+
+def keeps_rows(trainer: Any) -> bool:
+    """Whether TRL's `_generate` returns the sampler's rows, in order. A stand-in on the instance comes only later."""
+    has_own_turns = is_overridden(trainer, "_generate_single_turn", "_tool_call_loop")
+    return not (trainer.rollout_func or has_own_turns or _is_overridden_in_class(trainer, "_generate"))
+
+
+def _is_overridden_in_class(trainer: Any, *methods: str) -> bool:
     found = (vars(owner).get(method) for owner in type(trainer).__mro__ for method in methods)
-    return bool(vars(trainer).keys() & methods) or not all(map(_is_known, filter(None, found)))
+    return not all(map(_is_known, filter(None, found)))
 
 
 def _is_known(function: Any) -> bool:
