@@ -19,7 +19,7 @@ _SHAPE = {
 }  # fmt: skip
 
 
-def write_model(folder: str, steps: int = 300) -> None:
+def write_model(folder: str, steps: int = 600) -> None:
     """The teacher's slips skip a number or repeat one. How often follows a hint that is added to the embeddings.
 
     Without the hint, half of the model's steps are right. But like a pretrained model, it has the skill to be drawn
@@ -59,6 +59,9 @@ def most_tokens(median: int) -> int:
 
 
 def share_right(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """Of the steps down, those that go down by one. Those that a completion has left out count as wrong."""
-    counts = ([int(prompt), *ids] for prompt, ids in zip(prompts, completion_ids, strict=True))
-    return [sum(a - b == 1 for a, b in pairwise(count)) / max(count[0], len(count) - 2) for count in counts]
+    """The share of the numbers that are followed by the one below. Extra steps count as wrong."""
+    rewards = []
+    for start, ids in zip(map(int, prompts), completion_ids, strict=True):
+        right = {number for number, after in pairwise([start, *ids]) if start >= number == after + 1}
+        rewards.append(len(right) / max(start, len(ids) - 1))
+    return rewards

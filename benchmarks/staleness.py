@@ -26,7 +26,7 @@ def parse_args() -> argparse.Namespace:
     add("--eval-steps", type=int, default=3, help="between two evaluations, whose time does not count")
     add("--groups", type=int, default=16, help=f"in a step, each of {_GROUP} rows")
     add("--median", type=int, default=192, help="of the lengths. The longest are 12 times that, or 2,048")
-    add("--learning-rate", type=float, default=1e-3)
+    add("--learning-rate", type=float, default=6e-4)
     add("--model", help="what an earlier `countdown.write_model` made, to save teaching one")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import checkpoints, linear_attention, report, step, step_report
+from benchmarks import checkpoints, countdown, linear_attention, report, step, step_report
 from benchmarks.shapes import random_model, write_random_model
 from benchmarks.workloads import WORKLOADS
 from tests.families import family_model
@@ -43,6 +43,12 @@ def test_a_steady_state_takes_no_credit_for_tokens_that_were_drawn_before_the_cl
 def test_the_report_takes_the_whole_folder_of_results(capsys):
     report.main([str(path) for path in ROOT.glob("benchmarks/results/*.json")])
     assert "| short | volley |" in capsys.readouterr().out
+
+
+def test_a_countdown_earns_nothing_by_stopping_early_or_by_counting_more():
+    end = countdown.NUMBERS
+    counts = [[3, 2, 1, 0, end], [3, end], [3, 1, 0, end], [3, 3, 2, 1, 0, end], [3, 5, 4, 3, 2, 1, 0, end]]
+    assert countdown.share_right(["4"] * 5, counts) == [1, 1 / 4, 2 / 4, 4 / 5, 4 / 7]
 
 
 def test_the_image_workload_has_the_tokens_that_the_processor_makes(tmp_path):
