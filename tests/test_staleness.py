@@ -1,6 +1,8 @@
 """`max_staleness`: no prompt is lost or repeated, and each token keeps the logprob that it was drawn with."""
 
+import json
 import random
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -241,6 +243,22 @@ def test_groups_saved_under_other_sampling_settings_start_again(tmp_path, saved,
     assert Counter(resumed.prompts()) == Counter(prompt for step, prompt, _ in first.groups if step >= 2)
     assert max(logged(resumed.trainer, "completions/max_length")[2:]) == 3
     assert caplog.text.count("sampled again from their start") == 1
+
+
+def test_checkpoints_that_will_lack_the_open_groups_are_warned_of(tmp_path, caplog):
+    for limit in (0, 3):
+        Run(tmp_path, max_staleness=limit, save_only_model=True)
+        assert ("With `save_only_model`" in caplog.text) == bool(limit)
+
+
+def test_each_row_keeps_its_own_constraint_however_late_it_is_trained_on(tmp_path):
+    patterns = dict(zip(rows(30)["prompt"], ["[a-c]{30}", "[0-9]{2}", "x{9}"] * 10, strict=True))
+    data = rows(30).map(lambda row: {"rule": json.dumps({"regex": patterns[row["prompt"]]})})
+    run = Run(tmp_path, data, options={"eval_dataset": None}, constraint_column="rule", generation_kwargs=None).train()
+    for _, prompt, group in run.groups:
+        texts = run.trainer.processing_class.batch_decode(group, skip_special_tokens=True)
+        assert all(re.fullmatch(patterns[prompt], text) for text in texts)
+    assert max(logged(run.trainer, "staleness/unfinished_groups")) > 0
 
 
 def test_a_resume_that_would_lose_prompts_is_refused_unless_the_data_starts_again(tmp_path, saved):

@@ -21,12 +21,16 @@ from trainers.dynamic_sampling import Examples
 from trainers.generation import Finished
 from trainers.metrics import Metrics, summed_counts
 from trainers.open_groups import OpenGroup
-from trainers.staleness import Schedule
+from trainers.staleness import Schedule, max_staleness
 
 _MOST_PASSES = 64  # of the decoder, between two looks at what has ended
 _STARTED_AGAIN = (
     "Some groups of the checkpoint are sampled again from their start, because their prompts or the sampling settings "
     "are not those that they were saved with."
+)
+_NOT_SAVED = (
+    "With `save_only_model`, a checkpoint lacks the groups that `max_staleness` carries over. "
+    "A run that resumes from it may skip some prompts, and repeat others."
 )
 
 
@@ -35,6 +39,8 @@ class CarryOver:
 
     def __init__(self, args: Any, warn: Callable[[str], None]) -> None:
         self._args, self._warn = args, warn
+        if max_staleness(args) and args.save_only_model:
+            warn(_NOT_SAVED)
         self.clear()
 
     def clear(self) -> None:
