@@ -20,7 +20,7 @@ SAMPLER = [
 UPDATES = ["update_of_all_weights", "update_of_an_adapter", "update_after_an_evaluation"]
 TRAINER = [
     *(f"{check}@{config}" for config in ("ddp", "fsdp2", "zero2", "zero3") for check in UPDATES),
-    "ranks_share_an_engine", "agents_take_different_numbers_of_turns@zero2", "trains_and_resumes@fsdp2",
+    "ranks_share_an_engine", "agents_take_different_numbers_of_turns@zero2", "resumes_inside_torch_compile@fsdp2",
     "trains_an_adapter_beside_a_sleeping_engine@zero3",
 ]  # fmt: skip
 CHECKS = [f"tests.ranks.working.{one}" for one in SAMPLER] + [f"tests.ranks.training.{one}" for one in TRAINER]

@@ -20,7 +20,7 @@ LAUNCHES = [
     ("ddp", [*UPDATES, "update_compiled"]),
     ("fsdp2", [*UPDATES, "update_compiled"]),
     ("ddp", [ADAPTER, "ranks_share_an_engine"]),
-    ("fsdp2", ["trains_and_resumes"]),
+    ("fsdp2", ["trains_and_resumes", "resumes_inside_torch_compile"]),
     ("fsdp2", [ADAPTER, AGENTS, CARRY_OVER]),
     ("ddp", ["trains_and_resumes", CARRY_OVER]),
     ("multi_node", ["update_of_all_weights", AGENTS, "a_rank_is_killed"]),

@@ -28,7 +28,7 @@ from trainers.memory import measure_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
 from trainers.update.budget import Budget, Lengths
-from trainers.wrapping import check_wrapped, training_on_ranks
+from trainers.wrapping import CompilingAfterSharding, check_wrapped, training_on_ranks
 
 # TRL's trainer to a type checker, and nothing at run time, so that this class suits each of them.
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class BaseTrainer(Base):
 
         self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
         self.add_callback(self._clock)
+        self._compiling = CompilingAfterSharding(self.accelerator)
         policy, state = Policy(self.model), self.accelerator.state
         choice = None if self.use_vllm else choose(self.args, policy, self.processing_class, state)
         by_trl = not choice or choice.why_trl_generates
@@ -77,7 +78,11 @@ class BaseTrainer(Base):
         self._warnings.before_training(self.model, self.train_dataset, weights, self.optimizer is not None)
         self._mark_stale()
         try:
-            with activity.noting_errors(), training_on_ranks(self.accelerator, self.model, self.model_wrapped) as model:
+            with (
+                activity.noting_errors(),
+                self._compiling.preparing(),
+                training_on_ranks(self.accelerator, self.model, self.model_wrapped) as model,
+            ):
                 self.model_wrapped = model
                 output = super().train(*args, **kwargs)
         finally:
@@ -85,11 +90,11 @@ class BaseTrainer(Base):
         self._warnings.after_training()
         return output
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         check_wrapped(self.accelerator, self.model_wrapped)
         if self.sampler:
             self.sampler.finish_open_requests()
-        loss = super().training_step(*args, **kwargs)
+        loss = super().training_step(self._compiling.for_step(model), *args, **kwargs)
         self._mark_stale()
         return loss
 
@@ -115,7 +120,7 @@ class BaseTrainer(Base):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._mark_stale()
         try:
-            with self.sampler.awake() if self.sampler else nullcontext():
+            with self._compiling.preparing(), self.sampler.awake() if self.sampler else nullcontext():
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             if "schedule_free" in self.args.optim:  # such an optimizer evaluates other weights than it trains

@@ -1,8 +1,12 @@
 """Seeing to it that the model is trained inside the wrapper that averages the ranks' gradients."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
+
+import torch
+from accelerate.utils import DynamoBackend
 
 from rollout.policy import is_a
 from trainers.replacing import replaced
@@ -26,6 +30,25 @@ def training_on_ranks(accelerator: Any, model: Any, wrapped: Any) -> Iterator[An
     options = accelerator.gradient_state.plugin_kwargs
     with replaced(options, sync_each_batch=True) if accelerator.is_fsdp2 else nullcontext():
         yield wrapped
+
+
+class CompilingAfterSharding:
+    """Under FSDP2, Accelerate would shard the wrapper that `torch.compile` makes, and not the model inside it.
+
+    The sampler's checks call the model, which would then have no hooks to gather its embeddings. So Accelerate is kept
+    from compiling, and a training step gets the wrapper around the sharded model, as it does under DDP.
+    """
+
+    def __init__(self, accelerator: Any) -> None:
+        self._plugin = plugin = accelerator.state.dynamo_plugin
+        self._is_on = accelerator.is_fsdp2 and plugin.backend != DynamoBackend.NO
+        self._is_on &= not plugin.use_regional_compilation  # which wraps only the layers
+        compiled = cache(partial(torch.compile, **plugin.to_kwargs()))
+        self.for_step: Callable[[Any], Any] = compiled if self._is_on else lambda model: model
+
+    def preparing(self) -> AbstractContextManager[Any]:
+        """Around whatever may call `accelerator.prepare` on the model."""
+        return replaced(vars(self._plugin), backend=DynamoBackend.NO) if self._is_on else nullcontext()
 
 
 def check_wrapped(accelerator: Any, wrapped: Any) -> None:

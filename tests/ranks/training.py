@@ -9,14 +9,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.utils import gather_object
+from accelerate.utils import compare_versions, gather_object
 from datasets import Dataset
+from safetensors.torch import load_file
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from benchmarks.launching import ON_GPU, device_settings
 from rollout import RolloutError
-from rollout.policy import Policy, is_a
+from rollout.policy import Policy, is_a, unwrap
 from tests.gpu_helpers import BF16_GAP, SHAPE
 from tests.launching import save_tiny_model
 from tests.models import EOS, random_prompt, random_text, tiny_model
@@ -45,6 +46,12 @@ def is_sharded():
     return wrapper() == "FSDPModule" or os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE") == "3"
 
 
+def can_evaluate_first():
+    return wrapper() == "DistributedDataParallel" or (
+        wrapper() == "FSDPModule" and compare_versions("accelerate", ">=", "1.16")
+    )
+
+
 def machine():
     """The settings for this device. Call it before building each trainer."""
     room = {"memory_budget": "6GiB", "engine_kwargs": {"kv_cache_memory_bytes": 1 << 27}}  # launches run side by side
@@ -71,12 +78,13 @@ def whole_weights(model):
             return safe_get_full_fp32_param(weight)
         return weight.full_tensor() if is_a(weight, "DTensor") else weight
 
-    return {name: whole(one).detach().float().cpu() for name, one in model.named_parameters() if one.requires_grad}
+    trained = {name: one for name, one in unwrap(model).named_parameters() if one.requires_grad}
+    return {name: whole(one).detach().float().cpu() for name, one in trained.items()}
 
 
 def assert_trained_as_one(trainer):
     """Returns the weights."""
-    assert is_a(trainer.model_wrapped, wrapper())
+    assert any(is_a(module, wrapper()) for module in trainer.model_wrapped.modules())
     assert Policy(trainer.model).is_sharded == is_sharded()
     assert ("nccl" in dist.get_backend()) == ON_GPU
     own, other = gather_object([whole_weights(trainer.model)])
@@ -139,14 +147,14 @@ def update_compiled(folder):
 
 
 def update_after_an_evaluation(folder):
-    refusal = pytest.raises(ValueError, match=r"eval_on_start|only makes sense with ZeRO Stage 3")
-    with refusal if wrapper() == "DeepSpeedEngine" else nullcontext():
+    refusal = pytest.raises(ValueError, match=r"eval_on_start|only makes sense with ZeRO Stage 3|must be passed together")
+    with nullcontext() if can_evaluate_first() else refusal:
         update(folder, before=lambda trainer: trainer.evaluate())
 
 
-def trains_and_resumes(folder):
+def trains_and_resumes(folder, **settings):
     """Under top-p, with a group that is split over the ranks, rows that move, and an evaluation between the steps."""
-    settings = SAMPLED | RATIO | {"top_p": 0.9, "save_strategy": "steps", "save_steps": 1}
+    settings |= SAMPLED | RATIO | {"top_p": 0.9, "save_strategy": "steps", "save_steps": 1}
     settings |= {"eval_strategy": "steps", "eval_steps": 1, "model_init_kwargs": {"dtype": "float32"}}
     unset_hf_deepspeed_config()
     path = save_tiny_model(folder / "model", **MODEL)  # which only rank 0 writes
@@ -163,6 +171,13 @@ def trains_and_resumes(folder):
     assert resumed_rewards == rewards
     # Adam moves each weight by about the rate. Without its state, the mean would be off by a third of that.
     assert max((weights[name] - resumed_weights[name]).abs().mean() for name in weights) < 0.05 * 3e-3
+    assert load_file(folder / "checkpoint-2/model.safetensors").keys() >= weights.keys()
+
+
+def resumes_inside_torch_compile(folder):
+    """`torch_compile=True` puts a wrapper around the model. Nothing is compiled here, to save time."""
+    with torch._dynamo.config.patch(disable=True):
+        trains_and_resumes(folder, torch_compile=True)
 
 
 class WatchesOutputs(TrainerCallback):
@@ -189,7 +204,7 @@ def trains_an_adapter_beside_a_sleeping_engine(folder):
     trainer = build_trainer(folder, policy(lora=True), **machine() | settings)
     trainer.add_callback(outputs := WatchesOutputs(trainer))
     with trainer.sampler as sampler:
-        if wrapper() != "DeepSpeedEngine":
+        if can_evaluate_first():
             trainer.evaluate()
         trainer.train()
         assert outputs.made == outputs.reached >= 3
