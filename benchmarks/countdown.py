@@ -35,12 +35,12 @@ def write_model(folder: str, steps: int = 600) -> None:
             care = torch.randn(*ids.shape, 1)
             logprobs = model(inputs_embeds=model.model.embed_tokens(ids) + care * hint).logits.log_softmax(-1)
             right = (2 * care).sigmoid()
-            loss = -sum(
+            terms = [
                 (chance * logprobs.gather(2, (ids + move).clamp(min=0).masked_fill(ids == 0, _END)[..., None])).mean()
                 for move, chance in {-1: right, -2: (1 - right) / 2, 0: (1 - right) / 2}.items()
-            )
+            ]
             optimizer.param_groups[0]["lr"] = 1e-2 * min((step + 1) / 20, 1, 2 * (1 - step / steps))
-            loss.backward()
+            torch.stack(terms).sum().neg().backward()
             optimizer.step()
             optimizer.zero_grad()
     model.save_pretrained(folder)

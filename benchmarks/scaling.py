@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
     launches = [("single_gpu" if ON_GPU else "cpu", 1)] * (1 in args.ranks)
     launches += [(config, ranks) for config, ranks in product(args.configs, args.ranks) if ranks > 1]
     job = {name: getattr(args, name) for name in ("model", "workload", "lora", "micro_batch", "steps")}
-    results = job | {"machine": machine(), "cases": [], "failed": []}
+    results: dict[str, Any] = job | {"machine": machine(), "cases": [], "failed": []}
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_random_model(args.model, args.tokenizer, folder)

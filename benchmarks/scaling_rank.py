@@ -26,7 +26,7 @@ from trainers import GRPOConfig, GRPOTrainer
 
 def collectives() -> int:
     """How many this rank has made so far, in all its process groups."""
-    groups = [group for group in dist.distributed_c10d._world.pg_map if group.size() > 1]
+    groups: list[Any] = [group for group in dist.distributed_c10d._world.pg_map if group.size() > 1]
     return sum(group._get_sequence_number_for_group() for group in groups)
 
 

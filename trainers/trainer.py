@@ -130,7 +130,7 @@ class Trainer(BaseTrainer):
             metrics.log_unit_ratio(log, gaps)
         generated = Generated(*output)
         if any(gather_object([needs_masks(draws, ratio)])):
-            spans = generation.spans(*output[:2], in_our_order=trl_compat.keeps_rows(self))
+            spans = generation.spans(output[0], output[1], in_our_order=trl_compat.keeps_rows(self))
             generated = generated._replace(sampling_mask=self._update.masks.add(self._mode, spans, output[1]))
         # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
         return generated if ratio or self.args.use_vllm or has_own_rollout else generated._replace(logprobs=None)

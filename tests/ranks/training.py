@@ -147,7 +147,9 @@ def update_compiled(folder):
 
 
 def update_after_an_evaluation(folder):
-    refusal = pytest.raises(ValueError, match=r"eval_on_start|only makes sense with ZeRO Stage 3|must be passed together")
+    refusal = pytest.raises(
+        ValueError, match=r"eval_on_start|only makes sense with ZeRO Stage 3|must be passed together"
+    )
     with nullcontext() if can_evaluate_first() else refusal:
         update(folder, before=lambda trainer: trainer.evaluate())
 
