@@ -1,5 +1,8 @@
-"""Results of `benchmarks.step` as a table."""
+"""Results of `benchmarks.step` as tables and a chart: `python -m benchmarks.step_report RESULTS.json ...`."""
 
+import argparse
+import json
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -68,3 +71,43 @@ def _as_measured(case: str, steps: Steps) -> str:
         f'\nThe seconds of "{case}" are for {steps[0]["batch_tokens"]:,} tokens, drawn and trained on. '
         f"Its {len(steps)} steps took {took:.1f} s, drew {drawn:,.0f} tokens, and trained on {trained:,}."
     )
+
+
+def chart(all_results: list[dict[str, Any]], path: Path) -> None:
+    """A pair of bars for each plain case that both trainers ran."""
+    from matplotlib.figure import Figure
+
+    cases = {}
+    for results in all_results:
+        model, card = results["model"].title() + " with LoRA" * bool(results["lora"]), results["machine"].split()[1]
+        for case, arms in results["cases"].items():
+            if "," not in case and {"trl", "volley"} <= arms.keys():
+                cases[f"{model}, {card.strip(',')}\n{case} prompts"] = arms
+    figure = Figure(figsize=(7.5, 0.75 * len(cases) + 0.9), layout="constrained")
+    axis, of_trl = figure.subplots(), [seconds(arms["trl"]).step for arms in cases.values()]
+    ours = [seconds(arms["volley"]).step for arms in cases.values()]
+    bars = axis.barh([at - 0.2 for at in range(len(cases))], of_trl, 0.38, color="#b8b8b8", label="TRL with vLLM")
+    axis.bar_label(bars, fmt="%.1f s", padding=3)
+    bars = axis.barh([at + 0.2 for at in range(len(cases))], ours, 0.38, color="#d95f02", label="Volley")
+    labels = [f"{own:.1f} s, {theirs / own:.1f}x as fast" for own, theirs in zip(ours, of_trl, strict=True)]
+    axis.bar_label(bars, labels, padding=3)
+    axis.set_yticks(range(len(cases)), list(cases))
+    axis.set(xlabel="Seconds for a whole training step on 256 completions", xmargin=0.1, ylim=(len(cases) - 0.5, -0.5))
+    axis.spines[["top", "right"]].set_visible(False)
+    axis.legend(frameon=False, loc="upper right")
+    figure.savefig(path, dpi=110)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path)
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args(argv)
+    loaded = [json.loads(path.read_text()) for path in args.results]
+    print("\n\n".join(map(table, loaded)))
+    if args.chart:
+        chart(loaded, args.chart)
+
+
+if __name__ == "__main__":
+    main()

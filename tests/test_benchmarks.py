@@ -45,6 +45,13 @@ def test_the_report_takes_the_whole_folder_of_results(capsys):
     assert "| short | volley |" in capsys.readouterr().out
 
 
+def test_the_chart_of_steps_is_drawn_from_the_committed_results(capsys, tmp_path):
+    chart = tmp_path / "steps.png"
+    step_report.main([*map(str, ROOT.glob("benchmarks/results/steps/*.json")), "--chart", str(chart)])
+    assert "| short | trl |" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_countdown_earns_nothing_by_stopping_early_or_by_counting_more():
     end = countdown.NUMBERS
     counts = [[3, 2, 1, 0, end], [3, end], [3, 1, 0, end], [3, 3, 2, 1, 0, end], [3, 5, 4, 3, 2, 1, 0, end]]
