@@ -139,6 +139,7 @@ def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_replaces_the
     ended = sample(eos_token_id=list(range(200, 260)))
     assert all(max(ids[:-1], default=0) < 200 and (ids[-1] >= 200 or len(ids) == 8) for ids in ended)
     assert any(min(ids[:-1], default=100) < 100 for ids in ended)
+    assert sample(eos_token_id=list(range(200, 259)), stop_token_ids=259) == ended
 
 
 def test_a_request_that_is_open_across_an_optimizer_step_leaves_later_calls_the_new_weights(tmp_path):

@@ -38,8 +38,8 @@ def to_sampling(source: Any, generation_kwargs: Mapping[str, Any], constraint: C
         if name == "logit_bias" and isinstance(value, dict):  # JSON's keys are strings
             value = {int(token) if str(token).isdigit() else token: bias for token, bias in value.items()}
         if name == "eos_token_id":  # it takes the place of the model's own
-            ends = [*np.ravel(value).tolist(), *(generation_kwargs.get("stop_token_ids") or [])]
-            options |= {"stop_token_ids": ends, "ignore_eos": True}
+            also = Sampling(stop_token_ids=generation_kwargs.get("stop_token_ids", ())).stop_token_ids
+            options |= {"stop_token_ids": [*np.ravel(value).tolist(), *also], "ignore_eos": True}
         elif name == "stop_token_ids":
             options.setdefault(name, value)
         elif name in _FIELDS:
