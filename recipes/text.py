@@ -19,7 +19,7 @@ _NOT_WESTERN = re.compile(b"[\x80-\xff]{4}|[\xc0-\xff]{3}|[\x81\x8d\x8f\x90\x9d]
 
 
 def read_lines(path: Path, limit: int = MAX_LINE) -> Iterator[str]:
-    """Unicode, or the Windows-1252 that Excel saves. A statistical detector would take some valid UTF-8 for either."""
+    """Unicode, or Excel's Windows-1252. charset_normalizer would misread some valid UTF-8, such as "€5"."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:
