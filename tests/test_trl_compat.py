@@ -14,6 +14,7 @@ from trainers import DistillationTrainer, trl_compat
 from trainers.base import BaseTrainer
 from trainers.config import RATIO_FIELDS
 from trainers.trainer import Trainer
+from trainers.update import trl_kernels
 
 
 def assert_hooks_fit(ours, kind):
@@ -72,9 +73,9 @@ def test_the_private_flags_and_fields_that_we_read(tmp_path):
 
 def test_each_kernel_of_the_scan_has_one_launch_setting_inside_our_calls_and_all_of_them_after():
     """`test_update_delta_net.py` checks what they compute."""
-    indices, sizes, sources = trl_compat.tree_indices(torch.tensor([0, 2, 67, 68]), torch.tensor([-1, 0, 0]), 4)
+    indices, sizes, sources = trl_kernels.tree_indices(torch.tensor([0, 2, 67, 68]), torch.tensor([-1, 0, 0]), 4)
     assert sources[-1].tolist() == [67, 1, 0, -1]
-    with trl_compat._tree_kernels(indices, sizes) as (kernels, tree, chunks):
+    with trl_kernels._tree_kernels(indices, sizes) as (kernels, tree, chunks):
         found = [(name, one) for name, kernel in vars(kernels).items() for one in (kernel, getattr(kernel, "fn", None))]
         tuners = {name: one for name, one in found if isinstance(one, Autotuner)}
         unused = {"chunk_bwd_kernel_dqkwg", "l2norm_fwd_kernel", "l2norm_bwd_kernel"}

@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from rollout.policy import Policy
-from trainers.trl_compat import TREE_CHUNK
 from trainers.update.compiler import Compiler
 from trainers.update.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
 from trainers.update.packing import PackedBatch
+from trainers.update.trl_kernels import TREE_CHUNK
 
 # The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
 _GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainers import trl_compat
-from trainers.trl_compat import TREE_CHUNK
+from trainers.update import trl_kernels
 from trainers.update.attention import gpu_generation, triton_works
+from trainers.update.trl_kernels import TREE_CHUNK
 
 
 def why_no_kernels(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -33,7 +33,7 @@ class Tree:
         def on_device(tensor: Tensor) -> Tensor:
             return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
-        indices, self.host_sizes, sources = trl_compat.tree_indices(host_starts, torch.tensor(parents), taps)
+        indices, self.host_sizes, sources = trl_kernels.tree_indices(host_starts, torch.tensor(parents), taps)
         bounds = zip(host_starts.tolist(), host_starts[1:].tolist(), strict=False)
         firsts, ends = torch.tensor([(at, end) for start, end in bounds for at in range(start, end, TREE_CHUNK)]).T
         places = firsts[:, None] + torch.arange(TREE_CHUNK)
@@ -134,12 +134,12 @@ def _fake_states(grad: Tensor, query: Tensor, *others: Any) -> tuple[Tensor, ...
     return _like(grad, states, grad, states)
 
 
-_convolve = _operator(trl_compat.tree_convolve, lambda mixed, *_: torch.empty_like(mixed))
-_convolve_backward = _operator(trl_compat.tree_convolve_backward, lambda *inputs: _like(*inputs[1:3]))
+_convolve = _operator(trl_kernels.tree_convolve, lambda mixed, *_: torch.empty_like(mixed))
+_convolve_backward = _operator(trl_kernels.tree_convolve_backward, lambda *inputs: _like(*inputs[1:3]))
 _convolve.register_autograd(
     lambda ctx, grad: (*_convolve_backward(grad.contiguous(), *ctx.saved_tensors), None, None, None),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
-_scan = _operator(trl_compat.tree_scan, _fake_scan)
-_states_backward = _operator(trl_compat.tree_states_backward, _fake_states)
-_solve_backward = _operator(trl_compat.tree_solve_backward, lambda *inputs: _like(*inputs[3:5], inputs[6], inputs[5]))
+_scan = _operator(trl_kernels.tree_scan, _fake_scan)
+_states_backward = _operator(trl_kernels.tree_states_backward, _fake_states)
+_solve_backward = _operator(trl_kernels.tree_solve_backward, lambda *inputs: _like(*inputs[3:5], inputs[6], inputs[5]))
