@@ -69,7 +69,8 @@ def test_inductor_compiles_once_for_all_lengths_and_checkpoints_keep_their_names
             },
             4,
         ),
-        ({"model": partial(family_model, "gemma4_text")}, 6),
+        # At the usual rate this model magnifies rounding: by step 3, TRL's own float32 is 1.4e-4 from its float64.
+        ({"model": partial(family_model, "gemma4_text"), "learning_rate": 1e-3}, 6),
     ],
     ids=["reference and old policy", "two kinds of layer", "shared keys"],
 )
