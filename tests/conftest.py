@@ -1,5 +1,8 @@
+import gc
 import os
 import signal
+from contextlib import nullcontext
+from unittest import mock
 
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1", HF_HUB_DISABLE_TELEMETRY="1"
@@ -9,6 +12,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 
 import pytest
 import torch
+
+from tests.heap import FREEZING, collecting_only_new_objects
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests press
 
@@ -21,3 +26,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("cpu") and torch.cuda.is_available():
         pytest.skip("needs vLLM's CPU build")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    with nullcontext() if torch.cuda.is_available() else collecting_only_new_objects():
+        yield
+
+
+@pytest.fixture
+def real_freezing():
+    """vLLM freezes the heap as it starts, and nothing in a frozen heap is collected."""
+    with mock.patch.multiple(gc, **FREEZING):
+        yield

@@ -100,6 +100,7 @@ def test_a_callback_changes_the_completion_length_where_trl_keeps_it(tmp_path, c
     assert ("max_new_tokens" in caplog.text) == (not place)
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_a_new_engine_takes_a_trainers_place_and_the_trainer_starts_again(tmp_path):
     first = build_trainer(tmp_path, max_steps=1)
     first.train()

@@ -203,6 +203,7 @@ def test_a_start_that_fails_holds_no_weights_while_its_error_is_kept():
     assert "in initialize" in error.__cause__.__notes__[0]
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_sleeping_often_does_not_keep_the_callers_garbage():
     from rollout.engine import resources
 

@@ -152,6 +152,7 @@ def test_a_second_start_has_the_same_key_in_vllms_compile_cache():
     assert key() == key(seed=1) != key(rms_norm_eps=1e-3)
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights(caplog):
     config = RolloutConfig(engine_kwargs={"kv_cache_memory_bytes": 1 << 18})
     with RolloutSampler(tiny_model(), tiny_tokenizer(), config) as sampler:
@@ -164,6 +165,7 @@ def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights
     assert [weight() for weight in weights] == [None] * len(weights)
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_the_callers_process_group_outlives_a_dropped_sampler():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

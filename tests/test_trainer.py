@@ -49,6 +49,7 @@ def test_training_and_evaluation_sample_from_the_current_weights(tmp_path, setti
     trainer.sampler.close()
 
 
+@pytest.mark.usefixtures("real_freezing")
 def test_lora_trains_and_a_dropped_trainer_frees_its_engine(tmp_path):
     trainer = build_trainer(
         tmp_path, trainer_options={"peft_config": LoraConfig(target_modules="all-linear")}, beta=0.1

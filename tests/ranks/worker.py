@@ -4,7 +4,6 @@ A check gets a folder that both ranks share. There each leaves its output, and t
 """
 
 import faulthandler
-import gc
 import importlib
 import os
 import sys
@@ -12,6 +11,8 @@ import time
 import traceback
 from pathlib import Path
 from unittest import mock
+
+from tests.heap import collecting_only_new_objects
 
 RANK = int(os.environ.get("RANK", "0"))
 _WAIT_SECONDS = 20  # for the other rank, after a failure. If it takes longer it is stuck in a collective.
@@ -39,7 +40,7 @@ def run(name, folder):
     path, _, config = name.partition("@")
     module, _, check = path.rpartition(".")
     check = getattr(importlib.import_module(module), check)
-    with mock.patch.dict(os.environ, settings_of(config) if config else {}):
+    with mock.patch.dict(os.environ, settings_of(config) if config else {}), collecting_only_new_objects():
         check(*[folder][: check.__code__.co_argcount])
 
 
@@ -72,7 +73,6 @@ def main(root, *names):
             time.sleep(0.02)
         if any(folder.glob("*.failed")):
             dist.barrier()  # or the next check would be blamed for a rank that has gone
-        gc.collect()
 
 
 if __name__ == "__main__":
