@@ -27,7 +27,6 @@ from trainers.images import with_each_image_once
 pytestmark = pytest.mark.cpu
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 RED, BLUE = (Image.new("RGB", (64, 24), colour) for colour in ("red", "blue"))
-QUICK = {"max_steps": 2, "pad_to_multiple_of": 4}
 QUESTION = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Which colour?"}]}]
 
 
@@ -87,14 +86,14 @@ def test_a_vision_model_trains(tmp_path):
     model = randomise(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), 0)
     rows = [{"prompt": [{"role": "user", "content": "Which colour?"}], "image": image} for image in (RED, BLUE)]
     options = {"processing_class": processor(), "train_dataset": Dataset.from_list(rows)}
-    trainer = build_trainer(tmp_path, model, trainer_options=options, vllm_max_model_length=1280, **QUICK)
+    trainer = build_trainer(tmp_path, model, trainer_options=options, vllm_max_model_length=1280, pad_to_multiple_of=4)
     prompts = [[{"role": "user", "content": [{"type": "image", "image": one.copy()}]}] for one in (RED, RED, BLUE)]
     ids, images, _ = trainer._tokenize_prompts(prompts)
     assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)[:2]
     assert images[0][0] is images[1][0]
     trainer.train()
     trainer.sampler.close()
-    assert logged(trainer, "rollout/unique_prompts") == [2] * 2
+    assert logged(trainer, "rollout/unique_prompts") == [2] * 3
     assert max(logged(trainer, GAP)) < 1e-3
 
 
