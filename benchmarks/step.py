@@ -21,7 +21,7 @@ from benchmarks.step_report import Steps, table
 from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
 _KEPT = (
-    "seconds", "peak", "resting", "step/", "staleness/",
+    "seconds", "peak", "resting", "step/", "staleness/", "sampling/sampling_logp_difference/mean",
     "rollout/logprob_gap", "rollout/prefill_tokens", "rollout/tokens_per_step",
 )  # fmt: skip
 _WORKLOADS = ("short", "long", "document", "tail", "reasoning", "image", "smoke", "smoke-tail", "smoke-image")
