@@ -108,6 +108,15 @@ def test_a_refusal_shows_the_sum_and_the_settings_that_would_help():
         make_plan(demand(19))
 
 
+def test_images_take_room_in_both_phases_and_a_refusal_names_them():
+    plain = demand(80)
+    with_images = replace(plain, training=replace(plain.training, images=6 * GIB))
+    totals = [make_plan(one, False, GIB).totals for one in (plain, with_images)]
+    assert [more - less for less, more in zip(*totals, strict=True)] == [6 * GIB] * 2
+    with pytest.raises(ValueError, match=r"smaller images.*images take 90.00 GiB"):
+        make_plan(replace(plain, training=replace(plain.training, images=90 * GIB)))
+
+
 def test_the_users_own_settings_win():
     assert make_plan(demand(80), sleeps=True).placement == SLEEP
     assert (make_plan(demand(32), sleeps=False).placement, make_plan(demand(32), sleeps=False).kv_bytes) == (

@@ -8,11 +8,12 @@ from datasets import Dataset
 from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
 
+from rollout.memory.sizes import bytes_of
 from tests.families import family_model
 from tests.models import tiny_tokenizer
 from tests.parity import compare, is_packed, scripted, with_lora
 from tests.test_update import by_row
-from tests.training import logged
+from tests.training import build_trainer, logged
 
 TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}{{ part.text if part.type == 'text' else '<s><end></s>' }}"
@@ -73,3 +74,13 @@ def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp
     assert is_packed(ours)
     assert min(logged(ours, "step/prompt_tokens_saved")) > 0.3
     assert sum(patches[0]) <= sum(patches[1]) / (4 if family == "qwen3_5" else 1.5)
+
+
+def test_the_memory_plan_counts_the_pixels_that_a_batch_holds(tmp_path):
+    settings = {"per_device_train_batch_size": 16, "shuffle_dataset": False, "max_steps": 1, "decoder": "transformers"}
+    options = with_images() | {"rollout_func": rollout}
+    trainer = build_trainer(tmp_path, family_model("qwen3_vl").requires_grad_(), trainer_options=options, **settings)
+    planned = trainer._training_needs().images
+    trainer.train()
+    (batch,) = trainer._buffered_inputs
+    assert planned == bytes_of([batch["pixel_values"], batch["image_grid_thw"]])

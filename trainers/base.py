@@ -69,7 +69,7 @@ class BaseTrainer(Base):
         self._fit_datasets(context)
 
         data = stream or self.train_dataset or []
-        self._prepare_update(policy, measure_lengths(self.args, data, self._tokenizer, context or 1 << 15))
+        self._prepare_update(policy, measure_lengths(self.args, data, self.processing_class, context or 1 << 15))
         choice = self._start_generation(choice)
         self.accelerator.print(summarise(self.sampler, choice, self._describe_update()))
 

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
 from datasets import Dataset
+from transformers.image_utils import is_pil_image
 
 from rollout.memory.needs import TrainingNeeds, frozen_bytes
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
@@ -14,25 +16,36 @@ from rollout.policy import Policy, is_a
 from trainers.trl_compat import divergence_bytes, with_groups
 from trainers.update.budget import Budget, Lengths, PassMemory
 
-_SAMPLED_PROMPTS = 256
+_SAMPLED_PROMPTS, _SAMPLED_IMAGE_ROWS = 256, 16
 _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
 
 
-def measure_lengths(args: Any, data: Any, tokenizer: Any, context: int) -> Lengths:
+def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengths:
     """From prompts spread over the data. An overlong one, which a stream may still hold, is never trained on whole."""
     if isinstance(data, Dataset):
         data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
-    lengths, has_images = [1], False
+    tokenizer, lengths, has_images = getattr(processor, "tokenizer", processor), [1], False
+    pixels: list[int] = []
     for row in itertools.islice(data, _SAMPLED_PROMPTS):
         prompt = row.get("prompt") or ""
         text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
-        images = len(row.get("images") or []) + (row.get("image") is not None)
+        images = [image for image in [*(row.get("images") or []), row.get("image")] if image is not None]
         has_images |= bool(images) or (not isinstance(prompt, str) and any(map(_holds_image, prompt)))
+        if len(pixels) < _SAMPLED_IMAGE_ROWS:
+            pixels.append(_pixel_bytes(processor, images))
         length = len(tokenizer(text, verbose=False)["input_ids"])
         if length < context or isinstance(data, Dataset) or getattr(args, "overlong_prompts", "") == "truncate":
-            lengths.append(min(length + 1024 * images, context))
+            lengths.append(min(length + 1024 * len(images), context))
     completion = min(args.max_completion_length or context, context)
-    return Lengths(sum(lengths) // len(lengths), max(lengths), completion, has_images)
+    return Lengths(int(fmean(lengths)), max(lengths), completion, has_images, int(fmean(pixels or [0])))
+
+
+def _pixel_bytes(processor: Any, images: list[Any]) -> int:
+    """Of the images that are already loaded. A path or a URL is not opened for an estimate."""
+    images = [image for image in images if is_pil_image(image)]
+    if not images or not hasattr(processor, "image_processor"):
+        return 0
+    return bytes_of(filter(torch.is_tensor, processor.image_processor([images], return_tensors="pt").values()))
 
 
 def _holds_image(message: Any) -> bool:
@@ -67,14 +80,15 @@ def training_needs(
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    mean_prompt, prompt, completion, _ = budget.lengths
-    rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
-    rows *= args.vllm_tensor_parallel_size
+    mean_prompt, prompt, completion, _, pixel_bytes = budget.lengths
+    own_rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
+    rows = own_rows * args.vllm_tensor_parallel_size
     movable = state_ranks == 1 and not zero and not fsdp
     state_bytes = _state_bytes(str(getattr(args.optim, "value", args.optim)), count, master_bytes)
     return TrainingNeeds(
         optimizer=0 if state_is_away else (state_bytes + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
+        images=own_rows * pixel_bytes,
         gradients=gradients,
         activations=budget.least,
         ample_activations=budget.ample,
@@ -114,7 +128,7 @@ def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], lengths:
 def activations_without_engine(needs: TrainingNeeds, setting: str, device: torch.device) -> int:
     """What a memory plan would give them."""
     held = held_bytes(device)
-    taken = held + needs.lasting + needs.optimizer + needs.gradients + needs.activations
+    taken = held + needs.lasting + needs.images + needs.optimizer + needs.gradients + needs.activations
     return needs.with_spare(budget_bytes(setting, device, held) - taken).activations
 
 

@@ -17,6 +17,8 @@ class TrainingNeeds:
     optimizer: int = 0
     lasting: int = 0
     """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
+    images: int = 0
+    """TRL keeps a copy of the pixels for each row of a batch, until the next batch is made."""
     gradients: int = 0
     activations: int = 0
     ample_activations: int = 0

@@ -54,6 +54,7 @@ class Plan:
         return [
             ("models and what is already there", held - placement.moves_frozen * demand.movable_frozen, held),
             ("optimizer state", training.optimizer * (not self.moves_optimizer), training.optimizer),
+            *[("a batch's images", training.images, training.images)] * bool(training.images),
             ("gradients", 0, training.gradients),
             ("activations", max(demand.engine_scratch, scoring), training.activations),
             ("engine weights", demand.engine_weights, demand.engine_weights * awake),
@@ -130,6 +131,8 @@ def _refusal(plan: Plan) -> str:
     demand, training = plan.demand, plan.demand.training
     rollout, update = plan.totals
     cures = [f"a `memory_budget`, and a device, of at least {gib(plan.peak)}"]
+    if training.images:
+        cures.append(f"smaller images, or a smaller `generation_batch_size` (images take {gib(training.images)})")
     if update > demand.budget:
         if training.activations:
             cures.append(

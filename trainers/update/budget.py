@@ -23,6 +23,7 @@ class Lengths(NamedTuple):
     longest_prompt: int
     completion: int
     has_images: bool = False
+    pixel_bytes: int = 0  # of a mean row's images, as the processor prepares them
 
 
 class Load(NamedTuple):
@@ -153,7 +154,7 @@ class Budget:
 
     def best_pass(self) -> tuple[Load, int]:
         """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest."""
-        _, prompt, completion, _ = self.lengths
+        _, prompt, completion, *_ = self.lengths
 
         def largest(level: int) -> Load:
             empty = self._peak(Load(0), level)
