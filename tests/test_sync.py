@@ -89,6 +89,16 @@ def test_a_failed_sync_raises_and_nothing_is_sampled_until_one_succeeds(monkeypa
         assert_current(sampler, model)
 
 
+@pytest.fixture
+def tf32():
+    """As `tf32=True` and `torch_compile=True` set it on a GPU."""
+    torch.backends.cuda.matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    yield
+    for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        backend.fp32_precision = "none"
+
+
+@pytest.mark.usefixtures("tf32")
 def test_start_and_close_leave_the_process_as_it_was():
     model = tiny_model()
 
@@ -106,6 +116,7 @@ def test_start_and_close_leave_the_process_as_it_was():
     sampler.close()
     sampler.close()
     assert snapshot() == before
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     with pytest.raises(RolloutError, match="closed"):
         sampler.generate(PROMPTS)
 

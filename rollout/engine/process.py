@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 import numpy as np
 import psutil
@@ -65,14 +66,30 @@ def _caller_random_state(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
+def _caller_precision() -> Iterator[None]:
+    """Of float32 products. Transformers sets TF32 by torch's newer switches, and vLLM resets it by the older one.
+
+    Torch refuses to read the older one while the two disagree, so the newer ones are put aside first.
+    """
+    backends: Any = torch.backends
+    switches = {}
+    for backend in (backends, backends.cuda.matmul, backends.mkldnn.matmul):  # the last two inherit from the first
+        switches[backend], backend.fp32_precision = backend.fp32_precision, "none"
+    older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in switches.items():
+            backend.fp32_precision = precision
+
+
+@contextmanager
 def starting_engine(device: torch.device) -> Iterator[None]:
     """Give vLLM the launcher's variables and a process group, then undo what its start-up does to the process."""
     environment = dict(os.environ)
-    precision, threads, set_threads = (
-        torch.get_float32_matmul_precision(),
-        torch.get_num_threads(),
-        torch.set_num_threads,
-    )
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     try:
         if (
             not dist.is_initialized() or dist.get_world_size() == 1
@@ -93,7 +110,7 @@ def starting_engine(device: torch.device) -> Iterator[None]:
         os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
         os.environ["LOCAL_RANK"] = os.environ.get("LOCAL_RANK", "0") if device.index is None else str(device.index)
         # vLLM wants a file descriptor, which a notebook's or a captured `stdout` may lack.
-        with _caller_random_state(device), redirect_stdout(sys.__stdout__):
+        with _caller_random_state(device), _caller_precision(), redirect_stdout(sys.__stdout__):
             yield
     finally:
         # Left set, RANK would make a later `Accelerator` think that it was launched, and LD_PRELOAD would reach
@@ -104,4 +121,3 @@ def starting_engine(device: torch.device) -> Iterator[None]:
         os.environ.update({name: value for name, value in environment.items() if not name.startswith("VLLM_")})
         torch.set_num_threads = set_threads  # the CPU worker puts a no-op in its place
         torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
