@@ -76,10 +76,12 @@ def test_the_engine_has_the_policys_rotary_frequencies(family, overrides):
         assert gaps(model, sampler.generate(PROMPTS, Sampling(max_tokens=4, temperature=3)), 3).max() < 1e-3
 
 
-def test_a_prompt_of_one_token_never_starts_from_another_rows_state():
+def test_a_small_cache_of_states_limits_the_rows_and_no_row_starts_from_anothers_state():
     model = family_model("qwen3_5_text")
     config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs={"kv_cache_memory_bytes": 1 << 23})
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+        engine = sampler._backend._engine.llm.llm_engine.vllm_config
+        assert engine.scheduler_config.max_num_seqs == engine.cache_config.num_gpu_blocks < 256
         sampler.generate(PROMPTS, FREE, n=8)  # which leaves a state in every block
         assert gaps(model, sampler.generate([[9]], FREE, n=2)).mean() < 0.08
 

@@ -12,6 +12,7 @@ import torch
 from scipy.stats import chisquare
 
 from rollout import Constraint, Prompt, RolloutError, Sampling
+from tests.families import family_model
 from tests.gpu_helpers import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.launching import train_quickstart
 from tests.models import EOS, completion_logits, gaps, random_prompt, randomise
@@ -188,6 +189,15 @@ def test_a_sync_of_unchanged_experts_changes_nothing():
         randomise(model, 1)
         sampler.sync_weights()
         assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+
+
+@pytest.mark.parametrize(("family", "kv_bytes"), [("lfm2", 1 << 21), ("qwen3_5_text", 1 << 25)])
+def test_a_cache_that_holds_fewer_states_than_the_default_number_of_rows(family, kv_bytes):
+    model = family_model(family, torch.bfloat16, head_dim=64, hidden_size=256, conv_dim=256, block_dim=256).cuda()
+    graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+    with sampling_from(model, "engine", 256, kv_cache_memory_bytes=kv_bytes, compilation_config=graphs) as sampler:
+        assert sampler._backend._engine.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks < 512
+        assert mean_gap(model, sampler.generate(RAGGED[1:3], free(), n=40)) < BF16_GAP
 
 
 def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):

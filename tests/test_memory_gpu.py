@@ -90,6 +90,17 @@ def test_an_engine_starts_after_one_that_failed_to():
     assert "ZeroDivisionError" in str(error)
 
 
+def test_an_engine_starts_while_a_tensor_of_the_last_one_lives():
+    model = gpu_model()
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        kept = sampler._backend._engine.llm.apply_model(lambda engine: next(engine.parameters()).data)
+    with sampling_from(model, enable_sleep_mode=True) as sampler:
+        for _ in range(2):
+            assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
+            kept.clear()  # its memory is freed beside the new engine's
+            torch.cuda.empty_cache()
+
+
 def test_cycles_of_sync_and_sleep_leave_the_card_as_it_was():
     with sampling_from(gpu_model(), enable_sleep_mode=True) as sampler:
         left = []

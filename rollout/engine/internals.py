@@ -1,9 +1,6 @@
-"""Every private vLLM name that Volley leans on, and the differences between releases."""
+"""The private vLLM names that a running engine leans on, and the differences between releases."""
 
-import ctypes
-import gc
-import sys
-import traceback
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -30,18 +27,15 @@ if not OLDEST <= Version(vllm.__version__).release[:2] <= NEWEST:
     raise version_error("is installed")
 try:
     from vllm import LLM, ModelRegistry, SamplingParams
-    from vllm.config import set_current_vllm_config
+    from vllm.config import CompilationConfig, get_current_vllm_config, set_current_vllm_config
     from vllm.config.model_arch import ModelArchitectureConfig
-    from vllm.distributed.parallel_state import destroy_distributed_environment, destroy_model_parallel
-    from vllm.envs import disable_envs_cache
     from vllm.model_executor.model_loader import reload
     from vllm.platforms import current_platform
     from vllm.sampling_params import StructuredOutputsParams
 except ImportError as error:
     raise version_error(f"lacks something that Volley needs ({error})") from error
 
-__all__ = ["LLM", "SamplingParams", "StructuredOutputsParams"]
-_allocators: list[Any] = []
+__all__ = ["SamplingParams", "StructuredOutputsParams"]
 
 
 class HotSamplingParams(SamplingParams):
@@ -53,6 +47,26 @@ class HotSamplingParams(SamplingParams):
         temperature, self.temperature = self.temperature, 2.0
         super()._verify_args()
         self.temperature = temperature
+
+
+class _LimitsRows(CompilationConfig):
+    """vLLM refuses to start if `max_num_seqs` is above the number of recurrent states that its cache holds.
+
+    That number is known only halfway through the start, so the limit is lowered there.
+    """
+
+    def resolve_cudagraph_mode_and_sizes(self, *args: Any, **options: Any) -> Any:
+        if (cache := options["kv_cache_config"]).has_mamba_layers and not options.get("is_profiling"):
+            scheduler = get_current_vllm_config().scheduler_config
+            options["max_num_reqs"] = scheduler.max_num_seqs = min(scheduler.max_num_seqs, cache.num_blocks)
+        return super().resolve_cudagraph_mode_and_sizes(*args, **options)
+
+
+def start(folder: str, compilation_config: Any = None, **options: Any) -> Any:
+    if not isinstance(given := compilation_config, CompilationConfig):
+        given = CompilationConfig(**{"mode": given} if isinstance(given, int) else given or {})
+    (own := copy.copy(given)).__class__ = _LimitsRows
+    return LLM(folder, compilation_config=own, **options)
 
 
 def device_type() -> str:
@@ -237,51 +251,3 @@ def sleep(llm: Any) -> None:
 
 def wake(llm: Any, tags: list[str]) -> None:
     llm.collective_rpc("wake_up", kwargs={"tags": tags})
-
-
-def half_built_executor(error: BaseException) -> Any:
-    """A start that fails returns no `LLM`, so its executor can be found only in the traceback."""
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
-    executors = (getattr(owner, "model_executor", owner) for owner in owners)
-    return next((executor for executor in executors if hasattr(executor, "driver_worker")), None)
-
-
-def _pools() -> Any:
-    """vLLM's allocator of memory that can sleep, if this process has used it."""
-    cumem = sys.modules.get("vllm.device_allocator.cumem")
-    return cumem and cumem.CuMemAllocator.instance
-
-
-def abandon_pools() -> None:
-    """See to it that their blocks are never freed. vLLM would release a sleeping one again, which can crash the driver.
-
-    Torch frees a pool's blocks only with the pool, and a reference that Python does not own outlasts its exit.
-    """
-    if pools := _pools():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(pools.allocator_and_pools.values())))
-        pools.pointer_to_data.clear()  # or the next engine's sleep would release them
-
-
-def shut_down(llm: Any | None, half_built: Any | None, destroy_process_group: bool) -> None:
-    """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
-    pools = _pools()
-    if pools:  # a tensor that outlives its pool is still freed through the pool's allocator, which torch does not hold
-        _allocators.extend(
-            allocator
-            for entry in pools.allocator_and_pools.values()
-            for _, allocator in (entry if isinstance(entry, list) else [entry])
-        )
-    if llm is not None:
-        llm.llm_engine.engine_core.engine_core.model_executor.shutdown()
-    elif half_built is not None:
-        with suppress(AttributeError):  # it may lack the parts that it would release
-            half_built.shutdown()
-    reload.layerwise.LAYERWISE_INFO.clear()  # it holds every layer that was ever reloaded
-    if pools:
-        pools.release_pools()  # a start that failed leaves one, and the next engine would abort on it
-    destroy_model_parallel()
-    if destroy_process_group:
-        destroy_distributed_environment()
-    type(current_platform)._global_graph_pool = None  # the pool dies with its graphs, and 0.26 would use it again
-    disable_envs_cache()
-    gc.unfreeze()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rollout.engine import internals
+from rollout.engine import internals, shutdown
 from rollout.memory.sizes import free_bytes, write_off
 
 _PARTS = ("weights", "kv_cache")
@@ -33,9 +33,9 @@ class EngineResources:
     def start(self, folder: str, options: dict[str, Any]) -> None:
         callers = sys.exception()
         try:
-            self.llm = internals.LLM(folder, **options)
+            self.llm = internals.start(folder, **options)
         except BaseException as error:
-            self._half_built = internals.half_built_executor(error)
+            self._half_built = shutdown.half_built_executor(error)
             _let_go_of_frames(error, callers)
             raise
 
@@ -80,13 +80,14 @@ class EngineResources:
         if not self._is_shut_down:
             self._is_shut_down = True
             if self._asleep:
-                internals.abandon_pools()
+                shutdown.abandon_pools()
                 write_off(self._freed)
             self._asleep.clear()
-            internals.shut_down(self.llm, self._half_built, self._owns_process_group)
+            shutdown.shut_down(self.llm, self._half_built, self._owns_process_group)
             self.llm = self._half_built = None
             gc.collect()
             torch.cuda.empty_cache()
+            shutdown.set_leftovers_aside()
 
 
 def pending_shutdown_bytes() -> int:
