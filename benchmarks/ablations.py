@@ -11,6 +11,7 @@ import torch
 from benchmarks.replay import replaying
 from rollout.resident import kernels, plain
 from rollout.resident.decoder import ResidentDecoder
+from rollout.resident.segments import Heads
 
 Call = Callable[..., Any]
 
@@ -18,8 +19,8 @@ Call = Callable[..., Any]
 def ablated(sampler: Any, call: Call) -> dict[str, Call]:
     """`call`, through each changed decoder. From the first to `no-drafts`, each adds one technique."""
 
-    def unshared(heads: int, kv_heads: int, device: torch.device) -> Any:
-        return kernels.tiling(heads, kv_heads, device)._replace(min_shared=1 << 30)
+    def unshared(shapes: Heads, device: torch.device) -> Any:
+        return kernels.tiling(shapes, device)._replace(min_shared=1 << 30)
 
     cublas = {"project": plain.project, "gate": kernels.matmul.gate_by_cublas}
     builders: dict[str, Callable[[], ResidentDecoder]] = {

@@ -156,7 +156,9 @@ HEAD_SHAPES = [(6, 1, 128, 0), (4, 2, 32, 0), (2, 2, 64, 0), (16, 1, 32, 0), (2,
 def test_attention_in_a_step(heads, kv_heads, size, window):
     lengths, common = [700, 330, 301, 400, 1, 90, 100, 1300], [0, 300, 300, 300, 0, 0, 70, 0]
     cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
-    tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=9, own_segments=40, min_piece=64)
+    tiling = kernels.tiling([(heads, kv_heads, size)], DEVICE)._replace(
+        shared_segments=9, own_segments=40, min_piece=64
+    )
     plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE)
     assert (plan.segments[:, COUNT] > 1).sum() > 2
     positions = ints([-1, *(length - 1 for length in lengths[1:]), -1])  # the group's first row has finished
@@ -172,13 +174,26 @@ def test_attention_in_a_step(heads, kv_heads, size, window):
 def test_attention_in_a_step_with_drafts(heads, kv_heads, size, window):
     lengths, common, width = [258, 130, 200, 3], [0, 100, 100, 0], 3
     cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
-    tiling = kernels.tiling(heads, kv_heads, DEVICE)._replace(shared_segments=2, own_segments=9, min_piece=64)
+    tiling = kernels.tiling([(heads, kv_heads, size)], DEVICE)._replace(shared_segments=2, own_segments=9, min_piece=64)
     plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE, width)
     assert (plan.segments[:, COUNT] > width).any()
     positions = ints([255, 256, 257, 128, 129, -1, -1, -1, -1, 0, 1, 2])  # across a page, cut short, finished, new
     batch = ForwardBatch(None, positions, None, pages, *map(ints, plan), tiling.capacity(12, width)[1])
     queries, live = 2 * normal(12, heads, size), positions >= 0
     assert_close(*(ops.attend(queries, cache, batch, size**-0.5, window)[live] for ops in (kernels, plain)))
+
+
+def test_a_segment_of_as_many_rows_as_a_step_shares():
+    shape = heads, kv_heads, size = 2, 1, 256  # whose steps have a tile of half the height
+    tiling = kernels.tiling([shape], DEVICE)
+    rows = tiling.shared_rows + 1
+    lengths, common = [40] * rows, [0] + [32] * (rows - 1)
+    cache, pages, tables = paged_cache(lengths, common, kv_heads, size)
+    plan = plan_step(np.array(common), np.array(lengths), tables, tiling, PAGE)
+    assert plan.segments[:, COUNT].max() == tiling.shared_rows == 16
+    batch = ForwardBatch(None, ints([39] * rows), None, pages, *map(ints, plan), tiling.capacity(rows)[1])
+    queries = 2 * normal(rows, heads, size)
+    assert_close(*(ops.attend(queries, cache, batch, size**-0.5, 0) for ops in (kernels, plain)))
 
 
 def test_the_best_match_is_the_plain_one():
@@ -198,7 +213,11 @@ def test_attention_in_a_prefill(heads, kv_heads, size, window):
     cache, pages, tables = paged_cache(ends.tolist(), [0] * 3, kv_heads, size)
     positions = ints(np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)]))
     batch = ForwardBatch(
-        None, positions, None, pages, ints(plan_prefill(starts, ends, tables, kernels.tiling(heads, kv_heads, DEVICE)))
+        None,
+        positions,
+        None,
+        pages,
+        ints(plan_prefill(starts, ends, tables, kernels.tiling([(heads, kv_heads, size)], DEVICE))),
     )
     queries = 2 * normal(len(positions), heads, size)
     assert_close(*(ops.attend(queries, cache, batch, size**-0.5, window) for ops in (kernels, plain)))

@@ -39,7 +39,7 @@ class ResidentDecoder(Decoder):
         self._model, self._tokenizer, self.vision = model, tokenizer, vision
         self._max_rows, self._prefill_tokens = model.cache.slots, prefill_tokens
         self.longest_row = model.cache.pages * model.cache.page_size
-        self._tiling = model.ops.tiling(model.heads, model.kv_heads, model.device)
+        self._tiling = model.ops.tiling(model.heads, model.device)
         # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
         self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
         speculation = not model.cache.has_states and speculation  # a state cannot take a wrong draft back

@@ -44,10 +44,7 @@ class Model:
         self._backbone = backbone = getattr(outline.base_model, "language_model", outline.base_model)
         self._spec = spec = ModelSpec.from_config(config)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
-        self.heads, self.kv_heads = max(
-            ((layer.heads, layer.kv_heads) for layer in spec.layers if layer.mixer != "linear"),
-            key=lambda pair: pair[0] // pair[1],
-        )
+        self.heads = [(one.heads, one.kv_heads, one.head_size) for one in spec.layers if one.mixer != "linear"]
 
         prefix = "language_model." * ("model.norm.weight" not in loan.weights)
         self._left = {n.removeprefix(prefix): w.detach() for n, w in loan.weights.items() if n.startswith(prefix)}

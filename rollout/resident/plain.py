@@ -13,11 +13,11 @@ from rollout.resident.batch import DrawInputs, ForwardBatch
 from rollout.resident.cache import TAPS
 from rollout.resident.layers import Attention, DeltaNet, Join
 from rollout.resident.match import best_match as best_match
-from rollout.resident.segments import Tiling
+from rollout.resident.segments import Heads, Tiling
 from rollout.support import pack, unpack
 
 
-def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
+def tiling(shapes: Heads, device: torch.device) -> Tiling:
     """Small numbers, so that small batches are already shared and cut."""
     return Tiling(shared_rows=3, prefill_tokens=8, shared_segments=4, own_segments=6, min_piece=6, min_shared=2)
 

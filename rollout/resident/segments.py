@@ -12,6 +12,7 @@ import numpy as np
 # The columns of a segment table.
 FIRST, COUNT, TABLE, START, END, PARTIAL = range(6)
 COLUMNS = 6
+Heads = list[tuple[int, int, int]]  # of each attention layer: its query heads, its KV heads, and their size
 
 
 class Tiling(NamedTuple):

@@ -8,31 +8,40 @@ import triton.language as tl
 
 from rollout.resident.batch import ForwardBatch
 from rollout.resident.kernels.launch import gpu, overlap, wait_for_inputs
-from rollout.resident.segments import Tiling
+from rollout.resident.segments import Heads, Tiling
 
 _QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
 _FEW_QUERIES = 16  # enough for a row's own segment
 _KEYS, _TILE = 64, 64 * 128  # the most keys in a tile, and the most numbers
 
 
-def tiling(heads: int, kv_heads: int, device: torch.device) -> Tiling:
-    tokens = _QUERIES // (heads // kv_heads)
+def tiling(shapes: Heads, device: torch.device) -> Tiling:
+    rows = min(_step_queries(heads // kv_heads, size) // (heads // kv_heads) for heads, kv_heads, size in shapes)
+    group, kv_heads = max((heads // kv_heads, kv_heads) for heads, kv_heads, _ in shapes)
     programs = max(1, 2 * gpu(device).processors // kv_heads)  # two fit on a multiprocessor at a time
-    return Tiling(tokens, tokens, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16)
+    return Tiling(
+        rows, _QUERIES // group, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16
+    )
+
+
+def _step_queries(group: int, size: int) -> int:
+    """With heads of 256, two programs fit on a multiprocessor only at half the height. Gemma 3's 16 rows fill that."""
+    return _QUERIES // 2 if size == 256 and group <= 2 else _QUERIES
 
 
 def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
     out = results = torch.empty_like(queries)
-    weights = None
+    weights, height = None, _QUERIES
     if batch.partials is not None:
+        height = _step_queries(heads // kv_heads, size)
         results = queries.new_empty(batch.partial_count, heads, size)
         weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
     # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
     _attend[(len(batch.segments) * kv_heads,)](
         queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, results, weights,
-        math.log2(math.e) * scale, heads, kv_heads, size, page_size, window, _QUERIES, _FEW_QUERIES,
-        min(_KEYS, _TILE // size), num_warps=4 if size <= 128 else 8,
+        math.log2(math.e) * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
+        min(_KEYS, _TILE // size), num_warps=4 if height * size <= _TILE else 8,
         num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
     if batch.partials is not None:
