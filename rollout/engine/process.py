@@ -23,8 +23,8 @@ _EXPECTED_WARNINGS = (
     "Inductor compilation was disabled by user settings",
     "is not found in LD_PRELOAD",
     "CPU backend doesn't allow to use",
-    "ParallelLMHead: Failed to load weights",  # a tied head; `loading` checks coverage itself
-    "RotaryEmbedding: Failed to load weights",
+    ": Failed to load weights",  # of a tied head, or a module with only buffers. `loading` checks coverage itself.
+    "Mamba cache mode is set to 'align'",
 )
 
 
