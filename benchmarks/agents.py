@@ -71,7 +71,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
     delays = [
         [rng.lognormvariate(math.log(args.tool_seconds), 1) for _ in range(workload.turns - 1)] for _ in range(rows)
     ]
-    result = " ".join(rng.choices(WORDS, k=TOOL_TOKENS))
+    result = " ".join(random.Random("tool").choices(WORDS, k=TOOL_TOKENS))  # unlike any stretch of a prompt
 
     class Environment:
         def __init__(self) -> None:
