@@ -82,7 +82,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
 
         async def search(self) -> str:
             """Look something up."""
-            await asyncio.sleep(next(self._delays) * is_timed)
+            await asyncio.sleep(next(self._delays) * (is_timed or arm == "volley"))
             return result
 
     tokenizer = checkpoints.load_processing_class(model, False)
@@ -99,6 +99,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
     parts = {"processing_class": tokenizer, "environment_factory": Environment}
     trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, step.reward, **parts)
     with replaced(vars(tokenizer), parse_response=parse_response):
+        # Volley captures a graph for each batch size as it first meets it, so its warm-up needs the delays too.
         for is_timed in (False, True):
             seconds = {f"episodes/{arm}": _time(trainer, "_generate", _rows(name, is_timed, as_chat=True))}
     assert trainer._metrics["train"]["tools/call_frequency"] == [workload.turns - 1] * 2

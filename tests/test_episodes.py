@@ -12,11 +12,13 @@ import pytest
 import trl
 from datasets import Dataset
 
+from rollout.resident.launching import between_launches, launching
 from tests.models import EOS, tiny_model, tiny_tokenizer
 from tests.tools import calling_tokenizer
 from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer, generation
 from trainers.sampling_masks import find_spans
+from trainers.trl_compat import tool_result_encoder
 
 WAIT = 60
 ROWS = [{"prompt": [{"role": "user", "content": f"row {row}"}]} for row in range(8)]
@@ -233,6 +235,49 @@ def test_rows_that_a_subclass_reorders_keep_their_own_draws(tmp_path):
     trainer = Fast(tiny_model(), low_ids, args, prompts(), None, tiny_tokenizer())
     trainer.train()
     assert max(logged(trainer, GAP)) < 1e-3
+
+
+def test_equal_prompts_are_tokenized_once_for_each_environment(tmp_path):
+    class Plain:
+        def reset(self, **_):
+            return None
+
+    class Searching(Plain):
+        def search(self) -> str:
+            """Look something up."""
+            return ""
+
+    def tokenize(prompts):
+        found.extend(
+            way(trainer, prompts)[0] for way in (GRPOTrainer._tokenize_prompts, trl.GRPOTrainer._tokenize_prompts)
+        )
+        raise StopIteration
+
+    trainer, found = agent(tmp_path, lambda *_: [], environment_factory={"plain": Plain, "search": Searching}), []
+    trainer._tokenize_prompts = tokenize
+    with pytest.raises(StopIteration):
+        trainer._make_batch([ROWS[0] | {"environment": name} for name in ("plain", "search") for _ in range(4)])
+    assert found[0] == found[1]
+    assert found[0][3] != found[0][4]
+
+
+def test_a_tools_result_is_encoded_as_trl_does_when_the_templates_date_changes(tmp_path):
+    trainer, result = agent(tmp_path, any_calls, tools=[add]), [{"role": "tool", "name": "add", "content": "3"}]
+    trainer.chat_template = "{{ today }}" + trainer.chat_template
+    encode = tool_result_encoder(trainer)
+    for trainer.chat_template_kwargs["today"] in ("Monday", "Monday", "Tuesday"):
+        assert encode(result) == trainer._get_tool_suffix_ids(result)
+
+
+def test_episodes_wait_while_kernels_are_launched():
+    order = []
+    episode = threading.Thread(target=between_launches()(order.append), args=["episode"])
+    with launching():
+        episode.start()
+        episode.join(0.05)
+        order.append("launch")
+    episode.join(WAIT)
+    assert order == ["launch", "episode"]
 
 
 def test_tool_workers_is_a_count(tmp_path):

@@ -14,6 +14,7 @@ from rollout import Completion, Prompt
 from rollout.completion import Stats
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
+from rollout.resident.launching import between_launches
 from trainers.metrics import summed_counts
 
 _PATIENCE = 5.0  # seconds for the other episodes to stop, once one has failed
@@ -82,7 +83,8 @@ class Episodes:
             (ids,), began = prompts, time.perf_counter()
             left = min(self._sampler.default_sampling.max_tokens, most_tokens - len(ids))
             prompt = Prompt(ids, images=images and images[0], max_tokens=max(1, left))
-            taken.append(self._sampler.submit_in_stream(prompt, self._stream, row, len(taken) + 1))
+            with between_launches():
+                taken.append(self._sampler.submit_in_stream(prompt, self._stream, row, len(taken) + 1))
             (completion,) = taken[-1].result()
             self._decoding.append((began, time.perf_counter()))
             return [completion.token_ids[:]], [completion.logprobs[:]], None

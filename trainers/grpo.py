@@ -13,6 +13,7 @@ import trl
 from rollout import Completion, Prompt
 from rollout.config import check_whole
 from rollout.memory.needs import TrainingNeeds
+from rollout.resident.launching import between_launches
 from trainers import metrics, staleness, trl_compat
 from trainers.carry_over import CarryOver
 from trainers.choice import Choice
@@ -215,8 +216,10 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
         loops, earlier = [], len(calls)
         _, prompt_ids, *_ = by_row = columns[:-1]  # the last is what only Transformers' generation reads
+        encode = between_launches()(trl_compat.tool_result_encoder(self))
         for row, ids in enumerate(prompt_ids):
-            alone = trl_compat.for_one_row(self, row, episodes.sync_tool, episodes.turns(row, len(ids) + budget))
+            generate = episodes.turns(row, len(ids) + budget)
+            alone = trl_compat.for_one_row(self, row, episodes.sync_tool, generate, encode)
             own = [column and column[row : row + 1] for column in by_row]
             loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own, {}))
         end_row = self._end_row or (lambda *_: None)

@@ -115,10 +115,41 @@ def coming_resets(trainer: Any, inputs: list[dict[str, Any]]) -> list[tuple[Any,
     return resets
 
 
-def for_one_row(trainer: Any, row: int, wrap_tool: Callable[..., Any], generate: Callable[..., Any]) -> Any:
+def _changed(trainer: Any, **attributes: Any) -> Any:
+    """A shallow copy."""
+    changed = object.__new__(type(trainer))
+    vars(changed).update(vars(trainer), **attributes)
+    return changed
+
+
+def tool_result_encoder(trainer: Any) -> Callable[[list[Any]], list[int]]:
+    """TRL renders a dummy chat with and without each result. This keeps the one without, which is half the work."""
+    render, kept = trainer.processing_class.apply_chat_template, dict[str, Any]()
+
+    def render_once(chat: list[Any], **options: Any) -> Any:
+        if options.get("add_generation_prompt", True):
+            return render(chat, **options)
+        if (key := repr(chat)) not in kept:
+            kept[key] = render(chat, **options)
+        return kept[key]
+
+    def encode(messages: list[Any]) -> list[int]:
+        try:
+            return quick._get_tool_suffix_ids(messages)
+        except ValueError:  # some templates hold the date, which may have changed
+            kept.clear()
+            return quick._get_tool_suffix_ids(messages)
+
+    quick = _changed(trainer, processing_class=copy.copy(trainer.processing_class))
+    quick.processing_class.apply_chat_template = render_once
+    return encode
+
+
+def for_one_row(
+    trainer: Any, row: int, wrap_tool: Callable[..., Any], generate: Callable[..., Any], encode: Callable[..., Any]
+) -> Any:
     """The trainer as TRL's tool loop should see it, if the batch were this row alone."""
-    alone = object.__new__(type(trainer))
-    vars(alone).update(vars(trainer), _generate_single_turn=generate)
+    alone = _changed(trainer, _generate_single_turn=generate, _get_tool_suffix_ids=encode)
     alone._sync_tool_dicts = [{name: wrap_tool(tool) for name, tool in trainer._sync_tool_dicts[row].items()}]
     alone._async_tool_dicts = [trainer._async_tool_dicts[row]]
     if trainer.environment_factories is not None:

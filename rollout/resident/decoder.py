@@ -11,6 +11,7 @@ from rollout.config import Sampling
 from rollout.errors import NonFiniteLogprob
 from rollout.groups import Decoder, Job
 from rollout.ranks.activity import activity
+from rollout.resident.launching import launching
 from rollout.resident.model import Model
 from rollout.resident.pages import PagePool
 from rollout.resident.prefill import prefill
@@ -73,7 +74,8 @@ class ResidentDecoder(Decoder):
         scheduler, speculation, device = self._scheduler, self._speculation, self._model.device
         with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
             admission = scheduler.schedule(reach := self._steps * speculation.width)
-            prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
+            with launching():
+                prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
             # A graph draws with one set of settings, so rows with different ones take turns.
             kinds = list(dict.fromkeys(row.job.draws for row in scheduler.running))
