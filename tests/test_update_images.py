@@ -11,7 +11,7 @@ from transformers import Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoPr
 from rollout.memory.sizes import bytes_of
 from tests.families import family_model
 from tests.models import tiny_tokenizer
-from tests.parity import compare, is_packed, scripted, with_lora
+from tests.parity import compare, is_packed, run, scripted, with_lora, worst_error
 from tests.test_update import by_row
 from tests.training import build_trainer, logged
 
@@ -34,10 +34,11 @@ def picture(width, height, seed):
     return Image.frombytes("RGB", (width, height), random.Random(seed).randbytes(3 * width * height))
 
 
-def with_images():
-    """A trainer's options. The prompts' texts are equal."""
+def with_images(but=()):
+    """A trainer's options. The prompts' texts are equal. Those numbered in `but` have no image."""
     first = picture(16, 24, 0)
     images = [[first], [first.transpose(Image.FLIP_TOP_BOTTOM)], [picture(24, 16, 1), first], [picture(32, 8, 2)]]
+    images = [[] if row in but else own for row, own in enumerate(images)]
     data = Dataset.from_dict({"prompt": [[{"role": "user", "content": "what?"}]] * 4, "images": images})
     return {"train_dataset": data, "eval_dataset": None, "processing_class": processor()}
 
@@ -84,3 +85,16 @@ def test_the_memory_plan_counts_the_pixels_that_a_batch_holds(tmp_path):
     trainer.train()
     (batch,) = trainer._buffered_inputs
     assert planned == bytes_of([batch["pixel_values"], batch["image_grid_thw"]])
+
+
+def test_a_micro_batch_may_have_no_image_where_others_do(tmp_path):
+    """Stock TRL fails there. So the reference has all rows in one micro-batch."""
+
+    def train(rows, **settings):
+        settings |= {"per_device_train_batch_size": rows, "gradient_accumulation_steps": 16 // rows, "max_steps": 1}
+        settings |= {"trainer_options": with_images(but=(1, 2, 3)), "rollout": rollout, "reward": by_row}
+        return run(tmp_path, lambda: family_model("qwen3_vl").requires_grad_(), **settings).gradients
+
+    stock = train(16, stock=True)
+    for share_prompts in ("auto", False):
+        assert worst_error(train(2, share_prompts=share_prompts), stock) < 1e-4

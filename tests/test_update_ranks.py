@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import pytest
@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import trl
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 from datasets import Dataset
 from torch.distributed.tensor import DTensor
@@ -19,6 +20,7 @@ import trainers
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.ranks import agreement
 from rollout.referee import Referee
+from tests.families import family_model
 from tests.models import random_prompt, random_text, tiny_model, tiny_tokenizer
 from tests.parity import (
     Gradients,
@@ -35,9 +37,13 @@ from tests.parity import (
 )
 from tests.ranks.launch import launch
 from tests.ranks.verdicts import assert_passed
+from tests.test_distillation import build as build_distillation
 from tests.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.test_planner import LONG_PROMPTS
 from tests.test_staleness import ranks_carry_groups_over
+from tests.test_update import by_row
+from tests.test_update_images import rollout as image_rollout
+from tests.test_update_images import with_images
 from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 
 pytestmark = pytest.mark.cpu
@@ -223,16 +229,62 @@ class WatchesGradients(TrainerCallback):
         self.has_shards.append(all(isinstance(one.grad, DTensor) for one in model.parameters() if one.requires_grad))
 
 
-def fsdp2(folder):
-    def shard(trainer):
-        """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
-        state = trainer.accelerator.state
-        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        trainer.is_fsdp_enabled = True
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
-        )
+def shard(trainer):
+    """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
+    state = trainer.accelerator.state
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    trainer.is_fsdp_enabled = True
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
+    )
 
+
+@contextmanager
+def then_unsharded():
+    try:
+        yield
+    finally:
+        AcceleratorState._reset_state()
+        PartialState().distributed_type = DistributedType.MULTI_CPU
+
+
+def images_on_one_rank_alone(folder):
+    settings = {"model": partial(family_model, "qwen3_vl"), "rollout": image_rollout, "reward": by_row, "max_steps": 1}
+    settings |= {
+        "trainer_options": with_images(but=(2, 3)),
+        "shuffle_dataset": False,
+        "cache_implementation": "dynamic",
+    }
+    settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    assert_same_training(run(folder, **settings), run(folder, stock=True, log_multimodal=False, **settings))
+    with then_unsharded(), pytest.raises(ValueError, match="images on some ranks and none on others"):
+        run(folder, prepare=shard, **settings)
+
+
+def fsdp2_with_an_output_layer_that_is_a_unit_of_its_own(folder):
+    """There stock TRL leaves each shard of it with one rank's gradient, so the reference is under DDP."""
+
+    def model():
+        return with_lora(tiny_model(tie_word_embeddings=False), modules_to_save=["lm_head"])
+
+    def distil(prepare):
+        options = {"model": model(), "callbacks": [gradients := Gradients()]}
+        trainer = build_distillation(folder, options=options, cache_implementation="dynamic", max_steps=1)
+        trainer._generate_single_turn = lambda ids, *_, **__: [random_prompt(5, sum(one)) for one in ids]
+        prepare(trainer)
+        trainer.train()
+        return gradients.steps
+
+    settings = {"reward": half_flat, "cache_implementation": "dynamic"}
+    stock, distilled = run(folder, model, stock=True, **settings), distil(lambda _: None)
+    for share_prompts in (True, False):
+        with then_unsharded():
+            assert_same_training(run(folder, model, prepare=shard, share_prompts=share_prompts, **settings), stock)
+    with then_unsharded():
+        assert worst_error(distil(shard), distilled) < 1e-4
+
+
+def fsdp2(folder):
     def shard_with_small_passes(trainer):
         shard(trainer)
         leave_room(trainer, 30, 3)
@@ -264,7 +316,8 @@ OWN = [
     ddp_with_an_idle_rank, moved_rows_keep_their_logprobs_and_masks, moved_rows_are_logged_once,
     rows_stay_where_ranks_weigh_them_differently, groups_are_whole_wherever_the_shape_allows,
     a_model_that_ddp_has_not_wrapped_is_refused, dynamic_sampling, dynamic_sampling_resumes,
-    ranks_fall_back_together_or_not_at_all, fsdp2, ranks_carry_groups_over,
+    ranks_fall_back_together_or_not_at_all, images_on_one_rank_alone,
+    fsdp2_with_an_output_layer_that_is_a_unit_of_its_own, fsdp2, ranks_carry_groups_over,
 ]  # fmt: skip
 CHECKS = [f"tests.test_update_ranks.{check.__name__}" for check in OWN] + ["tests.ranks.training.a_rank_is_killed"]
 

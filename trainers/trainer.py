@@ -90,10 +90,14 @@ class Trainer(BaseTrainer):
         """One round of sampling and scoring."""
         if self._mode == "train":
             check_groups(inputs, self.num_generations)
-        processor = self.processing_class
+        processor, logs_images = self.processing_class, self.log_multimodal
+        if self.args.world_size > 1 and inputs[0].keys() & {"image", "images"}:
+            kinds = gather_object([{bool(row.get("images")) or row.get("image") is not None for row in inputs}])
+            self._update.has_mixed_images |= len(set().union(*kinds)) > 1
+            logs_images &= all(True in own for own in kinds)  # TRL gathers them only on the ranks that have some
         if self._needs_only_token_ids:
             processor = with_each_image_once(processor, self.accelerator.device)
-        with replaced(self.__dict__, processing_class=processor):
+        with replaced(self.__dict__, processing_class=processor, log_multimodal=logs_images):
             return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
@@ -104,13 +108,15 @@ class Trainer(BaseTrainer):
         return super()._generate(prompts)
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-        """Each run of equal prompts once. The tools of an environment belong to a row."""
+        """Each run of equal prompts once. They must have the same environment too, as its tools are in the prompt."""
         tokenize = super()._tokenize_prompts  # type: ignore[misc]
         has_fields = isinstance(self.processing_class, ProcessorMixin) and not self._needs_only_token_ids
-        if has_fields or getattr(self, "environment_factories", None):
+        environments = getattr(self, "_batch_environments", None) or [None] * len(prompts)
+        if has_fields or len(environments) != len(prompts):
             return tokenize(prompts)
-        runs = [(prompt, len(list(copies))) for prompt, copies in groupby(prompts)]
-        ids, images, fields = tokenize([prompt for prompt, _ in runs])
+        runs = [(row, len(list(copies))) for row, copies in groupby(zip(prompts, environments, strict=True))]
+        with replaced(self.__dict__, _batch_environments=[environment for (_, environment), _ in runs]):
+            ids, images, fields = tokenize([prompt for (prompt, _), _ in runs])
         if (images or fields) and not self._needs_only_token_ids:
             return tokenize(prompts)
         sources = [run for run, (_, count) in enumerate(runs) for _ in range(count)]

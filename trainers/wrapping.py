@@ -1,7 +1,7 @@
 """Seeing to it that the model is trained inside the wrapper that averages the ranks' gradients."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -28,8 +28,19 @@ def training_on_ranks(accelerator: Any, model: Any, wrapped: Any) -> Iterator[An
             module.reshard()
     # Otherwise FSDP2 holds whole gradients on every rank until a step's last micro-batch.
     options = accelerator.gradient_state.plugin_kwargs
-    with replaced(options, sync_each_batch=True) if accelerator.is_fsdp2 else nullcontext():
+    with ExitStack() as stack:
+        if accelerator.is_fsdp2:
+            stack.enter_context(replaced(options, sync_each_batch=True))
+            stack.enter_context(model.register_forward_pre_hook(_gather_output_layer))
         yield wrapped
+
+
+def _gather_output_layer(model: Any, _: Any) -> None:
+    """TRL reads its weight without calling it. Where it is an FSDP unit of its own, as in untied vision and PEFT
+    models, TRL would gather the shards itself, and each shard would get only its own rank's gradient.
+    """
+    if is_a(head := model.get_output_embeddings(), "FSDPModule"):
+        head.unshard()
 
 
 class CompilingAfterSharding:

@@ -42,3 +42,9 @@ def images_of(batches: list[dict[str, Any]]) -> list[Images | None]:
             candidates.append(same := Images(row, pixels, grids))
         found.append(same if len(grids) else None)
     return found
+
+
+def trains_encoder(model: Any) -> bool:
+    """Or any other weight outside the language model."""
+    language = {id(one) for part in (model.get_decoder(), model.get_output_embeddings()) for one in part.parameters()}
+    return any(one.requires_grad and id(one) not in language for one in model.parameters())

@@ -32,6 +32,7 @@ class Scorer:
     pack: Callable[[torch.Tensor, torch.Tensor], PackedBatch | None]
     run_layers: Callable[[Any, PackedBatch], States]
     compiler: Compiler
+    check_images: Callable[[Any, bool], None]  # takes the model, and whether the pass has any
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.model, name)
@@ -39,11 +40,14 @@ class Scorer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args or not kwargs.get("fused_lm_head"):
             return self.model(*args, **kwargs)
+        if "pixel_values" in kwargs and not len(kwargs["pixel_values"]):  # an image encoder fails on no images
+            kwargs = {name: kwargs[name] for name in kwargs.keys() - {"pixel_values", "image_grid_thw"}}
         inputs = {name: kwargs[name] for name in kwargs.keys() - {"fused_lm_head", "labels", "support_ids"}}
         is_text = inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"}
         packed = self.pack(inputs["input_ids"], inputs["attention_mask"]) if is_text else None
         is_routed = "output_router_logits" in inputs
         packed = None if packed and packed.copies is None and is_routed else packed
+        self.check_images(self.model, bool(packed.images) if packed else "pixel_values" in inputs)
         if not packed and "support_ids" not in kwargs:
             return self.model(**kwargs)
 
@@ -77,15 +81,17 @@ class Scorer:
         score = Head(form, targets, support, keeps_logits, self.compiler)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         dtype = torch.float32 if self.has_float32_head else dtype
+        linear = head
         if is_a(head, "ModulesToSaveWrapper"):
-            head = next(module for module in head.modules() if module._parameters.get("weight") is head.weight)
+            linear = next(module for module in head.modules() if module._parameters.get("weight") is head.weight)
 
         def forward(states: torch.Tensor) -> Any:
-            return score(states.to(dtype), head.weight, head.bias)
+            return score(states.to(dtype), linear.weight, linear.bias)
 
         # Inside the output layer's own call, FSDP, DeepSpeed and a device map have its weight in place.
-        name = "_old_forward" if hasattr(head, "_hf_hook") else "forward"
-        with replaced(vars(head), **{name: forward}), without_users_hooks(head):  # TRL does not run them either
+        # TRL does not call it, and so runs no user's hooks.
+        name = "_old_forward" if hasattr(linear, "_hf_hook") else "forward"
+        with replaced(vars(linear), **{name: forward}), without_users_hooks(head), without_users_hooks(linear):
             return head(hidden)
 
 

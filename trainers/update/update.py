@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from rollout.policy import Policy, unwrap
 from rollout.ranks.link import Link
@@ -19,7 +20,7 @@ from trainers.update.compiler import Compiler, should_compile
 from trainers.update.exchange import gather_uneven
 from trainers.update.families import FAMILIES
 from trainers.update.forward import States, final_states
-from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of
+from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of, trains_encoder
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Pass, Planner
@@ -57,6 +58,7 @@ class Update:
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
         self._is_stepping = self._is_mid_step = self._is_idle = False
+        self.has_mixed_images = False  # whether several ranks have met prompts both with and without
 
     def describe(self, loss: Loss) -> str:
         if self._why_not_packed:
@@ -125,7 +127,8 @@ class Update:
             def find(ids: torch.Tensor, mask: torch.Tensor) -> PackedBatch | None:
                 return (packed or self.planner.pack(ids, mask, width)) if may_pack else None
 
-            return Scorer(model, *self._form, self.masks, width, find, partial(self._run_layers, mode), self._head)
+            run_layers = partial(self._run_layers, mode)
+            return Scorer(model, *self._form, self.masks, width, find, run_layers, self._head, self._check_images)
 
         has_images = batch_size and self.planner.packs_images and are_in_prompts(given, width)
         has_images = has_images and not _is_collective(model) and Rows.of(input_ids, attention_mask, width).can_pack
@@ -142,6 +145,18 @@ class Update:
             logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
         self.casts.clear()  # a reference model's would take the room of the policy's
         return torch.cat(logps), None, None
+
+    def _check_images(self, model: Any, has_images: bool) -> None:
+        """Collective where the image encoder is, as ranks that skipped it would leave the others waiting."""
+        if not self.has_mixed_images:
+            return
+        policy = Policy(model)
+        is_reduced = self._has_deepspeed and torch.is_grad_enabled() and trains_encoder(policy.base)
+        if (policy.is_sharded or is_reduced) and len(set(gather_object([has_images]))) > 1:
+            raise ValueError(
+                "A pass has images on some ranks and none on others, which FSDP2 and DeepSpeed cannot run. "
+                "Give every prompt an image, or use DDP."
+            )
 
     def _backward_unless_idle(self, backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
         """DeepSpeed expects gradients of each backward pass. Accelerate tells it which is a step's last."""
