@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import math
 import random
@@ -137,6 +138,7 @@ def rewards_and_requests(model: str, folder: str, args: argparse.Namespace) -> d
     }
     with sampler.rollout(False, lambda *_: None):
         for seed, way in enumerate([*ways] * 2):  # the first of each is a warm-up
+            gc.collect()
             prompts, began = WORKLOADS[short].batch(seed, len(trainer.processing_class)).prompts, time.perf_counter()
             ways[way](prompts)
             seconds[f"requests/{way}"] = time.perf_counter() - began
@@ -179,6 +181,7 @@ def _time(trainer: Any, last: str, rows: list[dict[str, Any]]) -> float:
         raise _Timed
 
     stand_ins = {last: partial(then_stop, getattr(trainer, last)), SCORER: _no_logprobs}
+    gc.collect()  # or what starting up has left would cost half a second, in whichever case it fell
     trainer._last_loaded_step, began = -1, time.perf_counter()
     with replaced(vars(trainer), **stand_ins), suppress(_Timed):
         trainer._generate_and_score_completions(rows)
