@@ -13,12 +13,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 import pytest
 import torch
 
-from tests.heap import FREEZING, collecting_only_new_objects
+from tests.heap import FREEZING, collect_seldom, collecting_only_new_objects, freeze_survivors
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests press
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    collect_seldom()
 
 
 def pytest_runtest_setup(item):
@@ -39,3 +40,5 @@ def real_freezing():
     """vLLM freezes the heap as it starts, and nothing in a frozen heap is collected."""
     with mock.patch.multiple(gc, **FREEZING):
         yield
+        if not torch.cuda.is_available():  # vLLM thaws it as it stops
+            freeze_survivors()

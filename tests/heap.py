@@ -7,13 +7,19 @@ from unittest import mock
 FREEZING = {"freeze": gc.freeze, "unfreeze": gc.unfreeze}
 
 
+def freeze_survivors():
+    gc.collect()
+    gc.freeze()
+
+
 @contextmanager
 def collecting_only_new_objects():
     """Nothing inside can freeze or thaw the heap. A test of what is freed needs the `real_freezing` fixture."""
-    gc.collect()
-    gc.freeze()
-    try:
-        with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
-            yield
-    finally:
-        gc.unfreeze()
+    freeze_survivors()
+    with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
+        yield
+
+
+def collect_seldom():
+    """Imports, the compiler and Triton's interpreter make millions of small objects."""
+    gc.set_threshold(50_000)

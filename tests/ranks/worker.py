@@ -4,6 +4,7 @@ A check gets a folder that both ranks share. There each leaves its output, and t
 """
 
 import faulthandler
+import gc
 import importlib
 import os
 import sys
@@ -12,9 +13,10 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from tests.heap import collecting_only_new_objects
+from tests.heap import collect_seldom, collecting_only_new_objects
 
 RANK = int(os.environ.get("RANK", "0"))
+CARDS = int(os.environ.get("RANKS_CARDS", "0"))
 _WAIT_SECONDS = 20  # for the other rank, after a failure. If it takes longer it is stuck in a collective.
 
 
@@ -42,10 +44,14 @@ def run(name, folder):
     check = getattr(importlib.import_module(module), check)
     with mock.patch.dict(os.environ, settings_of(config) if config else {}), collecting_only_new_objects():
         check(*[folder][: check.__code__.co_argcount])
+    if CARDS:  # or what was frozen might keep its memory on the card
+        gc.unfreeze()
 
 
 def main(root, *names):
-    if os.environ["RANKS_CARDS"] == "1":
+    if not CARDS:
+        collect_seldom()
+    if CARDS == 1:
         share_one_card()
     import torch.distributed as dist
 
