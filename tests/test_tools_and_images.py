@@ -48,37 +48,31 @@ def processor():
     return AutoProcessor.from_pretrained(VLM, size={"longest_edge": 1024})  # the least that vLLM takes
 
 
+def gap(model, vision, completion, image):
+    text = vision.apply_chat_template(QUESTION, add_generation_prompt=True)
+    inputs = vision(text=text, images=[image], return_tensors="pt")
+    assert completion.prompt_token_ids == inputs.input_ids[0].tolist()
+    ids = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
+    with torch.no_grad():
+        logits = model(ids, pixel_values=inputs.pixel_values).logits[0, -len(completion.token_ids) :]
+    expected = logits.log_softmax(-1)[range(len(logits)), completion.token_ids]
+    return (expected - torch.tensor(completion.logprobs)).abs().max()
+
+
 def test_a_real_vision_model_tells_images_apart_under_equal_text():
     model, vision = AutoModelForImageTextToText.from_pretrained(VLM, dtype=torch.float32), processor()
-
-    def gap(completion, image):
-        inputs = vision(
-            text=vision.apply_chat_template(QUESTION, add_generation_prompt=True), images=[image], return_tensors="pt"
-        )
-        assert completion.prompt_token_ids == inputs.input_ids[0].tolist()
-        ids = torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])
-        with torch.no_grad():
-            logits = model(ids, pixel_values=inputs.pixel_values).logits[0, -len(completion.token_ids) :]
-        expected = logits.log_softmax(-1)[range(len(logits)), completion.token_ids]
-        return (expected - torch.tensor(completion.logprobs)).abs().max()
-
-    config = RolloutConfig(max_model_len=1280, engine_kwargs={"kv_cache_memory_bytes": 1 << 28})
-    with RolloutSampler(model, vision, config) as sampler:
+    engine = {"kv_cache_memory_bytes": 1 << 28, "max_num_batched_tokens": 512}  # vLLM runs that many as it starts
+    with RolloutSampler(model, vision, RolloutConfig(max_model_len=1280, engine_kwargs=engine)) as sampler:
         rows = [Prompt(QUESTION, images=[image]) for image in (RED, BLUE, RED.copy())]
         red, blue, _ = sampler.generate(rows, Sampling(max_tokens=3, temperature=0))
         assert sampler.stats.unique_prompts == 2
         assert ("red" in red.text.lower(), "blue" in blue.text.lower()) == (True, True)
-        assert gap(blue, BLUE) < 1e-3
-        with torch.no_grad():  # only what the image goes through
-            model.model.connector.modality_projection.proj.weight.mul_(0.5)
-        sampler.sync_weights()
-        (again,) = sampler.generate([Prompt(red.prompt_token_ids, images=[RED])], Sampling(max_tokens=3))
-        assert gap(again, RED) < 1e-3
+        assert gap(model, vision, blue, BLUE) < 1e-3
         with pytest.raises(ValueError, match="Row 0: the prompt has places for 1 images, but 2"):
             sampler.generate([Prompt(QUESTION, images=[RED, BLUE])])
 
 
-def test_a_vision_model_trains(tmp_path):
+def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
     config = AutoConfig.from_pretrained(VLM)
     small = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     config.vision_config.update(small)
@@ -86,15 +80,26 @@ def test_a_vision_model_trains(tmp_path):
     model = randomise(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), 0)
     rows = [{"prompt": [{"role": "user", "content": "Which colour?"}], "image": image} for image in (RED, BLUE)]
     options = {"processing_class": processor(), "train_dataset": Dataset.from_list(rows)}
-    trainer = build_trainer(tmp_path, model, trainer_options=options, vllm_max_model_length=1280, pad_to_multiple_of=4)
+    settings = {"vllm_max_model_length": 1280, "pad_to_multiple_of": 4}
+    settings |= {"per_device_train_batch_size": 4, "num_generations": 2}
+    trainer = build_trainer(tmp_path, model, trainer_options=options, **settings)
     prompts = [[{"role": "user", "content": [{"type": "image", "image": one.copy()}]}] for one in (RED, RED, BLUE)]
     ids, images, _ = trainer._tokenize_prompts(prompts)
     assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)[:2]
     assert images[0][0] is images[1][0]
     trainer.train()
-    trainer.sampler.close()
     assert logged(trainer, "rollout/unique_prompts") == [2] * 3
     assert max(logged(trainer, GAP)) < 1e-3
+
+    vision, sampler = options["processing_class"], trainer.sampler
+    (before,) = sampler.generate([Prompt(QUESTION, images=[RED])], Sampling(max_tokens=3))
+    with torch.no_grad():  # only what the image goes through
+        model.model.connector.modality_projection.proj.weight.neg_()
+    sampler.sync_weights()
+    (after,) = sampler.generate([Prompt(before.prompt_token_ids, images=[RED])], Sampling(max_tokens=3))
+    sampler.close()
+    assert gap(model, vision, after, RED) < 1e-3
+    assert gap(model, vision, before, RED) > 1e-2
 
 
 def test_an_image_that_rows_repeat_is_prepared_once_with_the_same_result(monkeypatch):
