@@ -4,6 +4,8 @@ BUILD ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo cuda || echo cp
 BIN := .venv/bin
 READY := .venv/.ready-$(BUILD)
 UV ?= $(BIN)/uv
+# Without cached bytecode, every process that a test starts would compile torch and vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-newest lint install pins
 
@@ -39,7 +41,7 @@ $(READY) .newest/.venv/.ready-newest:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Volley needs Python 3.11 or later.")'
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --quiet uv
-	$(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --no-deps -r $< -e .
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< -e .
 	touch $@
 
 COMPILE = $(UV) pip compile --quiet pyproject.toml --extra math --group dev --no-header --no-annotate \
