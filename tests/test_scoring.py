@@ -45,7 +45,8 @@ def score(model, call, inputs, support_ids):
 def unpacked_scorer(model, temperature, constrained=False):
     masks = DenseMasks(260)
     masks.constrained = constrained
-    return Scorer(model, temperature, False, masks, max(LENGTHS), lambda *_: None, None, Compiler("", False))
+    no_packing = {"pack": lambda *_: None, "run_layers": None, "compiler": Compiler("", False)}
+    return Scorer(model, temperature, False, masks, max(LENGTHS), check_images=lambda *_: None, **no_packing)
 
 
 @pytest.mark.parametrize(
