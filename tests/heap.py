@@ -13,11 +13,15 @@ def freeze_survivors():
 
 
 @contextmanager
-def collecting_only_new_objects():
+def collecting_only_new_objects(thaw=False):
     """Nothing inside can freeze or thaw the heap. A test of what is freed needs the `real_freezing` fixture."""
     freeze_survivors()
-    with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
-        yield
+    try:
+        with mock.patch.multiple(gc, freeze=lambda: None, unfreeze=lambda: None):
+            yield
+    finally:
+        if thaw:  # the next collection is slow, but on a GPU what stays frozen would keep its memory
+            gc.unfreeze()
 
 
 def collect_seldom():

@@ -4,7 +4,6 @@ A check gets a folder that both ranks share. There each leaves its output, and t
 """
 
 import faulthandler
-import gc
 import importlib
 import os
 import sys
@@ -42,10 +41,9 @@ def run(name, folder):
     path, _, config = name.partition("@")
     module, _, check = path.rpartition(".")
     check = getattr(importlib.import_module(module), check)
-    with mock.patch.dict(os.environ, settings_of(config) if config else {}), collecting_only_new_objects():
+    settings = settings_of(config) if config else {}
+    with mock.patch.dict(os.environ, settings), collecting_only_new_objects(thaw=CARDS > 0):
         check(*[folder][: check.__code__.co_argcount])
-    if CARDS:  # or what was frozen might keep its memory on the card
-        gc.unfreeze()
 
 
 def main(root, *names):
