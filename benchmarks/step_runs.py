@@ -59,6 +59,9 @@ def build(
     parts.setdefault("processing_class", checkpoints.load_processing_class(model, has_images))
     trainer = package.GRPOTrainer(model, reward, package.GRPOConfig(folder, **quiet, **settings), dataset, **parts)
     trainer.remove_callback(PrinterCallback)
+    if arm == "trl":  # in its favour: it would decode each row's image again for every micro-batch
+        read_once = importlib.import_module("trainers.images").with_each_row_read_once
+        trainer.train_dataset = read_once(dataset, trainer.args.steps_per_generation)
     return trainer
 
 

@@ -1,6 +1,7 @@
 """Prompts with images in the packed update, against stock TRL."""
 
 import random
+from itertools import chain
 
 import pytest
 import torch
@@ -75,6 +76,32 @@ def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp
     assert is_packed(ours)
     assert min(logged(ours, "step/prompt_tokens_saved")) > 0.3
     assert sum(patches[0]) <= sum(patches[1]) / (4 if family == "qwen3_5" else 1.5)
+
+
+@pytest.mark.parametrize("groups", [2, 4])  # with 4, each epoch has the same one batch
+def test_a_batch_is_decoded_once_and_each_row_may_draw_on_its_own_image(tmp_path, monkeypatch, groups):
+    def train(stock):
+        seen, opened = [], []
+
+        def reward(images, **columns):
+            for image in chain(*images):
+                seen.append((image.format, image.tobytes()))
+                image.paste(0, (0, 0, 4, 4))
+            return by_row(**columns)
+
+        def count_from_here(_):
+            monkeypatch.setattr(Image, "open", lambda *args: opened.append(args) or real(*args))
+
+        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": groups, "max_steps": 2}
+        settings |= {"trainer_options": with_images(), "rollout": rollout, "reward": reward, "shuffle_dataset": False}
+        run(tmp_path, lambda: family_model("qwen3_vl").requires_grad_(), stock, prepare=count_from_here, **settings)
+        monkeypatch.undo()
+        return seen, len(opened)
+
+    real = Image.open
+    (ours, our_count), (stock, stock_count) = train(False), train(True)
+    assert ours == stock
+    assert stock_count == 4 * groups * our_count > 0
 
 
 def test_the_memory_plan_counts_the_pixels_that_a_batch_holds(tmp_path):

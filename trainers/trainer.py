@@ -13,7 +13,7 @@ from trainers.base import BaseTrainer
 from trainers.choice import Choice
 from trainers.config import Settings, added
 from trainers.guards import check_groups, note_split_groups
-from trainers.images import with_each_image_once
+from trainers.images import with_each_image_once, with_each_row_read_once
 from trainers.memory import activations_without_engine
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
@@ -57,6 +57,13 @@ class Trainer(BaseTrainer):
             return super().train(*args, **kwargs)
         finally:
             self._update.casts.clear()
+
+    def get_train_dataloader(self) -> Any:
+        data, repeats = self.train_dataset, self.num_iterations * self.args.steps_per_generation
+        if not self.args.remove_unused_columns:  # for which the loader makes another dataset
+            data = with_each_row_read_once(data, repeats)
+        with replaced(self.__dict__, train_dataset=data):
+            return super().get_train_dataloader()
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._starts_batch = True  # here too, as a subclass may replace either hook
