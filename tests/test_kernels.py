@@ -170,7 +170,7 @@ def test_attention_in_a_step(heads, kv_heads, size, window):
     assert result.isfinite().all()
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(7, 1, 128, 0), (2, 1, 256, 70)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), [(7, 1, 128, 0), (4, 1, 256, 70)])
 def test_attention_in_a_step_with_drafts(heads, kv_heads, size, window):
     lengths, common, width = [258, 130, 200, 3], [0, 100, 100, 0], 3
     cache, pages, tables = paged_cache(lengths, common, kv_heads, size)

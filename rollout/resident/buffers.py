@@ -25,7 +25,8 @@ class StepInputs(NamedTuple):
 
 def padded(queries: int) -> int:
     """The batch size whose graph serves so many queries. Matrix products cost nearly the same within each band."""
-    band = 16 if queries <= 32 else 32 if queries <= 256 else 64
+    # There is none of 96, at which a 7B model's step on an H200 takes a third longer than at 128.
+    band = 16 if queries <= 32 else 32 if 128 < queries <= 256 else 64
     return -(-queries // band) * band
 
 

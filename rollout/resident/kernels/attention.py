@@ -25,8 +25,8 @@ def tiling(shapes: Heads, device: torch.device) -> Tiling:
 
 
 def _step_queries(group: int, size: int) -> int:
-    """With heads of 256, two programs fit on a multiprocessor only at half the height. Gemma 3's 16 rows fill that."""
-    return _QUERIES // 2 if size == 256 and group <= 2 else _QUERIES
+    """With heads of 256, two programs fit on a multiprocessor only at half the height, which is a third faster."""
+    return _QUERIES // 2 if size == 256 and group <= 4 else _QUERIES
 
 
 def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
