@@ -27,8 +27,13 @@ class Tiling(NamedTuple):
 
     def capacity(self, queries: int, width: int = 1) -> tuple[int, int]:
         """The most segments and partial results that a step can have, with `width` of its queries for each row."""
-        segments = self.shared_segments + queries // 2 + self.own_segments + queries
-        return segments, self.shared_segments * min(self.shared_rows, queries) + self.own_segments * width + 2 * queries
+        own = self.own_segments * self.waves(queries)
+        segments = self.shared_segments + queries // 2 + own + queries
+        return segments, self.shared_segments * min(self.shared_rows, queries) + own * width + 2 * queries
+
+    def waves(self, rows: int) -> int:
+        """More rows than fill the device are cut finer, or it would wait for the few that are left over or longest."""
+        return 3 if rows > self.own_segments else 1
 
 
 class StepPlan(NamedTuple):
@@ -45,9 +50,9 @@ def plan_step(
     """
     first, count, prefix = _runs(common.tolist(), tiling._replace(shared_rows=tiling.shared_rows // width)).T
     row_prefix = np.repeat(prefix, count)
-    rows = np.arange(len(lengths))
+    rows, waves = np.arange(len(lengths)), tiling.waves(len(lengths))
     shared_pieces = _pieces(prefix, tiling.shared_segments, tiling.min_piece)
-    own_pieces = _pieces(lengths - row_prefix, tiling.own_segments, tiling.min_piece)
+    own_pieces = _pieces(lengths - row_prefix, waves * tiling.own_segments, waves * tiling.min_piece)
     before_own = np.repeat(shared_pieces, count)
     total = np.repeat(before_own + own_pieces, width)
     shared = _cut(first, count, tables[first], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size)
