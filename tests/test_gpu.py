@@ -109,8 +109,9 @@ class TestOneEngine:
         assert sampler.generate(RAGGED, sampling, n=16) == first
 
     @pytest.mark.parametrize(("n", "settings"), [(1, {}), (3, {"top_k": 3}), (12, {}), (25, {"temperature": 1.2})])
-    def test_drafted_tokens_have_the_policys_logprobs(self, shared, n, settings):
+    def test_drafted_tokens_have_the_policys_logprobs(self, shared, n, settings, monkeypatch):
         model, sampler = shared
+        monkeypatch.setattr(sampler._backend._resident._speculation, "_insists", True)  # too small a model to gain
         bias = {5: 17.0, 6: 14.0, 7: 13.0}  # so that many drafts are right
         completions = sampler.generate(RAGGED, free(150, logit_bias=bias, **settings), n=n)
         assert sampler.stats.accepted_drafts > sampler.stats.completion_tokens / 10

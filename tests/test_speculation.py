@@ -15,7 +15,7 @@ from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.groups import group_rows
 from rollout.prompts import Request
 from rollout.resident import plain
-from rollout.resident.speculation import Speculation
+from rollout.resident.speculation import Speculation, StepCost
 from tests.families import family_model
 from tests.models import policy_logprobs, random_prompt, tiny_model, tiny_tokenizer
 from tests.resident_helpers import decode, resident_decoder
@@ -113,9 +113,12 @@ def test_replayed_hits_are_accepted_with_the_policys_logprobs(hits, accepted):
     assert job.samples[0].logprobs == pytest.approx(expected, abs=1e-3)
 
 
-def widths_chosen(rows, rate, bursts=40):
-    """The width of each step at a 7B model's costs, when each draft is right with the chance `rate`."""
-    rng, speculation, widths = np.random.default_rng(0), Speculation("auto", 4e-6, 9), []
+COST_AT_7B = StepCost(28, 14 * 10**9, 57344)
+
+
+def widths_chosen(rows, rate, bursts=40, cost=COST_AT_7B):
+    """The width of each step, when each draft is right with the chance `rate`."""
+    rng, speculation, widths = np.random.default_rng(0), Speculation("auto", cost, 9), []
     batch = [SimpleNamespace(tokens=range(2000), matcher=None, job=SimpleNamespace(sampling=Sampling()))] * rows
     for _ in range(bursts):
         steps = speculation.choose(batch, np.full(rows, 200), min(64, max(16, rows)))
@@ -131,6 +134,11 @@ def test_fewer_rows_and_better_drafts_bring_longer_drafts():
     assert usual == sorted(usual, reverse=True)
     assert (usual[0] >= 4, usual[-2:]) == (True, [2, 1])
     assert np.median(widths_chosen(32, 0.9)) > np.median(widths_chosen(32, 0.3)) > 1
+
+
+def test_a_tiny_model_drafts_only_if_many_drafts_are_right_as_drafting_doubles_its_step():
+    tiny = StepCost(4, 8 * 10**6, 2048)
+    assert [np.median(widths_chosen(8, rate, cost=tiny)) for rate in (0.4, 0.8)] == [1, 8]
 
 
 @pytest.mark.parametrize("rows", [8, 32, 128])

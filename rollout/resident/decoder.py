@@ -44,7 +44,7 @@ class ResidentDecoder(Decoder):
         # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
         self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
         speculation = not model.cache.has_states and speculation  # a state cannot take a wrong draft back
-        self._speculation = Speculation(speculation, model.key_cost, self._tiling.shared_rows)
+        self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
             self._stepper = Stepper(model, self._tiling, self._max_rows, drafts=bool(speculation))
         self.reset()

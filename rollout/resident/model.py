@@ -14,6 +14,7 @@ from rollout.resident.batch import ForwardBatch
 from rollout.resident.cache import Cache, State
 from rollout.resident.families import FAMILIES
 from rollout.resident.layers import Attention, DeltaNet, Join, LayerEmbedding, Mlp, WholeNormAttention
+from rollout.resident.speculation import StepCost
 from rollout.spec import ModelSpec
 
 
@@ -52,7 +53,7 @@ class Model:
         self._embeddings = self._left.pop("model.embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)[: self.vocab_size]
         self.device, self.dtype = self._head.device, self._head.dtype
-        self.key_cost = spec.kv_bytes(self.dtype) / bytes_of([*read, self._head])  # a token's KV against the weights
+        self.step_cost = StepCost(len(spec.layers), bytes_of([*read, self._head]), spec.kv_bytes(self.dtype))
         self._rotary = type(backbone.rotary_emb)(loan.config).to(self.device)
         self._table = cache(lambda *kind: self.angles_at(torch.arange(max_length, device=self.device), *kind))
 

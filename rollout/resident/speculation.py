@@ -4,6 +4,7 @@ It is worked out from counts and never from a clock, since the choice changes ro
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,17 +13,29 @@ from rollout.resident.drafter import MAX_QUERIES, MAX_WIDTH
 from rollout.resident.scheduler import PagedRow
 
 _WIDTHS = 2, 3, 4, 6, MAX_WIDTH  # a row's queries in a step: its last token, and the drafts. Each has its own graphs.
-# A step's cost, where reading the weights is 1. Fitted to a 7B model on an H200.
-_FREE_QUERIES, _QUERY_COST, _DRAFTING_COST = 32, 0.004, 0.03
+# Fitted to steps on an H200, of models from 4 layers to 7B.
+_BYTES_A_SECOND, _LAYER_SECONDS, _DRAFTING_SECONDS = 4e12, 30e-6, 150e-6
+_FREE_QUERIES, _QUERY_COST = 32, 0.0035  # each further query adds this share of reading the weights
 # While drafts do not pay, a short trial comes after so many steps, and then after twice as many each time.
 _FIRST_WAIT, _LONGEST_WAIT = 16, 256
 _TRIAL_DRAFTS, _TRIAL_STEPS = 64, 8
 
 
+class StepCost(NamedTuple):
+    layers: int
+    weight_bytes: int
+    key_bytes: int  # of one token's KV
+
+    def seconds(self, queries: int, keys: float, drafts: bool) -> float:
+        weights = self.weight_bytes * (1 + _QUERY_COST * max(0, padded(queries) - _FREE_QUERIES))
+        reading = (weights + keys * self.key_bytes) / _BYTES_A_SECOND
+        return reading + self.layers * _LAYER_SECONDS + drafts * _DRAFTING_SECONDS
+
+
 class Speculation:
-    def __init__(self, setting: bool | str, key_cost: float, shared_queries: int) -> None:
-        """`key_cost` is that of reading one token's KV. Up to `shared_queries` share one read of a prefix."""
-        self._insists, self._key_cost, self._shared = setting is True, key_cost, shared_queries
+    def __init__(self, setting: bool | str, cost: StepCost, shared_queries: int) -> None:
+        """Up to `shared_queries` share one read of a prefix."""
+        self._insists, self._cost, self._shared = setting is True, cost, shared_queries
         self._widths = [width for width in _WIDTHS if width <= shared_queries and setting]
         self.reset()
 
@@ -40,9 +53,8 @@ class Speculation:
         own = sum(len(row.tokens) for row in rows) - shared
 
         def speed(width: int) -> float:
-            cost = 1 + _QUERY_COST * max(0, padded(width * len(rows)) - _FREE_QUERIES) + _DRAFTING_COST * (width > 1)
-            cost += self._key_cost * (own + shared / (self._shared // width))
-            return sum(rate**drafts for drafts in range(width)) / cost
+            seconds = self._cost.seconds(width * len(rows), own + shared / (self._shared // width), width > 1)
+            return sum(rate**drafts for drafts in range(width)) / seconds
 
         self.width = max(widths if self._insists else [1, *widths], key=speed)
         if self.width > 1:
