@@ -10,6 +10,7 @@ from benchmarks import report
 
 Steps = list[dict[str, float]]
 _DRAWN = "staleness/drawn_tokens"
+_LABELS = {"image": "prompts with an image", "reasoning": "long reasoning"}
 
 
 class Seconds(NamedTuple):
@@ -82,7 +83,7 @@ def chart(all_results: list[dict[str, Any]], path: Path) -> None:
         model, card = results["model"].title() + " with LoRA" * bool(results["lora"]), results["machine"].split()[1]
         for case, arms in results["cases"].items():
             if "," not in case and {"trl", "volley"} <= arms.keys():
-                cases[f"{model}, {card.strip(',')}\n{case} prompts"] = arms
+                cases[f"{model}, {card.strip(',')}\n{_LABELS.get(case, f'{case} prompts')}"] = arms
     figure = Figure(figsize=(7.5, 0.75 * len(cases) + 0.9), layout="constrained")
     axis, of_trl = figure.subplots(), [seconds(arms["trl"]).step for arms in cases.values()]
     ours = [seconds(arms["volley"]).step for arms in cases.values()]
@@ -92,7 +93,7 @@ def chart(all_results: list[dict[str, Any]], path: Path) -> None:
     labels = [f"{own:.1f} s, {theirs / own:.1f}x as fast" for own, theirs in zip(ours, of_trl, strict=True)]
     axis.bar_label(bars, labels, padding=3)
     axis.set_yticks(range(len(cases)), list(cases))
-    axis.set(xlabel="Seconds for a whole training step on 256 completions", xmargin=0.1, ylim=(len(cases) - 0.5, -0.5))
+    axis.set(xlabel="Seconds for a whole training step", xmargin=0.1, ylim=(len(cases) - 0.5, -0.5))
     axis.spines[["top", "right"]].set_visible(False)
     axis.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=110)
