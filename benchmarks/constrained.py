@@ -1,12 +1,14 @@
 """Tokens a second under each constraint, for Volley and lean vLLM: `python -m benchmarks.constrained`."""
 
 import argparse
+import json
 import os
 import tempfile
 import time
 from collections.abc import Callable
 from importlib.resources import files
 from itertools import count
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -16,6 +18,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from benchmarks import step_runs
 from benchmarks.arms import Setup
+from benchmarks.rollout import machine
 from benchmarks.shapes import SHAPES, random_model
 from benchmarks.workloads import GROUP_SIZE, Workload
 
@@ -93,7 +96,7 @@ def measure(arm: str, setup: Setup, workload: Workload, args: argparse.Namespace
         while len(runs) < args.repeats and sum(seconds for _, seconds in runs) < args.seconds:
             runs.append(run(name, workload.completion_tokens))
         print(f"{name}: " + ", ".join(f"{drawn} tokens in {seconds:.3f} s" for drawn, seconds in runs), flush=True)
-        speeds[name] = median(drawn / seconds for drawn, seconds in runs)
+        speeds[name] = round(median(drawn / seconds for drawn, seconds in runs), 1)
     return speeds
 
 
@@ -113,6 +116,8 @@ def main(args: argparse.Namespace) -> None:
         setup = Setup(model, workload.max_length, args.groups * GROUP_SIZE, int(args.kv_gib * 2**30))
         timed = step_runs.in_processes(measure, [(arm, setup, workload, args) for arm in arms])
         speeds = dict(zip(arms, timed, strict=True))
+    if args.output:
+        args.output.write_text(json.dumps({"model": args.model, "machine": machine(), **speeds}, indent=1) + "\n")
     print("| Constraint | Volley, tokens/s | Share of its free speed | Lean vLLM, tokens/s | Volley is faster by |")
     print("|---|---|---|---|---|")
     for name, ours in speeds["volley"].items():
@@ -128,6 +133,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="after a warm-up")
     parser.add_argument("--seconds", type=float, default=3, help="an arm stops repeating a case that has had this long")
     parser.add_argument("--kv-gib", type=float, default=4, help="the KV cache of each arm")
+    parser.add_argument("--output", type=Path, help="write the results here as JSON")
     return parser.parse_args()
 
 
