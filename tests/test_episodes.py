@@ -12,11 +12,13 @@ import pytest
 import trl
 from datasets import Dataset
 
+from rollout import Sampling
 from rollout.resident.launching import between_launches, launching
 from tests.models import EOS, tiny_model, tiny_tokenizer
 from tests.tools import calling_tokenizer
 from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer, generation
+from trainers.resets import reset_beforehand
 from trainers.sampling_masks import find_spans
 from trainers.trl_compat import tool_result_encoder
 
@@ -264,7 +266,7 @@ def test_equal_prompts_are_tokenized_once_for_each_environment(tmp_path):
 def test_a_tools_result_is_encoded_as_trl_does_when_the_templates_date_changes(tmp_path):
     trainer, result = agent(tmp_path, any_calls, tools=[add]), [{"role": "tool", "name": "add", "content": "3"}]
     trainer.chat_template = "{{ today }}" + trainer.chat_template
-    encode = tool_result_encoder(trainer)
+    encode = tool_result_encoder(trainer, trainer.processing_class)
     for trainer.chat_template_kwargs["today"] in ("Monday", "Monday", "Tuesday"):
         assert encode(result) == trainer._get_tool_suffix_ids(result)
 
@@ -283,3 +285,35 @@ def test_episodes_wait_while_kernels_are_launched():
 def test_tool_workers_is_a_count(tmp_path):
     with pytest.raises(ValueError, match="`tool_workers` must be a whole number"):
         GRPOConfig(tmp_path, use_cpu=True, tool_workers=-1)
+
+
+def test_a_tool_shares_no_tokenizer_with_the_episodes_and_may_sample_with_its_own_settings(tmp_path):
+    def ask() -> str:
+        """Ask."""
+        trainer.processing_class.backend_tokenizer.enable_truncation(5)
+        trainer.processing_class.set_truncation_and_padding = lambda **_: None  # as if it came too early each time
+        return trainer.sampler.generate([[5]], Sampling(max_tokens=1, temperature=0.5))[0].finish_reason
+
+    trainer = agent(
+        tmp_path, lambda _, history: [("ask", {})] * ("<tool_response>" not in history), tools=[ask], **RATIO
+    )
+    trainer.train()
+    (batch,) = trainer._buffered_inputs
+    assert all("</tool_response>" in text for text in trainer.processing_class.batch_decode(batch["completion_ids"]))
+    assert logged(trainer, "tools/failure_frequency") == [0]
+
+
+def test_an_environment_is_reset_again_only_if_its_row_has_changed():
+    class Room:
+        def reset(self, level):
+            levels.append(level)
+            return level
+
+    class AsyncRoom:
+        async def reset(self, level):
+            return Room().reset(level)
+
+    rooms, levels = [Room(), Room(), AsyncRoom(), AsyncRoom()], []
+    with reset_beforehand([(room, {"level": 0}) for room in rooms], 2, None):
+        assert [room.reset(level=at % 2) for at, room in enumerate(rooms)] == [0, 1, 0, 1]
+    assert levels == [0, 0, 0, 0, 1, 1]

@@ -330,3 +330,10 @@ def test_a_subclass_that_rewrites_its_rows_is_followed(tmp_path):
     trainer = Fast(tiny_model(**SMALL), low_ids, args, prompts(), None, tiny_tokenizer())
     trainer.train()
     assert [prompt.count("?") for prompt in trainer._logs["prompt"]] == [1] * 8
+
+
+def test_the_same_trainer_resumes_after_it_stopped_in_the_middle_of_a_batch(tmp_path):
+    settings = {"num_iterations": 2, "max_steps": 3, "max_completion_length": 4}
+    run = Run(tmp_path, save_strategy="steps", save_steps=2, **settings).train()
+    whole, run.groups = run.groups, []
+    assert run.train(tmp_path / "checkpoint-2").groups == [group for group in whole if group[0] >= 2] != []

@@ -36,8 +36,11 @@ class Episodes:
         self._decoding: list[tuple[float, float]] = []
         self._running, self._has_stopped, self._began = 0, False, time.perf_counter()
 
-    def run(self, episodes: Sequence[Callable[[], Any]], on_end: Callable[[int, Any], None]) -> list[Any]:
-        """Their results. Meanwhile this thread runs the tools that are left to it, and `on_end` for each."""
+    def run(self, episodes: Sequence[Callable[[], Any]], on_end: Callable[..., None]) -> list[Any]:
+        """Their results. Meanwhile this thread runs the tools that are left to it, and `on_end` for each.
+
+        That takes the row, its result, and a function that says whether any episode is still going.
+        """
         results: list[Future[Any]] = [Future() for _ in episodes]
         rows = {result: row for row, result in enumerate(results)}
         try:
@@ -53,7 +56,7 @@ class Episodes:
                 if (error := future.exception()) and not (call and isinstance(error, Exception)):
                     raise error
                 if not call:
-                    on_end(rows[future], future.result())
+                    on_end(rows[future], future.result(), lambda: not all(map(Future.done, results)))
         finally:
             self._stop()
         return [result.result() for result in results]

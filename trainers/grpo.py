@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import trl
 from rollout import Completion, Prompt
 from rollout.config import check_whole
 from rollout.memory.needs import TrainingNeeds
+from rollout.policy_check import Draw
 from rollout.resident.launching import between_launches
 from trainers import metrics, staleness, trl_compat
 from trainers.carry_over import CarryOver
@@ -29,6 +30,10 @@ from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_o
 _IN_LOCKSTEP = (
     "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "
     "where TRL generates by itself, and where a subclass replaces the loop or `_generate_single_turn`."
+)
+_NOT_STREAMED = (
+    "`stream_rewards` is set aside, as a subclass of TRL's trainer may change what the reward functions get. "
+    "It overrides `_generate_and_score_completions` or `_calculate_rewards`."
 )
 
 
@@ -71,7 +76,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
 
     _config_class = GRPOConfig
     _streamed: tuple[StreamedRewards, Examples] | None = None
-    _end_row: Callable[[int, Any, list[int]], None] | None = None  # takes the row, its completion and their ids
+    _end_row: Callable[..., None] | None = None  # see `_generate`
 
     @wraps(trl.GRPOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -93,6 +98,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         return replace(needs, rows=max(needs.rows or 0, rows), keeps_cache=True)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if staleness.max_staleness(self.args):
+            trl_compat.forget_batch(self)
         try:
             return super().train(*args, **kwargs)
         finally:
@@ -133,6 +140,11 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
             sampler, step = self.sampler, self.state.global_step
             with self._carry_over.running(sampler, step) if sampler and self._carries_over else nullcontext():
                 yield
+            if self._streamed and self._end_row:  # a function may be using the sampler, and so the model
+                self._clock.enter("reward")
+                self._streamed[0].wait()
+                self.accelerator.wait_for_everyone()
+                self._clock.enter("rollout")
 
     @property
     def _carries_over(self) -> bool:
@@ -165,6 +177,9 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         with reset_beforehand(trl_compat.coming_resets(self, inputs), workers, loop):
             if not getattr(self.args, "stream_rewards", False):
                 return super()._make_batch(inputs)
+            if not trl_compat.keeps_columns(self, GRPOTrainer):
+                self._warnings.warn(_NOT_STREAMED)
+                return super()._make_batch(inputs)
             start, size = self.args.process_index * len(inputs), trl_compat.group_size(self)
             rewards = StreamedRewards(
                 self.reward_funcs, self.reward_func_names, loop, range(start, start + len(inputs)), size
@@ -176,31 +191,54 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
                 rewards.cancel()
 
     def _generate(self, prompts: list[Any]) -> Any:
-        if not self._streamed or not self.sampler or self.rollout_func:
+        if not self._streamed or not self.sampler or self.rollout_func or self._carries_over:
             return super()._generate(prompts)
         rewards, inputs = self._streamed
-        end_row = partial(rewards.end_row, partial(trl_compat.reward_arguments, self, inputs, prompts))
+
+        def end_row(row: int, completion: Any, ids: list[int], is_sampling: Callable[[], bool]) -> None:
+            rewards.end_row(partial(trl_compat.reward_arguments, self, inputs, prompts), row, completion, ids)
+            if rewards.has_every_row:  # the rest come before TRL's next collective, as a function may have its own
+                self._clock.enter("reward")
+            rewards.work_while(lambda: rewards.has_every_row or is_sampling())
+
+        def is_sampling() -> bool:  # the batch's call is recorded as it ends
+            return all(len(draws) < len(prompts) for draws, _ in self.vllm_generation.calls)
 
         def end_only_turn(row: int, completion: Completion) -> None:
-            end_row(row, trl_compat.as_completion(self, prompts, completion), completion.token_ids[:])
+            end_row(row, trl_compat.as_completion(self, prompts, completion), completion.token_ids[:], is_sampling)
 
         on_row_end = None if self.tools or self.args.vllm_tensor_parallel_size > 1 else end_only_turn
         with replaced(self.__dict__, _end_row=end_row), replaced(vars(self.vllm_generation), on_row_end=on_row_end):
             return super()._generate(prompts)
 
+    def _check(self, draws: list[Draw]) -> torch.Tensor:
+        """What a tool or a reward function has sampled for itself is not trained on, so it may have any settings."""
+        if self.vllm_generation.turns and trl_compat.keeps_rows(self):
+            own = {id(turn) for turns in self.vllm_generation.turns for turn in turns}
+            draws = [draw for draw in draws if id(draw.completion) in own]
+        return super()._check(draws)
+
     def _calculate_rewards(
         self, inputs: Examples, prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
     ) -> Any:
-        if not self._streamed or self._streamed[1] is not inputs:
-            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-
         def arguments_of(rows: range) -> dict[str, Any]:
             own = completions[rows.start : rows.stop], completion_ids_list[rows.start : rows.stop]
             return trl_compat.reward_arguments(self, inputs, prompts, rows, *own)
 
         self._clock.enter("reward")
-        with replaced(self.__dict__, reward_funcs=self._streamed[0].finish(arguments_of)):
-            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        stand_ins = {}
+        if self._streamed and self._streamed[1] is inputs:
+            stand_ins["reward_funcs"] = self._streamed[0].finish(arguments_of, self._log_completion_extra)
+        with replaced(self.__dict__, **stand_ins):
+            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        if self.sampler:  # a function may have left a request open, as after a timeout
+            self.sampler.finish_open_requests()
+        return rewards
+
+    @cached_property
+    def _episodes_processor(self) -> Any:
+        """A tokenizer keeps one setting for truncation and padding, which a tool's own call could change meanwhile."""
+        return copy.deepcopy(self.processing_class)
 
     def _tool_call_loop(self, *columns: Any, **named: Any) -> Any:
         workers, budget = getattr(self.args, "tool_workers", 0), self.max_completion_length or 0
@@ -216,14 +254,14 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
         loops, earlier = [], len(calls)
         _, prompt_ids, *_ = by_row = columns[:-1]  # the last is what only Transformers' generation reads
-        encode = between_launches()(trl_compat.tool_result_encoder(self))
+        encode = between_launches()(trl_compat.tool_result_encoder(self, self._episodes_processor))
         for row, ids in enumerate(prompt_ids):
             generate = episodes.turns(row, len(ids) + budget)
             alone = trl_compat.for_one_row(self, row, episodes.sync_tool, generate, encode)
             own = [column and column[row : row + 1] for column in by_row]
             loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own, {}))
         end_row = self._end_row or (lambda *_: None)
-        results = episodes.run(loops, lambda row, result: end_row(row, result[1][0], result[2][0]))
+        results = episodes.run(loops, lambda row, result, goes_on: end_row(row, result[1][0], result[2][0], goes_on))
         calls[earlier:] = [episodes.as_one_call(calls[earlier:])]
         for row, turns in enumerate(self.vllm_generation.turns):
             turns += episodes.completions(row)

@@ -1,10 +1,12 @@
 """Scoring each group as soon as it has ended, while the others are still being sampled."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import groupby
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +16,14 @@ _COMPARED = "prompts", "completions", "completion_ids"
 
 
 class _Scoring(NamedTuple):
-    """One function on one group."""
+    """Of one group. What a function gives is copied at once, as it may fill the same list for the next group."""
 
-    rewards: Future[Any]
-    extra_logs: list[tuple[str, list[Any]]]
+    arguments: dict[str, Any]
+    rewards: dict[int, Future[list[Any]]]  # by function
+    extra_logs: dict[str, list[Any]]
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        self.extra_logs.setdefault(column, []).extend(values)
 
 
 class StreamedRewards:
@@ -30,58 +36,84 @@ class StreamedRewards:
         self._groups = [range(same[0], same[-1] + 1) for _, run in runs for same in [list(run)]]
         self._group_of = [group for group in self._groups for _ in group]
         self._ended: dict[int, tuple[Any, list[int]]] = {}
-        self._scored: dict[range, tuple[list[Any], dict[int, _Scoring]]] = {}
+        self._scored: dict[range, _Scoring] = {}
+        self._queued: deque[tuple[Future[list[Any]], Callable[[], Any]]] = deque()  # calls of synchronous functions
+
+    @property
+    def has_every_row(self) -> bool:
+        return len(self._ended) == len(self._group_of)
 
     def end_row(self, arguments_of: Callable[..., dict[str, Any]], row: int, completion: Any, ids: list[int]) -> None:
         """`arguments_of` takes some rows, their completions and their ids."""
         self._ended[row] = completion, ids
         if all(other in self._ended for other in self._group_of[row]):
             group = self._group_of[row]
-            self._score(group, arguments_of(group, *map(list, zip(*map(self._ended.get, group), strict=True))))
+            self._start(group, arguments_of(group, *map(list, zip(*map(self._ended.get, group), strict=True))))
 
-    def finish(self, arguments_of: Callable[[range], dict[str, Any]]) -> list[Any]:
+    def work_while(self, is_sampling: Callable[[], bool]) -> None:
+        """Runs the synchronous functions. Once sampling is over, every group's async ones should start first."""
+        while self._queued and is_sampling():
+            rewards, call = self._queued.popleft()
+            rewards.set_result(list(call()))
+
+    def wait(self) -> None:
+        """Until every group that has ended is scored."""
+        self.work_while(lambda: True)
+        for scoring in self._scored.values():
+            for rewards in scoring.rewards.values():
+                rewards.result()
+
+    def finish(self, arguments_of: Callable[[range], dict[str, Any]], log_extra: Callable[..., None]) -> list[Any]:
         """Stand-ins for the functions, which answer for the whole batch. A group that has changed is scored again."""
         for group in self._groups:
             arguments = arguments_of(group)
-            if group not in self._scored or self._scored[group][0] != [arguments[name] for name in _COMPARED]:
-                self._score(group, arguments)
+            if group not in self._scored or not _are_same(self._scored[group].arguments, arguments):
+                self._start(group, arguments)
+        self.wait()
+        logs = [(len(group), self._scored[group].extra_logs) for group in self._groups]
+        for column in dict.fromkeys(column for _, own in logs for column in own):
+            for size, own in logs:  # one value for each row, even if its group logged none
+                log_extra(column, ([None] * size + own.get(column, []))[-size:])
         return [one if _is_model(one) else partial(self._collect, at) for at, one in enumerate(self._functions)]
 
     def cancel(self) -> None:
-        for _, scorings in self._scored.values():
-            for scoring in scorings.values():
-                scoring.rewards.cancel()
+        for scoring in self._scored.values():
+            for rewards in scoring.rewards.values():
+                rewards.cancel()
 
-    def _score(self, group: range, arguments: dict[str, Any]) -> None:
-        scorings: dict[int, _Scoring] = {}
-        self._scored[group] = [arguments[name] for name in _COMPARED], scorings
-        functions = [(at, one) for at, one in enumerate(self._functions) if not _is_model(one)]
-        for at, function in sorted(functions, key=lambda pair: not is_async_callable(pair[1])):  # those run meanwhile
-            logs: list[Any] = []
-            output = function(**arguments | {"log_extra": partial(_note, logs)})
+    def _start(self, group: range, arguments: dict[str, Any]) -> None:
+        scoring = self._scored[group] = _Scoring(arguments, {}, {})
+        for at, function in enumerate(self._functions):
+            call = partial(function, **arguments | {"log_extra": scoring.log_extra})
             if is_async_callable(function):
-                scorings[at] = _Scoring(asyncio.run_coroutine_threadsafe(output, self._loop), logs)
-            else:
-                scorings[at] = _Scoring(Future(), logs)
-                scorings[at].rewards.set_result(output)
+                scoring.rewards[at] = asyncio.run_coroutine_threadsafe(_awaited(call), self._loop)
+            elif not _is_model(function):
+                scoring.rewards[at] = Future()
+                self._queued.append((scoring.rewards[at], call))
 
-    def _collect(self, function: int, log_extra: Callable[..., None], **_: Any) -> list[Any]:
+    def _collect(self, function: int, **_: Any) -> list[Any]:
         rewards = []
         for group in self._groups:
-            scoring = self._scored[group][1][function]
-            if len(own := list(scoring.rewards.result())) != len(group):
+            if len(own := self._scored[group].rewards[function].result()) != len(group):
                 name = self._names[function]
                 raise ValueError(
                     f"The reward function {name!r} returned {len(own)} rewards for a group of {len(group)}."
                 )
             rewards += own
-            for column, values in scoring.extra_logs:  # in the rows' order, whichever ended first
-                log_extra(column, values)
         return rewards
 
 
-def _note(logs: list[Any], column: str, values: list[Any]) -> None:
-    logs.append((column, values))
+def _are_same(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """A column's cells go by identity, as they may be arrays."""
+    return old.keys() == new.keys() and all(
+        old[name] == values if name in _COMPARED else all(map(is_, old[name], values))
+        for name, values in new.items()
+        if isinstance(values, list)
+    )
+
+
+async def _awaited(call: Callable[[], Any]) -> list[Any]:
+    return list(await call())
 
 
 def _is_model(function: Any) -> bool:

@@ -89,6 +89,13 @@ def keeps_rows(trainer: Any) -> bool:
     return not (trainer.rollout_func or has_own_turns or _is_overridden_in_class(trainer, "_generate"))
 
 
+def keeps_columns(trainer: Any, ours: type) -> bool:
+    """Whether no subclass between `ours` and TRL's trainer can change the rows on their way to the reward functions."""
+    owners, hooks = type(trainer).__mro__, ("_generate_and_score_completions", "_calculate_rewards")
+    found = (vars(owner).get(hook) for owner in owners[owners.index(ours) :] for hook in hooks)
+    return all(map(_is_known, filter(None, found)))
+
+
 def _is_overridden_in_class(trainer: Any, *methods: str) -> bool:
     found = (vars(owner).get(method) for owner in type(trainer).__mro__ for method in methods)
     return not all(map(_is_known, filter(None, found)))
@@ -122,9 +129,9 @@ def _changed(trainer: Any, **attributes: Any) -> Any:
     return changed
 
 
-def tool_result_encoder(trainer: Any) -> Callable[[list[Any]], list[int]]:
+def tool_result_encoder(trainer: Any, processor: Any) -> Callable[[list[Any]], list[int]]:
     """TRL renders a dummy chat with and without each result. This keeps the one without, which is half the work."""
-    render, kept = trainer.processing_class.apply_chat_template, dict[str, Any]()
+    render, kept = processor.apply_chat_template, dict[str, Any]()
 
     def render_once(chat: list[Any], **options: Any) -> Any:
         if options.get("add_generation_prompt", True):
@@ -140,7 +147,7 @@ def tool_result_encoder(trainer: Any) -> Callable[[list[Any]], list[int]]:
             kept.clear()
             return quick._get_tool_suffix_ids(messages)
 
-    quick = _changed(trainer, processing_class=copy.copy(trainer.processing_class))
+    quick = _changed(trainer, processing_class=copy.copy(processor))
     quick.processing_class.apply_chat_template = render_once
     return encode
 
@@ -173,6 +180,11 @@ def starts_batch(trainer: Any) -> bool:
     """Whether the next `_prepare_inputs` in training makes a new batch."""
     period = trainer.args.steps_per_generation * trainer.num_iterations
     return trainer._buffered_inputs is None or trainer._step % period == 0
+
+
+def forget_batch(trainer: Any) -> None:
+    """A second `train` would go on with the batch, and the place in it, at which the first one stopped."""
+    trainer._buffered_inputs, trainer._step = None, 0
 
 
 def as_completion(trainer: Any, prompts: list[Any], sampled: Any) -> Any:
