@@ -9,9 +9,11 @@ import torch
 import trl
 from datasets import Dataset
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import TrainerCallback
 
 from rollout import Sampling
 from tests.models import END_OF_TURN, EOS, gaps, randomise, tiny_model, tiny_tokenizer
+from tests.parity import with_lora
 from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
 
@@ -61,6 +63,30 @@ def test_lora_trains_and_a_dropped_trainer_frees_its_engine(tmp_path):
     del trainer
     gc.collect()
     assert engine() is None
+
+
+def test_an_adapter_is_resumed_beside_the_reference_adapter_that_trl_adds(tmp_path):
+    def train(checkpoint=None):
+        settings = {"beta": 0.1, "max_steps": 2, "save_strategy": "steps", "save_steps": 1, "decoder": "transformers"}
+        trainer = build_trainer(tmp_path, with_lora(tiny_model()), **settings)
+        trainer.train(checkpoint)
+        return trainer.model.state_dict()
+
+    torch.testing.assert_close(train(), train(str(tmp_path / "checkpoint-1")))
+
+
+def test_a_request_that_a_callback_leaves_open_does_not_turn_an_evaluation_into_training(tmp_path):
+    class Asks(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            trainer.sampler.submit("a", Sampling(max_tokens=40, ignore_eos=True))
+
+        def on_log(self, *_, **__):
+            assert trainer.sampler._batch.is_idle
+
+    settings = {"decoder": "transformers", "eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
+    trainer = build_trainer(tmp_path, trainer_options={"callbacks": [Asks()]}, **settings)
+    trainer.train()
+    assert len(logged(trainer, "eval_reward")) == len(logged(trainer, "reward")) == 2
 
 
 def test_a_resumed_run_goes_on_as_the_whole_run_did(tmp_path):

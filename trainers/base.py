@@ -92,8 +92,7 @@ class BaseTrainer(Base):
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         check_wrapped(self.accelerator, self.model_wrapped)
-        if self.sampler:
-            self.sampler.finish_open_requests()
+        self._finish_open_requests()
         loss = super().training_step(self._compiling.for_step(model), *args, **kwargs)
         self._mark_stale()
         return loss
@@ -112,12 +111,17 @@ class BaseTrainer(Base):
         self._clock.enter("update")
         return output
 
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        self._finish_open_requests()
+        super().log(*args, **kwargs)
+
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:
             eval_dataset = self._fit_prompts(eval_dataset, "the evaluation data")
         return super().get_eval_dataloader(eval_dataset)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._finish_open_requests()
         self._mark_stale()
         try:
             with self._compiling.preparing(), self.sampler.awake() if self.sampler else nullcontext():
@@ -137,6 +141,14 @@ class BaseTrainer(Base):
             self.sampler.load_state_dict(json.loads(file.read_text()))
         elif self.sampler and checkpoint:  # TRL's own, or one of fewer ranks: use streams that no earlier step had
             self.sampler.load_state_dict(self.sampler.state_dict() | {"calls": self.state.global_step << 32})
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        # Beside other adapters, such as the reference that TRL adds, Transformers leaves out the default one.
+        adapters = getattr(self.model, "peft_config", {})
+        is_saved = Path(resume_from_checkpoint, "adapter_config.json").exists() and not self.is_fsdp_enabled
+        if is_saved and "default" in adapters and len(adapters) > 1:
+            self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True)
 
     def _load_best_model(self) -> None:
         super()._load_best_model()
@@ -181,6 +193,11 @@ class BaseTrainer(Base):
 
     def _default_config(self, model_name: str) -> Any:
         return self._config_class(f"{model_name.split('/')[-1]}-{self._name}")
+
+    def _finish_open_requests(self) -> None:
+        """A callback or a reward may leave some. Under the Transformers decoder they also flip `model.training`."""
+        if self.sampler:
+            self.sampler.finish_open_requests()
 
     def _mark_stale(self) -> None:
         if self.sampler:

@@ -230,10 +230,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         if self._streamed and self._streamed[1] is inputs:
             stand_ins["reward_funcs"] = self._streamed[0].finish(arguments_of, self._log_completion_extra)
         with replaced(self.__dict__, **stand_ins):
-            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        if self.sampler:  # a function may have left a request open, as after a timeout
-            self.sampler.finish_open_requests()
-        return rewards
+            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
 
     @cached_property
     def _episodes_processor(self) -> Any:

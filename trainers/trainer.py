@@ -159,6 +159,7 @@ class Trainer(BaseTrainer):
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         self._clock.enter("reward")
         rewards = super()._calculate_rewards(*args, **kwargs)
+        self._finish_open_requests()
         self._clock.enter("update")
         return rewards
 

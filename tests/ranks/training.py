@@ -223,7 +223,9 @@ def trains_an_adapter_beside_a_sleeping_engine(folder):
 def agents_take_different_numbers_of_turns(folder):
     user = ToolUser(turns=3 * dist.get_rank())
     unset_hf_deepspeed_config()
-    trainer = user.trainer(folder, shape=MODEL, **machine() | {"max_steps": 2, "optim": "adamw_torch"})
+    trainer = user.trainer(
+        folder, shape=MODEL, stream_rewards=True, **machine() | {"max_steps": 2, "optim": "adamw_torch"}
+    )
     with trainer.sampler:
         trainer.train()
         assert_sampled_from_the_policy(trainer)
