@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from transformers.image_transforms import convert_to_rgb, to_pil_image
+
 
 class Pictures(NamedTuple):
     images: tuple[Any, ...]
@@ -17,11 +19,17 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
     return [part["image"] for part in parts if part.get("type") == "image" and "image" in part]
 
 
+def are_equal(one: Any, other: Any) -> bool:
+    """For rows that may hold images as arrays, which count as equal only to themselves."""
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):
+        return False
+
+
 def digest(images: Sequence[Any]) -> bytes:
     hasher = hashlib.blake2b(digest_size=16)
     for image in images:
-        if not hasattr(image, "getpalette"):
-            raise ValueError(f"an image must be a PIL image, not {type(image).__name__}.")
         hasher.update(repr((image.mode, image.size, image.getpalette())).encode() + image.tobytes())
     return hasher.digest()
 
@@ -30,6 +38,20 @@ def digest(images: Sequence[Any]) -> bytes:
 class ImageEncoder:
     processor: Any
     _runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)  # by image size, which alone decides them
+
+    def pixels_of(self, image: Any) -> Any:
+        """A copy in RGB, as the processor reads it. vLLM would rotate it by its tags, and whiten transparent parts."""
+        reader = self.processor.image_processor
+        if isinstance(image, str):
+            image = reader.fetch_images(image)
+        if str(getattr(image, "dtype", "")).endswith("uint8"):
+            image = to_pil_image(image[..., None] if image.ndim == 2 else image, do_rescale=False)
+        if not hasattr(image, "getpalette"):
+            kind = getattr(image, "dtype", type(image).__name__)
+            raise ValueError(f"an image must be a PIL image, a path or an array of uint8, not {kind}.")
+        image = getattr(reader, "convert_to_rgb", convert_to_rgb)(image).copy()
+        image.info = {}
+        return image
 
     def encode_text(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """The ids as the policy sees them, and with placeholders."""

@@ -94,9 +94,8 @@ class PolicyCheck:
         if images:
             text = self._processor.image_token * len(images)
             made = self._processor(text=[text], images=[list(images)], return_tensors="pt")
-            is_image = inputs["input_ids"] == self._processor.tokenizer.convert_tokens_to_ids(
-                self._processor.image_token
-            )
+            # Gemma 3's processor has the token before an image as its `image_token`.
+            is_image = inputs["input_ids"] == getattr(policy.config, "image_token_id", -1)
             for name, value in made.to(policy.device, dtype=policy.dtype).items():
                 if name not in ("input_ids", "attention_mask"):
                     inputs[name] = is_image.long() if name.endswith("token_type_ids") else value

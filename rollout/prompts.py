@@ -10,7 +10,7 @@ import numpy as np
 from rollout.config import Sampling, check_constraint, check_whole
 from rollout.constraints.constraint import Constraint
 from rollout.constraints.masks import GrammarCompiler
-from rollout.images import ImageEncoder, Pictures, digest, images_in
+from rollout.images import ImageEncoder, Pictures, are_equal, digest, images_in
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokens = array  # of int32: one memcpy to copy, and its bytes are a cheap key
@@ -24,7 +24,7 @@ class Prompt:
     """Token ids, a string, or chat messages."""
     _: KW_ONLY
     images: Sequence[Any] | None = None
-    """PIL images, in the order of their places in `content`. Token ids are those that the processor made."""
+    """PIL images, paths or arrays, in the order of their places in `content`. Token ids are the processor's."""
     constraint: Constraint | None = None
     max_tokens: int | None = None
     """Each takes the place of the `Sampling` field of its name."""
@@ -62,7 +62,7 @@ class PromptEncoder:
             content = prompt.content.tolist() if hasattr(prompt.content, "tolist") else prompt.content
             try:
                 # Trainers repeat a row G times running, and comparing is far cheaper than tokenizing.
-                if (content, prompt.images) != previous:
+                if not are_equal((content, prompt.images), previous):
                     tokens, pictures = self._encode(content, prompt.images or ())
                 if constraint := prompt.constraint or sampling.constraint:
                     if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
@@ -92,12 +92,12 @@ class PromptEncoder:
             return self._checked(ids), None
         if self._images is None:
             raise ValueError("the prompt has images, so the sampler needs the model's processor, not a tokenizer.")
-        key = digest(images)
+        images = [self._images.pixels_of(image) for image in images]
         if isinstance(content, str):
             ids, placeholders = self._images.encode_text(content, images, add_special_tokens=not is_chat)
         else:
             ids, placeholders = content, self._images.collapse(list(content), images)
-        return self._checked(ids), Pictures(tuple(images), key, placeholders)
+        return self._checked(ids), Pictures(tuple(images), digest(images), placeholders)
 
     def _checked(self, ids: Any) -> Tokens:
         if not ids:

@@ -5,15 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 
-from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.policy import Policy
+from rollout.policy_check import PolicyCheck
 from rollout.resident.eligibility import why_not_this_model
 from rollout.spec import ModelSpec
 from tests.families import FAMILIES, family_model, gemma_3_with_processor
 from tests.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.test_update_images import picture
 from tests.training import build_trainer, logged
 
 pytestmark = pytest.mark.cpu
@@ -144,6 +147,21 @@ def test_gemma_3_with_its_processor_gets_the_engine_without_a_cache_folder(tmp_p
     model, processor = gemma_3_with_processor()
     with RolloutSampler(model, processor, RolloutConfig(decoder="engine")) as sampler:
         assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
+        with pytest.raises(ValueError, match="both ways within an image"):
+            sampler.generate([Prompt("a<start_of_image>b", images=[picture(16, 16, 0)])])
+
+
+def test_gemma_3_attends_both_ways_within_an_image_in_the_check_and_is_left_to_trl_on_a_cpu(tmp_path, caplog):
+    (model, processor), images = gemma_3_with_processor(), [picture(16, 16, 0)]
+    inputs = processor(text=["a<start_of_image>b"], images=[images], return_tensors="pt")
+    checked = PolicyCheck(Policy(model), processor, [], {})._logits(inputs.input_ids[0].tolist(), 2, images)
+    torch.testing.assert_close(checked, model(**inputs).logits[0, -2:])
+
+    processor.chat_template, processor.tokenizer.pad_token = "a<start_of_image>b", "<pad>"
+    data = Dataset.from_list([{"prompt": [{"role": "user", "content": "b"}], "images": images}])
+    options = {"processing_class": processor, "train_dataset": data, "eval_dataset": None}
+    assert build_trainer(tmp_path, model, trainer_options=options).sampler is None
+    assert "both ways within an image" in caplog.text
 
 
 def test_the_spec_gives_each_layer_its_own_sizes():

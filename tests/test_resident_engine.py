@@ -42,6 +42,7 @@ def test_decoders_take_turns_on_the_current_weights(family, monkeypatch):
 
 @pytest.mark.cpu
 def test_what_the_resident_decoder_cannot_serve_goes_to_the_engine_with_one_warning(monkeypatch, caplog):
+    monkeypatch.setattr("rollout.engine.backend.misreads_images", lambda _: False)  # as on a GPU
     with resident_sampler(*gemma_3_with_processor(), monkeypatch) as sampler:
         sampler._backend._resident.longest_row, sampler._backend._expects_resident = 64, True
         prompts = [random_prompt(45), Prompt("<start_of_image>", images=[picture(8, 8, 0)]), random_prompt(44)]

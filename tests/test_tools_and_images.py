@@ -1,10 +1,11 @@
 """Rollouts of several turns, and prompts with images, through real vLLM."""
 
+import numpy as np
 import pytest
 import torch
 import trl
 from datasets import Dataset
-from PIL import Image
+from PIL import ExifTags, Image
 from tokenizers import Tokenizer, models
 from transformers import (
     AutoConfig,
@@ -87,6 +88,9 @@ def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
     ids, images, _ = trainer._tokenize_prompts(prompts)
     assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)[:2]
     assert images[0][0] is images[1][0]
+    arrays = [[{"role": "user", "content": [{"type": "image", "image": np.array(RED)}]}] for _ in range(2)]
+    found, shown, _ = trainer._tokenize_prompts([*arrays, rows[0]["prompt"]])
+    assert (found[:2], shown[2]) == (ids[:2], [])
     trainer.train()
     assert logged(trainer, "rollout/unique_prompts") == [2] * 3
     assert max(logged(trainer, GAP)) < 1e-3
@@ -97,7 +101,17 @@ def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
         model.model.connector.modality_projection.proj.weight.neg_()
     sampler.sync_weights()
     (after,) = sampler.generate([Prompt(before.prompt_token_ids, images=[RED])], Sampling(max_tokens=3))
+    odd, tags = picture(64, 24, 0), Image.Exif()
+    tags[ExifTags.Base.Orientation] = 3
+    odd.info["exif"] = tags.tobytes()
+    odd.putalpha(100)
+    array = np.array(odd.convert("RGB"))
+    Image.fromarray(array).save(file := str(tmp_path / "odd.png"))
+    forms = [odd, file, array, torch.tensor(array).permute(2, 0, 1)]
+    drawn = sampler.generate([Prompt(QUESTION, images=[one]) for one in forms], Sampling(max_tokens=3))
     sampler.close()
+    assert sampler.stats.unique_prompts == 1
+    assert gap(model, vision, drawn[0], odd) < 1e-3
     assert gap(model, vision, after, RED) < 1e-3
     assert gap(model, vision, before, RED) > 1e-2
 

@@ -5,6 +5,7 @@ from itertools import chain
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from PIL import Image
 from transformers import Qwen2VLImageProcessor, Qwen2VLProcessor, Qwen2VLVideoProcessor
@@ -14,7 +15,9 @@ from tests.families import family_model
 from tests.models import tiny_tokenizer
 from tests.parity import compare, is_packed, run, scripted, with_lora, worst_error
 from tests.test_update import by_row
-from tests.training import build_trainer, logged
+from tests.training import arguments, build_trainer, logged
+from trainers import GRPOTrainer
+from trainers.dynamic_sampling import DynamicSampling
 
 TEMPLATE = (
     "{% for m in messages %}{% for part in m.content %}{{ part.text if part.type == 'text' else '<s><end></s>' }}"
@@ -102,6 +105,24 @@ def test_a_batch_is_decoded_once_and_each_row_may_draw_on_its_own_image(tmp_path
     (ours, our_count), (stock, stock_count) = train(False), train(True)
     assert ours == stock
     assert stock_count == 4 * groups * our_count > 0
+
+
+def test_a_subclass_may_change_the_data_as_it_makes_its_loader(tmp_path):
+    class Marking(trl.GRPOTrainer):
+        def get_train_dataloader(self):
+            self.train_dataset = self.train_dataset.with_transform(lambda rows: rows | {"mark": rows["prompt"]})
+            return super().get_train_dataloader()
+
+    class Fast(GRPOTrainer, Marking): ...
+
+    trainer = Fast(family_model("qwen3_vl"), by_row, arguments(tmp_path, use_vllm=False), **with_images())
+    assert "mark" in next(iter(trainer.get_train_dataloader()))[0]
+    assert "mark" in trainer.train_dataset[0]
+
+
+def test_each_row_of_an_extra_round_has_its_own_image(tmp_path):
+    rows = DynamicSampling(arguments(tmp_path))._fresh_rows(with_images()["train_dataset"], ["images"], 8)
+    assert len({id(row["images"][0]) for row in rows}) == 8
 
 
 def test_the_memory_plan_counts_the_pixels_that_a_batch_holds(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from datasets import Dataset
 
+from trainers.images import copied
 from trainers.trl_compat import Generated
 
 _STATE_FILE, _STATE_FORMAT = "dynamic_sampling.json", 1
@@ -62,7 +63,8 @@ class DynamicSampling:
         size, start = self._args.num_generations, count * self._args.process_index
         prompts = list(itertools.islice(self._fresh, count * self._args.world_size // size))
         self._prompts_drawn += len(prompts)
-        return [{name: prompts[row // size].get(name) for name in columns} for row in range(start, start + count)]
+        rows = (prompts[row // size] for row in range(start, start + count))
+        return [{name: copied(row.get(name)) for name in columns} for row in rows]
 
 
 def fill(flat: list[list[bool]], group_size: int, rows_per_rank: int) -> list[tuple[int, int]]:

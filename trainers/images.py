@@ -33,17 +33,17 @@ class _BatchReader:
         if not self._left or indices != self._indices:
             distinct = list(dict.fromkeys(indices))
             read = dict(zip(distinct, self._data.__getitems__(distinct), strict=True))
-            self._rows, self._indices, self._left = [_copied(read[at]) for at in indices], indices, self._repeats
+            self._rows, self._indices, self._left = [copied(read[at]) for at in indices], indices, self._repeats
         self._left -= 1
         return self._rows
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """An environment or a reward function may draw on its row's image. `deepcopy` takes several times as long."""
     if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
+        return {key: copied(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_copied(item) for item in value]
+        return [copied(item) for item in value]
     if not hasattr(value, "getpalette"):
         return value
     image = value.copy()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers.image_utils import is_pil_image
+from transformers.image_utils import is_valid_image
 
 from rollout.memory.needs import TrainingNeeds, frozen_bytes
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
@@ -42,7 +42,7 @@ def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengt
 
 def _pixel_bytes(processor: Any, images: list[Any]) -> int:
     """Of the images that are already loaded. A path or a URL is not opened for an estimate."""
-    images = [image for image in images if is_pil_image(image)]
+    images = [image for image in images if is_valid_image(image)]
     if not images or not hasattr(processor, "image_processor"):
         return 0
     return bytes_of(filter(torch.is_tensor, processor.image_processor([images], return_tensors="pt").values()))
@@ -80,7 +80,7 @@ def training_needs(
     if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    mean_prompt, prompt, completion, _, pixel_bytes = budget.lengths
+    mean_prompt, prompt, completion, has_images, pixel_bytes = budget.lengths
     own_rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows = own_rows * args.vllm_tensor_parallel_size
     movable = state_ranks == 1 and not zero and not fsdp
@@ -89,6 +89,7 @@ def training_needs(
         optimizer=0 if state_is_away else (state_bytes + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
         images=own_rows * pixel_bytes,
+        has_images=has_images,
         gradients=gradients,
         activations=budget.least,
         ample_activations=budget.ample,

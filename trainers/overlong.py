@@ -111,7 +111,7 @@ class PromptLimit:
             return 0
         length = len(self._tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"])
         if images:
-            sizes = tuple(getattr(image, "size", None) or str(image) for image in images)
+            sizes = tuple(getattr(one, "shape", None) or getattr(one, "size", None) or str(one) for one in images)
             if sizes not in self._image_tokens:
                 ids = self._processor.apply_chat_template([prompt], **{**self._template, "tokenize": True})[0]
                 self._image_tokens[sizes] = len(ids) - length

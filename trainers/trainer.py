@@ -1,11 +1,12 @@
 """The hooks that GRPO and RLOO override for groups and the packed update, in the order in which a step calls them."""
 
-from itertools import groupby
+from bisect import bisect
 from typing import Any
 
 from accelerate.utils import gather_object
 from transformers import ProcessorMixin
 
+from rollout.images import are_equal
 from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
 from trainers import metrics, trl_compat
@@ -58,12 +59,11 @@ class Trainer(BaseTrainer):
         finally:
             self._update.casts.clear()
 
-    def get_train_dataloader(self) -> Any:
-        data, repeats = self.train_dataset, self.num_iterations * self.args.steps_per_generation
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        repeats = self.num_iterations * self.args.steps_per_generation if kwargs.get("is_training") else 1
         if not self.args.remove_unused_columns:  # for which the loader makes another dataset
-            data = with_each_row_read_once(data, repeats)
-        with replaced(self.__dict__, train_dataset=data):
-            return super().get_train_dataloader()
+            dataset = with_each_row_read_once(dataset, repeats)
+        return super()._get_dataloader(dataset, *args, **kwargs)
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._starts_batch = True  # here too, as a subclass may replace either hook
@@ -121,13 +121,15 @@ class Trainer(BaseTrainer):
         environments = getattr(self, "_batch_environments", None) or [None] * len(prompts)
         if has_fields or len(environments) != len(prompts):
             return tokenize(prompts)
-        runs = [(row, len(list(copies))) for row, copies in groupby(zip(prompts, environments, strict=True))]
-        with replaced(self.__dict__, _batch_environments=[environment for (_, environment), _ in runs]):
-            ids, images, fields = tokenize([prompt for (prompt, _), _ in runs])
+        rows = list(zip(prompts, environments, strict=True))
+        starts = [at for at, row in enumerate(rows) if not at or not are_equal(row, rows[at - 1])]
+        with replaced(self.__dict__, _batch_environments=[environments[at] for at in starts]):
+            ids, images, fields = tokenize([prompts[at] for at in starts])
         if (images or fields) and not self._needs_only_token_ids:
             return tokenize(prompts)
-        sources = [run for run, (_, count) in enumerate(runs) for _ in range(count)]
-        return [list(ids[run]) for run in sources], images and [images[run] for run in sources], {}
+        sources = [bisect(starts, at) - 1 for at in range(len(rows))]
+        # TRL has None for a row without images, which a processor refuses.
+        return [list(ids[run]) for run in sources], images and [images[run] or [] for run in sources], {}
 
     def _check_and_record(self, output: Any) -> Any:
         """Checks a rollout against the policy, logs it, and leaves in it what the loss should see of the sampler."""

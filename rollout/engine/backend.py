@@ -11,6 +11,7 @@ from rollout.config import RolloutConfig, Sampling, needs_resident
 from rollout.engine.decoder import EngineDecoder
 from rollout.engine.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.engine.forms import engine_form
+from rollout.engine.internals import misreads_images
 from rollout.engine.lending import build_resident, cache_memory
 from rollout.engine.loading import IN_PLACE_FAMILIES, Weights, load_in_place, reload, reload_over_nans
 from rollout.engine.options import default_options, engine_device, engine_dtype, fit_length
@@ -30,6 +31,7 @@ from rollout.weights import WeightStream
 logger = logging.getLogger(__name__)
 # Older salts sort first, so the resident decoder lets their rows in first. A paused row may outlive its engine.
 _salts = (number.to_bytes(8) for number in count(1))
+_CAUSAL_IMAGES = "On a CPU, vLLM cannot attend both ways within an image, as this model does."
 
 
 class EngineBackend:
@@ -87,6 +89,8 @@ class EngineBackend:
                 raise ValueError(f"{need} cannot be honoured with `{self._needs_resident}`.")
             if self._why_not_engine:
                 raise ValueError(f"{need} needs vLLM's engine decoder, but {self._why_not_engine}.")
+        if any(request.pictures for request in requests) and misreads_images(self._engine.llm):
+            raise ValueError(_CAUSAL_IMAGES)
         if sampling.extra:
             self._decoder.check(sampling)
         if (switch := self._form.rotary_switch) and any(len(one.tokens) + one.max_tokens > switch for one in requests):
@@ -94,6 +98,8 @@ class EngineBackend:
             logger.warning("Past %d tokens this model needs other rotary factors. Set `max_model_len` higher.", switch)
 
     def verify(self, referee: Referee) -> None:
+        if self.plan.demand.training.has_images and misreads_images(self._engine.llm):
+            raise ModelNotServed(_CAUSAL_IMAGES)
         draws: dict[str, list[Draw]] = {}
         objections: dict[str, str | None] = {}
         try:

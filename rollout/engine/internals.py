@@ -104,6 +104,11 @@ def config_of(llm: Any) -> Any:
     return llm.llm_engine.vllm_config
 
 
+def misreads_images(llm: Any) -> bool:
+    """In some models an image's tokens also see those after them. vLLM's attention for a CPU is always causal."""
+    return device_type() == "cpu" and getattr(config_of(llm).model_config, "is_mm_prefix_lm", False)
+
+
 def kv_caches(llm: Any) -> list[torch.Tensor]:
     layers = config_of(llm).compilation_config.static_forward_context.values()
     held = [layer.kv_cache for layer in layers if hasattr(layer, "kv_cache")]

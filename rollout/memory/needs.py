@@ -19,6 +19,7 @@ class TrainingNeeds:
     """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
     images: int = 0
     """TRL keeps a copy of the pixels for each row of a batch, until the next batch is made."""
+    has_images: bool = False
     gradients: int = 0
     activations: int = 0
     ample_activations: int = 0
