@@ -52,6 +52,26 @@ def test_what_the_resident_decoder_cannot_serve_goes_to_the_engine_with_one_warn
     assert caplog.text.count("Sampling with the engine decoder, as a row of over 64 tokens") == 1
 
 
+@pytest.mark.gpu
+def test_gemma_3_attends_both_ways_within_an_image(monkeypatch):
+    (model, vision), text, image = gemma_3_with_processor(torch.bfloat16), "a<start_of_image>b", picture(16, 16, 0)
+    marks = dict.fromkeys([model.config.image_token_id], -100)
+    with resident_sampler(model.to(DEVICE), vision, monkeypatch) as sampler:
+        drawn = sampler.generate([Prompt(text, images=[image])], Sampling(max_tokens=4, logit_bias=marks), n=16)
+    exact, pixels = copy.deepcopy(model).float(), vision.image_processor([image], return_tensors="pt").pixel_values
+
+    @torch.no_grad()
+    def gap(one, both_ways):
+        ids, count = torch.tensor([one.prompt_token_ids + one.token_ids], device=DEVICE), len(one.token_ids)
+        kinds = (ids == model.config.image_token_id).long() * both_ways
+        logits = exact(ids, pixels.to(DEVICE), token_type_ids=kinds).logits[0, -count - 1 : -1].cpu()
+        logits[:, list(marks)] -= 100
+        return (logits.log_softmax(1)[range(count), one.token_ids] - torch.tensor(one.logprobs)).abs().mean()
+
+    right, causal = (sum(gap(one, both_ways) for one in drawn) / len(drawn) for both_ways in (True, False))
+    assert right < min(0.06, causal)
+
+
 def gap_with_images(model, completion, images):
     ids = torch.tensor([completion.prompt_token_ids + completion.token_ids], device=DEVICE)
     inputs = processor().image_processor(images=images, return_tensors="pt").to(DEVICE) if images else {}
