@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from transformers.image_transforms import convert_to_rgb, to_pil_image
+from transformers.image_utils import is_pil_image
 
 
 class Pictures(NamedTuple):
@@ -46,7 +47,7 @@ class ImageEncoder:
             image = reader.fetch_images(image)
         if str(getattr(image, "dtype", "")).endswith("uint8"):
             image = to_pil_image(image[..., None] if image.ndim == 2 else image, do_rescale=False)
-        if not hasattr(image, "getpalette"):
+        if not is_pil_image(image):
             kind = getattr(image, "dtype", type(image).__name__)
             raise ValueError(f"an image must be a PIL image, a path or an array of uint8, not {kind}.")
         image = getattr(reader, "convert_to_rgb", convert_to_rgb)(image).copy()

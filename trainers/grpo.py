@@ -221,15 +221,15 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
     def _calculate_rewards(
         self, inputs: Examples, prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
     ) -> Any:
+        if not self._streamed or self._streamed[1] is not inputs:
+            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+
         def arguments_of(rows: range) -> dict[str, Any]:
             own = completions[rows.start : rows.stop], completion_ids_list[rows.start : rows.stop]
             return trl_compat.reward_arguments(self, inputs, prompts, rows, *own)
 
         self._clock.enter("reward")
-        stand_ins = {}
-        if self._streamed and self._streamed[1] is inputs:
-            stand_ins["reward_funcs"] = self._streamed[0].finish(arguments_of, self._log_completion_extra)
-        with replaced(self.__dict__, **stand_ins):
+        with replaced(self.__dict__, reward_funcs=self._streamed[0].finish(arguments_of, self._log_completion_extra)):
             return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
 
     @cached_property

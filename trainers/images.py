@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from transformers import BatchFeature
-from transformers.image_utils import make_flat_list_of_images
+from transformers.image_utils import is_pil_image, make_flat_list_of_images
 
 _FIELDS = ["pixel_values", "image_grid_thw"]
 
@@ -44,7 +44,7 @@ def copied(value: Any) -> Any:
         return {key: copied(item) for key, item in value.items()}
     if isinstance(value, list):
         return [copied(item) for item in value]
-    if not hasattr(value, "getpalette"):
+    if not is_pil_image(value):
         return value
     image = value.copy()
     image.format, image.filename = value.format, getattr(value, "filename", "")

@@ -91,13 +91,12 @@ def keeps_rows(trainer: Any) -> bool:
 
 def keeps_columns(trainer: Any, ours: type) -> bool:
     """Whether no subclass between `ours` and TRL's trainer can change the rows on their way to the reward functions."""
-    owners, hooks = type(trainer).__mro__, ("_generate_and_score_completions", "_calculate_rewards")
-    found = (vars(owner).get(hook) for owner in owners[owners.index(ours) :] for hook in hooks)
-    return all(map(_is_known, filter(None, found)))
+    start = type(trainer).__mro__.index(ours)
+    return not _is_overridden_in_class(trainer, "_generate_and_score_completions", "_calculate_rewards", start=start)
 
 
-def _is_overridden_in_class(trainer: Any, *methods: str) -> bool:
-    found = (vars(owner).get(method) for owner in type(trainer).__mro__ for method in methods)
+def _is_overridden_in_class(trainer: Any, *methods: str, start: int = 0) -> bool:
+    found = (vars(owner).get(method) for owner in type(trainer).__mro__[start:] for method in methods)
     return not all(map(_is_known, filter(None, found)))
 
 
