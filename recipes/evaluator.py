@@ -32,15 +32,16 @@ class Evaluator(GRPOTrainer):
         return ""
 
     def _sample(self, inputs: list[dict[str, Any]]) -> list[Sample]:
+        stand_ins = {"_calculate_rewards": self._score, SCORER: lambda *_, **__: (None,) * 3}  # no logprobs are needed
         try:
-            with replaced(self.__dict__, **{SCORER: lambda *_, **__: (None,) * 3}):  # no logprobs are needed
+            with replaced(self.__dict__, **stand_ins):
                 self._generate_and_score_completions(inputs)
         except _Scored as scored:
             self._pending_extra_logs.clear()
             return scored.args[0]
         raise AssertionError("TRL made a batch without rewards.")
 
-    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+    def _score(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list).tolist()
         given = self.reward_func_names  # two files may each have a function of one name
         names = [f"{name}#{at}" if given.count(name) > 1 else name for at, name in enumerate(given, 1)]

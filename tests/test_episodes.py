@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import trl
 from datasets import Dataset
@@ -18,7 +19,6 @@ from tests.models import EOS, tiny_model, tiny_tokenizer
 from tests.tools import calling_tokenizer
 from tests.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer, generation
-from trainers.resets import reset_beforehand
 from trainers.sampling_masks import find_spans
 from trainers.trl_compat import tool_result_encoder
 
@@ -303,17 +303,26 @@ def test_a_tool_shares_no_tokenizer_with_the_episodes_and_may_sample_with_its_ow
     assert logged(trainer, "tools/failure_frequency") == [0]
 
 
-def test_an_environment_is_reset_again_only_if_its_row_has_changed():
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_environment_is_reset_once_with_the_row_that_a_subclass_has_changed(tmp_path, is_async):
     class Room:
-        def reset(self, level):
-            levels.append(level)
-            return level
+        def reset(self, maze, **_):
+            walls.append(maze[5000])
+            return f" walls: {maze[5000]}"
 
     class AsyncRoom:
-        async def reset(self, level):
-            return Room().reset(level)
+        async def reset(self, **row):
+            return Room().reset(**row)
 
-    rooms, levels = [Room(), Room(), AsyncRoom(), AsyncRoom()], []
-    with reset_beforehand([(room, {"level": 0}) for room in rooms], 2, None):
-        assert [room.reset(level=at % 2) for at, room in enumerate(rooms)] == [0, 1, 0, 1]
-    assert levels == [0, 0, 0, 0, 1, 1]
+    class Building(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            for row in inputs:
+                row["maze"][5000] = 7
+            return super()._generate_and_score_completions(inputs)
+
+    trainer = agent(tmp_path, lambda *_: [], environment_factory=AsyncRoom if is_async else Room, tool_workers=2)
+    trainer.__class__, walls = type("Fast", (GRPOTrainer, Building), {}), []
+    trainer._make_batch([ROWS[0] | {"maze": np.zeros(10_000, int)} for _ in range(8)])
+    assert walls == [7] * 8
+    assert all("walls: 7" in str(prompt) for prompt in trainer._logs["prompt"])
+    assert all("reset" not in vars(room) for room in trainer.environments)

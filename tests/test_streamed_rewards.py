@@ -139,18 +139,21 @@ def test_a_function_may_sample_with_its_own_settings_and_nothing_is_open_in_the_
     assert trainer.sampler.state_dict()["side_calls"] == (0 if streams else 3)
 
 
+@pytest.mark.parametrize("base", [trl.GRPOTrainer, GRPOTrainer])
 @pytest.mark.parametrize("hook", ["_generate_and_score_completions", "_calculate_rewards"])
-def test_a_column_that_a_subclass_adds_reaches_the_functions(tmp_path, caplog, hook):
+def test_a_column_that_a_subclass_adds_reaches_the_functions(tmp_path, caplog, hook, base):
     def adding(self, inputs, *others):
-        return getattr(trl.GRPOTrainer, hook)(self, [row | {"level": 5} for row in inputs], *others)
+        return getattr(base, hook)(self, [row | {"level": 5} for row in inputs], *others)
 
-    class Fast(GRPOTrainer, type("Adding", (trl.GRPOTrainer,), {hook: adding})): ...
+    Adding = type("Adding", (base,), {hook: adding})
+    Fast = Adding if base is GRPOTrainer else type("Fast", (GRPOTrainer, Adding), {})
 
     args = arguments(tmp_path, decoder="transformers", max_steps=1, max_completion_length=2, stream_rewards=True)
     trainer = Fast(tiny_model(), lambda level, **_: level, args, prompts(), None, tiny_tokenizer())
     trainer.train()
     assert logged(trainer, "reward") == [5]
-    assert "`stream_rewards` is set aside" in caplog.text
+    streams = base is GRPOTrainer and hook == "_generate_and_score_completions"  # its rows are final when we see them
+    assert ("`stream_rewards` is set aside" in caplog.text) != streams
 
 
 def test_a_group_is_scored_again_if_its_columns_have_changed(tmp_path):

@@ -22,7 +22,7 @@ from trainers.config import Arguments, option
 from trainers.dynamic_sampling import DynamicSampling, Examples, Round
 from trainers.episodes import Episodes
 from trainers.replacing import replaced
-from trainers.resets import reset_beforehand
+from trainers.resets import reset_beforehand, reset_in_turn
 from trainers.rewards import StreamedRewards
 from trainers.trainer import Trainer
 from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_overridden
@@ -32,7 +32,7 @@ _IN_LOCKSTEP = (
     "where TRL generates by itself, and where a subclass replaces the loop or `_generate_single_turn`."
 )
 _NOT_STREAMED = (
-    "`stream_rewards` is set aside, as a subclass of TRL's trainer may change what the reward functions get. "
+    "`stream_rewards` is set aside, as a subclass may change what the reward functions get. "
     "It overrides `_generate_and_score_completions` or `_calculate_rewards`."
 )
 
@@ -174,7 +174,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
     def _reset_and_make_batch(self, inputs: Examples) -> MicroBatch:
         self._clock.enter("rollout")
         workers, loop = getattr(self.args, "tool_workers", 0), getattr(self, "async_loop", None)
-        with reset_beforehand(trl_compat.coming_resets(self, inputs), workers, loop):
+        resets, are_final = trl_compat.coming_resets(self, inputs), trl_compat.keeps_inputs(self, GRPOTrainer)
+        with reset_beforehand(resets, workers, loop) if are_final else reset_in_turn(resets, loop):
             if not getattr(self.args, "stream_rewards", False):
                 return super()._make_batch(inputs)
             if not trl_compat.keeps_columns(self, GRPOTrainer):

@@ -1,24 +1,22 @@
-"""Resetting a batch's environments side by side. TRL resets them one after another."""
+"""Resetting a batch's environments side by side. TRL resets them one after another, and cannot await a reset."""
 
 import asyncio
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
+Resets = list[tuple[Any, dict[str, Any]]]  # each environment with its arguments
 
-@contextmanager
-def reset_beforehand(resets: list[tuple[Any, dict[str, Any]]], workers: int, loop: Any) -> Iterator[None]:
-    """Takes each environment with its arguments. Inside, its next `reset` returns what this one did.
 
-    That holds unless a subclass has changed the arguments by then, in which case it is reset again.
+def reset_beforehand(resets: Resets, workers: int, loop: Any) -> AbstractContextManager[None]:
+    """Inside, each environment's next `reset` returns what this one did.
+
     Async resets always overlap, on the `loop` of the async tools if there is one. The others do only with `workers`.
     """
-    resets = [reset for reset in resets if hasattr(reset[0], "__dict__") and "reset" not in vars(reset[0])]
-    awaited = [reset for reset in resets if inspect.iscoroutinefunction(reset[0].reset)]
-    threaded = [reset for reset in resets if workers and not inspect.iscoroutinefunction(reset[0].reset)]
+    awaited, threaded = _of_kind(resets, is_async=True), _of_kind(resets, is_async=False) if workers else []
 
     async def together() -> list[Any]:
         return await asyncio.gather(*(environment.reset(**arguments) for environment, arguments in awaited))
@@ -28,25 +26,42 @@ def reset_beforehand(resets: list[tuple[Any, dict[str, Any]]], workers: int, loo
             all_awaited = waiter.submit(_wait_for, together(), loop)
         observations = list(pool.map(lambda reset: reset[0].reset(**reset[1]), threaded))
         observations += all_awaited.result() if awaited else []
+    return _answering(threaded + awaited, lambda at, _: observations[at])
+
+
+def reset_in_turn(resets: Resets, loop: Any) -> AbstractContextManager[None]:
+    """For arguments that may yet change. Inside, an async `reset` is waited for when it is called."""
+    awaited = _of_kind(resets, is_async=True)
+
+    def wait(at: int, arguments: dict[str, Any]) -> Any:
+        with ThreadPoolExecutor(1) as waiter:
+            return waiter.submit(_wait_for, awaited[at][0].reset(**arguments), loop).result()
+
+    return _answering(awaited, wait)
+
+
+def _of_kind(resets: Resets, is_async: bool) -> Resets:
+    """Only those whose `reset` can be stood in for."""
+    resets = [reset for reset in resets if hasattr(reset[0], "__dict__") and "reset" not in vars(reset[0])]
+    return [reset for reset in resets if inspect.iscoroutinefunction(reset[0].reset) == is_async]
+
+
+@contextmanager
+def _answering(resets: Resets, answer: Callable[[int, dict[str, Any]], Any]) -> Iterator[None]:
+    """`answer` stands in for each environment's next `reset`. It takes the place in `resets`, and the arguments."""
+
+    def once(at: int, /, **arguments: Any) -> Any:
+        del resets[at][0].__dict__["reset"]
+        return answer(at, arguments)
+
     try:
-        for (environment, arguments), observation in zip(threaded + awaited, observations, strict=True):
-            vars(environment)["reset"] = partial(_once, environment, repr(arguments), observation, loop)
+        for at, (environment, _) in enumerate(resets):
+            environment.__dict__["reset"] = partial(once, at)
         yield
     finally:
-        for environment, _ in threaded + awaited:
-            if getattr(vars(environment).get("reset"), "func", None) is _once:
-                del vars(environment)["reset"]
-
-
-def _once(environment: Any, used: str, observation: Any, loop: Any, /, **arguments: Any) -> Any:
-    del vars(environment)["reset"]
-    if repr(arguments) == used:
-        return observation
-    observation = environment.reset(**arguments)
-    if not inspect.iscoroutine(observation):
-        return observation
-    with ThreadPoolExecutor(1) as waiter:
-        return waiter.submit(_wait_for, observation, loop).result()
+        for environment, _ in resets:
+            if getattr(vars(environment).get("reset"), "func", None) is once:
+                del environment.__dict__["reset"]
 
 
 def _wait_for(coroutine: Any, loop: Any) -> Any:

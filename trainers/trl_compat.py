@@ -89,10 +89,15 @@ def keeps_rows(trainer: Any) -> bool:
     return not (trainer.rollout_func or has_own_turns or _is_overridden_in_class(trainer, "_generate"))
 
 
-def keeps_columns(trainer: Any, ours: type) -> bool:
-    """Whether no subclass between `ours` and TRL's trainer can change the rows on their way to the reward functions."""
+def keeps_inputs(trainer: Any, ours: type) -> bool:
+    """Whether no subclass between `ours` and TRL's trainer can change the rows that a batch is made from."""
     start = type(trainer).__mro__.index(ours)
-    return not _is_overridden_in_class(trainer, "_generate_and_score_completions", "_calculate_rewards", start=start)
+    return not _is_overridden_in_class(trainer, "_generate_and_score_completions", start=start)
+
+
+def keeps_columns(trainer: Any, ours: type) -> bool:
+    """Whether no subclass can change those rows on their way to the reward functions, either."""
+    return keeps_inputs(trainer, ours) and not _is_overridden_in_class(trainer, "_calculate_rewards")
 
 
 def _is_overridden_in_class(trainer: Any, *methods: str, start: int = 0) -> bool:
