@@ -22,6 +22,7 @@ from trainers.generation import Finished
 from trainers.metrics import Metrics, summed_counts
 from trainers.open_groups import OpenGroup
 from trainers.staleness import Schedule, max_staleness
+from trainers.trl_compat import micro_steps_per_batch
 
 _MOST_PASSES = 64  # of the decoder, between two looks at what has ended
 _STARTED_AGAIN = (
@@ -127,7 +128,7 @@ class CarryOver:
         """
         args, size, group = self._args, Schedule.of(self._args).groups_per_batch, self._args.num_generations
         first = min(gather_object(list(self._saved)), default=0 if args.ignore_data_skip else now * size) // size
-        batches = training_batches(loader, args.steps_per_generation * args.num_iterations, first)
+        batches = training_batches(loader, micro_steps_per_batch(args), first)
         coming = (
             (inputs[at : at + group], rows[at : at + group])
             for inputs in batches

@@ -13,7 +13,7 @@ from transformers.image_utils import is_valid_image
 from rollout.memory.needs import TrainingNeeds, frozen_bytes
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
 from rollout.policy import Policy, is_a
-from trainers.trl_compat import divergence_bytes, with_groups
+from trainers.trl_compat import divergence_bytes, micro_steps_per_batch, with_groups
 from trainers.update.budget import Budget, Lengths, PassMemory
 
 _SAMPLED_PROMPTS, _SAMPLED_IMAGE_ROWS = 256, 16
@@ -77,7 +77,7 @@ def training_needs(
     if args.world_size > 1 and state_ranks == 1:
         lasting += own_bytes  # DDP's buckets
     gradients = 0 if state_is_away and zero != 1 else master_bytes // gradient_ranks
-    if args.steps_per_generation * args.num_iterations % args.gradient_accumulation_steps:
+    if micro_steps_per_batch(args) % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
     mean_prompt, prompt, completion, has_images, pixel_bytes = budget.lengths

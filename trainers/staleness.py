@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from rollout.config import check_whole
-from trainers.trl_compat import is_overridden
+from trainers.trl_compat import is_overridden, micro_steps_per_batch
 
 MAX_STALENESS = 64
 
@@ -20,7 +20,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(cls, args: Any) -> "Schedule":
-        steps = args.steps_per_generation * args.num_iterations // args.gradient_accumulation_steps
+        steps = micro_steps_per_batch(args) // args.gradient_accumulation_steps
         groups = args.per_device_train_batch_size * args.steps_per_generation // args.num_generations
         return cls(max_staleness(args), steps, groups, args.num_generations, args.world_size)
 
@@ -51,7 +51,7 @@ def check_config(args: Any) -> None:
     if not limit:
         return
     rows, schedule = args.per_device_train_batch_size * args.steps_per_generation, Schedule.of(args)
-    micro_steps = args.steps_per_generation * args.num_iterations
+    micro_steps = micro_steps_per_batch(args)
     problems = {
         "The ranks of one engine cannot carry different groups. Set `vllm_tensor_parallel_size=1`": (
             args.vllm_tensor_parallel_size > 1

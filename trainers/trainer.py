@@ -60,7 +60,7 @@ class Trainer(BaseTrainer):
             self._update.casts.clear()
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        repeats = self.num_iterations * self.args.steps_per_generation if kwargs.get("is_training") else 1
+        repeats = trl_compat.micro_steps_per_batch(self.args) if kwargs.get("is_training") else 1
         if not self.args.remove_unused_columns:  # for which the loader makes another dataset
             dataset = with_each_row_read_once(dataset, repeats)
         return super()._get_dataloader(dataset, *args, **kwargs)

@@ -180,10 +180,14 @@ def group_size(trainer: Any) -> int:
     return trainer.num_generations if trainer.model.training else trainer.num_generations_eval
 
 
+def micro_steps_per_batch(args: Any) -> int:
+    """How many micro-batches are trained on between two rollouts. TRL's loader gives each batch that many times."""
+    return args.steps_per_generation * args.num_iterations
+
+
 def starts_batch(trainer: Any) -> bool:
     """Whether the next `_prepare_inputs` in training makes a new batch."""
-    period = trainer.args.steps_per_generation * trainer.num_iterations
-    return trainer._buffered_inputs is None or trainer._step % period == 0
+    return trainer._buffered_inputs is None or trainer._step % micro_steps_per_batch(trainer.args) == 0
 
 
 def forget_batch(trainer: Any) -> None:
