@@ -1,28 +1,40 @@
 """Where stop strings end a completion."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
+
+_CHARACTER_BYTES = 4
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
 
 
 class StopStrings:
     def __init__(self, tokenizer: Any, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # A token holds at least one byte. The extra ones absorb what decoding does to the start of a text.
-        self._reach = max((len(stop.encode()) for stop in stops), default=0) + 4
+        self._reach = max((len(stop.encode()) for stop in stops), default=0) + _CHARACTER_BYTES
 
     def find(self, tokens: Sequence[int], prompt_length: int, checked: int) -> int | None:
         """The length of `tokens` at which the completion first holds a stop string. `tokens[:checked]` holds none."""
-        if not self._stops:
-            return None
-        start = max(0, checked - self._reach)
-        prompt_text = len(self._decode(tokens[start:prompt_length])) if start < prompt_length else 0
 
-        def stopped(end: int) -> bool:
-            text = self._decode(tokens[start:end])[prompt_text:]
-            return any(stop in text for stop in self._stops)
+        def text(start: int, end: int) -> str:
+            start = max(0, start)
+            prompt_text = len(self._decode(tokens[start:prompt_length])) if start < prompt_length else 0
+            return self._decode(tokens[start:end])[prompt_text:]
 
-        return bisect_left(range(len(tokens)), True, lo=checked + 1, key=stopped) if stopped(len(tokens)) else None
+        def search(after: int, end: int) -> int | None:
+            # Where a cut splits a character, tokenizers such as Llama 2's garble the whole run of byte tokens around
+            # it, newlines included. So only a text without a broken character can show that it holds no stop.
+            found = text(start := after - self._reach, end)
+            if _BROKEN not in found and not self._has_stop(found):
+                return None
+            if (middle := (after + end) // 2) > after:
+                return search(after, middle) or search(middle, end)
+            return end if any(self._has_stop(text(start + at, end)) for at in range(_CHARACTER_BYTES)) else None
+
+        return search(checked, len(tokens)) if self._stops else None
+
+    def _has_stop(self, text: str) -> bool:
+        return any(stop in text for stop in self._stops)
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), skip_special_tokens=False, clean_up_tokenization_spaces=False)
