@@ -95,7 +95,7 @@ class Call:
             cut_short=sum(completion.finish_reason == "length" for completion in completions),
             seconds=self.seconds,
             memory=memory,
-            accepted_drafts=self.job.accepted_drafts,
+            accepted_drafts=sum(self.job.samples[source].accepted_drafts for source in self.sources),
         )
 
     @cached_property
@@ -105,8 +105,7 @@ class Call:
     def _completion(self, row: int) -> Completion:
         if row not in self._made:
             prompt, sample = self._prompts[self.sources[row]], self.job.samples[self.sources[row]]
-            parts = sample.token_ids[:], sample.logprobs[:], sample.finish_reason, sample.support
-            self._made.setdefault(row, Completion(prompt[:], *parts, self.decode))
+            self._made.setdefault(row, sample.completion(prompt, self.decode))
         return self._made[row]
 
 

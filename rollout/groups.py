@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollout.completion import FinishReason
+from rollout.completion import Completion, FinishReason
 from rollout.config import Sampling
 from rollout.constraints.masks import Grammar, GrammarCompiler
 from rollout.images import Pictures
@@ -23,6 +23,7 @@ class Progress(NamedTuple):
     support: Support | None
     salt: bytes
     """That of the cache which the row has left behind. See `Job.salt`."""
+    accepted_drafts: int = 0
 
 
 class Member(NamedTuple):
@@ -40,6 +41,8 @@ class Group:
     members: list[Member] = field(default_factory=list)
     pictures: Pictures | None = None
     grammar: Grammar | None = None
+    ended: list[list[int]] = field(default_factory=list)
+    """The completions of members that have left it, from which the others can still draft."""
 
 
 @dataclass
@@ -50,6 +53,11 @@ class Sample:
     logprobs: list[float]
     finish_reason: FinishReason
     support: Support | None = None
+    accepted_drafts: int = 0
+
+    def completion(self, prompt: list[int], decode: Callable[[list[int]], Any] = str) -> Completion:
+        """With lists of its own, since greedy copies share a sample."""
+        return Completion(prompt[:], self.token_ids[:], self.logprobs[:], self.finish_reason, self.support, decode)
 
 
 class Job:
@@ -64,7 +72,7 @@ class Job:
         self.live: dict[int, Callable[[], Progress]] = {}  # by row, for those that our own decoders are extending
         self.salt = b""
         """Rows share cache only under one salt. Where the cache outlives a sync, each sync brings a new salt."""
-        self.prefill_tokens = self.accepted_drafts = 0
+        self.prefill_tokens = 0
         self._rows = sum(len(group.members) for group in groups)
         shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}
         self.draws = repr([getattr(sampling, name) for name in sorted(shared)])
@@ -86,7 +94,10 @@ class Job:
             members = [one for one in group.members if one.row not in self.samples]
             return [one._replace(progress=self.paused.get(one.row)) for one in members] if self.paused else members
 
-        return [replace(group, members=members) for group in self.groups if (members := left(group))]
+        def ended(group: Group) -> list[list[int]]:
+            return [self.samples[one.row].token_ids for one in group.members if one.row in self.samples]
+
+        return [replace(one, members=members, ended=ended(one)) for one in self.groups if (members := left(one))]
 
     def salt_of(self, member: Member) -> bytes:
         """A paused row keeps its salt, and so finds its cache again, unless that memory has been needed since."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from rollout.completion import Completion
 from rollout.config import Sampling
 from rollout.errors import LogprobsDiffer
 from rollout.groups import Decoder, Group, Member
@@ -46,7 +45,7 @@ class Referee:
             groups.append(Group(array("i", (self._ids * length)[: min(length, max_length - drawn)]), members))
         samples = decoder.decode(groups, sampling).samples
         return [
-            Draw(Completion(group.prompt.tolist(), **vars(samples[member.row])), Request(group.prompt, drawn), sampling)
+            Draw(samples[member.row].completion(group.prompt.tolist()), Request(group.prompt, drawn), sampling)
             for group in groups
             for member in group.members
         ]

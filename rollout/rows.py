@@ -19,6 +19,7 @@ class Row:
         self.max_length = len(group.prompt) + member.max_tokens
         self.logprobs = array("f")
         self.supports: list[Support] = []
+        self._accepted_drafts = member.progress.accepted_drafts if member.progress else 0
         self.matcher = group.grammar.start.deep_copy() if group.grammar else None
         """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
@@ -30,8 +31,14 @@ class Row:
             if self.matcher:
                 self.matcher.consume_tokens(drawn.token_ids)
 
-    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool) -> None:
-        """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token."""
+    def extend(
+        self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool,
+        drafted: bytes = b"",
+    ) -> None:  # fmt: skip
+        """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token.
+
+        `drafted` has a 1 for each draw that a right draft brought forward, and a 0 for the others.
+        """
         check_matcher(self.index, self.matcher)
         checked = len(self.tokens)
         self.tokens.extend(tokens)
@@ -41,6 +48,7 @@ class Row:
         if (end := self._stops.find(self.tokens, self.prompt_length, checked)) is not None:
             del self.tokens[end:]
             stopped = True
+        self._accepted_drafts += drafted.count(1, 0, len(self.tokens) - checked)
         if stopped or len(self.tokens) == self.max_length:
             self.finish_reason = "stop" if stopped else "length"
             self.job.finish(self.index, self.sample())
@@ -52,9 +60,9 @@ class Row:
     def sample(self) -> Sample:
         assert self.finish_reason is not None
         drawn = self.progress()
-        return Sample(drawn.token_ids, drawn.logprobs, self.finish_reason, drawn.support)
+        return Sample(drawn.token_ids, drawn.logprobs, self.finish_reason, drawn.support, drawn.accepted_drafts)
 
     def progress(self) -> Progress:
         tokens = self.tokens[self.prompt_length :].tolist()
         support = Support.join(self.supports)[: len(tokens)] if self.supports else None
-        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.salt)
+        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.salt, self._accepted_drafts)

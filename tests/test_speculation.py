@@ -12,7 +12,8 @@ import torch
 from benchmarks import acceptance
 from benchmarks.replay import replaying
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
-from rollout.groups import group_rows
+from rollout.calls import Call
+from rollout.groups import Group, Job, Member, group_rows
 from rollout.prompts import Request
 from rollout.resident import plain
 from rollout.resident.speculation import Speculation, StepCost
@@ -22,6 +23,7 @@ from tests.resident_helpers import decode, resident_decoder
 from tests.test_resident_loop import assert_same
 from trainers import GRPOConfig
 from trainers.config import translate
+from trainers.open_groups import OpenGroup
 
 A, B, C, RARE = tiny_tokenizer().convert_tokens_to_ids(list("abcz"))
 REPETITIVE = {A: 14.0, B: 12.0, C: 11.0, RARE: 9.0}  # so that many drafts are right, and many are not
@@ -41,6 +43,10 @@ def job_of(decoder, prompts, sampling, limits):
     return decoder.decode(group_rows(requests, 0, False)[0], sampling)
 
 
+def accepted_in(job):
+    return sum(sample.accepted_drafts for sample in job.samples.values())
+
+
 @pytest.mark.parametrize("seed", range(len(SETTINGS) + 2))
 def test_drafts_leave_the_draws_of_a_seed_as_they_are(seed):
     rng = random.Random(seed)
@@ -55,7 +61,7 @@ def test_drafts_leave_the_draws_of_a_seed_as_they_are(seed):
         for setting in (False, rng.choice([True, "auto"]))
     )
     assert_same(*([job.samples[row] for row in range(len(prompts))] for job in (drafted, expected)))
-    assert drafted.accepted_drafts > expected.accepted_drafts == 0
+    assert accepted_in(drafted) > accepted_in(expected) == 0
 
 
 def test_a_call_leaves_no_rejected_draft_in_the_cache_for_the_next_turn():
@@ -74,7 +80,40 @@ def test_a_loop_is_drafted_many_tokens_at_a_time():
     decoder = resident_decoder(tiny_model(), ops=WIDE)
     job = job_of(decoder, [[A] * 12], Sampling(logit_bias={A: 100}), [200])
     assert job.samples[0].token_ids == [A] * 200
-    assert 200 / (200 - job.accepted_drafts) > 4
+    assert 200 / (200 - accepted_in(job)) > 4
+
+
+def test_drafts_past_a_stop_string_are_not_counted():
+    decoder = resident_decoder(tiny_model(), ops=WIDE, speculation=True)
+    job = job_of(decoder, [[A] * 12], Sampling(logit_bias={A: 100}, stop=["aaa"]), [200])
+    assert (job.samples[0].token_ids, accepted_in(job)) == ([A] * 3, 1)
+
+
+def test_greedy_copies_count_the_drafts_of_their_tokens():
+    requests, sampling = [Request(array("i", [A] * 12), 20)] * 3, Sampling(temperature=0, logit_bias={A: 100})
+    groups, sources = group_rows(requests, 0, True)
+    job = resident_decoder(tiny_model(), speculation=True).decode(groups, sampling)
+    assert Call(requests, sampling, job, sources, str, {}).stats("", {}).accepted_drafts == 3 * accepted_in(job) > 0
+
+
+def test_a_row_from_a_checkpoint_keeps_its_count_and_drafts_from_siblings_that_have_ended():
+    def open_group():  # with one seed, so that the row that runs first foretells the other
+        job = Job([Group(array("i", random_prompt(9)), [Member(0, 100, 1), Member(1, 100, 1)])], Sampling())
+        return OpenGroup(0, [], Call([], job.sampling, job, [0, 1], str, {}), 0, 0)
+
+    saved, resumed, decoder = open_group(), open_group(), resident_decoder(tiny_model(), 1, ops=WIDE, speculation=True)
+    decoder.add(job := saved.call.job)
+    while not job.finished:
+        decoder.step()
+    decoder.step()
+    decoder.pause(job)
+    assert resumed.restore(saved.state(), b"")
+    assert resumed.drawn()[1].accepted_drafts == (before := job.paused[1].accepted_drafts) > 0
+    decoder.add(job := resumed.call.job)
+    while not job.is_done:
+        decoder.step()
+    assert job.samples[1].token_ids == job.samples[0].token_ids
+    assert job.samples[1].accepted_drafts > max(70, before + 20)
 
 
 def test_nan_names_its_place_and_comes_only_from_a_token_that_was_drawn():
@@ -92,7 +131,7 @@ def test_nan_names_its_place_and_comes_only_from_a_token_that_was_drawn():
 def test_what_cannot_take_a_draft_back_goes_without(family, settings):
     decoder = resident_decoder(family_model(family))
     job = job_of(decoder, [[A] * 12], Sampling(logit_bias={A: 100}, **settings), [20])
-    assert (job.samples[0].token_ids, job.accepted_drafts) == ([A] * 20, 0)
+    assert (job.samples[0].token_ids, accepted_in(job)) == ([A] * 20, 0)
 
 
 def test_the_recorded_hits_are_those_of_this_drafter():
@@ -108,7 +147,7 @@ def test_replayed_hits_are_accepted_with_the_policys_logprobs(hits, accepted):
     model, prompt = tiny_model(), random_prompt(9)
     decoder = replaying(resident_decoder(model, ops=WIDE, speculation=True), [hits])
     job = job_of(decoder, [prompt], Sampling(), [40])
-    assert job.accepted_drafts == accepted
+    assert accepted_in(job) == accepted
     expected = policy_logprobs(model, prompt, job.samples[0].token_ids).tolist()
     assert job.samples[0].logprobs == pytest.approx(expected, abs=1e-3)
 

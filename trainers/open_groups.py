@@ -64,6 +64,7 @@ class OpenGroup:
                 torch.tensor(drawn.logprobs, dtype=torch.float32),
                 drawn.support and drawn.support.to_tensors(),
                 getattr(drawn, "finish_reason", None),
+                drawn.accepted_drafts,
             )
             for row, drawn in self.drawn().items()
         }
@@ -75,12 +76,12 @@ class OpenGroup:
         if state["fingerprint"] != self._fingerprint():
             return False
         self.tokens_by_step = Counter(state["tokens_by_step"])
-        for row, (token_ids, logprobs, sets, finish_reason) in state["rows"].items():
-            support = Support.from_tensors(*sets) if sets else None
+        for row, (token_ids, logprobs, sets, finish_reason, drafts) in state["rows"].items():
+            tokens, support = token_ids.tolist(), Support.from_tensors(*sets) if sets else None
             if finish_reason:
-                self.call.job.finish(row, Sample(token_ids.tolist(), logprobs.tolist(), finish_reason, support))
+                self.call.job.finish(row, Sample(tokens, logprobs.tolist(), finish_reason, support, drafts))
             else:
-                self.call.job.paused[row] = Progress(token_ids.tolist(), logprobs.tolist(), support, salt)
+                self.call.job.paused[row] = Progress(tokens, logprobs.tolist(), support, salt, drafts)
         return True
 
     def _fingerprint(self) -> int:

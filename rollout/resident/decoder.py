@@ -97,14 +97,13 @@ class ResidentDecoder(Decoder):
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:
     """Give each row its draws."""
-    counts, accepted = burst.kept.sum((1, 2)), burst.kept[..., 1:].sum((1, 2)).tolist()
+    counts, drafted = burst.kept.sum((1, 2)), (np.flatnonzero(burst.kept) % burst.kept.shape[2] > 0).tobytes()
     ends = counts.cumsum()
     for draw in np.flatnonzero(~np.isfinite(burst.logprobs)).tolist():
         at = int(np.searchsorted(ends, draw, "right"))
         raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + int(draw - ends[at] + counts[at]))
     has_stopped = np.isin(burst.tokens[ends - 1], sampling.stop_token_ids).tolist()
     tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
-    for row, end, count, hits, stopped in zip(rows, ends.tolist(), counts.tolist(), accepted, has_stopped, strict=True):
-        row.job.accepted_drafts += hits
-        own = slice(end - count, end)
-        row.extend(tokens[own], logprobs[own], row.share_of(burst.support, own.start, count, sampling), stopped)
+    for row, end, count, stopped in zip(rows, ends.tolist(), counts.tolist(), has_stopped, strict=True):
+        own, support = slice(end - count, end), row.share_of(burst.support, end - count, count, sampling)
+        row.extend(tokens[own], logprobs[own], support, stopped, drafted[own])

@@ -73,7 +73,7 @@ class Scheduler:
         for group in job.unfinished():
             key = group.pictures.digest if group.pictures else b"", group.prompt.tobytes()
             rows = [PagedRow(job, group, member, stops, key) for member in group.members]
-            siblings = [row.tokens for row in rows]
+            siblings = [row.tokens for row in rows] + [group.prompt + array("i", tokens) for tokens in group.ended]
             for row in rows:
                 row.siblings = siblings
             self._arrived += rows
