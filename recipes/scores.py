@@ -61,12 +61,13 @@ def estimate_share(values: np.ndarray) -> Estimate:
     """With Wilson's interval, which stays between 0 and 1 and keeps a width at either end.
 
     It is for independent trials. So the prompts count as that number of trials which would have the same variance.
+    A few prompts may miss the rare very easy or very hard one, so that variance is taken with one of each added.
     """
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return estimate_mean(values)
-    share, spread = float(values.mean()), float(values.var())
-    trials = len(values) * (share * (1 - share) / spread if spread > 1e-12 else 1)
+    share, widened = float(values.mean()), np.append(values, [0, 1])
+    trials = len(values) * float(widened.mean() * (1 - widened.mean()) / widened.var())
     slack = float(stats.t.ppf(0.975, len(values) - 1)) ** 2 / trials
     margin = math.sqrt(slack * share * (1 - share) + slack**2 / 4)
     low, high = ((share + slack / 2 + sign * margin) / (1 + slack) for sign in (-1, 1))
