@@ -97,6 +97,7 @@ REFUSED = {
     "other-column.csv": ("Export\n\nproblem;answer\na, b;1\n", r"no column `prompt`.* are: 'problem', 'answer'"),
     "header-only.csv": ("prompt,answer\n", r"has no rows"),
     "fenced.csv": ("```csv\nprompt\na\n```\n", r"a Markdown code block"),
+    "table.csv": ("| prompt | answer |\n| --- | :---: |\n| a | 1 |\n", r"is a Markdown table"),
     "empty.csv": ("", r"has no rows"),
     "cyrillic.csv": ("prompt\nok\nЖизнь\n".encode("cp1251"), r"line 3: neither UTF-8 nor Windows-1252"),
     "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 100  # lines
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
+_MARKDOWN_RULE = re.compile(r"\|? *:?-{3,}:? *(\| *:?-{3,}:? *)*\|?\s*")
 
 
 def read_delimited(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -24,6 +25,8 @@ def read_delimited(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[s
     lines = read_lines(path)
     head = list(islice(lines, _HEADER_WITHIN))
     delimiter, start = _find_header(head, prompt_column, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    if delimiter == "|" and any(map(_MARKDOWN_RULE.fullmatch, head[start + 1 : start + 2])):
+        raise ValueError(f"{path} is a Markdown table. Save it as CSV.")
     if any(line.strip() for line in head[:start]):
         logger.warning("%s: the header is on line %d. What is above it is skipped.", path, start + 1)
     quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path, start) else csv.QUOTE_MINIMAL
