@@ -19,13 +19,14 @@ from transformers.utils import get_json_schema
 from transformers.utils.logging import disable_progress_bar
 from trl.chat_template_utils import supports_tool_calling
 
-from recipes.checkpoints import check_same_run, choose_checkpoint
+from recipes.checkpoints import choose_checkpoint
 from recipes.config import Config, build_config
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
 from recipes.data.sources import find_splits, hold_out
 from recipes.environments import Environment, find_environment
 from recipes.functions import Reward, find_function, guard, guard_rollout
-from recipes.problems import Findings, Problems
+from recipes.problems import Findings, Problems, suggest
+from recipes.runs import check_same_run, model_of_run
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
 from recipes.text import read_lines
@@ -70,16 +71,13 @@ def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True) -> 
             with problems.catching():
                 check_constrained_run(column, run.all_tools, run.rollout_func)
         _check_output(config.args, problems)
+        with problems.catching():
+            _find_checkpoint(run)
     if config.model and not config.model.model_name_or_path:
         problems.append("No model is given. Set `model_name_or_path`.")
     elif config.model:
         with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
             load_processor(run)
-    if config.args:
-        with problems.catching():
-            run.checkpoint = choose_checkpoint(config.args)
-            if run.checkpoint:
-                check_same_run(run.checkpoint, config.resolved)
     if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
         if not isinstance(config.recipe.environment_factory, str):
             problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
@@ -134,11 +132,31 @@ def _check_output(args: Any, problems: Findings) -> None:
         problems.append(f"`output_dir` cannot be made, because {existing} is not a folder that can be written to.")
 
 
+def _find_checkpoint(run: Run) -> None:
+    model, resolved = run.config.model, run.config.resolved
+    if checkpoint := choose_checkpoint(run.config.args):
+        run.checkpoint = checkpoint
+        if model and (name := model.model_name_or_path):
+            model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
+            check_same_run(checkpoint, resolved)
+
+
+def is_missing_folder(name: str) -> bool:
+    """Other names may be those of models on the hub."""
+    return bool(re.search(r"^[./~]|/.*/|(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
+
+
 def load_processor(run: Run) -> None:
     recipe, args, model = run.config.recipe, run.config.args, run.config.model
     name = model.model_name_or_path
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise ValueError("there is no such folder.")
+    if is_missing_folder(name):
+        nearby = (entry.name for entry in Path(name).parent.glob("*/"))
+        raise ValueError(f"there is no such folder.{suggest(Path(name).name, nearby)}")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise ValueError(
+            "it is an adapter. To train on from it, resume its run. Or merge it into its base model with PEFT's "
+            "`merge_and_unload`, and name the result."
+        )
     options = {
         "revision": (getattr(args, "model_init_kwargs", None) or {}).get("revision", model.model_revision),
         "trust_remote_code": run.config.resolved["trust_remote_code"],
@@ -180,30 +198,34 @@ def _load_data(run: Run) -> None:
         logger.warning("`dataset_name` is set aside, because `datasets` is given.")
     splits, layout = find_splits(recipe, mixture), _layout(run)
 
-    def load(split: str) -> Any:
+    def load(split: str) -> tuple[Any, list[int]]:
+        """The rows, and the places of those that were dropped."""
+        dropped: list[int] = []
         try:
             source = splits[split]()
             rows = prepare_rows(source, layout)
             # A rollout function makes its own token ids, so a long prompt may be no mistake.
             if run.context and not (recipe.rollout_func and args.overlong_prompts == "error"):
                 limit = PromptLimit(args, run.processor, run.context, {"tools": run.all_tools or None})
-                rows = limit.apply(rows, source.name, source.locate)
+                rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
                 if not isinstance(rows, Dataset):  # a stream is measured only as it is read
                     deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
         except ArrowException:
             raise
         except ValueError as error:  # these name the file themselves
             raise Problems(*(error.args if isinstance(error, Problems) else [str(error)])) from error
-        return rows
+        return rows, dropped
 
     train, test = recipe.dataset_train_split, recipe.dataset_test_split
     if train not in splits:
         raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
-    run.train = load(train)
+    run.train, dropped = load(train)
     if size := mixture.test_split_size:
-        run.train, run.test = hold_out(run.train, size)
+        run.train, run.test = hold_out(run.train, size, dropped)
     elif args and args.do_eval and test in splits:
-        run.test = load(test)
+        run.test, _ = load(test)
+    elif args and not run.trains and test != "test":  # the default, without which it takes the training prompts
+        raise ValueError(f"it has no split {test!r}. Set `dataset_test_split` to one of: {', '.join(splits)}.")
     if args:
         _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
 

@@ -19,7 +19,7 @@ from trl.trainer.utils import create_model_from_path
 
 from recipes import scores
 from recipes.checkpoints import find_broken_file, next_free
-from recipes.checks import Run, load_processor, prepare
+from recipes.checks import Run, is_missing_folder, load_processor, prepare
 from recipes.evaluator import Evaluator
 from recipes.problems import Findings, suggest
 from recipes.scores import Estimate, Sample
@@ -90,7 +90,7 @@ def _take_options(settings: dict[str, Setting]) -> Options:
 
 def _base_of(name: str) -> str:
     """The model that an adapter was trained on. Any other model is its own base."""
-    if not Path(name).is_dir() and name.startswith((".", "/", "~")):
+    if is_missing_folder(name):
         return name  # the check says that there is no such folder
     if Path(name, "adapter_config.json").exists() or Path(name, "config.json").exists():
         if damage := find_broken_file(Path(name), only_model=True):

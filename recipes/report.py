@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from tqdm import tqdm
 from transformers import TrainerCallback
 
-from recipes.checkpoints import replacing
+from recipes.runs import replacing
 
 PHASES = ("sync", "rollout", "reward", "update")
 

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from trl import get_peft_config, get_quantization_config
 
-from recipes import checkpoints
+from recipes import checkpoints, runs
 from recipes.checks import Run
 from recipes.diagnosis import Diagnosis
 from recipes.functions import FunctionError
@@ -22,7 +22,7 @@ def train(run: Run) -> None:
     args.model_init_kwargs = model_options(run)
     # Inside `train`, and not before it, a sharded model is wrapped for training before it is evaluated.
     args.eval_on_start |= run.test is not None and not run.checkpoint
-    with checkpoints.locked(Path(args.output_dir)) if args.process_index == 0 else nullcontext():
+    with runs.locked(Path(args.output_dir)) if args.process_index == 0 else nullcontext():
         trainer = build_trainer(
             Trainer, run, model.model_name_or_path, eval_dataset=run.test,
             quantization_config=get_quantization_config(model), peft_config=get_peft_config(model),
@@ -54,13 +54,15 @@ def train(run: Run) -> None:
 
 def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
     args, folder = run.config.args, Path(run.config.args.output_dir)
-    trainer.resolved = run.config.resolved
+    trainer.resolved = resolved = run.config.resolved
     if args.should_save:
-        checkpoints.set_earlier_run_aside(folder, run.checkpoint, run.config.model.model_name_or_path)
-        checkpoints.save_config(folder, run.config.resolved)
+        model = runs.set_earlier_run_aside(folder, run.checkpoint, resolved["model_name_or_path"])
+        resolved["model_name_or_path"] = model
+        for adapter in getattr(trainer.model, "peft_config", {}).values():
+            adapter.base_model_name_or_path = model
+        runs.save_config(folder, resolved)
     if run.checkpoint:
-        state = checkpoints.read_state(run.checkpoint)
-        trainer.finished_epochs = int(state["epoch"])
+        trainer.resumed = state = checkpoints.read_state(run.checkpoint)
         done = " No steps are left: raise `max_steps` to train on." * (0 < args.max_steps <= state["global_step"])
         trainer.accelerator.print(f"Resuming from {run.checkpoint}, after step {state['global_step']}.{done}")
     with stop.listening():
@@ -68,8 +70,14 @@ def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
         if stop.has_stopped:
             return
         trainer.save_final_model()
-    if run.test is not None and trainer.state.global_step not in series(trainer.state.log_history, "eval_reward"):
+    if run.test is not None and _saved_step(trainer) not in series(trainer.state.log_history, "eval_reward"):
         trainer.evaluate()
+
+
+def _saved_step(trainer: Trainer) -> int:
+    """The step whose weights the final model has."""
+    is_best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
+    return checkpoints.step_of(Path(trainer.state.best_model_checkpoint)) if is_best else trainer.state.global_step
 
 
 def model_options(run: Run) -> dict[str, Any]:
@@ -101,7 +109,9 @@ def _summarise(trainer: Any) -> None:
     say = trainer.accelerator.print
     if held_out := series(trainer.state.log_history, "eval_reward"):
         before = f"{held_out[0]:.3f} before, " if 0 in held_out else ""
-        say(f"\nReward on held-out prompts: {before}{held_out[max(held_out)]:.3f} after")
+        step = step if (step := _saved_step(trainer)) in held_out else max(held_out)
+        best = f" step {step}, the best" * (step < trainer.state.global_step)
+        say(f"\nReward on held-out prompts: {before}{held_out[step]:.3f} after{best}")
     samples = dict(zip(map(last_text, trainer._logs["prompt"]), trainer._logs["completion"], strict=True))
     for prompt, completion in list(samples.items())[:4]:
         say(f"  {prompt[-80:]!r} -> {last_text(completion)[:80]!r}")

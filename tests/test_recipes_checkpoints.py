@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from datasets import Dataset
 
 from recipes.checkpoints import find_damage, list_checkpoints
 from recipes.trainer import Trainer
@@ -36,6 +38,21 @@ def unbroken(finished):
     return metrics("reward")
 
 
+def stop_at(step, *flags):
+    """Runs until SIGTERM comes in that step."""
+    log = Trainer.log
+
+    def log_and_signal(trainer, *args):
+        log(trainer, *args)
+        if trainer.state.global_step == step - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "log", log_and_signal)
+        with pytest.raises(SystemExit, match="143"):
+            launch(*flags)
+
+
 def names(folder="run"):
     return [path.name.removeprefix("checkpoint-") for path in list_checkpoints(Path(folder))]
 
@@ -51,9 +68,22 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(unbroken, step):
     assert weights("resumed") == weights("run")
 
 
-@pytest.mark.parametrize(("option", "step"), [("--max_staleness=1", 5), ("--num_iterations=2", 10)])
-def test_a_run_whose_rollouts_outlast_a_step_resumes_in_its_second_epoch(option, step):
-    flags = (*SAVING, option, "--max_steps", step + 2, "--save_steps", step)
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ("--max_staleness 1", 5),
+        ("--num_iterations 2", 10),
+        ("--beta 0.1 --sync_ref_model --ref_model_sync_steps 2", 5),
+        ("--dataset_name data.parquet --dataset_streaming", 5),
+        ("--dataset_name data.parquet --dataset_streaming", 8),
+        ("--dataset_name data.parquet --dataset_streaming --gradient_accumulation_steps 2", 5),
+        ("--dataset_name data.parquet --dataset_streaming --max_staleness 1", 5),
+    ],
+)
+def test_a_run_with_more_state_than_its_weights_resumes_in_a_later_epoch(options, step, monkeypatch):
+    monkeypatch.setattr("datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)  # 5 s for each stream that is left open
+    Dataset.from_dict({"prompt": [f"Agent {n}?" for n in range(8)], "answer": range(8)}).to_parquet("data.parquet")
+    flags = (*SAVING, *options.split(), "--max_steps", step + 2, "--save_steps", step)
     launch(*flags)
     launch(*flags, "--output_dir", "resumed", RESUME, f"run/checkpoint-{step}")
     assert (metrics("reward", "resumed"), weights("resumed")) == (metrics("reward"), weights("run"))
@@ -121,6 +151,20 @@ def test_damaged_checkpoints_are_named_skipped_and_kept(unbroken, caplog, capsys
     assert (metrics("reward"), names("run/previous-1")) == (unbroken, list("2345678"))
 
 
+@pytest.mark.parametrize("name", ["sampler_state_0.json", "rng_state.pth"])
+def test_a_checkpoint_lacks_no_file_that_it_was_saved_with(unbroken, name):
+    Path("run/checkpoint-7", name).unlink()
+    assert f"cannot be resumed: it has no {name}" in refusal(RESUME, "run/checkpoint-7", "--check")
+
+
+def test_a_resumed_run_saves_as_often_as_it_is_now_told_and_its_recipe_repeats_it(unbroken):
+    launch(*SAVING, "--max_steps", 11, "--save_steps", 3, "--logging_steps", 2, RESUME)
+    logged = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    assert (names()[7:], [one["step"] for one in logged if "reward" in one][7:]) == (["9", "11"], [8, 10, 11])
+    launch("--output_dir", "again", "--max_steps", 1, config="run/resolved_config.yaml")
+    assert metrics("reward", "again") == unbroken[:1]
+
+
 def test_a_failed_write_is_named_and_costs_no_checkpoint(unbroken):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights("run")) * 3 // 2, limits[1]))  # too little for Adam's state
@@ -142,6 +186,43 @@ def test_a_folder_that_is_used_again_never_mixes_its_runs(unbroken, finished):
     assert (weights("run/previous-1"), Path("run/notes.txt").read_text()) == (weights(finished), "mine")
     launch(*other, "--max_steps", 2, RESUME)
     assert (names(), metrics("learning_rate")[0]) == (["1", "2"], 0.5)
+
+
+@pytest.mark.parametrize("base", ["run", "run/checkpoint-2"])
+def test_a_run_keeps_the_model_that_it_starts_from_in_its_own_folder(unbroken, finished, base):
+    flags = (*SAVING, "--max_steps", 3, "--beta", 0.1, "--model_name_or_path")
+    launch(*flags, original := base.replace("run", str(finished)), "--output_dir", "elsewhere")
+    stop_at(2, *flags, base)
+    launch(*flags, base, RESUME, "auto")
+    assert (metrics("kl"), weights("run")) == (metrics("kl", "elsewhere"), weights("elsewhere"))
+    recorded = yaml.safe_load(Path("run/resolved_config.yaml").read_text())["model_name_or_path"]
+    assert (recorded, weights(recorded)) == (base.replace("run", "run/previous-1"), weights(original))
+
+
+def test_an_adapter_names_where_its_base_has_gone_and_keeps_its_settings(unbroken):
+    flags = (*SAVING, "--max_steps", 1, "--model_name_or_path", "run/checkpoint-1")
+    lora = ("--use_peft", "--lora_target_modules", "all-linear")
+    launch(*flags, *lora)
+    base = json.loads(Path("run/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == "run/previous-1/checkpoint-1"
+    assert "`lora_alpha` was 32 and is now 128" in refusal(*flags, *lora, "--lora_alpha", 128, RESUME)
+    assert "`use_peft` was True and is now False" in refusal(*flags, RESUME)
+    assert "it is an adapter" in refusal(*flags, "--output_dir", "next")
+
+
+def test_auto_does_not_take_up_the_run_of_another_model(unbroken, finished, capsys):
+    flags = (*SAVING, "--model_name_or_path", finished, "--check", RESUME)
+    assert "is from a run of another model" in refusal(*flags, "auto")
+    launch(*flags, "true")
+    assert "would resume from run/checkpoint-7" in capsys.readouterr().out
+
+
+def test_a_model_that_is_newer_than_the_last_checkpoint_is_kept():
+    stop_at(2, "--max_steps", 3)
+    launch("--max_steps", 3, RESUME)
+    first, rewards = weights("run"), metrics("reward")
+    launch("--max_steps", 4, RESUME)
+    assert (weights("run/previous-1"), metrics("reward", "run/previous-1"), names()) == (first, rewards, ["2"])
 
 
 def test_a_second_run_cannot_enter_a_folder_in_use():
@@ -172,12 +253,13 @@ def test_sigterm_saves_at_the_end_of_the_step_and_the_same_command_goes_on(unbro
     assert (metrics("reward"), weights("run")) == (unbroken, weights(finished))
 
 
-def test_the_best_checkpoint_outlives_the_limit():
+def test_the_best_checkpoint_outlives_the_limit(capsys):
     Path("falling.py").write_text("def down(prompts, trainer_state): return [-trainer_state.global_step] * 4")
     best = "--eval_strategy steps --eval_steps 1 --metric_for_best_model reward --load_best_model_at_end"
     flags = "--max_steps 3 --save_total_limit 2 --test_split_size 2 --reward_funcs falling.py:down"
     launch(*SAVING, *best.split(), *flags.split())
     assert names() == ["1", "3"]
+    assert "0.000 before, -1.000 after step 1, the best" in capsys.readouterr().out
     for step in "13":
         state = json.loads(Path(f"run/checkpoint-{step}/trainer_state.json").read_text())
         assert state["best_model_checkpoint"] == "run/checkpoint-1"

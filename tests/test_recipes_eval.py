@@ -81,6 +81,8 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
         ("--limit many", "`--limit`: must be a whole number"),
         ("--model .", "holds no model or adapter"),
         ("--baseline ./gone", "The baseline './gone': there is no such folder"),
+        ("--model run/checkpoint-9", "there is no such folder"),
+        ("--dataset_test_split tset", "it has no split 'tset'"),
         ("--pass_reward shrot", "must be one of short, not 'shrot'"),
         ("--reward_funcs rewards.py:scalar", "`scalar` returned 1.0"),
     ],
@@ -102,6 +104,21 @@ def test_an_interval_holds_the_truth_about_95_times_in_100(easy, hard):
     found = [scores.estimate_share(rng.binomial(8, rng.beta(easy, hard, 60)) / 8) for _ in range(500)]
     assert 0.9 <= np.mean([one.low <= truth <= one.high for one in found]) <= 0.98
     assert scores.estimate_share(np.zeros(60)) == pytest.approx((0, 0, 0.063), abs=1e-3)
+
+
+@pytest.mark.parametrize("prompts", [10, 20])
+def test_an_interval_allows_for_rare_easy_prompts_that_a_small_set_has_missed(prompts):
+    rng = np.random.default_rng(0)
+    found = [scores.estimate_share(rng.binomial(8, rng.choice([0.02] * 9 + [0.9], prompts)) / 8) for _ in range(500)]
+    assert np.mean([one.low <= 0.108 <= one.high for one in found]) >= 0.93
+
+
+def test_the_held_out_prompts_do_not_depend_on_which_others_are_dropped():
+    rows = [f"Agent {n}?{'x' * 50 * (n in (0, 4))},{n}\n" for n in range(20)]
+    Path("data.csv").write_text("prompt,answer\n" + "".join(rows))
+    flags = ("--overlong_prompts", "drop", "--test_split_size", 5, "--samples", 2, "--vllm_max_model_length")
+    short, long = ({one["columns"]["answer"] for one in evaluate(*flags, context)[1]} for context in (40, 200))
+    assert (len(long), "4" in long, short) == (5, True, long - {"0", "4"})
 
 
 def test_a_run_can_be_watched_and_says_once_what_is_wrong(capsys, caplog):

@@ -34,6 +34,8 @@ class PromptLimit:
         self._context, self._speaks = context, args.process_index == 0
         self._cut_to = max(context - (args.max_completion_length or context), context // 2)
         self._image_tokens: dict[tuple[Any, ...], int] = {}
+        self.dropped: list[int] = []
+        """The rows that `apply` has left out of a dataset."""
 
     def apply(self, data: Any, name: str, locate: Callable[[int], str] = "row {}".format) -> Any:
         """`data` under the policy. A stream has no end to scan to, so its rows are handled as they arrive."""
@@ -71,6 +73,7 @@ class PromptLimit:
             outcome = "dropped" if self._policy == "drop" else f"cut from the start to {self._cut_to} tokens"
             logger.warning("%s They are %s.", found, outcome)
         if self._policy == "drop":
+            self.dropped = list(lengths)
             return data.select([at for at in range(len(data)) if at not in lengths], keep_in_memory=True)
         return _shortened(data, kept)
 

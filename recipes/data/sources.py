@@ -41,15 +41,22 @@ def find_splits(recipe: Any, mixture: Any) -> Splits:
     return _loaded(datasets.load_dataset(name, recipe.dataset_config, streaming=streaming), name)
 
 
-def hold_out(rows: Any, size: float) -> tuple[Any, Any]:
-    """The rest, and `size` rows or that share of them. They are the same on every rank and in every run."""
+def hold_out(rows: Any, size: float, dropped: list[int]) -> tuple[Any, Any]:
+    """The rest, and `size` rows or that share of them. They are the same on every rank and in every run.
+
+    So they are chosen as if the rows that were `dropped` were still there: another context would drop others.
+    """
     if not isinstance(rows, datasets.Dataset):
         raise ValueError("`test_split_size` cannot divide a stream. Name a split with `dataset_test_split`.")
-    if (count := int(size) if size >= 1 else math.ceil(size * len(rows))) >= len(rows):
-        raise ValueError(f"`test_split_size` would hold out {count} rows of {len(rows)}, and leave none to train on.")
-    order = np.random.default_rng(0).permutation(len(rows))
-    rest, held = (rows.select(np.sort(part), keep_in_memory=True) for part in (order[count:], order[:count]))
-    return rest, held
+    total = len(rows) + len(dropped)
+    count = int(size) if size >= 1 else math.ceil(size * total)
+    is_held = np.delete(np.isin(np.arange(total), np.random.default_rng(0).permutation(total)[:count]), dropped)
+    if is_held.all():
+        raise ValueError(f"`test_split_size` would hold out {count} rows of {total}, and leave none to train on.")
+    if not is_held.any():
+        raise ValueError("every row that `test_split_size` holds out is dropped as overlong. Hold out more.")
+    rest, test = (rows.select(np.flatnonzero(part), keep_in_memory=True) for part in (~is_held, is_held))
+    return rest, test
 
 
 def _folder(path: Path, recipe: Any, streaming: bool) -> Splits:

@@ -1,0 +1,127 @@
+"""Keeping one run apart from another: their settings, and their files in one `output_dir`."""
+
+import fcntl
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recipes.checkpoints import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "resolved_config.yaml"
+_MODEL = (
+    *WEIGHTS, "config.json", "adapter_config.json", "generation_config.json", "training_args.bin", "tokenizer*.json",
+    "chat_template.jinja", "*processor_config.json",
+)  # fmt: skip
+_LOGS = (CONFIG, "metrics.jsonl", "reward.png", "completions")
+# The optimizer's saved state holds these, so Transformers would ignore new values.
+_IN_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+# Under new values of these, an adapter's saved weights would not load, or would mean something else.
+_IN_ADAPTER = (
+    "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "use_rslora",
+    "use_dora",
+)  # fmt: skip
+_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train")
+
+
+def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
+    """Compares the settings with those that the checkpoint was trained with, where they are known."""
+    before = _settings_of(checkpoint)
+    changed = {
+        key: f"`{key}` was {before[key]!r:.60} and is now {value!r:.60}"
+        for key, value in _plain(resolved).items()
+        if before.get(key, value) != value and key not in _FREE_TO_CHANGE
+    }
+    fixed = ("use_peft", *_IN_ADAPTER * resolved["use_peft"], *_IN_OPTIMIZER * (not resolved["save_only_model"]))
+    if refused := [changed[key] for key in fixed if key in changed]:
+        raise ValueError(
+            f"{checkpoint} is from a run with other settings, which resuming cannot change: {', '.join(refused)}. "
+            "For a new run, leave out `resume_from_checkpoint`."
+        )
+    if resolved["resume_from_checkpoint"] == "auto" and (model := changed.get("model_name_or_path")):
+        raise ValueError(
+            f"{checkpoint} is from a run of another model: {model}. For a new run, set another `output_dir`. "
+            "If the model has only been moved, set `resume_from_checkpoint` to `true`."
+        )
+    if changed:
+        logger.warning("Since %s was saved, settings have changed: %s.", checkpoint, ", ".join(changed.values()))
+
+
+def model_of_run(checkpoint: Path, model: str) -> str:
+    """Where `model` is now. If it was an earlier run's in the same folder, this run has set it aside."""
+    recorded, folder = str(_settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
+    places = (_moved(model, folder, aside).resolve() for aside in folder.glob("previous-*"))
+    return recorded if Path(recorded).resolve() in places else model
+
+
+def _settings_of(checkpoint: Path) -> dict[str, Any]:
+    files = matching(checkpoint, [CONFIG]) or matching(checkpoint.parent, [CONFIG])
+    return (yaml.safe_load(files[0].read_bytes()) or {}) if files else {}
+
+
+def save_config(folder: Path, resolved: dict[str, Any]) -> None:
+    if resolved["resume_from_checkpoint"] is True:  # which could not repeat the run in an empty folder
+        resolved = resolved | {"resume_from_checkpoint": "auto"}
+    with replacing(folder / CONFIG) as draft:
+        draft.write_text(yaml.safe_dump(_plain(resolved), allow_unicode=True, sort_keys=False), encoding="utf-8")
+
+
+def _plain(resolved: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(resolved, default=str))
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write to, so that a reader of `file` never sees half of it."""
+    yield (draft := file.with_name(f".{file.name}"))
+    draft.replace(file)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder. The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another run is training in {folder}. Stop it, or set another `output_dir`.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str:
+    """Moves whatever is not this run's own past into `previous-N`. Returns where `model` is afterwards."""
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
+    others = list_checkpoints(folder)
+    if resumed and resumed.resolve().parent == folder.resolve():
+        state = read_state(resumed)
+        others = [checkpoint for checkpoint in others if step_of(checkpoint) > state["global_step"]]
+        # A run that went on to its end without saving again has left a model that no checkpoint holds.
+        is_unfinished = state["global_step"] < state["max_steps"] and Path(model).resolve() != folder.resolve()
+        if not others and not (is_unfinished and matching(folder, WEIGHTS)):
+            return model
+    if (folder / CONFIG).exists():  # without it, these files are not the launcher's
+        others += matching(folder, (*_MODEL, *_LOGS))
+    if not others:
+        return model
+    aside = next_free(folder, "previous")
+    aside.mkdir()
+    for path in others:
+        path.rename(aside / path.name)
+    logger.warning("%s held files of an earlier run. They are now in %s.", folder, aside)
+    moved = _moved(model, folder, aside)
+    return str(moved) if moved != Path(model) and (moved / "config.json").exists() else model
+
+
+def _moved(model: str, folder: Path, aside: Path) -> Path:
+    path, folder = Path(model).resolve(), folder.resolve()
+    return aside / path.relative_to(folder) if path.is_relative_to(folder) else Path(model)
