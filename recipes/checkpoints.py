@@ -42,9 +42,10 @@ def find_damage(checkpoint: Path, needs_optimizer: bool) -> str | None:
     for name, patterns in needed.items():
         if not matching(checkpoint, patterns):
             return f"it has no {name}"
-    if (damage := find_broken_file(checkpoint)) or not (needs_optimizer and (checkpoint / _CONTENTS).exists()):
+    if damage := find_broken_file(checkpoint):
         return damage
-    saved = json.loads((checkpoint / _CONTENTS).read_bytes())
+    contents = checkpoint / _CONTENTS
+    saved = json.loads(contents.read_bytes()) if needs_optimizer and contents.exists() else []
     return next((f"it has no {name}" for name in saved if not (checkpoint / name).exists()), None)
 
 

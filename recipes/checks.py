@@ -22,7 +22,7 @@ from trl.chat_template_utils import supports_tool_calling
 from recipes.checkpoints import choose_checkpoint
 from recipes.config import Config, build_config
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
-from recipes.data.sources import find_splits, hold_out
+from recipes.data.sources import find_splits, hold_out, looks_like_path
 from recipes.environments import Environment, find_environment
 from recipes.functions import Reward, find_function, guard, guard_rollout
 from recipes.problems import Findings, Problems, suggest
@@ -143,7 +143,7 @@ def _find_checkpoint(run: Run) -> None:
 
 def is_missing_folder(name: str) -> bool:
     """Other names may be those of models on the hub."""
-    return bool(re.search(r"^[./~]|/.*/|(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
+    return bool(looks_like_path(name) or re.search(r"(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
 
 
 def load_processor(run: Run) -> None:

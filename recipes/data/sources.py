@@ -35,10 +35,15 @@ def find_splits(recipe: Any, mixture: Any) -> Splits:
         return _folder(path, recipe, streaming)
     if path.exists():
         return {recipe.dataset_train_split: partial(_files, [path], recipe.dataset_prompt_column, streaming)}
-    if extension(path) in (*READERS, ".parquet", ".xlsx") or name.startswith((".", "/", "~")) or name.count("/") > 1:
+    if extension(path) in (*READERS, ".parquet", ".xlsx") or looks_like_path(name):
         nearby = (entry.name for entry in path.parent.glob("*"))
         raise ValueError(f"there is no such file or folder as {path.absolute()}.{suggest(path.name, nearby)}")
     return _loaded(datasets.load_dataset(name, recipe.dataset_config, streaming=streaming), name)
+
+
+def looks_like_path(name: str) -> bool:
+    """A name on the hub is `name` or `owner/name`."""
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
 
 
 def hold_out(rows: Any, size: float, dropped: list[int]) -> tuple[Any, Any]:
