@@ -103,6 +103,7 @@ def volley_arms(setup: Setup) -> dict[str, Arm]:
     config = RolloutConfig(
         decoder="resident" if on_gpu else "engine",
         max_model_len=setup.max_length,
+        reserve=0,  # with room kept for training, a 7B engine would sleep and load its weights again in every call
         engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes},
     )
     sampler = RolloutSampler(model, checkpoints.load_processing_class(setup.model, bool(setup.image_token)), config)

@@ -44,7 +44,8 @@ CASES: dict[str, Callable[[int, int], dict[str, Any] | None]] = {
 def volley(setup: Setup) -> Arm:
     from rollout import Constraint, Prompt, RolloutConfig, RolloutSampler, Sampling
 
-    config = RolloutConfig(max_model_len=setup.max_length, engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes})
+    cache = {"kv_cache_memory_bytes": setup.kv_bytes}
+    config = RolloutConfig(max_model_len=setup.max_length, reserve=0, engine_kwargs=cache)  # nothing is trained here
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")
     sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
 

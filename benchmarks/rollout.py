@@ -89,7 +89,7 @@ def measure(
     names = (args.workloads if arm in MAIN_ARMS else args.ablate) + (args.volley_only if arm == "volley" else [])
     if not names:
         return
-    # The warm-up passes through every batch size, as its rows end one after another.
+    # The warm-up passes through most batch sizes, as its rows end one after another.
     warm_up = Workload(100, 1, groups=max(WORKLOADS[name].groups for name in args.workloads))
     seconds = []
     for seed in range(2 if arm == "volley" else 1):

@@ -1,5 +1,6 @@
 """What runs inside an arm's process."""
 
+import gc
 import importlib
 import os
 import time
@@ -42,6 +43,7 @@ def start(process: str, setup: arms.Setup, architecture: str) -> list[str]:
 
 def run(arm: str, batch: Requests) -> Run:
     """From lists of token ids to lists of tokens and logprobs, as a trainer sees it."""
+    gc.collect()  # or what starting up has left would cost half a second, in whichever call it fell
     prompts, began = batch.prompts, time.perf_counter()
     output = _arms[arm](prompts, batch.lengths, batch.images)
     for tools in batch.tool_outputs:
