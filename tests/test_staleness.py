@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import trl
 from accelerate.utils import gather_object
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from transformers import TrainerCallback
 
 from rollout import Prompt
@@ -243,6 +243,18 @@ def test_groups_saved_under_other_sampling_settings_start_again(tmp_path, saved,
     assert Counter(resumed.prompts()) == Counter(prompt for step, prompt, _ in first.groups if step >= 2)
     assert max(logged(resumed.trainer, "completions/max_length")[2:]) == 3
     assert caplog.text.count("sampled again from their start") == 1
+
+
+def test_a_stream_that_hands_each_row_out_only_once_is_warned_of(tmp_path, caplog):
+    queue = iter(range(10**6))
+
+    def take():
+        for number in queue:
+            yield {"prompt": str(number), "copy": str(number)}
+
+    for data, repeats in ((rows(200).to_iterable_dataset(), True), (IterableDataset.from_generator(take), False)):
+        Run(tmp_path, data, max_steps=2, shuffle_dataset=repeats).train()
+        assert ("gave other prompts" in caplog.text) != repeats
 
 
 def test_checkpoints_that_will_lack_the_open_groups_are_warned_of(tmp_path, caplog):

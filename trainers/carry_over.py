@@ -14,6 +14,7 @@ from transformers import TrainerState
 from transformers.trainer_utils import has_length
 
 from rollout import Prompt
+from rollout.images import are_equal
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
 from trainers import open_groups
@@ -32,6 +33,10 @@ _STARTED_AGAIN = (
 _NOT_SAVED = (
     "With `save_only_model`, a checkpoint lacks the groups that `max_staleness` carries over. "
     "A run that resumes from it may skip some prompts, and repeat others."
+)
+_NOT_REPEATABLE = (
+    "`max_staleness` reads the training data a second time, and this stream then gave other prompts. If it hands each "
+    "row out only once, as a queue does, many rows will never be trained on. Make it repeat, or set `max_staleness=0`."
 )
 
 
@@ -68,6 +73,12 @@ class CarryOver:
                 call = sampler.prepare(rows, stream := sampler.take_stream())
                 self._open.append(OpenGroup(self._groups_read, inputs, call, stream, now + schedule.patience))
                 self._groups_read += 1
+
+    def check_stream(self, first_batch: Examples) -> None:
+        """Only a warning, since a stream that makes its prompts up at random loses nothing by being read twice."""
+        ours = [row for group in self._open for row in group.inputs][: len(first_batch)]
+        if not are_equal(*([row.get("prompt") for row in rows] for rows in (ours, first_batch))):
+            self._warn(_NOT_REPEATABLE)
 
     def finish_a_batch(self, sampler: ManagedSampler, step: int) -> None:
         """Collective, inside a rollout. A rank that has its batch decodes on until all have, or it would only wait."""

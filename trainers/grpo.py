@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import trl
+from datasets import IterableDataset
 
 from rollout import Completion, Prompt
 from rollout.config import check_whole
@@ -114,6 +115,8 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         self._update.casts.clear()
         with super()._rollout():
             carry_over.top_up(self.sampler, self.state, self.get_train_dataloader, self._sampler_rows)
+            if step == 0 and isinstance(self.train_dataset, IterableDataset):
+                carry_over.check_stream(generation_batch)
             carry_over.finish_a_batch(self.sampler, step)
         inputs, finished = carry_over.hand_over(self.sampler, step, self._metrics["train"])
         with replaced(vars(self.vllm_generation), finished=finished):
