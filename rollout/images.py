@@ -20,6 +20,13 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
     return [part["image"] for part in parts if part.get("type") == "image" and "image" in part]
 
 
+def media_bans(config: Any) -> dict[int, float]:
+    """A `logit_bias` against the tokens that stand for media. A drawn one has none, so no two models read it alike."""
+    tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    vocab_size = config.get_text_config().vocab_size
+    return {token: -100.0 for token in tokens if token is not None and 0 <= token < vocab_size}
+
+
 def are_equal(one: Any, other: Any) -> bool:
     """For rows that may hold images as arrays, which count as equal only to themselves."""
     try:

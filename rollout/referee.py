@@ -9,6 +9,7 @@ import torch
 from rollout.config import Sampling
 from rollout.errors import LogprobsDiffer
 from rollout.groups import Decoder, Group, Member
+from rollout.images import media_bans
 from rollout.policy import Policy
 from rollout.policy_check import Draw, PolicyCheck
 from rollout.prompts import Request
@@ -37,9 +38,7 @@ class Referee:
 
     def draw(self, decoder: Decoder, max_length: int) -> list[Draw]:
         drawn = max(1, min(_DRAWN, max_length // 2))
-        media = (getattr(self._policy.config, f"{kind}_token_id", -1) for kind in ("image", "video", "audio"))
-        bias = {token: -100.0 for token in media if token in range(self._policy.spec.vocab_size)}
-        sampling, groups = Sampling(max_tokens=drawn, logit_bias=bias), []
+        sampling, groups = Sampling(max_tokens=drawn, logit_bias=media_bans(self._policy.config)), []
         for index, length in enumerate(_PROMPT_TOKENS):
             members = [Member(row, drawn, row) for row in range(_GROUP * index, _GROUP * (index + 1))]
             groups.append(Group(array("i", (self._ids * length)[: min(length, max_length - drawn)]), members))

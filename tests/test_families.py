@@ -10,6 +10,7 @@ from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
 
 from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.images import media_bans
 from rollout.policy import Policy
 from rollout.policy_check import PolicyCheck
 from rollout.resident.eligibility import why_not_this_model
@@ -162,6 +163,19 @@ def test_gemma_3_attends_both_ways_within_an_image_in_the_check_and_is_left_to_t
     options = {"processing_class": processor, "train_dataset": data, "eval_dataset": None}
     assert build_trainer(tmp_path, model, trainer_options=options).sampler is None
     assert "both ways within an image" in caplog.text
+
+
+def test_a_trainer_samples_no_token_that_stands_for_media(tmp_path):
+    gemma_4 = AutoConfig.for_model("gemma4", text_config={})
+    assert set(media_bans(gemma_4)) == {gemma_4.image_token_id, gemma_4.video_token_id, gemma_4.audio_token_id}
+
+    model, processor = gemma_3_with_processor()
+    processor.tokenizer.pad_token = "<pad>"
+    trainer = build_trainer(tmp_path, model, use_vllm=True, trainer_options={"processing_class": processor})
+    with trainer.sampler as sampler:
+        drawn = {token for one in sampler.generate(PROMPTS, n=128) for token in one.token_ids}
+        assert sampler.default_sampling.logit_bias == {model.config.image_token_id: -100}
+    assert model.config.image_token_id not in drawn
 
 
 def test_the_spec_gives_each_layer_its_own_sizes():

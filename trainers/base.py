@@ -13,6 +13,7 @@ from datasets import Dataset
 from transformers import ProcessorMixin
 
 from rollout.errors import ModelNotServed
+from rollout.images import media_bans
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
@@ -258,8 +259,7 @@ class BaseTrainer(Base):
         if settings.constrained:
             column = added(self.args, "constraint_column")
             check_constrained_run(column, self.tools, own_rollout, self.train_dataset, self.eval_dataset)
-        has_images = isinstance(self.processing_class, ProcessorMixin)
-        banned = {self.model.config.image_token_id: -100.0} if has_images else {}  # it would have no image
+        banned = media_bans(self.model.config) if isinstance(self.processing_class, ProcessorMixin) else {}
         self.sampler = sampler = ManagedSampler(
             self.model, self.processing_class, settings.config, self._training_needs
         )
