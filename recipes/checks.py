@@ -99,7 +99,7 @@ def _find_functions(run: Run, problems: Findings) -> None:
     for key, name in factories.items():
         with problems.catching(f"The environment `{name}`"):
             run.environments[key] = find_environment(name)
-    may_score = len(run.environments) < len(factories) or any(one.has_reward for one in run.environments.values())
+    may_score = len(run.environments) < len(factories) or any(one.reward_name for one in run.environments.values())
     if recipe.rollout_func:
         with problems.catching(f"The rollout function `{recipe.rollout_func}`"):
             run.rollout_func = guard_rollout(find_function(recipe.rollout_func, {}))

@@ -16,7 +16,8 @@ class Environment:
     factory: Callable[[], Any]
     tools: list[Callable[..., Any]]
     reset: inspect.Signature
-    has_reward: bool
+    reward_name: str | None
+    """TRL names the reward of a `get_reward` method after its class."""
 
     @property
     def required_columns(self) -> list[str]:
@@ -49,4 +50,5 @@ def find_environment(name: Any) -> Environment:
             get_json_schema(tool)
         except Exception as error:
             raise ValueError(f"`{key}` is a tool, as is each method without a leading underscore. {error}") from error
-    return Environment(name, factory, list(tools.values()), inspect.signature(reset), bool(reward))
+    reward_name = type(instance).__name__ if reward else None
+    return Environment(name, factory, list(tools.values()), inspect.signature(reset), reward_name)

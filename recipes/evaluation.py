@@ -20,7 +20,7 @@ from trl.trainer.utils import create_model_from_path
 from recipes import scores
 from recipes.checkpoints import find_broken_file, next_free
 from recipes.checks import Run, is_missing_folder, load_processor, prepare
-from recipes.evaluator import Evaluator
+from recipes.evaluator import Evaluator, numbered
 from recipes.problems import Findings, suggest
 from recipes.scores import Estimate, Sample
 from recipes.settings import Setting
@@ -57,6 +57,7 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     if name := options.model or getattr(settings.get("model_name_or_path"), "value", None) or "":
         _choose_model(settings, name)
     run = prepare(settings, folder, trains=False)
+    _judge(_reward_names(run), options)
     runs = {"model": (run, name)}
     if options.baseline:
         runs = {"baseline": (_with_model(run, options.baseline), options.baseline)} | runs
@@ -146,7 +147,7 @@ def _sample(run: Run, name: str, count: int, options: Options, path: Path) -> li
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for index, group in enumerate(tqdm(sampled, name, count, unit=" prompts", mininterval=1)):
                 for sample in group:
-                    score = sample["rewards"][_judge(sample, options)]
+                    score = sample["rewards"][_judge(list(sample["rewards"]), options)]
                     sample["passed"] = None if score is None else score >= options.pass_threshold - 1e-6  # in float32
                     line = json.dumps({"index": index, **sample}, ensure_ascii=False, default=_as_text)
                     print(line, file=file, flush=True)
@@ -162,10 +163,16 @@ def _as_text(value: Any) -> str:
     return "<image>" if hasattr(value, "getpixel") else str(value)
 
 
-def _judge(sample: Sample, options: Options) -> str:
+def _reward_names(run: Run) -> list[str]:
+    """As TRL will name them, once it has loaded the model."""
+    given = [one.split("/")[-1] if isinstance(one, str) else one.__name__ for one in run.rewards]
+    classes = dict.fromkeys(one.reward_name for one in run.environments.values())
+    return numbered([*given, *filter(None, classes)])
+
+
+def _judge(known: list[str], options: Options) -> str:
     """The reward that says whether a sample passes."""
-    if (name := options.pass_reward or next(iter(sample["rewards"]))) not in sample["rewards"]:
-        known = list(sample["rewards"])
+    if (name := options.pass_reward or known[0]) not in known:
         raise ValueError(f"`--pass_reward` must be one of {', '.join(known)}, not {name!r}.{suggest(name, known)}")
     return name
 
@@ -177,7 +184,7 @@ def _report(groups: dict[str, list[list[Sample]]], names: dict[str, Any], option
         columns["difference"] = scores.compare(figures["model"], figures["baseline"])
     lengths = {role: [one["length"] for group in own for one in group] for role, own in groups.items()}
     spread = {role: np.percentile(own, [50, 95, 100], method="higher").tolist() for role, own in lengths.items()}
-    judge = _judge(groups["model"][0][0], options)
+    judge = _judge(list(groups["model"][0][0]["rewards"]), options)
 
     report: dict[str, Any] = {"prompts": len(groups["model"]), "samples": options.samples}
     report |= {"pass_reward": judge, "pass_threshold": options.pass_threshold}

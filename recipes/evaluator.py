@@ -17,6 +17,11 @@ class _Scored(Exception):
     """Ends TRL's making of a batch, once the rewards are known."""
 
 
+def numbered(names: list[str]) -> list[str]:
+    """Tells rewards apart, as two files may each have a function of one name."""
+    return [f"{name}#{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+
+
 class Evaluator(GRPOTrainer):
     def sample_groups(self, rows: Iterable[dict[str, Any]], size: int) -> Iterator[list[Sample]]:
         """`size` samples for each row, in order. A batch has as many as one of training would."""
@@ -43,8 +48,7 @@ class Evaluator(GRPOTrainer):
 
     def _score(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list).tolist()
-        given = self.reward_func_names  # two files may each have a function of one name
-        names = [f"{name}#{at}" if given.count(name) > 1 else name for at, name in enumerate(given, 1)]
+        names = numbered(self.reward_func_names)
         ends, weights, samples = [*self.eos_token_ids, self._tokenizer.pad_token_id], self.reward_weights.tolist(), []
         for row, prompt, completion, ids, own in zip(
             inputs, prompts, completions, completion_ids_list, scores, strict=True

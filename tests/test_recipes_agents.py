@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from recipes import __main__ as commands
 from tests.launching import save_tiny_model
 from tests.test_recipes import launch, metrics, refusal
 from tests.test_recipes_shipped import save_model_that_says
@@ -122,6 +123,12 @@ def test_an_environment_needs_neither_data_nor_a_reward_function(caller):
     assert metrics("rewards/Scored/mean") == metrics("tools/call_frequency")
     assert max(metrics("grad_norm")) > 0
     assert resolved("environment_factory") == "agents.py:Scored"
+
+
+def test_an_environments_reward_can_judge_an_evaluation(caller):
+    flags = ("--environment_factory", "agents.py:scored", "--reward_funcs", "agents.py:counted", "--limit", 1)
+    commands.main(["eval", "--config", "recipe.yaml", *map(str, (*caller, *flags)), "--pass_reward", "Scored"])
+    assert json.loads(Path("run/eval-1/report.json").read_text())["pass_reward"] == "Scored"
 
 
 def test_rows_choose_among_environments_beside_the_recipe_and_the_run_repeats(caller):

@@ -83,7 +83,8 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
         ("--baseline ./gone", "The baseline './gone': there is no such folder"),
         ("--model run/checkpoint-9", "there is no such folder"),
         ("--dataset_test_split tset", "it has no split 'tset'"),
-        ("--pass_reward shrot", "must be one of short, not 'shrot'"),
+        ("--pass_reward shrot --check", "must be one of short, not 'shrot'"),
+        ("--pass_reward one --reward_funcs rewards.py:one rewards.py:one", "must be one of one#1, one#2, not"),
         ("--reward_funcs rewards.py:scalar", "`scalar` returned 1.0"),
     ],
 )
