@@ -21,7 +21,7 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
 
 
 def media_bans(config: Any) -> dict[int, float]:
-    """A `logit_bias` against the tokens that stand for media. A drawn one has none, so no two models read it alike."""
+    """A `logit_bias` against the tokens that stand for media. Drawn as text, one would have nothing to stand for."""
     tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
     vocab_size = config.get_text_config().vocab_size
     return {token: -100.0 for token in tokens if token is not None and 0 <= token < vocab_size}
