@@ -20,11 +20,15 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
     return [part["image"] for part in parts if part.get("type") == "image" and "image" in part]
 
 
-def media_bans(config: Any) -> dict[int, float]:
-    """A `logit_bias` against the tokens that stand for media. Drawn as text, one would have nothing to stand for."""
+def media_tokens(config: Any) -> list[int]:
+    """The tokens that stand for an image, a video or audio. They may lie outside the vocabulary."""
     tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-    vocab_size = config.get_text_config().vocab_size
-    return {token: -100.0 for token in tokens if token is not None and 0 <= token < vocab_size}
+    return [token for token in tokens if token is not None]
+
+
+def media_bans(config: Any) -> dict[int, float]:
+    """A `logit_bias` against those tokens. Drawn as text, one would have nothing to stand for."""
+    return {token: -100.0 for token in media_tokens(config) if 0 <= token < config.get_text_config().vocab_size}
 
 
 def are_equal(one: Any, other: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.images import media_tokens
 from rollout.policy import Policy, unwrap
 from trainers.update import delta_tree
 from trainers.update.compiler import CompileFailed
@@ -86,9 +87,8 @@ class Gemma4(Gemma3):
 
     @classmethod
     def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
-        for kind in ("image", "video", "audio"):
-            if (token := getattr(config, f"{kind}_token_id", None)) is not None:
-                ids = ids.masked_fill(ids == token, config.get_text_config().pad_token_id)
+        for token in media_tokens(config):
+            ids = ids.masked_fill(ids == token, config.get_text_config().pad_token_id)
         return ids
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
