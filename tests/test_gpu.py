@@ -202,11 +202,11 @@ def test_a_cache_that_holds_fewer_states_than_the_default_number_of_rows(family,
 
 
 def test_a_model_that_does_not_qualify_falls_back_with_the_reason(caplog):
-    model = gpu_model("mistral", sliding_window=128)
+    model = gpu_model("llama", mlp_bias=True)
     with caplog.at_level(logging.INFO, "rollout"), sampling_from(model, "auto", enforce_eager=True) as sampler:
         assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
         assert sampler.stats.decoder == "engine"
-    assert caplog.text.count("sliding window of 128") == 1
+    assert caplog.text.count("the model sets `mlp_bias`") == 1
 
 
 def test_the_launcher_trains_through_the_resident_decoder(tmp_path):
