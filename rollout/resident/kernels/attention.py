@@ -19,6 +19,7 @@ def tiling(shapes: Heads, device: torch.device) -> Tiling:
     rows = min(_step_queries(heads // kv_heads, size) // (heads // kv_heads) for heads, kv_heads, size in shapes)
     group, kv_heads = max((heads // kv_heads, kv_heads) for heads, kv_heads, _ in shapes)
     programs = max(1, 2 * gpu(device).processors // kv_heads)  # two fit on a multiprocessor at a time
+    # On an H100, sharing a prefix paid at every length that was tried, down to 16 tokens.
     return Tiling(
         rows, _QUERIES // group, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16
     )
