@@ -13,7 +13,6 @@ from typing import Any
 
 from datasets import Dataset
 from pyarrow import ArrowException
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.integrations import get_reporting_integration_callbacks
 from transformers.utils import get_json_schema
 from transformers.utils.logging import disable_progress_bar
@@ -22,10 +21,11 @@ from trl.chat_template_utils import supports_tool_calling
 from recipes.checkpoints import choose_checkpoint
 from recipes.config import Config, build_config
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
-from recipes.data.sources import find_splits, hold_out, looks_like_path
+from recipes.data.sources import find_splits, hold_out
 from recipes.environments import Environment, find_environment
 from recipes.functions import Reward, find_function, guard, guard_rollout
-from recipes.problems import Findings, Problems, suggest
+from recipes.models import read_config, read_processor
+from recipes.problems import Findings, Problems
 from recipes.runs import check_same_run, model_of_run
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
@@ -43,6 +43,8 @@ class Run:
     config: Config
     trains: bool = True
     """An evaluation does not, and needs neither a whole batch of prompts nor a number of steps."""
+    adapter: str | None = None
+    """To evaluate on top of the config's model."""
     checkpoint: Path | None = None
     rewards: list[Any] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
@@ -59,12 +61,12 @@ class Run:
         return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
 
 
-def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True) -> Run:
+def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True, adapter: str | None = None) -> Run:
     """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
-    run = Run(config := build_config(settings, folder, problems), trains)
+    run = Run(config := build_config(settings, folder, problems), trains, adapter)
     _find_functions(run, problems)
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
@@ -141,29 +143,15 @@ def _find_checkpoint(run: Run) -> None:
             check_same_run(checkpoint, resolved)
 
 
-def is_missing_folder(name: str) -> bool:
-    """Other names may be those of models on the hub."""
-    return bool(looks_like_path(name) or re.search(r"(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
-
-
 def load_processor(run: Run) -> None:
     recipe, args, model = run.config.recipe, run.config.args, run.config.model
     name = model.model_name_or_path
-    if is_missing_folder(name):
-        nearby = (entry.name for entry in Path(name).parent.glob("*/"))
-        raise ValueError(f"there is no such folder.{suggest(Path(name).name, nearby)}")
-    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
-        raise ValueError(
-            "it is an adapter. To train on from it, resume its run. Or merge it into its base model with PEFT's "
-            "`merge_and_unload`, and name the result."
-        )
     options = {
         "revision": (getattr(args, "model_init_kwargs", None) or {}).get("revision", model.model_revision),
         "trust_remote_code": run.config.resolved["trust_remote_code"],
     }
-    shape = AutoConfig.from_pretrained(name, **options)
-    kind = AutoProcessor if "vision_config" in shape.sub_configs else AutoTokenizer
-    processor = kind.from_pretrained(name, truncation_side="left", padding_side="left", **options)
+    shape = read_config(name, options)
+    processor = read_processor(name, run.adapter, shape, options)
     if recipe.chat_template:
         template = _read_template(recipe.chat_template)
         processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template

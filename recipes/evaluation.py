@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from peft import PeftConfig, PeftModel
+from peft import PeftModel
 from tqdm.auto import tqdm
-from transformers.utils import find_adapter_config_file
 from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes import scores
-from recipes.checkpoints import find_broken_file, next_free
-from recipes.checks import Run, is_missing_folder, load_processor, prepare
+from recipes.checkpoints import next_free
+from recipes.checks import Run, load_processor, prepare
 from recipes.evaluator import Evaluator, numbered
+from recipes.models import base_of
 from recipes.problems import Findings, suggest
 from recipes.scores import Estimate, Sample
 from recipes.settings import Setting
@@ -54,9 +54,9 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     options = _take_options(settings)
     settings = {key: value for key, value in settings.items() if key not in _FOR_TRAINING}
     settings["do_eval"] = Setting("true", "eval")
-    if name := options.model or getattr(settings.get("model_name_or_path"), "value", None) or "":
-        _choose_model(settings, name)
-    run = prepare(settings, folder, trains=False)
+    name = options.model or getattr(settings.get("model_name_or_path"), "value", None) or ""
+    adapter = _choose_model(settings, name) if name else None
+    run = prepare(settings, folder, trains=False, adapter=adapter)
     _judge(_reward_names(run), options)
     runs = {"model": (run, name)}
     if options.baseline:
@@ -89,29 +89,20 @@ def _take_options(settings: dict[str, Setting]) -> Options:
     return Options(**values)
 
 
-def _base_of(name: str) -> str:
-    """The model that an adapter was trained on. Any other model is its own base."""
-    if is_missing_folder(name):
-        return name  # the check says that there is no such folder
-    if Path(name, "adapter_config.json").exists() or Path(name, "config.json").exists():
-        if damage := find_broken_file(Path(name), only_model=True):
-            raise ValueError(f"{name} cannot be loaded: {damage}.")
-    elif Path(name).is_dir():
-        raise ValueError(f"{name} holds no model or adapter. If its run has not finished, name a `checkpoint-N` in it.")
-    return str(PeftConfig.from_pretrained(name).base_model_name_or_path) if find_adapter_config_file(name) else name
-
-
-def _choose_model(settings: dict[str, Setting], name: str) -> None:
-    if (base := _base_of(name)) != getattr(settings.get("model_name_or_path"), "value", None):
+def _choose_model(settings: dict[str, Setting], name: str) -> str | None:
+    """Puts the base in the settings. Returns the name if it is an adapter's."""
+    if (base := base_of(name)) != getattr(settings.get("model_name_or_path"), "value", None):
         settings.pop("model_revision", None)  # it is the recipe's model's
     settings["model_name_or_path"] = Setting(base, "`--model`")
+    return name if name != base else None
 
 
 def _with_model(run: Run, name: str) -> Run:
-    model, base = run.config.model, _base_of(name)
+    model, base = run.config.model, base_of(name)
     revision = model.model_revision if base == model.model_name_or_path else "main"
     model = replace(model, model_name_or_path=base, model_revision=revision)
-    other, problems = replace(run, config=replace(run.config, model=model)), Findings()
+    other = replace(run, config=replace(run.config, model=model), adapter=name if name != base else None)
+    problems = Findings()
     with problems.catching(f"The baseline {name!r}", Exception):
         load_processor(other)
     problems.raise_any()
@@ -130,18 +121,18 @@ def _prompts(run: Run, options: Options) -> tuple[Any, int, str]:
     return rows.select(chosen, keep_in_memory=True), len(chosen), source
 
 
-def _load(run: Run, name: str) -> Any:
+def _load(run: Run) -> Any:
     options = model_options(run) | {"trust_remote_code": run.config.args.trust_remote_code}
     if quantization := get_quantization_config(run.config.model):
         options["quantization_config"] = quantization
-    model = create_model_from_path(base := run.config.model.model_name_or_path, **options)
-    model = model if name == base else PeftModel.from_pretrained(model, name)
+    model = create_model_from_path(run.config.model.model_name_or_path, **options)
+    model = PeftModel.from_pretrained(model, run.adapter) if run.adapter else model
     return model.requires_grad_(False)  # so the memory plan leaves no room for gradients or an optimizer
 
 
 def _sample(run: Run, name: str, count: int, options: Options, path: Path) -> list[list[Sample]]:
     """Writes each sample as it comes. Returns them without their text."""
-    evaluator, groups = build_trainer(Evaluator, run, _load(run, name)), []
+    evaluator, groups = build_trainer(Evaluator, run, _load(run)), []
     try:
         sampled = evaluator.sample_groups(islice(run.train, count), options.samples)
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:

@@ -80,4 +80,13 @@ def summarise(figures: dict[str, np.ndarray]) -> dict[str, Estimate]:
 
 def compare(figures: dict[str, np.ndarray], baseline: dict[str, np.ndarray]) -> dict[str, Estimate]:
     """Prompt by prompt, so that how hard each is does not widen the interval."""
-    return {name: estimate_mean(values - baseline[name]) for name, values in figures.items()}
+    return {
+        name: (_estimate_change if is_share(name) else estimate_mean)(values - baseline[name])
+        for name, values in figures.items()
+    }
+
+
+def _estimate_change(values: np.ndarray) -> Estimate:
+    """A difference of two shares lies between -1 and 1. Moved to between 0 and 1, it can take a share's interval."""
+    _, low, high = estimate_share((values + 1) / 2)
+    return Estimate(estimate_mean(values).value, 2 * low - 1, 2 * high - 1)

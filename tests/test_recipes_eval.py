@@ -74,6 +74,18 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
     assert all(one["passed"] == (one["rewards"]["first"] >= 0.5) for one in samples)
 
 
+def test_an_adapter_is_evaluated_with_the_chat_template_that_it_was_trained_with(model):  # noqa: F811
+    template = "{% for one in messages %}<{{ one.content }}>{% endfor %}"
+    lora = ("--use_peft", "--lora_target_modules", "all-linear", "--max_steps", 1, "--learning_rate", 0.1)
+    launch(*lora, "--chat_template", template)
+    shared = ("--system_prompt", "", "--samples", 2, "--temperature", 0.01)
+    told, saved = (evaluate(*shared, "--model", "run", *more)[1] for more in (("--chat_template", template), ()))
+    assert saved == told
+    for file in [*Path("run").glob("tokenizer*"), Path("run/chat_template.jinja")]:
+        file.rename(file.name)
+    assert evaluate(*shared, "--model", "run")[1] != told  # with its base's template
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -81,6 +93,7 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
         ("--limit many", "`--limit`: must be a whole number"),
         ("--model .", "holds no model or adapter"),
         ("--baseline ./gone", "The baseline './gone': there is no such folder"),
+        ("--baseline runs/mnie", "there is no such folder. Did you mean `mine`. As a model on the hub: "),
         ("--model run/checkpoint-9", "there is no such folder"),
         ("--dataset_test_split tset", "it has no split 'tset'"),
         ("--pass_reward shrot --check", "must be one of short, not 'shrot'"),
@@ -88,7 +101,9 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
         ("--reward_funcs rewards.py:scalar", "`scalar` returned 1.0"),
     ],
 )
-def test_a_mistake_in_an_evaluation_is_named(flags, message):
+def test_a_mistake_in_an_evaluation_is_named(flags, message, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    Path("runs/mine").mkdir(parents=True)
     with pytest.raises(SystemExit, match=message):
         evaluate(*flags.split())
 
@@ -112,6 +127,15 @@ def test_an_interval_allows_for_rare_easy_prompts_that_a_small_set_has_missed(pr
     rng = np.random.default_rng(0)
     found = [scores.estimate_share(rng.binomial(8, rng.choice([0.02] * 9 + [0.9], prompts)) / 8) for _ in range(500)]
     assert np.mean([one.low <= 0.108 <= one.high for one in found]) >= 0.93
+
+
+@pytest.mark.parametrize(("prompts", "gain"), [(10, 0.05), (30, 0.05), (30, 0.5), (30, 0.95)])
+def test_the_interval_of_a_gain_in_a_share_is_possible_and_holds_the_truth(prompts, gain):
+    rng, before = np.random.default_rng(0), {"pass@1": np.zeros(prompts)}
+    found = [scores.compare({"pass@1": rng.binomial(1, gain, prompts)}, before)["pass@1"] for _ in range(300)]
+    assert all(-1 <= one.low < one.high <= 1 and one.low <= one.value <= one.high + 1e-9 for one in found)
+    assert np.mean([one.low <= gain <= one.high for one in found]) >= 0.93
+    assert gain < 0.5 or all(one.low > 0 for one in found)
 
 
 def test_the_held_out_prompts_do_not_depend_on_which_others_are_dropped():
