@@ -28,7 +28,8 @@ _IN_ADAPTER = (
     "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "use_rslora",
     "use_dora",
 )  # fmt: skip
-_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train")
+# The last is saved as "no" and read back as False, which mean the same.
+_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train", "include_num_input_tokens_seen")
 
 
 def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
@@ -52,6 +53,17 @@ def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
         )
     if changed:
         logger.warning("Since %s was saved, settings have changed: %s.", checkpoint, ", ".join(changed.values()))
+    if _had_ratio_unasked(before) and not (resolved["request_importance_ratio"] or resolved["use_vllm"]):
+        logger.warning(
+            "%s was saved by an earlier release, which applied the importance ratio whenever it sampled with vLLM. "
+            "The ratio is now off by default, as in TRL. To keep it, set `request_importance_ratio`.", checkpoint,
+        )  # fmt: skip
+
+
+def _had_ratio_unasked(before: dict[str, Any]) -> bool:
+    has_vllm = before.get("use_vllm") is None and before.get("decoder") != "transformers"
+    corrects = bool(before.get("vllm_importance_sampling_correction"))
+    return has_vllm and corrects and "request_importance_ratio" not in before
 
 
 def model_of_run(checkpoint: Path, model: str) -> str:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -215,6 +216,19 @@ def test_auto_does_not_take_up_the_run_of_another_model(unbroken, finished, caps
     assert "is from a run of another model" in refusal(*flags, "auto")
     launch(*flags, "true")
     assert "would resume from run/checkpoint-7" in capsys.readouterr().out
+
+
+def test_resuming_names_no_change_but_the_ratio_that_an_earlier_release_applied_unasked(unbroken, caplog):
+    flags = ("--check", RESUME)
+    launch(*flags, config="run/resolved_config.yaml")
+    assert not re.search("have changed|importance ratio", caplog.text)
+    saved = yaml.safe_load((file := Path("run/checkpoint-7/resolved_config.yaml")).read_text())
+    del saved["request_importance_ratio"]
+    file.write_text(yaml.safe_dump(saved | {"decoder": "auto"}))
+    launch(*flags, "--request_importance_ratio")
+    assert "importance ratio" not in caplog.text
+    launch(*flags)
+    assert "To keep it, set `request_importance_ratio`" in caplog.text
 
 
 def test_a_model_that_is_newer_than_the_last_checkpoint_is_kept():
