@@ -29,6 +29,7 @@ def parse_args() -> argparse.Namespace:
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--lora", action="store_true")
     add("--leave-gib", type=float, help="fill the rest of the GPU with a ballast tensor")
+    add("--memory-budget", default="auto", help="Volley's `memory_budget`, such as 24GiB")
     add("--stock", action="store_true", help="TRL's own trainer, with `use_vllm=True` and its defaults")
     add("--rows", type=int, default=256)
     add("--micro-batch", type=int, default=16)
@@ -47,6 +48,7 @@ def train(args: argparse.Namespace, tokenizer: Any, folder: str, ballast: int, p
         folder, use_vllm=True, per_device_train_batch_size=args.micro_batch, num_generations=16,
         gradient_accumulation_steps=args.rows // args.micro_batch, max_completion_length=512, max_steps=args.steps,
         logging_steps=1, report_to="none", save_strategy="no", disable_tqdm=True,
+        **({} if args.stock else {"memory_budget": args.memory_budget}),
     )  # fmt: skip
     rng = random.Random(0)
     data = Dataset.from_list([{"prompt": " ".join(rng.choices(WORDS, k=192))} for _ in range(256)])

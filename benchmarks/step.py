@@ -62,6 +62,7 @@ def parse_args() -> argparse.Namespace:
     add("--half-flat", action="store_true", help="also time Volley with equal rewards in half of the groups")
     add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
     add("--kv-gib", type=float, default=6, help="TRL's KV cache. Volley plans its own")
+    add("--memory-budget", default="auto", help="Volley's `memory_budget`, such as 76GiB")
     add("--best-tokens", type=int, default=16384, help="the most in a micro-batch of TRL's without checkpointing")
     add("--output", type=Path, help="write the results here as JSON")
     add("--append", action="store_true", help="add to the results in `--output`, which this machine has just written")
@@ -178,6 +179,8 @@ def settings_of(package: str, job: Job, args: argparse.Namespace) -> dict[str, A
     }
     if torch.cuda.is_available():  # both have the importance ratio, and so compute one loss
         settings |= {"use_vllm": True, "vllm_max_model_length": max(WORKLOADS[n].max_length for n in args.workloads)}
+    if package == "volley":
+        settings["memory_budget"] = args.memory_budget
     return settings | _VOLLEY_VARIANTS.get(job.variant, {})
 
 
