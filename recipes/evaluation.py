@@ -58,9 +58,9 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     adapter = _choose_model(settings, name) if name else None
     run = prepare(settings, folder, trains=False, adapter=adapter)
     _judge(_reward_names(run), options)
-    runs = {"model": (run, name)}
+    runs = {"model": run}
     if options.baseline:
-        runs = {"baseline": (_with_model(run, options.baseline), options.baseline)} | runs
+        runs = {"baseline": _with_model(run, options.baseline)} | runs
     rows, count, source = _prompts(run, options)
     print(f"Evaluating on {count} {source}, with {options.samples} samples each.", flush=True)
     if only_check:
@@ -70,11 +70,11 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     output.mkdir(parents=True)
     run.config.args.output_dir, run.config.args.overlong_prompts = str(output), "error"  # both get the same prompts
     groups = {}
-    for role, (own, model) in runs.items():
+    for role, own in runs.items():
         file = output / ("samples.jsonl" if role == "model" else "baseline_samples.jsonl")
-        groups[role] = _sample(replace(own, train=rows), model, count, options, file)
+        groups[role] = _sample(replace(own, train=rows), count, options, file)
         gc.collect()  # the next model needs this one's memory
-    _report(groups, {role: model for role, (_, model) in runs.items()}, options, output)
+    _report(groups, {role: _name_of(own) for role, own in runs.items()}, options, output)
 
 
 def _take_options(settings: dict[str, Setting]) -> Options:
@@ -109,6 +109,10 @@ def _with_model(run: Run, name: str) -> Run:
     return other
 
 
+def _name_of(run: Run) -> str:
+    return run.adapter or run.config.model.model_name_or_path
+
+
 def _prompts(run: Run, options: Options) -> tuple[Any, int, str]:
     """The rows, their number, and what they are. A limit takes the same random rows every time."""
     rows, source = (run.train, "training prompts") if run.test is None else (run.test, "held-out prompts")
@@ -130,13 +134,13 @@ def _load(run: Run) -> Any:
     return model.requires_grad_(False)  # so the memory plan leaves no room for gradients or an optimizer
 
 
-def _sample(run: Run, name: str, count: int, options: Options, path: Path) -> list[list[Sample]]:
+def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sample]]:
     """Writes each sample as it comes. Returns them without their text."""
     evaluator, groups = build_trainer(Evaluator, run, _load(run)), []
     try:
         sampled = evaluator.sample_groups(islice(run.train, count), options.samples)
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            for index, group in enumerate(tqdm(sampled, name, count, unit=" prompts", mininterval=1)):
+            for index, group in enumerate(tqdm(sampled, _name_of(run), count, unit=" prompts", mininterval=1)):
                 for sample in group:
                     score = sample["rewards"][_judge(list(sample["rewards"]), options)]
                     sample["passed"] = None if score is None else score >= options.pass_threshold - 1e-6  # in float32
