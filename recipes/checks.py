@@ -30,6 +30,7 @@ from recipes.runs import check_same_run, model_of_run
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
 from recipes.text import read_lines
+from trainers.config import asks_for_ratio
 from trainers.constraints import check_constrained_run, run_constraint
 from trainers.overlong import PromptLimit, model_context
 
@@ -140,7 +141,7 @@ def _find_checkpoint(run: Run) -> None:
         run.checkpoint = checkpoint
         if model and (name := model.model_name_or_path):
             model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
-            check_same_run(checkpoint, resolved)
+            check_same_run(checkpoint, resolved, asks_for_ratio(run.config.args))
 
 
 def load_processor(run: Run) -> None:

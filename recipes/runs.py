@@ -28,17 +28,16 @@ _IN_ADAPTER = (
     "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "use_rslora",
     "use_dora",
 )  # fmt: skip
-# The last is saved as "no" and read back as False, which mean the same.
-_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train", "include_num_input_tokens_seen")
+_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train")
 
 
-def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
+def check_same_run(checkpoint: Path, resolved: dict[str, Any], has_ratio: bool) -> None:
     """Compares the settings with those that the checkpoint was trained with, where they are known."""
     before = _settings_of(checkpoint)
     changed = {
         key: f"`{key}` was {before[key]!r:.60} and is now {value!r:.60}"
         for key, value in _plain(resolved).items()
-        if before.get(key, value) != value and key not in _FREE_TO_CHANGE
+        if _as_read(before.get(key, value)) != _as_read(value) and key not in _FREE_TO_CHANGE
     }
     fixed = ("use_peft", *_IN_ADAPTER * resolved["use_peft"], *_IN_OPTIMIZER * (not resolved["save_only_model"]))
     if refused := [changed[key] for key in fixed if key in changed]:
@@ -53,11 +52,16 @@ def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
         )
     if changed:
         logger.warning("Since %s was saved, settings have changed: %s.", checkpoint, ", ".join(changed.values()))
-    if _had_ratio_unasked(before) and not (resolved["request_importance_ratio"] or resolved["use_vllm"]):
+    if _had_ratio_unasked(before) and not has_ratio:
         logger.warning(
             "%s was saved by an earlier release, which applied the importance ratio whenever it sampled with vLLM. "
             "The ratio is now off by default, as in TRL. To keep it, set `request_importance_ratio`.", checkpoint,
         )  # fmt: skip
+
+
+def _as_read(value: Any) -> Any:
+    """A default of "no" is saved as that, and read back as False where its key also takes true or false."""
+    return False if value == "no" else value
 
 
 def _had_ratio_unasked(before: dict[str, Any]) -> bool:

@@ -222,10 +222,13 @@ def test_resuming_names_no_change_but_the_ratio_that_an_earlier_release_applied_
     flags = ("--check", RESUME)
     launch(*flags, config="run/resolved_config.yaml")
     assert not re.search("have changed|importance ratio", caplog.text)
+    launch(*flags, "--include_num_input_tokens_seen", "all")
+    assert "`include_num_input_tokens_seen` was 'no' and is now 'all'" in caplog.text
     saved = yaml.safe_load((file := Path("run/checkpoint-7/resolved_config.yaml")).read_text())
     del saved["request_importance_ratio"]
     file.write_text(yaml.safe_dump(saved | {"decoder": "auto"}))
     launch(*flags, "--request_importance_ratio")
+    launch(*flags, "--vllm_importance_sampling_mode", "token_truncate", config="run/resolved_config.yaml")
     assert "importance ratio" not in caplog.text
     launch(*flags)
     assert "To keep it, set `request_importance_ratio`" in caplog.text

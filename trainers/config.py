@@ -145,7 +145,7 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
     if constrained and (problem := needs_trl or why_constraints_cannot_train(args, sampling)):
         raise ValueError(f"A constraint cannot be honoured, because {problem}.")
 
-    ratio = _asks_for_ratio(args) and not needs_trl
+    ratio = asks_for_ratio(args) and not needs_trl
     if ratio and (problem := _why_ratio_is_biased(args, sampling)):
         if max_staleness(args):
             refuse(problem)
@@ -190,7 +190,7 @@ def _sampling(args: Any) -> Sampling:
     return sampling
 
 
-def _asks_for_ratio(args: Any) -> bool:
+def asks_for_ratio(args: Any) -> bool:
     """TRL applies it with `use_vllm=True`. We also do where one of its fields is set, or tokens may be stale."""
     if not (is_grpo(args) and args.vllm_importance_sampling_correction):
         return False
