@@ -91,6 +91,9 @@ def choose_checkpoint(args: Any) -> Path | None:
             )
         return Path(resume)
     checkpoints = list_checkpoints(Path(args.output_dir))
+    for staged in list_checkpoints(Path(args.output_dir, STAGING)):
+        if all(step_of(staged) > step_of(named) for named in checkpoints):  # an older one was being removed
+            logger.warning("%s is skipped: the run ended while saving it.", staged)
     for checkpoint in reversed(checkpoints):
         if not (damage := find_damage(checkpoint, needs_optimizer)):
             return checkpoint

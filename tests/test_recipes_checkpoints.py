@@ -91,7 +91,7 @@ def test_a_run_with_more_state_than_its_weights_resumes_in_a_later_epoch(options
 
 
 @pytest.mark.cpu
-def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, finished, monkeypatch):
+def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, finished, monkeypatch, caplog):
     save, seen = Trainer._save_checkpoint, []
 
     def save_and_die(trainer, *args, point):
@@ -130,8 +130,11 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, f
     assert len(seen) > 12
     assert (seen[0], seen[-1], names()) == (["5"], ["6"], ["7"])
     assert all(seen)
+    launch(*SAVING, "--output_dir", f"killed-{len(seen)}", RESUME, "--check")  # while it removed checkpoint-5
+    assert "is skipped" not in caplog.text
     last_before_rename = f"killed-{seen.count(['5'])}"
     launch(*SAVING, "--output_dir", last_before_rename, RESUME)
+    assert ".saving/checkpoint-6 is skipped: the run ended while saving it." in caplog.text
     assert (metrics("reward", last_before_rename), weights(last_before_rename)) == (unbroken, weights(finished))
 
 
