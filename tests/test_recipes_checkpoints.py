@@ -130,7 +130,9 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, f
     assert len(seen) > 12
     assert (seen[0], seen[-1], names()) == (["5"], ["6"], ["7"])
     assert all(seen)
-    launch(*SAVING, "--output_dir", f"killed-{len(seen)}", RESUME, "--check")  # while it removed checkpoint-5
+    half_removed = min(Path().glob("killed-*/.saving/checkpoint-5"))
+    for folder in (half_removed.parents[1], f"killed-{len(seen)}"):
+        launch(*SAVING, "--output_dir", folder, RESUME, "--check")
     assert "is skipped" not in caplog.text
     last_before_rename = f"killed-{seen.count(['5'])}"
     launch(*SAVING, "--output_dir", last_before_rename, RESUME)
