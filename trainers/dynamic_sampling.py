@@ -99,7 +99,7 @@ def _combine(rounds: list[Round], sources: list[tuple[int, int]], group_size: in
     # The extra fields of a `rollout_func` are for the reward functions, which have run.
     parts = zip(*(sampled.generated._replace(extra_fields=None) for sampled in rounds), strict=True)
     chosen = Generated(*map(pick, parts))
-    chosen = chosen._replace(extra_fields={}, tool_images=chosen.tool_images or [])
+    chosen = chosen._replace(extra_fields={})
     # A `rollout_func` may give either mask in only some rounds.
     if chosen.tool_mask:
         pairs = zip(chosen.tool_mask, chosen.completion_ids, strict=True)

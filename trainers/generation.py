@@ -89,6 +89,9 @@ class Generation:
         token_ids = [completion.token_ids[:] for completion in completions]
         return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
 
+    def sleep(self) -> None:
+        """TRL asks for this after its last turn. The engine sleeps by itself when the rollout ends."""
+
     def rows(self, prompts: list[list[int]], images: Any) -> list[Prompt]:
         """A batch as the sampler takes it."""
         nothing = [None] * len(prompts)

@@ -127,7 +127,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         rows: list[Prompt] = []
 
         def tokenizing(prompts: list[Any]) -> None:
-            rows.extend(self.vllm_generation.rows(*self._tokenize_prompts(prompts)[:2]))
+            rows.extend(self.vllm_generation.rows(*self._tokenize_prompts(prompts)))
             raise _Tokenized
 
         with replaced(self.__dict__, _generate=tokenizing), suppress(_Tokenized):
@@ -254,13 +254,13 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
             return result
         episodes, calls = Episodes(self.sampler, workers), self.vllm_generation.calls
         loops, earlier = [], len(calls)
-        _, prompt_ids, *_ = by_row = columns[:-1]  # the last is what only Transformers' generation reads
+        _, prompt_ids, *_ = columns
         encode = between_launches()(trl_compat.tool_result_encoder(self, self._episodes_processor))
         for row, ids in enumerate(prompt_ids):
             generate = episodes.turns(row, len(ids) + budget)
             alone = trl_compat.for_one_row(self, row, episodes.sync_tool, generate, encode)
-            own = [column and column[row : row + 1] for column in by_row]
-            loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own, {}))
+            own = [column and column[row : row + 1] for column in columns]
+            loops.append(partial(super(GRPOTrainer, alone)._tool_call_loop, *own))
         end_row = self._end_row or (lambda *_: None)
         results = episodes.run(loops, lambda row, result, goes_on: end_row(row, result[1][0], result[2][0], goes_on))
         calls[earlier:] = [episodes.as_one_call(calls[earlier:])]

@@ -1,5 +1,6 @@
 """The hooks that GRPO and RLOO override for groups and the packed update, in the order in which a step calls them."""
 
+import weakref
 from bisect import bisect
 from typing import Any
 
@@ -14,7 +15,7 @@ from trainers.base import BaseTrainer
 from trainers.choice import Choice
 from trainers.config import Settings, added
 from trainers.guards import check_groups, note_split_groups
-from trainers.images import with_each_image_once, with_each_row_read_once
+from trainers.images import copied, with_each_row_read_once
 from trainers.memory import activations_without_engine
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
@@ -32,7 +33,11 @@ class Trainer(BaseTrainer):
         unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, lengths.has_images)
         if isinstance(self.processing_class, ProcessorMixin) and getattr(self, "tools", None):
             unpacked = "a tool may return images. Pass the tokenizer in place of the processor if none does"
-        self._update = Update(self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked)
+        trainer = weakref.proxy(self)  # the update must not keep the trainer, and so its engine, alive
+        self._update = Update(
+            self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked,
+            lambda images, ids: trainer._get_image_inputs(images, ids),
+        )  # fmt: skip
 
     def _describe_update(self) -> str:
         lines = self._update.describe(describe_loss(self)), note_split_groups(self.args) if self.sampler else None
@@ -97,14 +102,13 @@ class Trainer(BaseTrainer):
         """One round of sampling and scoring."""
         if self._mode == "train":
             check_groups(inputs, self.num_generations)
-        processor, logs_images = self.processing_class, self.log_multimodal
+        logs_images = self.log_multimodal
         if self.args.world_size > 1 and inputs[0].keys() & {"image", "images"}:
             kinds = gather_object([{bool(row.get("images")) or row.get("image") is not None for row in inputs}])
             self._update.has_mixed_images |= len(set().union(*kinds)) > 1
             logs_images &= all(True in own for own in kinds)  # TRL gathers them only on the ranks that have some
-        if self._needs_only_token_ids:
-            processor = with_each_image_once(processor, self.accelerator.device)
-        with replaced(self.__dict__, processing_class=processor, log_multimodal=logs_images):
+        self._update.planner.forget_images()
+        with replaced(self.__dict__, log_multimodal=logs_images):
             return super()._generate_and_score_completions(inputs)
 
     def _generate(self, prompts: list[Any]) -> Any:
@@ -117,19 +121,16 @@ class Trainer(BaseTrainer):
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         """Each run of equal prompts once. They must have the same environment too, as its tools are in the prompt."""
         tokenize = super()._tokenize_prompts  # type: ignore[misc]
-        has_fields = isinstance(self.processing_class, ProcessorMixin) and not self._needs_only_token_ids
         environments = getattr(self, "_batch_environments", None) or [None] * len(prompts)
-        if has_fields or len(environments) != len(prompts):
+        if len(environments) != len(prompts):
             return tokenize(prompts)
         rows = list(zip(prompts, environments, strict=True))
         starts = [at for at, row in enumerate(rows) if not at or not are_equal(row, rows[at - 1])]
         with replaced(self.__dict__, _batch_environments=[environments[at] for at in starts]):
-            ids, images, fields = tokenize([prompts[at] for at in starts])
-        if (images or fields) and not self._needs_only_token_ids:
-            return tokenize(prompts)
+            ids, images = tokenize([prompts[at] for at in starts])
+        images = copied(images)  # TRL makes the loss's pixels after the rewards, which may draw on a row's image
         sources = [bisect(starts, at) - 1 for at in range(len(rows))]
-        # TRL has None for a row without images, which a processor refuses.
-        return [list(ids[run]) for run in sources], images and [images[run] or [] for run in sources], {}
+        return [list(ids[run]) for run in sources], images and [list(images[run]) for run in sources]
 
     def _check_and_record(self, output: Any) -> Any:
         """Checks a rollout against the policy, logs it, and leaves in it what the loss should see of the sampler."""
@@ -183,12 +184,6 @@ class Trainer(BaseTrainer):
         return loss
 
     # What follows overrides nothing.
-
-    @property
-    def _needs_only_token_ids(self) -> bool:
-        """Whether generation leaves unused all else that a processor makes of the prompts."""
-        is_plain = not getattr(self, "tools", None) and not getattr(self, "rollout_func", None)
-        return bool(self.sampler) and is_plain and not is_overridden(self, "_generate_single_turn")
 
     def _follow_plan(self) -> bool:
         """An engine that starts again may have made another."""

@@ -33,7 +33,6 @@ class Generated(NamedTuple):
     sampling_mask: Any
     extra_fields: Any
     images: Any
-    tool_images: Any
 
 
 class Loss(NamedTuple):
@@ -287,8 +286,14 @@ def logit_scale(config: Any) -> float:
     for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
         if (scale := getattr(config, name, None)) is not None:
             return scale
-    scaling = getattr(config, "logits_scaling", None) or 1.0
-    return scaling if config.model_type == "hyperclovax" else 1 / scaling
+    if (scaling := getattr(config, "logits_scaling", None)) is not None:
+        return scaling if config.model_type == "hyperclovax" else 1 / scaling
+    return 1 / (getattr(config, "logits_mup_width_multiplier", None) or 1.0)
+
+
+def scored_vocab_size(config: Any) -> int | None:
+    """How many leading rows of a padded output layer TRL scores. None means all."""
+    return getattr(config, "unpadded_vocab_size", None)
 
 
 class LastToken(int):

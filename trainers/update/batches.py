@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from trainers.trl_compat import MicroBatch
-from trainers.update.images import IMAGE_KEYS
 
 
 def padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
@@ -16,7 +15,7 @@ def padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
 
 def join(batches: list[MicroBatch]) -> MicroBatch:
     """Without the images, which reach the model in the packed row."""
-    return {key: _join(key, [batch[key] for batch in batches]) for key in batches[0] if key not in IMAGE_KEYS}
+    return {key: _join(key, [batch[key] for batch in batches]) for key in batches[0] if key != "images"}
 
 
 def _join(key: str, parts: list[Any]) -> Any:

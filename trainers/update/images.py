@@ -1,14 +1,15 @@
-"""The images of a batch's rows, as Qwen's processors give them. TRL holds a copy for each row."""
+"""The images of a batch's rows, as pixels in Qwen's form. TRL would make them anew for each row of each pass."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from trl.trainer.utils import split_pixel_values_by_grid
 
-IMAGE_KEYS = {"pixel_values", "image_grid_thw", "num_images", "mm_token_type_ids"}
+_QWEN_INPUTS = {"pixel_values", "image_grid_thw", "mm_token_type_ids"}
+RowImages = Sequence[Any] | None
 
 
 @dataclass(eq=False)
@@ -20,28 +21,46 @@ class Images:
     grids: Tensor
 
 
-def are_in_prompts(batch: dict[str, Any], width: int) -> bool:
-    """Whether the batch has images of this form, all before the prompts' last tokens. `width` is the completions'."""
-    if any(batch.get(key) is None for key in IMAGE_KEYS):
-        return False
-    kinds = batch["mm_token_type_ids"]
-    return not kinds[:, -width - 1 :].any() and int(kinds.max()) == 1
+class ImageReader:
+    """Makes the pixels of each row's images once for a batch, however many rows and scoring calls use them."""
 
+    def __init__(self, image_inputs: Callable[[list[RowImages], Tensor], dict[str, Tensor]], image_token: int) -> None:
+        """`image_inputs` is TRL's `_get_image_inputs`."""
+        self._image_inputs, self._image_token = image_inputs, image_token
+        # Each entry holds its images too, so that no other object can get their ids.
+        self._by_identity: dict[tuple[int, ...], tuple[RowImages, Images | None]] = {}
+        self._by_sum: dict[int, list[Images]] = defaultdict(list)
 
-def images_of(batches: list[dict[str, Any]]) -> list[Images | None]:
-    """For each row of each batch."""
-    split = [split_pixel_values_by_grid(batch) for batch in batches]
-    rows = [row for batch in split for row in zip(batch["pixel_values"], batch["image_grid_thw"], strict=True)]
-    sums = torch.stack([pixels.sum(dtype=torch.float64) for pixels, _ in rows]).tolist()
-    alike: dict[float, list[Images]] = defaultdict(list)
-    found: list[Images | None] = []
-    for row, (pixels, grids) in enumerate(rows):
-        candidates = alike[round(sums[row])]
-        same = next((one for one in candidates if one.grids.equal(grids) and one.pixel_values.equal(pixels)), None)
-        if not same:
-            candidates.append(same := Images(row, pixels, grids))
-        found.append(same if len(grids) else None)
-    return found
+    def can_read(self, rows: Sequence[RowImages], ids: Tensor, width: int) -> bool:
+        """Whether all images are of Qwen's form, and before the prompts' last tokens. `width` is the completions'."""
+        if (ids[:, -width - 1 :] == self._image_token).any():
+            return False
+        return all(self._read(images, ids) for images in rows if images)
+
+    def read(self, rows: Sequence[RowImages], ids: Tensor) -> list[Images | None]:
+        """None for a row without images."""
+        return [self._read(images, ids) if images else None for images in rows]
+
+    def clear(self) -> None:
+        self._by_identity.clear()
+        self._by_sum.clear()
+
+    def _read(self, images: Sequence[Any], ids: Tensor) -> Images | None:
+        key = tuple(map(id, images))
+        if key not in self._by_identity:
+            inputs = self._image_inputs([images], ids[:1])
+            is_known = inputs.keys() == _QWEN_INPUTS
+            found = self._shared(inputs["pixel_values"], inputs["image_grid_thw"]) if is_known else None
+            self._by_identity[key] = images, found
+        return self._by_identity[key][1]
+
+    def _shared(self, pixels: Tensor, grids: Tensor) -> Images:
+        candidates = self._by_sum[round(float(pixels.sum(dtype=torch.float64)))]
+        for one in candidates:
+            if one.grids.equal(grids) and one.pixel_values.equal(pixels):
+                return one
+        candidates.append(Images(len(self._by_identity), pixels, grids))
+        return candidates[-1]
 
 
 def trains_encoder(model: Any) -> bool:

@@ -12,7 +12,7 @@ from rollout.policy import Policy, is_a
 from rollout.support import Support
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks
-from trainers.trl_compat import logit_scale
+from trainers.trl_compat import logit_scale, scored_vocab_size
 from trainers.update.compiler import Compiler
 from trainers.update.forward import States
 from trainers.update.head import Distribution, Head
@@ -40,8 +40,6 @@ class Scorer:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args or not kwargs.get("fused_lm_head"):
             return self.model(*args, **kwargs)
-        if "pixel_values" in kwargs and not len(kwargs["pixel_values"]):  # an image encoder fails on no images
-            kwargs = {name: kwargs[name] for name in kwargs.keys() - {"pixel_values", "image_grid_thw"}}
         inputs = {name: kwargs[name] for name in kwargs.keys() - {"fused_lm_head", "labels", "support_ids"}}
         is_text = inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"}
         packed = self.pack(inputs["input_ids"], inputs["attention_mask"]) if is_text else None
@@ -86,7 +84,10 @@ class Scorer:
             linear = next(module for module in head.modules() if module._parameters.get("weight") is head.weight)
 
         def forward(states: torch.Tensor) -> Any:
-            return score(states.to(dtype), linear.weight, linear.bias)
+            weight, bias = linear.weight, linear.bias
+            if size := scored_vocab_size(text):
+                weight, bias = weight[:size], None if bias is None else bias[:size]
+            return score(states.to(dtype), weight, bias)
 
         # Inside the output layer's own call, FSDP, DeepSpeed and a device map have its weight in place.
         # TRL does not call it, and so runs no user's hooks.

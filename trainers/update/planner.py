@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from trl.trainer.utils import permute_sequence_dict, split_pixel_values_by_grid, unsplit_pixel_values_by_grid
+from trl.trainer.utils import permute_sequence_dict
 
 from rollout.ranks.link import Link
 from trainers.sampling_masks import SamplingMasks
@@ -15,7 +15,7 @@ from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
 from trainers.update.batches import join, padded
 from trainers.update.budget import Budget
 from trainers.update.exchange import exchange
-from trainers.update.images import are_in_prompts, images_of
+from trainers.update.images import ImageReader, Images
 from trainers.update.packing import PackedBatch, Rows, pack
 
 
@@ -36,12 +36,12 @@ class Planner:
     """Its methods are collective: TRL's loss gathers over ranks, so all of them make as many passes."""
 
     def __init__(
-        self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool, packs_images: bool,
-        link: Link | None = None,
+        self, accelerator: Any, budget: Budget, packs: bool, is_on: bool, has_aux_loss: bool,
+        images: ImageReader | None, link: Link | None = None,
     ) -> None:  # fmt: skip
-        """With a `link`, rows move between ranks."""
-        self._link = link
-        self._has_aux_loss, self.packs_images, self._leaves_images = has_aux_loss, packs and packs_images, False
+        """`images` is given if the model's can be packed. With a `link`, rows move between ranks."""
+        self._link, self._images = link, images
+        self._has_aux_loss, self._leaves_images = has_aux_loss, False
         self._accelerator, self.budget, self.packs, self._is_on = accelerator, budget, packs, is_on
         self._planned: list[tuple[MicroBatch, list[Pass]]] = []
         self._counts: Counter[str] = Counter()
@@ -73,11 +73,10 @@ class Planner:
         passes = next((passes for planned, passes in self._planned if planned is batch), None)
         if passes is None:
             can_skip = loss.is_separable and self._is_on and not self._leaves_images
-            can_skip &= "num_images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
+            can_skip &= "images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
             passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*padded(batch)))]
         if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
-            first = permute_sequence_dict(split_pixel_values_by_grid(batch), torch.arange(1))
-            passes = [Pass(unsplit_pixel_values_by_grid(first), None, share=0)]
+            passes = [Pass(permute_sequence_dict(batch, torch.arange(1)), None, share=0)]
         self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
         for rows, packed, *_ in passes:
             run = rows["prompt_mask"].sum() - (packed.shared_tokens if packed else 0)
@@ -96,6 +95,19 @@ class Planner:
     def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
         return pack(Rows.of(ids, mask, width), ids.device, self._has_aux_loss) if self.packs else None
 
+    def packable_images(
+        self, images: list[Any], ids: torch.Tensor, mask: torch.Tensor, width: int
+    ) -> list[Images | None] | None:
+        """Each row's pixels, or None if these rows cannot be packed with their images."""
+        reader = self._images
+        if self.packs and reader and reader.can_read(images, ids, width) and Rows.of(ids, mask, width).can_pack:
+            return reader.read(images, ids)
+        return None
+
+    def forget_images(self) -> None:
+        if self._images:
+            self._images.clear()
+
     def split(self, rows: Rows, least_rows: int = 1, is_collective: bool = True) -> list[slice]:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""
         costs = torch.from_numpy(self._costs(rows))[None].to(self._accelerator.device)
@@ -112,12 +124,11 @@ class Planner:
         return spans
 
     def _has_packable_images(self, batch: MicroBatch) -> bool:
-        ids, mask, width = padded(batch)
-        return self.packs_images and are_in_prompts(batch, width) and Rows.of(ids, mask, width).can_pack
+        return self.packable_images(batch["images"], *padded(batch)) is not None
 
     def _agree_on_images(self, batches: list[MicroBatch]) -> tuple[bool, bool]:
         """Whether any rank has some, and whether all have some that can be packed."""
-        own = [has_some := "num_images" in batches[0], has_some and all(map(self._has_packable_images, batches))]
+        own = [has_some := "images" in batches[0], has_some and all(map(self._has_packable_images, batches))]
         ranks = self._accelerator.gather(torch.tensor([own], device=self._accelerator.device, dtype=torch.int32))
         return bool(ranks[:, 0].any()), bool(ranks[:, 1].all())
 
@@ -146,7 +157,9 @@ class Planner:
 
     def _plan(self, run: list[MicroBatch], loss: Loss, least: int) -> list[Pass]:
         """Every rank runs as many rows as the busiest, for which it would wait in any case, and at `least` so many."""
-        batch, micro_batches, images = join(run), len(run), images_of(run) if "num_images" in run[0] else None
+        batch, micro_batches, images = join(run), len(run), None
+        if "images" in run[0]:
+            images = self.packable_images([row for one in run for row in one["images"]], *padded(batch))
         rows, device = Rows.of(*padded(batch), images), batch["prompt_ids"].device
         total, active = len(rows.ids), self._active(batch, loss)
         count, idle = max(least, int(self._accelerator.gather(active.sum()).max())), (~active).tolist()
@@ -165,7 +178,7 @@ class Planner:
                 share = _loss_tokens(own) / _loss_tokens(batch)
             packed = pack(rows.select(part), device) if self.packs else None
             if packed and images and not packed.images:  # other ranks wait for the image encoder's gradient
-                packed.images.append((slice(0, 0), next(filter(None, images))))
+                packed.images.extend((slice(0, 0), one) for one in list(filter(None, images))[:1])
             passes.append(Pass(own, packed, share))
         return passes
 

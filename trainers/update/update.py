@@ -20,7 +20,7 @@ from trainers.update.compiler import Compiler, should_compile
 from trainers.update.exchange import gather_uneven
 from trainers.update.families import FAMILIES
 from trainers.update.forward import States, final_states
-from trainers.update.images import IMAGE_KEYS, are_in_prompts, images_of, trains_encoder
+from trainers.update.images import ImageReader, trains_encoder
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Pass, Planner
@@ -28,8 +28,9 @@ from trainers.update.planner import Pass, Planner
 
 class Update:
     def __init__(
-        self, args: Any, policy: Policy, accelerator: Any, loss: Loss, lengths: Lengths, why_not_packed: str | None
-    ) -> None:
+        self, args: Any, policy: Policy, accelerator: Any, loss: Loss, lengths: Lengths, why_not_packed: str | None,
+        image_inputs: Callable[..., dict[str, torch.Tensor]],
+    ) -> None:  # fmt: skip
         choice = sharing_choice(args)
         if why_not_packed and choice == "true":
             raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
@@ -51,9 +52,10 @@ class Update:
         compiler = Compiler("its layers", compiles and packs and not (self._why_eager or why_plain))
         layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
-        packs_images = packs and FAMILIES[policy.config.model_type].packs_images
+        packs_images = packs and FAMILIES[policy.config.model_type].packs_images and "vision_config" in policy.config
+        images = ImageReader(image_inputs, policy.config.image_token_id) if packs_images else None
         is_on, link = choice != "false", Link() if accelerator.num_processes > 1 else None
-        self.planner = Planner(accelerator, self.budget, packs, is_on, loss.has_aux_loss, packs_images, link)
+        self.planner = Planner(accelerator, self.budget, packs, is_on, loss.has_aux_loss, images, link)
         self.casts = Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
@@ -130,10 +132,11 @@ class Update:
             run_layers = partial(self._run_layers, mode)
             return Scorer(model, *self._form, self.masks, width, find, run_layers, self._head, self._check_images)
 
-        has_images = batch_size and self.planner.packs_images and are_in_prompts(given, width)
-        has_images = has_images and not _is_collective(model) and Rows.of(input_ids, attention_mask, width).can_pack
-        images = images_of([given]) if has_images else None
-        given = {name: value for name, value in given.items() if not (images and name in IMAGE_KEYS)}
+        images = None
+        if batch_size and "images" in given and not _is_collective(model):
+            images = self.planner.packable_images(given["images"], input_ids, attention_mask, width)
+        if images:  # they reach the model in the packed row
+            del given["images"]
         is_whole_batch = batch_size and not args and given.keys() <= {"sampling_mask"}  # of the reference or old policy
         if not (is_whole_batch and may_pack and self.planner.packs and loss.is_stock):
             stand_in = scorer(self._prepared if loss.is_stock else None)
