@@ -24,7 +24,7 @@ from trainers.trl_compat import Loss, MicroBatch
 from trainers.update.budget import Load
 from trainers.update.planner import Planner
 
-_DDP = Loss("dapo", False, False, True, True, True, True, True, True, None)
+_DDP = Loss("dapo", False, False, True, True, True, True, True, None)
 LOSSES = {"ddp": _DDP, "sharded": _DDP._replace(may_split=False)}  # FSDP2 and ZeRO run one pass a micro-batch at most
 
 
@@ -80,7 +80,7 @@ def planned_tokens(batches: list[MicroBatch], loss: Loss, balances: bool, micro_
 
     def plan(rank: int) -> list[int]:
         link: Any = ThreadRank(rank, board, barrier)
-        planner = Planner(link, budget, True, True, False, False, link if balances else None)
+        planner = Planner(link, budget, True, True, False, None, link if balances else None)
         planner.plan_rollout(runs[rank], loss, steps, DenseMasks(0))
         passes = [one for batch in runs[rank] for one in planner.passes(batch, loss, needs_one=False)]
         return [one.packed.ids.numel() for one in passes if one.packed]

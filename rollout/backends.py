@@ -48,6 +48,9 @@ class Backend(Protocol):
     def describe(self) -> str:
         """Which decoder serves, and what keeps the fastest one from it."""
 
+    def why_not_served(self) -> str | None:
+        """What the user has changed in the policy that this backend would bypass, as a sentence with the cure."""
+
     def verify(self, referee: Referee) -> None:
         """Have each decoder judged, and raise `ModelNotServed` if none is left. Collective, as a load is."""
 
@@ -113,6 +116,9 @@ class PolicyBackend:
 
     def describe(self) -> str:
         return "Sampling with the Transformers decoder, without vLLM."
+
+    def why_not_served(self) -> str | None:
+        return None
 
     def verify(self, referee: Referee) -> None:
         try:

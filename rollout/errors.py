@@ -11,6 +11,13 @@ class ModelNotServed(RolloutError):
     """A decoder cannot start, load or match this model. Another may."""
 
 
+class PolicyFails(RolloutError):
+    """Its argument is what the policy's own forward pass raised."""
+
+    def __str__(self) -> str:
+        return f"The policy's own forward pass fails, so no decoder can be checked against it: {self.args[0]!r}."
+
+
 class LogprobsDiffer(RolloutError):
     """Its arguments are the mean gap and its limit."""
 

@@ -36,7 +36,8 @@ class ManagedSampler(RolloutSampler):
         self._needs = weakref.WeakMethod(needs)
         self._synced_for: Literal["rollout", "caller"] | None = None
         self._record: Recorder | None = None
-        self._is_training = self._gave_way = self._is_verified_everywhere = False
+        self._is_training = self._gave_way = False
+        self._check: PolicyCheck | None = None
         self._side_calls = 0
         self._is_as_synced: Callable[[], bool] = lambda: False
         super().__init__(model, processing_class, replace(config, reserve=needs()))
@@ -56,20 +57,17 @@ class ManagedSampler(RolloutSampler):
         return self._backend.describe()
 
     def verify(self) -> ModelNotServed | None:
-        """Collective. Has the decoders judged, if the policy was not ready for that at the start."""
-        if self._is_verified_everywhere:
-            return None
+        """Collective. Has the decoders judged, if that is still to do, and looks for changes that they would bypass."""
         problem = None
         try:
             with self._phase("sync", collective=self._policy.is_sharded):
                 self._verify()
         except ModelNotServed as error:
             problem = str(error)
-        ranks = [(problem, self._is_verified)] * (dist.get_world_size() if dist.is_initialized() else 1)
-        if len(ranks) > 1:
-            dist.all_gather_object(ranks, ranks[0])
-        self._is_verified_everywhere = all(is_verified for _, is_verified in ranks)
-        return next((ModelNotServed(problem) for problem, _ in ranks if problem), None)
+        problems = [problem] * (dist.get_world_size() if dist.is_initialized() else 1)
+        if len(problems) > 1:
+            dist.all_gather_object(problems, problem)
+        return next((ModelNotServed(problem) for problem in problems if problem), None)
 
     def mark_stale(self) -> None:
         """The policy may have changed. Under sharding, call it on every rank."""
@@ -174,7 +172,10 @@ class ManagedSampler(RolloutSampler):
     def check_against_policy(self, draws: list[Draw], autocast: torch.dtype | None) -> torch.Tensor:
         """Collective, after a rollout. See `PolicyCheck.run`."""
         dtypes = [self._backend.dtype, self._policy.dtype, autocast]
-        return PolicyCheck(self._policy, self._processing_class, dtypes, self._config.engine_kwargs).run(draws)
+        check = PolicyCheck(self._policy, self._processing_class, dtypes, self._config.engine_kwargs)
+        if self._check is None or self._check.dtype != check.dtype:  # the earlier one has measured the rounding
+            self._check = check
+        return self._check.run(draws)
 
     def probe(self, draw: Draw) -> Draw:
         """A short, plain draw from the same prompt. It is checked in place of one that only vLLM could replay."""
@@ -216,6 +217,9 @@ class ManagedSampler(RolloutSampler):
 
     def _fall_back(self, error: ModelNotServed) -> None:
         raise error  # the trainer has more ways to go on
+
+    def _fingerprint(self) -> None:
+        """It needs none: each rollout syncs, and so does a call outside one."""
 
     def _give_way(self) -> None:
         if self._open and self._open.plan and not self._holds:

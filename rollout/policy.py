@@ -1,7 +1,7 @@
 """The live model, seen through its wrappers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -95,7 +95,14 @@ class Policy:
     def autocast_dtype(self) -> torch.dtype | None:
         """Bfloat16, the coarsest, if the forward pass may round to 16 bits whatever the weights' type."""
         is_mixed = hasattr(self.module, "_original_forward") or torch.is_autocast_enabled(self.device.type)
+        is_mixed |= self._needs_autocast
         return torch.bfloat16 if is_mixed or (self.is_sharded and self.device.type != "cpu") else None
+
+    @property
+    def _needs_autocast(self) -> bool:
+        """FlashAttention takes only 16 bits, so a float32 model that has it is trained under autocast."""
+        has_flash = "flash" in (self.config.get_text_config()._attn_implementation or "")
+        return has_flash and self.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -110,7 +117,8 @@ class Policy:
             if is_a(module, "Linear4bit"):  # in evaluation on a CPU, bitsandbytes repacks its weight for good
                 module.training = modes[module]
         try:
-            yield
+            with torch.autocast(self.device.type, torch.bfloat16) if self._needs_autocast else nullcontext():
+                yield
         finally:
             for module, mode in modes.items():
                 module.training = mode

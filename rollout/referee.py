@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rollout.config import Sampling
-from rollout.errors import LogprobsDiffer
+from rollout.errors import LogprobsDiffer, PolicyFails
 from rollout.groups import Decoder, Group, Member
 from rollout.images import media_bans
 from rollout.policy import Policy
@@ -15,26 +15,28 @@ from rollout.policy_check import Draw, PolicyCheck
 from rollout.prompts import Request
 
 # Repeating it makes a trained model lean on attention, where a fault is likeliest.
-_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
+TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
 _PROMPT_TOKENS, _GROUP, _DRAWN = (150, 37), 2, 16
 
 
 class Referee:
     def __init__(self, policy: Policy, processing_class: Any, engine_kwargs: Mapping[str, Any]) -> None:
         self._policy, self._processing_class, self._engine_kwargs = policy, processing_class, engine_kwargs
-        ids = getattr(processing_class, "tokenizer", processing_class)(_TEXT, add_special_tokens=False)["input_ids"]
+        ids = getattr(processing_class, "tokenizer", processing_class)(TRIAL_TEXT, add_special_tokens=False)[
+            "input_ids"
+        ]
         self._ids = [token % policy.spec.vocab_size for token in ids or [0]]
 
     @torch.no_grad()
     def can_judge(self) -> bool:
-        """Not while the policy is broken, or cannot run yet. A later call then gives the real error."""
+        """False while the policy's logits are not finite. A draw then gives that error. Raises if it cannot run."""
         policy = self._policy
         try:
             with policy.evaluating():
                 ids = torch.tensor([self._ids[:2]], device=policy.device)
                 return bool(policy.module(input_ids=ids, use_cache=False).logits.isfinite().any(-1).all())
-        except Exception:  # such as FlashAttention in float32, before a trainer has added autocast
-            return False
+        except Exception as error:
+            raise PolicyFails(error) from error
 
     def draw(self, decoder: Decoder, max_length: int) -> list[Draw]:
         drawn = max(1, min(_DRAWN, max_length // 2))

@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -21,7 +21,8 @@ from rollout.batch import OpenBatch, Ticket
 from rollout.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
-from rollout.errors import ModelNotServed, RolloutError
+from rollout.errors import ModelNotServed, PolicyFails, RolloutError
+from rollout.fingerprint import Fingerprint
 from rollout.groups import Job, derive_seed, group_rows
 from rollout.memory.growth import GrowthWatch
 from rollout.policy import Policy
@@ -50,6 +51,7 @@ class RolloutSampler:
         self._stall_timeout = config.stall_timeout
         self._seconds: dict[str, float] = {}
         self._holds = 0
+        self._synced: Fingerprint | None = None
         self._batch, self._lock = OpenBatch(), threading.RLock()  # the lock is for all but running steps
         self.stats = Stats()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
@@ -118,7 +120,7 @@ class RolloutSampler:
         return self._submit(prompt, sampling, n, ())
 
     def sync_weights(self) -> None:
-        """Make every later completion come from the model's current weights. Call it after each change to them.
+        """Make every later completion come from the model's current weights. Only a sharded model needs this call.
 
         Open requests finish first. Collective under sharding. An engine that is asleep stays so, and the next call
         does the copying.
@@ -180,7 +182,8 @@ class RolloutSampler:
         is_alone = not dist.is_initialized() or dist.get_world_size() == 1
         if is_alone and not self._policy.is_sharded and self._policy.device == self._open.device:
             try:
-                self._verify()
+                with suppress(PolicyFails):  # its owner may have yet to prepare it. The first sync tries again.
+                    self._verify()
             except BaseException:  # its traceback would keep the engine alive
                 self.close()
                 raise
@@ -188,6 +191,8 @@ class RolloutSampler:
     def _verify(self) -> None:
         backend = self._backend
         if self._is_verified:
+            if reason := backend.why_not_served():  # a hook may be added at any time
+                self._fall_back(ModelNotServed(reason))
             return
         referee = Referee(self._policy, self._processing_class, self._config.engine_kwargs)
         if referee.can_judge():
@@ -230,7 +235,7 @@ class RolloutSampler:
             call, rows = self._make_call(prompts, sampling, n, stream or (self._calls,))
             with self._holding():
                 # Under sharding the other ranks need this one for their sync, even if it has no rows.
-                if not self._backend.has_weights and (rows or self._policy.is_sharded):
+                if (rows or self._policy.is_sharded) and (not self._backend.has_weights or self._is_behind()):
                     self._load_weights()
                     self._backend.check(sampling, rows)  # another backend may have taken over
                 ticket = self._ticket(call, rows, partial(self._end_call, call, time.perf_counter(), then))
@@ -315,7 +320,20 @@ class RolloutSampler:
         self._batch.drain()
         with self._phase("sync", collective=self._policy.is_sharded):
             self._verify()
+            self._synced = self._fingerprint()
             self._backend.load_weights()
+
+    def _fingerprint(self) -> Fingerprint | None:
+        """None where the policy itself decodes, and where one rank cannot sync without the others."""
+        return Fingerprint(self._policy) if self._backend.plan and not self._policy.is_sharded else None
+
+    def _is_behind(self) -> bool:
+        """Whether the policy has changed since the last sync. A call that joins others does not wait for the GPU."""
+        if self._synced is None:
+            return False
+        if not self._batch.is_idle:
+            return self._synced.was_written_to()
+        return self._synced.differs() or bool(self._backend.why_not_served())
 
     @contextmanager
     def _holding(self) -> Iterator[None]:

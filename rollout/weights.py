@@ -1,6 +1,7 @@
 """Any wrapped policy -> a stream of named tensors, as a plain model of its architecture would hold them."""
 
 import copy
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import set_zero3_state
 
 from rollout.errors import ModelNotServed, RolloutError
+from rollout.merging import Merge, merged
 from rollout.policy import Policy, is_a, unwrap
 from rollout.ranks.activity import activity
 from rollout.ranks.shards import Shard, gathered, have_changed, shard_of
@@ -48,6 +50,8 @@ class WeightStream:
         self.numel = sum(shape.numel() for shape in self._shapes.values())
         self.rounds_to: torch.dtype | None = None
         """Set it if every tensor will be cast to this type. Shards are then cast before they are sent."""
+        self.merges_into = torch.float32
+        """The type in which the receiver will hold a weight that has an adapter."""
         self.keeps_frozen = False
         """Set it if there is room for a whole copy of the frozen weights. They are then gathered only once."""
         self._kept: dict[str, torch.Tensor] = {}
@@ -64,8 +68,9 @@ class WeightStream:
         parts = self._whole_parts(weights)
         for name, _, merges in weights:
             tensor = next(parts)
-            for merge in merges:
-                tensor = merge.into(tensor, {key: next(parts) for key in merge.adapters})
+            if merges:
+                adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
+                tensor = merged(tensor, merges, adapters, self.merges_into, seed=zlib.crc32(name.encode()))
             if tensor.shape != self._shapes[name] or tensor.is_meta:
                 has = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
                 raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self._shapes[name])}.")
@@ -109,7 +114,7 @@ def name_some(names: Iterable[str]) -> str:
 class _Weight(NamedTuple):
     name: str
     tensor: torch.Tensor
-    merges: list["_Merge"]
+    merges: list[Merge]
 
 
 def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
@@ -125,7 +130,7 @@ def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
         module = unwrap(module.base_layer)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
-        yield _Weight(prefix + name, parameter, list(map(_Merge, layers)))
+        yield _Weight(prefix + name, parameter, list(map(Merge, layers)))
     for name, buffer in module.named_buffers(recurse=False):
         yield _Weight(prefix + name, buffer, [])
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
@@ -157,33 +162,6 @@ def _dequantised(parameter: Any) -> torch.Tensor:
             )
         return bitsandbytes.functional.dequantize_4bit(parameter.data.to(state.absmax.device), state)
     return parameter
-
-
-class _Merge(nn.Module):
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.layer = layer
-        self.adapters = {name: one for name, one in self.named_parameters() if ".base_layer." not in name}
-
-    def forward(self, merged: torch.Tensor) -> torch.Tensor:
-        layer = self.layer
-        for adapter in layer.active_adapters:
-            if adapter in layer.lora_A and is_a(layer.base_layer, "Linear"):  # in place, to need no second copy
-                merged.addmm_(layer.lora_B[adapter].weight, layer.lora_A[adapter].weight, alpha=layer.scaling[adapter])
-            elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:
-                merged += layer.get_delta_weight(adapter)
-            if adapter in layer.lora_variant:  # DoRA. PEFT's own merge reads and rewrites the base weight.
-                merged *= (layer.lora_magnitude_vector[adapter].weight / merged.norm(dim=1))[:, None]
-        return merged
-
-    @torch.no_grad()
-    def into(self, weight: torch.Tensor, adapters: dict[str, torch.Tensor]) -> torch.Tensor:
-        """A float32 copy. Merging in place and undoing it would leave rounding errors in the frozen base."""
-        # The base, or an adapter that is not trained, may be waiting on the host.
-        device = next((tensor.device for tensor in adapters.values() if not tensor.is_cpu), weight.device)
-        adapters = {name: tensor.to(device).float() for name, tensor in adapters.items()}
-        with torch.autocast(device.type, enabled=False):
-            return torch.func.functional_call(self, adapters, (weight.to(device).to(torch.float32, copy=True),))
 
 
 def why_not_streamed(policy: Policy) -> str | None:

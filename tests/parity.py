@@ -61,7 +61,7 @@ def watch_passes(model, tokens, unpadded):
     """A packed pass has no padding, so the backbone gets no mask."""
 
     def note(_, ids):
-        if model.training:
+        if model.training:  # and not in the comparison of the two passes
             tokens.append(ids[0].shape)
             unpadded.append(not in_backbone)
 

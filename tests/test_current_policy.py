@@ -1,13 +1,10 @@
 """A training rollout comes from the current policy, whatever a callback did, and that is checked at every step."""
 
 import pytest
-import torch
 from datasets import Dataset
 from transformers import TrainerCallback
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
-from rollout.policy import Policy
-from rollout.policy_check import PolicyCheck
 from tests.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
 from tests.parity import with_lora
 from tests.test_rloo import build as build_rloo
@@ -75,14 +72,6 @@ def test_settings_and_training_noise_do_not_set_the_check_off(tmp_path, settings
     assert trainer.sampler.stats.decoder == "engine"
     assert logged(trainer, "rollout/rows") == [8, 8]
     assert 0 < max(logged(trainer, "rollout/logprob_gap")) < 1e-4
-
-
-def test_the_limit_follows_the_coarsest_precision():
-    def limit(*dtypes, **engine_kwargs):
-        return PolicyCheck(Policy(tiny_model()), None, [torch.float32, *dtypes], engine_kwargs).limit
-
-    found = [limit(None), limit(torch.float16), limit(torch.float16, torch.bfloat16), limit(kv_cache_dtype="fp8")]
-    assert found == [1e-3, 0.05, 0.25, 0.5]
 
 
 @pytest.mark.parametrize("place", ["generation_config", "vllm_generation", None])

@@ -110,7 +110,7 @@ def rows_of(prompts, completions):
 
 def sizes_on(ranks, tokens, least_rows=1):
     budget = SimpleNamespace(shares=lambda: Load(1 / tokens, 0))
-    planner = Planner(SimpleNamespace(device="cpu", gather=lambda _: costs), budget, True, True, False, False)
+    planner = Planner(SimpleNamespace(device="cpu", gather=lambda _: costs), budget, True, True, False, None)
     costs = torch.stack([torch.from_numpy(planner._costs(rows)) for rows in ranks])
     return [span.stop - span.start for span in planner.split(ranks[0], least_rows)]
 

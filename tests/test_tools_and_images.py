@@ -20,10 +20,8 @@ from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.images import ImageEncoder
 from tests.models import randomise, tiny_model, tiny_tokenizer
 from tests.test_update_images import picture
-from tests.test_update_images import processor as qwen_processor
 from tests.tools import ToolUser
 from tests.training import GAP, build_trainer, logged
-from trainers.images import with_each_image_once
 
 pytestmark = pytest.mark.cpu
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -85,11 +83,11 @@ def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
     settings |= {"per_device_train_batch_size": 4, "num_generations": 2}
     trainer = build_trainer(tmp_path, model, trainer_options=options, **settings)
     prompts = [[{"role": "user", "content": [{"type": "image", "image": one.copy()}]}] for one in (RED, RED, BLUE)]
-    ids, images, _ = trainer._tokenize_prompts(prompts)
-    assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)[:2]
+    ids, images = trainer._tokenize_prompts(prompts)
+    assert (ids, images) == trl.GRPOTrainer._tokenize_prompts(trainer, prompts)
     assert images[0][0] is images[1][0]
     arrays = [[{"role": "user", "content": [{"type": "image", "image": np.array(RED)}]}] for _ in range(2)]
-    found, shown, _ = trainer._tokenize_prompts([*arrays, rows[0]["prompt"]])
+    found, shown = trainer._tokenize_prompts([*arrays, rows[0]["prompt"]])
     assert (found[:2], shown[2]) == (ids[:2], [])
     trainer.train()
     assert logged(trainer, "rollout/unique_prompts") == [2] * 3
@@ -114,21 +112,6 @@ def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
     assert gap(model, vision, drawn[0], odd) < 1e-3
     assert gap(model, vision, after, RED) < 1e-3
     assert gap(model, vision, before, RED) > 1e-2
-
-
-def test_an_image_that_rows_repeat_is_prepared_once_with_the_same_result(monkeypatch):
-    plain, first, second = qwen_processor(), picture(16, 24, 0), picture(32, 8, 1)
-    images = [[first], [first], [second, first], [second, first]]
-    call = {"images": images, "text": ["<s><end></s>" * len(own) for own in images], "padding": True}
-    expected, counts, real = plain(**call, return_tensors="pt"), [], type(plain.image_processor)._preprocess
-    monkeypatch.setattr(
-        type(plain.image_processor), "_preprocess", lambda *args, **kw: counts.append(len(args[1])) or real(*args, **kw)
-    )
-    torch.testing.assert_close(
-        dict(with_each_image_once(plain, "cpu")(**call, return_tensors="pt")), dict(expected), rtol=0, atol=0
-    )
-    assert counts == [2]
-    assert "preprocess" not in vars(plain.image_processor)
 
 
 @pytest.mark.parametrize("text", ["a\n{0}b", "a{0}\nb", "a{0}b", "{0}b{0}"], ids=repr)

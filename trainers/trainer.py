@@ -2,15 +2,19 @@
 
 import weakref
 from bisect import bisect
+from functools import partial
+from itertools import repeat
 from typing import Any
 
+import torch
 from accelerate.utils import gather_object
 from transformers import ProcessorMixin
 
 from rollout.images import are_equal
 from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
-from trainers import metrics, trl_compat
+from rollout.structure import FORWARD_HOOKS, find_hook
+from trainers import dropout, metrics, trl_compat
 from trainers.base import BaseTrainer
 from trainers.choice import Choice
 from trainers.config import Settings, added
@@ -18,29 +22,43 @@ from trainers.guards import check_groups, note_split_groups
 from trainers.images import copied, with_each_row_read_once
 from trainers.memory import activations_without_engine
 from trainers.replacing import replaced
-from trainers.sampling_masks import SamplingMasks, find_spans, needs_masks
-from trainers.trl_compat import Generated, MicroBatch, describe_loss, is_grpo, is_overridden
+from trainers.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
+from trainers.trl_compat import Generated, Loss, MicroBatch, describe_loss, is_grpo, is_overridden
 from trainers.update.budget import Lengths
 from trainers.update.families import why_not_packed
+from trainers.update.hooks import acts_in_backward
 from trainers.update.planner import has_gradient
 from trainers.update.update import Update
+
+_FOREIGN_ROWS = (
+    "`rollout_func` returned tokens that the sampler did not draw after that row's prompt. They are trained on, but "
+    "cannot be checked against the policy, and may be off-policy. `rollout/unchecked_rows` counts their rows."
+)
+
+
+def _has_other_tokens(spans: list[Span], completion: list[int], mask: list[int] | None) -> bool:
+    """Whether the loss counts a token of the row that is in none of its draws."""
+    drawn = {at for start, draw in spans for at in range(start, start + len(draw.completion.token_ids))}
+    return any(at not in drawn and (mask is None or mask[at]) for at in range(len(completion)))
 
 
 class Trainer(BaseTrainer):
     _starts_batch = False  # whether the next rollout replaces the batch that was trained on
+    _rows_in_loss: MicroBatch | None = None
 
     def _prepare_update(self, policy: Policy, lengths: Lengths) -> None:
         unpacked = why_not_packed(self.args, policy, self.accelerator.parallelism_config, lengths.has_images)
         if isinstance(self.processing_class, ProcessorMixin) and getattr(self, "tools", None):
             unpacked = "a tool may return images. Pass the tokenizer in place of the processor if none does"
+        loss = describe_loss(self, acts_in_backward(policy.module))
         trainer = weakref.proxy(self)  # the update must not keep the trainer, and so its engine, alive
         self._update = Update(
-            self.args, policy, self.accelerator, describe_loss(self), lengths, unpacked,
+            self.args, policy, self.processing_class, self.accelerator, loss, lengths, unpacked,
             lambda images, ids: trainer._get_image_inputs(images, ids),
         )  # fmt: skip
 
     def _describe_update(self) -> str:
-        lines = self._update.describe(describe_loss(self)), note_split_groups(self.args) if self.sampler else None
+        lines = self._update.describe(self._loss), note_split_groups(self.args) if self.sampler else None
         return "\n".join(filter(None, lines))
 
     def _training_needs(self) -> TrainingNeeds:
@@ -72,7 +90,9 @@ class Trainer(BaseTrainer):
 
     def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         self._starts_batch = True  # here too, as a subclass may replace either hook
-        with self._update.stepping(model, describe_loss(self)):
+        self._finish_open_requests()
+        self._update.verify()
+        with self._update.stepping(model, self._loss):
             return super().training_step(model, *args, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> MicroBatch:
@@ -83,17 +103,21 @@ class Trainer(BaseTrainer):
         if self._buffered_inputs is not before:  # there was a rollout
             steps = self.args.gradient_accumulation_steps
             self._follow_plan()
-            self._update.planner.plan_rollout(self._buffered_inputs, describe_loss(self), steps, self._update.masks)
+            self._update.planner.plan_rollout(self._buffered_inputs, self._loss, steps, self._update.masks)
         return inputs
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> MicroBatch:
         if self._mode == "eval":
+            self._update.verify()
             return self._make_batch(inputs)
-        batch = self._make_batch(inputs)
+        batch, policy = self._make_batch(inputs), Policy(self.model)
+        has_ratio = self.use_vllm and getattr(self, "vllm_importance_sampling_correction", False)
+        if has_ratio and dropout.has_training_noise(policy, self.args):
+            rows = self.args.per_device_train_batch_size
+            score = partial(self._get_per_token_logps_and_entropies, self.model, batch_size=rows)
+            dropout.measure_ratio(batch, policy, score)
         flat = trl_compat.flat_rows(self, len(inputs)).to(batch["advantages"].device)
-        if self._update.planner.skips_rows(describe_loss(self)) and not is_overridden(
-            self, "_generate_and_score_completions"
-        ):
+        if self._update.planner.skips_rows(self._loss) and not is_overridden(self, "_generate_and_score_completions"):
             batch["advantages"][flat] = 0  # rounding leaves equal rewards with advantages of 1e-3 and more
         self._warnings.after_batch(bool(self.accelerator.gather((has_gradient(batch) & ~flat).sum()).any()))
         return batch
@@ -136,13 +160,19 @@ class Trainer(BaseTrainer):
         """Checks a rollout against the policy, logs it, and leaves in it what the loss should see of the sampler."""
         generation, log = self.vllm_generation, self._metrics[self._mode]
         draws, ratio = generation.draws, generation.settings.uses_importance_ratio
-        has_own_rollout = bool(getattr(self, "rollout_func", None))
-        if has_own_rollout:  # it may sample more than it returns
-            draws = [draw for row in find_spans(draws, *output[:2]) for _, draw in row]
+        has_own_rollout, foreign = bool(getattr(self, "rollout_func", None)), 0
+        if has_own_rollout:  # it may sample more than it returns, and return what it has not sampled
+            prompts, completions, masks = output[:3]
+            spans = find_spans(draws, prompts, completions)
+            draws = [draw for row in spans for _, draw in row]
+            foreign = sum(gather_object([sum(map(_has_other_tokens, spans, completions, masks or repeat(None)))]))
+            log["rollout/unchecked_rows"].append(foreign)
+            if foreign:
+                self._warnings.warn(_FOREIGN_ROWS)
         gaps = self._check(draws)
         if not is_grpo(self.args):
             return output
-        if self.args.vllm_importance_sampling_correction and not ratio:
+        if self.args.vllm_importance_sampling_correction and not ratio and not foreign:
             metrics.log_unit_ratio(log, gaps)
         generated = Generated(*output)
         if any(gather_object([needs_masks(draws, ratio)])):
@@ -156,8 +186,13 @@ class Trainer(BaseTrainer):
         if "_update" not in vars(self):  # a subclass scores in its constructor
             return score(model, *args, **kwargs)
         is_ours = Policy(model).config is Policy(self.model).config  # and not a teacher
-        is_ours |= model is self.ref_model and not why_not_packed(self.args, Policy(model), None, False)
-        return self._update.score(score, self._mode, describe_loss(self), is_ours, model, *args, **kwargs)
+        if not is_ours and model is self.ref_model:  # it has not been compared, so it must be wholly stock
+            reference = Policy(model)
+            is_ours = not (why_not_packed(self.args, reference, None, False) or find_hook(reference, FORWARD_HOOKS))
+        scored = self._update.score(score, self._mode, self._loss, is_ours, model, *args, **kwargs)
+        if self._rows_in_loss and torch.is_grad_enabled():
+            dropout.apply_ratio(self._rows_in_loss, scored[0])
+        return scored
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         self._clock.enter("reward")
@@ -172,18 +207,22 @@ class Trainer(BaseTrainer):
             return trl_loss(model, inputs, *args, **kwargs)
 
         def loss_of(rows: MicroBatch, weight: int) -> Any:
-            with metrics.weighted(log, weight):
+            with metrics.weighted(log, weight), replaced(self.__dict__, _rows_in_loss=rows):
                 loss = trl_loss(model, rows, *args, **kwargs)
             self._warnings.after_pass(log.get("sampling/importance_sampling_ratio/min", []))
             return loss
 
         divisor = 1 if self.loss_is_scaled_for_ga else getattr(self, "current_gradient_accumulation_steps", 1)
-        loss = self._update.loss(model, inputs, describe_loss(self), loss_of, divisor)
+        loss = self._update.loss(model, inputs, self._loss, loss_of, divisor)
         for name, saved in self._update.planner.take_savings().items() if self.accelerator.sync_gradients else ():
             log[name].append(saved)
         return loss
 
     # What follows overrides nothing.
+
+    @property
+    def _loss(self) -> Loss:
+        return describe_loss(self, self._update.acts_in_backward)
 
     def _follow_plan(self) -> bool:
         """An engine that starts again may have made another."""

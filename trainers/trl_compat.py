@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,13 +13,15 @@ from transformers import TrainerCallback, TrainingArguments
 from trl.chat_template_utils import parse_response
 from trl.data_utils import is_conversational
 
+from rollout.structure import homes
+
 MicroBatch = dict[str, Any]
 SCORER = "_get_per_token_logps_and_entropies"
 # Every other loss is a mean over the micro-batch's rows, but for BNPO's, which is over its tokens.
 NORMALISED_BY_WHOLE_BATCH = ("dapo", "cispo", "vespo")
-_KNOWN_MODULES = (
-    "trainers.", "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.trainer.distillation_trainer",
-    "trl.extras.", "transformers.",
+_UPSTREAM = (
+    "trl.trainer.grpo_trainer", "trl.trainer.rloo_trainer", "trl.trainer.distillation_trainer", "trl.extras.",
+    "transformers.",
 )  # fmt: skip
 
 
@@ -44,13 +47,14 @@ class Loss(NamedTuple):
     is_stock: bool  # no subclass has a hand in it
     is_separable: bool  # a weighted sum of one term for each row
     may_move_rows: bool  # between micro-batches
-    may_resize: bool  # the micro-batches
-    may_split: bool  # one of them into several backward passes
+    may_split: bool  # a micro-batch into several backward passes
     leaves_weights: bool  # no code of a user's runs between the passes of a step
     limited_by: str | None
 
 
-def describe_loss(trainer: Any) -> Loss:
+def describe_loss(trainer: Any, acts_in_backward: bool = False) -> Loss:
+    """`acts_in_backward` says that the parameters have hooks. An optimizer adds its own only when training starts."""
+    acts_in_backward |= any(name in trainer.args.optim for name in ("lomo", "layerwise"))
     kind = getattr(trainer, "loss_type", None)
     has_own_step, has_own_inputs = is_overridden(trainer, "training_step"), is_overridden(trainer, "_prepare_inputs")
     is_stock = not is_overridden(trainer, "compute_loss", "_compute_loss", SCORER)
@@ -59,22 +63,22 @@ def describe_loss(trainer: Any) -> Loss:
         "the entropy bonus is a mean over each": getattr(trainer, "_entropy_bonus_enabled", False),
         "`top_entropy_quantile` ranks the tokens of each": getattr(trainer, "top_entropy_quantile", 1) < 1,
         "the router has an auxiliary loss": trainer.aux_loss_enabled,
+        "the optimizer or a hook acts in each backward pass": acts_in_backward,
     }
     fixes_rows = joins_rows | {
         "the BNPO loss is a mean over each. DAPO's is not": kind == "bnpo",
         "a subclass prepares them": has_own_inputs,
         "a subclass runs the training step": has_own_step,
     }
-    fixes_sizes = joins_rows | {"LOMO steps in each backward pass": "lomo" in trainer.args.optim}
-    separable, moves, resizes = (not any(limits.values()) for limits in (joins_rows, fixes_rows, fixes_sizes))
-    limit = next((reason for reason, holds in (fixes_rows | fixes_sizes).items() if holds), None)
+    separable, moves = (not any(limits.values()) for limits in (joins_rows, fixes_rows))
+    limit = next((reason for reason, holds in fixes_rows.items() if holds), None)
     is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    splits = resizes and not (is_sharded or trainer.args.ddp_static_graph or has_own_step)
+    splits = separable and not (is_sharded or trainer.args.ddp_static_graph or has_own_step)
     substeps = {getattr(one.on_substep_end, "__func__", None) for one in trainer.callback_handler.callbacks}
-    leaves_weights = is_stock and not (has_own_step or has_own_inputs)
+    leaves_weights = is_stock and not (has_own_step or has_own_inputs or acts_in_backward)
     leaves_weights &= substeps <= {TrainerCallback.on_substep_end}
     has_kl, has_aux_loss = bool(trainer.beta), trainer.aux_loss_enabled
-    return Loss(kind, has_kl, has_aux_loss, is_stock, separable, moves, resizes, splits, leaves_weights, limit)
+    return Loss(kind, has_kl, has_aux_loss, is_stock, separable, moves, splits, leaves_weights, limit)
 
 
 def is_overridden(trainer: Any, *methods: str) -> bool:
@@ -105,9 +109,14 @@ def _is_overridden_in_class(trainer: Any, *methods: str, start: int = 0) -> bool
 
 
 def _is_known(function: Any) -> bool:
-    """A wrapper takes on the `__module__` of what it wraps, but keeps its own globals."""
-    homes = getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")
-    return all(home.startswith(_KNOWN_MODULES) for home in homes)
+    return all(home.startswith(_UPSTREAM) or home in _our_modules() for home in homes(function))
+
+
+@cache
+def _our_modules() -> set[str]:
+    """Those that define our trainers. A user's module may have a name that begins as theirs do."""
+    package = import_module("trainers")
+    return {base.__module__ for name in package.__all__ for base in getattr(package, name).__mro__} - {"builtins"}
 
 
 def coming_resets(trainer: Any, inputs: list[dict[str, Any]]) -> list[tuple[Any, dict[str, Any]]]:

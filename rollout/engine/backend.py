@@ -26,6 +26,7 @@ from rollout.prompts import Request
 from rollout.referee import Referee
 from rollout.resident.decoder import ResidentDecoder
 from rollout.resident.eligibility import why_not_resident
+from rollout.structure import FORWARD_HOOKS, find_hook, find_other_module, find_own_code
 from rollout.weights import WeightStream
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class EngineBackend:
         check_engine_kwargs(config.engine_kwargs)
         check_no_live_engine()
         self._policy, self._weights = policy, WeightStream(policy)
+        if reason := self.why_not_served():
+            raise ModelNotServed(reason)
         self._processing_class, has_images = processing_class, hasattr(processing_class, "image_processor")
         self.device = device = engine_device(policy)
         if device.type == "cpu" and not config.engine_kwargs.get("enforce_eager", True):
@@ -76,6 +79,7 @@ class EngineBackend:
         )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
         self._in_place = device.type == "cuda" and policy.config.model_type in IN_PLACE_FAMILIES and is_plain
+        self._weights.merges_into = dtype
         self._weights.rounds_to = dtype if self._in_place else None
         self._weights.keeps_frozen = bool(self.plan.kept_frozen)
         self._why_not_engine: str | None = None
@@ -97,7 +101,14 @@ class EngineBackend:
             self._form.rotary_switch = None  # once is enough
             logger.warning("Past %d tokens this model needs other rotary factors. Set `max_model_len` higher.", switch)
 
+    def why_not_served(self) -> str | None:
+        policy, stock = self._policy, self._weights.outline
+        change = find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, stock)
+        return change and f"vLLM and the resident decoder run the stock model, but {change}. Undo that to use them."
+
     def verify(self, referee: Referee) -> None:
+        if reason := self.why_not_served():
+            raise ModelNotServed(reason)
         if self.plan.demand.training.has_images and misreads_images(self._engine.llm):
             raise ModelNotServed(_CAUSAL_IMAGES)
         draws: dict[str, list[Draw]] = {}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.policy import is_a
 from trainers.replacing import replaced
 
 
@@ -26,8 +27,9 @@ class Casts:
         Pass `keep` for a layer that is not recomputed: its backward pass holds the copies in any case.
         """
         modules = list(layer.modules())
-        has_dora = any(vars(module).get("lora_variant") for module in modules)  # it needs the weights' own norms
-        linears = [] if has_dora else list(filter(_needs_cast, modules))
+        # DoRA needs the weights' own norms, and an adapter on a parameter takes it out of its module for each call.
+        reads_weights = any(vars(module).get("lora_variant") or is_a(module, "ParamWrapper") for module in modules)
+        linears = [] if reads_weights else list(filter(_needs_cast, modules))
         copies = {linear.weight: self._copy(linear.weight, keep) for linear in linears}
         if trained := [weight for weight in copies if weight.requires_grad]:
             copies |= zip(trained, _StandIns.apply([copies[weight] for weight in trained], *trained), strict=True)

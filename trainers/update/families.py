@@ -1,7 +1,7 @@
 """What each family's backbone does around its layers, for a packed row. One like Llama needs only its name here."""
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from torch import Tensor
 
 from rollout.images import media_tokens
 from rollout.policy import Policy, unwrap
+from rollout.structure import BACKWARD_HOOKS, find_hook, find_own_code
 from trainers.update import delta_tree
 from trainers.update.compiler import CompileFailed
 from trainers.update.delta_net import Buckets, packed_forward
+from trainers.update.hooks import has_users_hooks
 from trainers.update.packing import PackedBatch
 
 Run = Callable[[dict[str, Any], list[tuple[Tensor, int]]], Tensor]
@@ -132,8 +134,8 @@ class QwenVL(Llama):
         encoded = self.model.base_model.get_image_features(pixels, grids, return_dict=True)
         # A pass without image tokens encodes one all the same, and takes none of it.
         count = None if len(self._places) else 0
-        self._deep_features = [one[:count].to(embeddings) for one in encoded.get("deepstack_features") or []]
-        return embeddings.index_copy(1, self._places, torch.cat(encoded.pooler_output)[None, :count].to(embeddings))
+        self._deep_features = [_joined(one)[:count].to(embeddings) for one in encoded.get("deepstack_features") or []]
+        return embeddings.index_copy(1, self._places, _joined(encoded.pooler_output)[None, :count].to(embeddings))
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
         angles = self.backbone.rotary_emb(hidden, self._positions)
@@ -152,6 +154,11 @@ class QwenVL(Llama):
                 self._positions[..., start : keys[-1] + 1] += shift
         self._positions[..., prompt] = positions
         self._places = torch.cat([self._places, prompt.start + is_image[0].nonzero()[:, 0]])
+
+
+def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """Transformers gives some features whole and some by image, and which depends on its release."""
+    return features if isinstance(features, Tensor) else torch.cat(list(features))
 
 
 class Qwen35(QwenVL):
@@ -206,10 +213,22 @@ def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_images: bool
             return "the adapter is not a plain LoRA. Use `LoraConfig`"
     if policy.spec.state_bytes and not all(map(_is_plain_delta_net, policy.module.modules())):
         return "a Gated DeltaNet is adapted as a whole, in its convolution, or sharded by ZeRO-3. Use FSDP2 and LoRA"
+    if change := why_bypassed(policy):
+        return change
     if args.neftune_noise_alpha:
         return "`neftune_noise_alpha` is set. Unset it"
     if getattr(parallelism, "non_data_parallel_size", 1) > 1:
         return "`parallelism_config` splits the model. Use FSDP2 or ZeRO-3 instead"
+    return None
+
+
+def why_bypassed(policy: Policy) -> str | None:
+    """A user's change to the model that a packed pass would leave out, or that a forward pass could not show."""
+    if change := find_own_code(policy) or find_hook(policy, BACKWARD_HOOKS):
+        return change
+    composite = policy.base.base_model
+    if composite is not backbone_of(policy.base) and has_users_hooks(composite):
+        return "the module around the language model has a hook"
     return None
 
 

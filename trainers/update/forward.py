@@ -22,6 +22,26 @@ from trainers.update.families import FAMILIES, Llama, backbone_of
 from trainers.update.hooks import has_users_hooks
 from trainers.update.packing import PackedBatch
 
+_PLAIN_NORMS = {
+    f"{family}RMSNorm"
+    for family in [
+        "Glm4",
+        "Granite",
+        "Llama",
+        "Mistral",
+        "Mixtral",
+        "Olmo2",
+        "Olmo3",
+        "Phi3",
+        "Qwen2",
+        "Qwen2_5_VL",
+        "Qwen3",
+        "Qwen3Moe",
+        "Qwen3VLText",
+        "SmolLM3",
+    ]
+}
+
 
 class States(NamedTuple):
     hidden: Tensor  # [targets, hidden size]
@@ -144,9 +164,11 @@ def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], 
 
 
 def _is_plain_norm(module: Any) -> bool:
-    """Gemma's is of another form, and one that a library has replaced stays."""
-    is_plain = type(module).__module__.startswith("transformers.") and "forward" not in vars(module)
-    return is_plain and type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    """True for a norm that is known to be Llama's, unless a library has replaced its forward pass."""
+    kind = type(module)
+    return (
+        kind.__name__ in _PLAIN_NORMS and kind.__module__.startswith("transformers.") and "forward" not in vars(module)
+    )
 
 
 def _fused_norm(norm: Any, states: Tensor) -> Any:

@@ -1,27 +1,34 @@
-"""Telling a user's hooks on a module from those by which libraries gather its weights or capture its outputs."""
+"""What a user's hooks on modules and parameters mean for the update."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any
 
+from rollout.structure import BACKWARD_HOOKS, FORWARD_HOOKS, homes, users_hooks
 from trainers.replacing import replaced
 
-_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_hooks = attrgetter(*_KINDS)
-_LIBRARIES = ("torch.", "transformers.", "accelerate.", "deepspeed.", "peft.")
+_KINDS = FORWARD_HOOKS + BACKWARD_HOOKS
+_REDUCE_OR_WATCH_GRADIENTS = ("torch.", "deepspeed.", "accelerate.", "wandb.")
 
 
 def has_users_hooks(module: Any) -> bool:
-    return any(_is_users(hook) for hooks in _hooks(module) if hooks for hook in hooks.values())
+    return bool(users_hooks(module, _KINDS))
 
 
 @contextmanager
 def without_users_hooks(module: Any) -> Iterator[None]:
-    kept = {kind: {key: hook for key, hook in vars(module)[kind].items() if not _is_users(hook)} for kind in _KINDS}
-    with replaced(vars(module), **kept if has_users_hooks(module) else {}):
+    left_out = users_hooks(module, _KINDS)
+    kept = {kind: {key: hook for key, hook in vars(module)[kind].items() if hook not in left_out} for kind in _KINDS}
+    with replaced(vars(module), **kept if left_out else {}):
         yield
 
 
-def _is_users(hook: Any) -> bool:
-    return not (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith(_LIBRARIES)
+def acts_in_backward(model: Any) -> bool:
+    """Whether code may step or change a gradient in each backward pass, as a layerwise optimizer does."""
+    for parameter in model.parameters():
+        hooks = [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
+        if hasattr(parameter, "_in_backward_optimizers"):
+            return True
+        if not all(home.startswith(_REDUCE_OR_WATCH_GRADIENTS) for hook in hooks for home in homes(hook)):
+            return True
+    return False

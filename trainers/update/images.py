@@ -10,6 +10,8 @@ from torch import Tensor
 
 _QWEN_INPUTS = {"pixel_values", "image_grid_thw", "mm_token_type_ids"}
 RowImages = Sequence[Any] | None
+ImageInputs = Callable[[Sequence[RowImages], Tensor], dict[str, Tensor]]
+"""TRL's `_get_image_inputs`, which takes rows' images and token ids."""
 
 
 @dataclass(eq=False)
@@ -24,8 +26,7 @@ class Images:
 class ImageReader:
     """Makes the pixels of each row's images once for a batch, however many rows and scoring calls use them."""
 
-    def __init__(self, image_inputs: Callable[[list[RowImages], Tensor], dict[str, Tensor]], image_token: int) -> None:
-        """`image_inputs` is TRL's `_get_image_inputs`."""
+    def __init__(self, image_inputs: ImageInputs, image_token: int) -> None:
         self._image_inputs, self._image_token = image_inputs, image_token
         # Each entry holds its images too, so that no other object can get their ids.
         self._by_identity: dict[tuple[int, ...], tuple[RowImages, Images | None]] = {}

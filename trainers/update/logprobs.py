@@ -1,6 +1,7 @@
 """Standing in for the model in TRL's scoring call, to score packed rows, or over each token's sampling mask."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from rollout.policy import Policy, is_a
+from rollout.policy import Policy
 from rollout.support import Support
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks
@@ -79,9 +80,9 @@ class Scorer:
         score = Head(form, targets, support, keeps_logits, self.compiler)
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
         dtype = torch.float32 if self.has_float32_head else dtype
-        linear = head
-        if is_a(head, "ModulesToSaveWrapper"):
-            linear = next(module for module in head.modules() if module._parameters.get("weight") is head.weight)
+        # A wrapper, such as that of `modules_to_save`, holds the layer that owns the weight.
+        weight = head.weight
+        linear = next((module for module in head.modules() if module._parameters.get("weight") is weight), head)
 
         def forward(states: torch.Tensor) -> Any:
             weight, bias = linear.weight, linear.bias
@@ -91,9 +92,16 @@ class Scorer:
 
         # Inside the output layer's own call, FSDP, DeepSpeed and a device map have its weight in place.
         # TRL does not call it, and so runs no user's hooks.
-        name = "_old_forward" if hasattr(linear, "_hf_hook") else "forward"
-        with replaced(vars(linear), **{name: forward}), without_users_hooks(head), without_users_hooks(linear):
+        with _running(head, linear), _running(linear, forward):
             return head(hidden)
+
+
+@contextmanager
+def _running(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Inside, a call of the module runs `forward`, and only the hooks of libraries."""
+    name = "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+    with replaced(vars(module), **{name: forward}), without_users_hooks(module):
+        yield
 
 
 def _aux_loss(base: Any, router_logits: Any, weights: Any) -> Any:

@@ -62,7 +62,7 @@ class Planner:
         for at in range(0, len(batches), length) if may_move else ():
             run = batches[at : at + length]
             passes = None if has_images else self._plan_over_ranks(run, loss, masks)
-            passes = passes or self._plan(run, loss, least=1 if loss.may_resize else length)
+            passes = passes or self._plan(run, loss, least=1)
             # The last micro-batch, which reduces the gradients, always gets one. It gets all where it may: the trainer
             # waits for the GPU after each micro-batch, while inside one a pass is launched before the last has ended.
             ends = [0 if loss.may_split else len(passes) * done // length for done in range(length)] + [len(passes)]
@@ -133,14 +133,15 @@ class Planner:
         return bool(ranks[:, 0].any()), bool(ranks[:, 1].all())
 
     def _active(self, batch: MicroBatch, loss: Loss) -> torch.Tensor:
-        active = has_gradient(batch)
+        # RLOO's loss has a term for each row, even a masked one. It has no gradient, but it is logged.
+        active = has_gradient(batch) if loss.kind else batch["advantages"] != 0
         return active if self.skips_rows(loss) else torch.ones_like(active)
 
     def _plan_over_ranks(self, run: list[MicroBatch], loss: Loss, masks: SamplingMasks) -> list[Pass] | None:
         """Every rank runs about as many tokens in each pass. None if rows cannot move."""
         if not self._link:
             return None
-        batch, limits = join(run), (1 if loss.may_resize else len(run), None if loss.may_split else len(run))
+        batch, limits = join(run), (1, None if loss.may_split else len(run))
         active = self._active(batch, loss).tolist()
         if not (dealt := exchange(self._link, batch, active, masks, self.budget.shares(), *limits)):
             return None
@@ -165,7 +166,7 @@ class Planner:
         count, idle = max(least, int(self._accelerator.gather(active.sum()).max())), (~active).tolist()
         prompts = rows.prompt_keys() if self.packs else [(0, b"")] * total
         order = np.array(sorted(range(total), key=lambda row: (idle[row], prompts[row]))[:count], dtype=int)
-        if self.packs and loss.may_resize and count:
+        if self.packs and count:
             spans = self.split(rows.select(order), 1 if loss.may_split else total // micro_batches)
             parts = [order[span] for span in spans]
         else:

@@ -1,5 +1,6 @@
 """Calls into TRL's private kernels for a Gated DeltaNet over a tree. Their layouts have a contract test."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -114,6 +115,7 @@ def _tree_kernels(indices: Tensor, sizes: Tensor) -> Iterator[tuple[Any, dict[st
         stack.enter_context(replaced(vars(kernels), check_shared_mem=_remembering(kernels.check_shared_mem)))
         for name, warps in _TREE_WARPS.items():  # or each would compile all of its launch settings, and time them
             tuner = kernel if hasattr(kernel := getattr(kernels, name), "configs") else kernel.fn
-            nearest = min(tuner.configs, key=lambda one: abs(one.num_warps - warps))
-            stack.enter_context(replaced(vars(tuner), configs=[nearest]))
+            setting = copy.copy(min(tuner.configs, key=lambda one: abs(one.num_warps - warps)))
+            setting.num_warps = warps  # which TRL may not offer
+            stack.enter_context(replaced(vars(tuner), configs=[setting]))
         yield kernels, tree, {"cu_seqlens": tree["tree_cu_seqlens_q"], "chunk_indices": tree["tree_chunk_indices"]}

@@ -1,66 +1,121 @@
 """The update: it owns the planner, the budget and the compilers, and runs the passes of each micro-batch."""
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
+from rollout.errors import PolicyFails
 from rollout.policy import Policy, unwrap
 from rollout.ranks.link import Link
+from rollout.structure import FORWARD_HOOKS, users_hooks
 from trainers.config import sharing_choice
 from trainers.replacing import replaced
 from trainers.sampling_masks import DenseMasks, SamplingMasks
 from trainers.trl_compat import Loss, MicroBatch
 from trainers.update.budget import Budget, Layout, Lengths
 from trainers.update.casts import Casts
+from trainers.update.check import Trial, compare
 from trainers.update.compiler import Compiler, should_compile
 from trainers.update.exchange import gather_uneven
-from trainers.update.families import FAMILIES
+from trainers.update.families import FAMILIES, why_bypassed
 from trainers.update.forward import States, final_states
-from trainers.update.images import ImageReader, trains_encoder
+from trainers.update.hooks import acts_in_backward
+from trainers.update.images import ImageInputs, ImageReader, trains_encoder
 from trainers.update.logprobs import Scorer
 from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Pass, Planner
 
+logger = logging.getLogger(__name__)
+
 
 class Update:
     def __init__(
-        self, args: Any, policy: Policy, accelerator: Any, loss: Loss, lengths: Lengths, why_not_packed: str | None,
-        image_inputs: Callable[..., dict[str, torch.Tensor]],
+        self, args: Any, policy: Policy, processor: Any, accelerator: Any, loss: Loss, lengths: Lengths,
+        why_not_packed: str | None, image_inputs: ImageInputs,
     ) -> None:  # fmt: skip
-        choice = sharing_choice(args)
-        if why_not_packed and choice == "true":
-            raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
-        self._why_not_packed = "`share_prompts` is off" if choice == "false" else why_not_packed
-        self._accelerator, packs = accelerator, not self._why_not_packed
+        """Collective."""
+        self._args, self._policy, self._processor, self._accelerator = args, policy, processor, accelerator
+        self._loss, self._lengths, self._image_inputs = loss, lengths, image_inputs
         self._form = args.temperature, getattr(args, "cast_lm_head_to_fp32", False)  # TRL too reads them only once
-        deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
-        self._has_deepspeed = bool(deepspeed)
-        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
-            "under ZeRO-3, which is slower. Under FSDP2 they are": deepspeed and deepspeed.zero_stage == 3,
-            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
-        }
-        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
-        dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else policy.dtype
-        why_plain = packs and FAMILIES[policy.config.model_type].why_plain(policy.config, args.device, dtype)
-        self._why_plain = why_plain if args.device.type == "cuda" or args.torch_compile else None
-        compiles = should_compile(args, policy.module)
-        self._head = Compiler("its output layer", compiles)
-        compiler = Compiler("its layers", compiles and packs and not (self._why_eager or why_plain))
-        layout: Layout = "padded" if not packs else "split" if loss.may_split else "packed"
-        self.budget = Budget(args, policy, lengths, layout, compiler, accelerator.state)
-        packs_images = packs and FAMILIES[policy.config.model_type].packs_images and "vision_config" in policy.config
-        images = ImageReader(image_inputs, policy.config.image_token_id) if packs_images else None
-        is_on, link = choice != "false", Link() if accelerator.num_processes > 1 else None
-        self.planner = Planner(accelerator, self.budget, packs, is_on, loss.has_aux_loss, images, link)
+        self._deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
+        self._autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+        self._head = Compiler("its output layer", should_compile(args, policy.module))
+        self._link = Link() if accelerator.num_processes > 1 else None
         self.casts = Casts()
         self.masks: SamplingMasks = DenseMasks(0)
         self._prepared: PackedBatch | None = None
         self._is_stepping = self._is_mid_step = self._is_idle = False
+        self._compared_with: list[Any] | None = None  # the user's hooks when the packed pass was last compared
         self.has_mixed_images = False  # whether several ranks have met prompts both with and without
+        self.acts_in_backward = acts_in_backward(policy.module)
+        self._choose("`share_prompts` is off" if sharing_choice(args) == "false" else why_not_packed)
+        is_placed = not (self._deepspeed or getattr(accelerator.state, "fsdp_plugin", None))
+        if self.planner.packs and is_placed and policy.device.type == args.device.type:
+            with suppress(PolicyFails):  # the first step tries again
+                if reason := self._why_packing_is_wrong():
+                    self._choose(reason)
+
+    def _choose(self, why_not_packed: str | None) -> None:
+        """Sets the update up, packed unless there is a reason."""
+        args, policy, loss, choice = self._args, self._policy, self._loss, sharing_choice(self._args)
+        if why_not_packed and choice == "true":
+            raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
+        self._why_not_packed, family = why_not_packed, None if why_not_packed else FAMILIES[policy.config.model_type]
+        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
+            "under ZeRO-3, which is slower. Under FSDP2 they are": self._deepspeed and self._deepspeed.zero_stage == 3,
+            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
+        }
+        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
+        why_plain = family.why_plain(policy.config, args.device, self._autocast or policy.dtype) if family else None
+        self._why_plain = why_plain if args.device.type == "cuda" or args.torch_compile else None
+        compiler = Compiler("its layers", self._head.is_on and not (why_not_packed or self._why_eager or why_plain))
+        layout: Layout = "padded" if not family else "split" if loss.may_split else "packed"
+        self.budget = Budget(args, policy, self._lengths, layout, compiler, self._accelerator.state)
+        self._packs_images = bool(family and family.packs_images and hasattr(self._processor, "image_processor"))
+        self._packs_images &= hasattr(policy.config, "vision_config")
+        images = ImageReader(self._image_inputs, policy.config.image_token_id) if self._packs_images else None
+        self.planner = Planner(
+            self._accelerator, self.budget, bool(family), choice != "false", loss.has_aux_loss, images, self._link
+        )
+
+    def verify(self) -> None:
+        """Collective, before each optimizer step and evaluation batch. A user may change the model at any time."""
+        if self._is_mid_step:
+            return
+        self.acts_in_backward = acts_in_backward(self._policy.module)
+        if self.planner.packs and (reason := self._why_packing_is_wrong()):
+            self._choose(reason)
+            if self._accelerator.is_main_process:
+                logger.warning("%s", self.describe(self._loss))
+
+    def _why_packing_is_wrong(self) -> str | None:
+        """Collective. All ranks get one answer."""
+        hooks = [hook for module in self._policy.module.modules() for hook in users_hooks(module, FORWARD_HOOKS)]
+        ranks = gather_object([(why_bypassed(self._policy), hooks != self._compared_with)])
+        if any(is_new for _, is_new in ranks) and not any(reason for reason, _ in ranks):
+            image_inputs = self._image_inputs if self._packs_images else None
+            reason = compare(self._policy, self._processor, image_inputs, self._autocast, self._packed_logprobs)
+            ranks = gather_object([(reason, True)])
+            self._compared_with = hooks
+        return next((reason for reason, _ in ranks if reason), None)
+
+    def _packed_logprobs(self, trial: Trial) -> torch.Tensor:
+        ids, mask, width = trial.ids, trial.mask, trial.width
+        images = self.planner.packable_images(trial.images, ids, mask, width) if trial.images else None
+        if trial.images and not images:
+            raise ValueError("the processor makes image inputs that it does not know")
+        packed = pack(Rows.of(ids, mask, width, images), ids.device)
+        scorer = Scorer(
+            self._policy.module, 1.0, self._form[1], DenseMasks(0), width, lambda *_: packed,
+            partial(self._run_layers, "eval"), Compiler("its output layer", False), lambda *_: None,
+        )  # fmt: skip
+        output = scorer(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100), fused_lm_head=True)
+        return output.log_probs[mask[:, -width:].bool()].cpu()
 
     def describe(self, loss: Loss) -> str:
         if self._why_not_packed:
@@ -82,7 +137,7 @@ class Update:
         backward = partial(self._backward_unless_idle, self._accelerator.backward)
         with (
             replaced(vars(self), _is_stepping=True, _is_idle=False),
-            replaced(vars(self._accelerator), backward=backward) if self._has_deepspeed else nullcontext(),
+            replaced(vars(self._accelerator), backward=backward) if self._deepspeed else nullcontext(),
             replaced(vars(self.casts), may_keep=loss.leaves_weights),
             replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
         ):
@@ -101,7 +156,7 @@ class Update:
         """
         accelerator, is_last = self._accelerator, self._accelerator.sync_gradients
         # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
-        needs_one = is_last or (self._has_deepspeed and not self._is_stepping)
+        needs_one = is_last or (bool(self._deepspeed) and not self._is_stepping)
         passes = self.planner.passes(batch, traits, needs_one)
         self._is_idle = not passes
         total = torch.zeros((), device=accelerator.device, requires_grad=True)
@@ -154,7 +209,7 @@ class Update:
         if not self.has_mixed_images:
             return
         policy = Policy(model)
-        is_reduced = self._has_deepspeed and torch.is_grad_enabled() and trains_encoder(policy.base)
+        is_reduced = self._deepspeed and torch.is_grad_enabled() and trains_encoder(policy.base)
         if (policy.is_sharded or is_reduced) and len(set(gather_object([has_images]))) > 1:
             raise ValueError(
                 "A pass has images on some ranks and none on others, which FSDP2 and DeepSpeed cannot run. "
