@@ -17,6 +17,9 @@ MIN_TEMPERATURE = 0.01
 MAX_BIAS = 100
 MAX_BIASED_TOKENS = 1024
 
+# What vLLM's engine needs among its `logits_processors` to honour `min_p_last`.
+MIN_P_LAST_PROCESSOR = "rollout.engine.filters:MinPLast"
+
 # vLLM sampling options that would change the number, order or form of what a call returns.
 _SAMPLER_OWNED = {"n", "seed", "logprobs", "flat_logprobs", "logprob_token_ids", "prompt_logprobs", "output_kind"}
 
@@ -65,6 +68,9 @@ class Sampling:
     top_k: int = 0
     """0 or -1 is off."""
     min_p: float = 0.0
+    # A checkpoint knows its open groups by the `repr` of their settings, which therefore takes no new field.
+    min_p_last: bool = field(default=False, repr=False)
+    """Apply min-p after top-k and top-p, as Transformers does. That differs only where `top_p` is set too."""
     repetition_penalty: float = 1.0
     """Falls on every token that is in the prompt or the completion so far."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -101,8 +107,9 @@ class Sampling:
             check_whole("stop_token_ids", token, 0)
         if not all(isinstance(text, str) and text for text in self.stop):
             raise ValueError(f"`stop` must hold non-empty strings, not {self.stop!r}.")
-        if not isinstance(self.ignore_eos, bool):
-            raise ValueError(f"`ignore_eos` must be True or False, not {self.ignore_eos!r}.")
+        for name in ("min_p_last", "ignore_eos"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"`{name}` must be True or False, not {getattr(self, name)!r}.")
         check_constraint(self.constraint)
         own_fields = {own.name for own in fields(self)}
         for key in self.extra:
@@ -117,6 +124,11 @@ class Sampling:
 def is_filtered(sampling: Sampling) -> bool:
     """Whether draws come from a part of the vocabulary only, and so carry their support."""
     return sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0)
+
+
+def reorders_filters(sampling: Sampling) -> bool:
+    """Whether the filters keep other tokens than they would in vLLM's order."""
+    return sampling.temperature > 0 and sampling.min_p_last and sampling.min_p > 0 and sampling.top_p < 1
 
 
 @dataclass(frozen=True, kw_only=True)

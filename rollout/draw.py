@@ -72,15 +72,18 @@ def apply_filters(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     def cut(cutoff: torch.Tensor) -> torch.Tensor:
         return scores.masked_fill(scores < cutoff, -math.inf)
 
-    if sampling.min_p > 0:
-        scores = cut(scores.amax(-1, keepdim=True) + math.log(sampling.min_p))
+    def cut_at_min_p() -> torch.Tensor:
+        return cut(scores.amax(-1, keepdim=True) + math.log(sampling.min_p)) if sampling.min_p > 0 else scores
+
+    if not sampling.min_p_last:
+        scores = cut_at_min_p()
     if 0 < sampling.top_k < scores.shape[1]:
         scores = cut(scores.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
         ranked = scores.sort(descending=True).values
         last = (ranked.softmax(-1).cumsum(-1) < sampling.top_p).sum(-1, keepdim=True)
         scores = cut(ranked.gather(1, last.clamp(max=ranked.shape[1] - 1)))
-    return scores
+    return cut_at_min_p() if sampling.min_p_last else scores
 
 
 def _gumbel(seeds: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:

@@ -248,6 +248,7 @@ def draw_inputs(sampling, rows, vocab):
         {"top_k": 300},
         {"top_p": 0.6},
         {"min_p": 0.1},
+        {"min_p": 0.05, "top_p": 0.6, "min_p_last": True},
         {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3, "logit_bias": {9: 5}},
     ],
     ids=str,
@@ -262,6 +263,17 @@ def test_draws_are_those_of_the_plain_sampler(settings, masked):
     result, expected = kernels.draw(logits, inputs), plain.draw(logits, twin)
     torch.testing.assert_close(list(result), list(expected), atol=1e-4, rtol=0)
     torch.testing.assert_close(inputs.seen, twin.seen)
+
+
+@pytest.mark.parametrize("where", ["anywhere", pytest.param("compiled", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("min_p_last", "top_p", "kept"), [(False, 0.88, 2), (True, 0.88, 3), (True, 0.99, 3)])
+def test_min_p_comes_before_or_after_top_p(where, min_p_last, top_p, kept):
+    shares = torch.tensor([0.5, 0.32, 0.08, *[0.1 / 9000] * 9000], device=DEVICE)
+    inputs = draw_inputs(Sampling(top_p=top_p, min_p=0.05, min_p_last=min_p_last), 4, len(shares))
+    for ops in (kernels, plain):
+        tokens, logprobs, support = ops.draw(shares.log().repeat(4, 1), inputs)
+        assert torch.equal(support, pack(shares >= shares[kept - 1]).repeat(4, 1))
+        torch.testing.assert_close(logprobs.exp(), shares[tokens] / shares[:kept].sum())
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_p": 0.5, "top_k": 5}], ids=str)

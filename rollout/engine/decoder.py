@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollout.config import Sampling
+from rollout.config import MIN_P_LAST_PROCESSOR, Sampling, reorders_filters
 from rollout.constraints.masks import Grammar
 from rollout.engine import internals
 from rollout.engine.engine import Engine
@@ -40,6 +40,12 @@ class EngineDecoder(Decoder):
             raise ValueError(f"vLLM refused `extra` ({', '.join(sampling.extra)}): {error}") from error
 
     def add(self, job: Job) -> None:
+        processors = internals.config_of(self._engine.llm).model_config.logits_processors or ()
+        if reorders_filters(job.sampling) and MIN_P_LAST_PROCESSOR not in processors:
+            raise ValueError(
+                "vLLM's engine decoder applies `min_p` before `top_p`. For Transformers' order, set "
+                f'`engine_kwargs={{"logits_processors": ["{MIN_P_LAST_PROCESSOR}"]}}`.'
+            )
         requests = [(group, members) for group in job.unfinished() for members in _requests(group.members)]
         params = [
             _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **_own_options(members))
@@ -243,6 +249,9 @@ def _params(sampling: Sampling, grammar: Grammar | None = None, **request: Any) 
         "structured_outputs": grammar and internals.StructuredOutputsParams(grammar=grammar.lark),
     }
     options |= {**sampling.extra, **request}
+    if reorders_filters(sampling):
+        filters = options.pop("top_k"), options.pop("top_p"), options.pop("min_p")
+        options["extra_args"] = {**(options.get("extra_args") or {}), "min_p_last": filters}
     if "min_tokens" in options and request:  # a row's own limit wins
         options["min_tokens"] = min(options["min_tokens"], options["max_tokens"])
     return (internals.HotSamplingParams if sampling.temperature > 2 else internals.SamplingParams)(**options)

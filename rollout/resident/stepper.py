@@ -38,8 +38,9 @@ class Burst(NamedTuple):
 def settings_of(sampling: Sampling) -> torch.Tensor:
     """The numbers that the sampling kernels read, in their order."""
     scale, log_min_p = 1 / (sampling.temperature or 1), math.log(sampling.min_p) if sampling.min_p else -math.inf
+    first, last = (-math.inf, log_min_p) if sampling.min_p_last else (log_min_p, -math.inf)
     return torch.tensor(
-        [scale, sampling.repetition_penalty, log_min_p, sampling.top_k, sampling.top_p], dtype=torch.float32
+        [scale, sampling.repetition_penalty, first, sampling.top_k, sampling.top_p, last], dtype=torch.float32
     )
 
 
@@ -56,7 +57,7 @@ class Stepper:
             self._logprobs = torch.zeros(MAX_STEPS, size)
             self._positions = torch.zeros(MAX_STEPS, size, dtype=torch.int32)  # -1 for a draw that is not kept
             self._logits = torch.empty(size, model.vocab_size, dtype=model.logits_dtype)
-            self._settings = torch.zeros(5)
+            self._settings = torch.zeros(6)
             self._goes_on = torch.ones(model.vocab_size, dtype=torch.bool)
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(rows, words, dtype=torch.int32)

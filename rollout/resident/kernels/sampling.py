@@ -113,6 +113,7 @@ def _find_cutoff(
     logits, settings, bias, seen, slots, masks, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     log_min_p, top_k, top_p = tl.load(settings + 2), tl.load(settings + 3), tl.load(settings + 4)
+    log_min_p_last = tl.load(settings + 5)
     cutoff = _INF
     if tl.load(positions + tl.program_id(0)) >= 0:
         _, _, top = _tally(logits, settings, bias, seen, slots, masks, _INF, 0.0, VOCAB, BLOCK, False)
@@ -124,6 +125,7 @@ def _find_cutoff(
                 mass, _, _ = _tally(logits, settings, bias, seen, slots, masks, cutoff, top, VOCAB, BLOCK, True)
         if top_p < 1:
             cutoff = _bisect(logits, settings, bias, seen, slots, masks, cutoff, top, top_p * mass, VOCAB, BLOCK, True)
+        cutoff = tl.where(top + log_min_p_last > cutoff, top + log_min_p_last, cutoff)
     tl.store(cutoffs + tl.program_id(0), tl.minimum(cutoff, 3e38))
 
 
