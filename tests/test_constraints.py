@@ -102,6 +102,23 @@ class TestEachDecoder:
             sampler.generate([A, Prompt(A, constraint=Constraint(regex="a"))], Sampling(stop="x"))
 
 
+@pytest.mark.parametrize("decoder", ["engine", "transformers", "resident"])
+def test_a_tokenizer_may_have_added_tokens_that_the_model_has_no_logits_for(decoder):
+    """As in Gemma 3 1B, the logits fill their last word of a bitmask, and the next token would start another."""
+    tokenizer, model = tiny_tokenizer(), tiny_model(vocab_size=288)
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(28)])
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.add_tokens(["ab"])
+    config = RolloutConfig(decoder=decoder.replace("resident", "transformers"), max_model_len=64)
+    with RolloutSampler(model, tokenizer, config) as sampler:
+        if decoder == "resident":
+            sampler._backend._decoder = resident_decoder(model)
+        for pattern in (TAGS, "[ab]{4}", "<image_soft_token>"):
+            completions = sampler.generate([A], Sampling(max_tokens=40, constraint=Constraint(regex=pattern)), n=4)
+            assert all(re.fullmatch(pattern, completion.text) for completion in completions)
+            assert gaps(model, completions).max() < 1e-3
+
+
 def accepts(constraint, text):
     tokenizer = tiny_tokenizer()
     matcher = GrammarCompiler(tokenizer, 260).compile(constraint).start.deep_copy()

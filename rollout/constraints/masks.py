@@ -57,11 +57,15 @@ class GrammarCompiler:
 
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
-        from llguidance.hf import from_tokenizer
-
-        if len(self._tokenizer) > self._vocab_size:
-            raise ValueError(f"the tokenizer has more tokens than the model's {self._vocab_size}.")
-        return from_tokenizer(self._tokenizer, self._vocab_size, slices=_SLICES)
+        """Without the added tokens that the model has no logit for, such as Gemma 3 1B's token for images."""
+        if not getattr(self._tokenizer, "is_fast", False):
+            raise ValueError("a constraint needs a fast tokenizer.")
+        layout = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        layout["added_tokens"] = [token for token in layout["added_tokens"] if token["id"] < self._vocab_size]
+        if self._tokenizer.backend_tokenizer.get_vocab_size(with_added_tokens=False) > self._vocab_size:
+            raise ValueError(f"the tokenizer has more ordinary tokens than the model's {self._vocab_size}.")
+        end = self._tokenizer.eos_token_id
+        return llguidance.LLTokenizer(json.dumps(layout), n_vocab=self._vocab_size, eos_token=end, slices=_SLICES)
 
     @cached_property
     def _token_bytes(self) -> tuple[list[int], int]:
@@ -71,8 +75,13 @@ class GrammarCompiler:
     @cached_property
     def _symbols(self) -> dict[str, int]:
         """The added tokens that llguidance does not take for text."""
-        added = self._tokenizer.get_added_vocab()
+        added = {text: token for text, token in self._tokenizer.get_added_vocab().items() if token < self._vocab_size}
         return {text: token for text, token in added.items() if self._vocabulary.is_special_token(token)}
+
+    @cached_property
+    def _missing(self) -> dict[str, int]:
+        """The added tokens that the model has no logit for."""
+        return {text: token for text, token in self._tokenizer.get_added_vocab().items() if token >= self._vocab_size}
 
     @cached_property
     def _written_symbols(self) -> dict[str, int]:
@@ -98,7 +107,8 @@ class GrammarCompiler:
         """All of it is said in the grammar, since vLLM builds its own vocabulary for llguidance."""
         lark = name_tokens(lark, self._written_symbols)
         # Where only one text can follow, llguidance tokenizes it, and would then refuse the added token that it got.
-        options = '%llguidance {"no_forcing": true}\n' * mentioned(lark, self._symbols)
+        # vLLM's vocabulary also has the added tokens without a logit, and could force one of those.
+        options = '%llguidance {"no_forcing": true}\n' if mentioned(lark, self._symbols | self._missing) else ""
         if after:
             lark = self._after_thinking(after, lark)
         vocabulary = self._vocabulary
