@@ -1,5 +1,6 @@
 """The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps."""
 
+import logging
 import math
 import signal
 import threading
@@ -9,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rollout.groups import Decoder, Job
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -95,6 +98,8 @@ class OpenBatch:
                     while self._errands:
                         self._errands.popleft()()
                 except BaseException as error:  # nobody is there to catch it
+                    if self.is_idle:  # so no call will be given it
+                        logger.exception("The thread that decodes in the background met an error.")
                     self.abort_all(error)
                 with self._changed:
                     if self._is_settled() and not self._errands:
@@ -197,13 +202,19 @@ class OpenBatch:
             self._most_active = math.inf
         elif isinstance(error, Exception):
             self._most_active = max(1, len(active) // 2)
+            logger.warning(
+                "A step failed with %d calls open, so they start again, at most %d at a time. %s: %s",
+                len(active), self._most_active, type(error).__name__, str(error),
+            )  # fmt: skip
         with self._changed:
             self._waiting.extendleft(reversed(active))
         try:
             if decoder:
                 decoder.reset()
         except Exception as failure:
-            self.abort_all(failure)
+            # What broke the step has most likely broken this too, so it is the cause that callers need.
+            error.add_note(f"The decoder could not be reset afterwards. {type(failure).__name__}: {failure}")
+            self.abort_all(error if isinstance(error, Exception) else failure)
 
 
 @contextmanager

@@ -223,6 +223,25 @@ class TestWithoutAnEngine:
         with pytest.raises(RolloutError, match="weights changed"):
             sampler.generate(PROMPTS[:1], exact(20))
 
+    @pytest.mark.parametrize("can_reset", [True, False])
+    def test_a_step_that_fails_with_several_calls_open_gives_its_cause(self, opened, caplog, monkeypatch, can_reset):
+        (model, sampler), failures = opened, [RuntimeError("the first cause")]
+
+        def fail_once(*_):
+            if len(sampler._batch._active) > 1 and failures:
+                raise failures.pop()
+
+        model.register_forward_hook(fail_once)
+        if not can_reset:
+            monkeypatch.setattr(sampler._backend._decoder, "reset", lambda: 1 / 0)
+        futures = [sampler.submit(prompt, exact(200)) for prompt in PROMPTS[:2]]
+        errors = [future.exception(WAIT) for future in futures]
+        assert "2 calls open, so they start again, at most 1 at a time. RuntimeError: the first cause" in caplog.text
+        if can_reset:
+            assert [len(future.result()[0].token_ids) for future in futures] == [200, 200]
+        else:
+            assert all(str(error) == "the first cause" and "ZeroDivision" in error.__notes__[0] for error in errors)
+
     def test_a_sync_returns_though_callbacks_keep_submitting(self, opened):
         stop, ended = threading.Event(), threading.Semaphore(0)
 
