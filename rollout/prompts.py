@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import ProcessorMixin
 
 from rollout.config import Sampling, check_constraint, check_whole
 from rollout.constraints.constraint import Constraint
@@ -53,6 +54,12 @@ class PromptEncoder:
         self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
         self.grammars = GrammarCompiler(self._tokenizer, vocab_size)
         self._images = ImageEncoder(processing_class) if hasattr(processing_class, "image_processor") else None
+        absent = {None, self._tokenizer.unk_token_id}  # what a processor has for a kind that it does not take
+        self._media_tokens = {
+            kind: list(set(getattr(processing_class, f"{kind}_token_ids")) - absent)
+            for kind in ("image", "video", "audio")
+            if isinstance(processing_class, ProcessorMixin)
+        }
 
     def encode_rows(self, rows: Any, sampling: Sampling) -> list[Request]:
         requests = []
@@ -80,26 +87,29 @@ class PromptEncoder:
     def _encode(self, content: Any, images: Sequence[Any]) -> tuple[Tokens, Pictures | None]:
         if not isinstance(content, str | list | tuple | range):
             raise ValueError(f"a row is token ids, a string or a list of chat messages, not {type(content).__name__}.")
-        # A chat template writes its own BOS, so the tokenizer must not add a second.
         is_chat = bool(content) and isinstance(content[0], Mapping)
         if is_chat:
-            content, images = self._render(content), images or images_in(content)
+            content, images = self._render(content), images or _images_of(content)
+        adds_special = False
         if isinstance(content, str):
             content.encode()  # a lone surrogate raises a `ValueError` here, and an obscure error in the tokenizer
+            # A chat template writes its own BOS, here or before the text came, so the tokenizer must not add a second.
+            bos = self._tokenizer.bos_token
+            adds_special = not is_chat and not (bos and content.startswith(bos))
         if not images:
             is_text = isinstance(content, str)
-            ids = self._tokenizer(content, add_special_tokens=not is_chat)["input_ids"] if is_text else content
-            return self._checked(ids), None
+            ids = self._tokenizer(content, add_special_tokens=adds_special)["input_ids"] if is_text else content
+            return self._checked(ids, has_images=False), None
         if self._images is None:
             raise ValueError("the prompt has images, so the sampler needs the model's processor, not a tokenizer.")
         images = [self._images.pixels_of(image) for image in images]
         if isinstance(content, str):
-            ids, placeholders = self._images.encode_text(content, images, add_special_tokens=not is_chat)
+            ids, placeholders = self._images.encode_text(content, images, add_special_tokens=adds_special)
         else:
             ids, placeholders = content, self._images.collapse(list(content), images)
-        return self._checked(ids), Pictures(tuple(images), digest(images), placeholders)
+        return self._checked(ids, has_images=True), Pictures(tuple(images), digest(images), placeholders)
 
-    def _checked(self, ids: Any) -> Tokens:
+    def _checked(self, ids: Any, has_images: bool) -> Tokens:
         if not ids:
             raise ValueError("the prompt is empty.")
         if len(ids) >= self.max_model_len:
@@ -114,7 +124,17 @@ class PromptEncoder:
         for token in (np.asarray(tokens).min(), np.asarray(tokens).max()):
             if not 0 <= token < self.vocab_size:
                 raise ValueError(f"token id {token} is outside the model's vocabulary of {self.vocab_size}.")
+        self._check_media(np.asarray(tokens), has_images)
         return tokens
+
+    def _check_media(self, tokens: np.ndarray, has_images: bool) -> None:
+        """Without what they stand for, the processor's tokens would make rows with different media into one prompt."""
+        for kind, ids in self._media_tokens.items():
+            found = np.isin(tokens, ids)
+            if kind != "image" and found.any():
+                raise ValueError(f"the prompt holds {kind} tokens, and the sampler takes only text and images.")
+            if not has_images and (found[1:] & found[:-1]).any():  # a lone one may be text that mentions it
+                raise ValueError("the prompt holds the tokens of an image, but not the image. Pass it as `images`.")
 
     def _render(self, messages: Sequence[Any]) -> str:
         kinds = ("text", "image") if self._images else ("text",)
@@ -125,10 +145,10 @@ class PromptEncoder:
             content = message.get("content")
             if content is None and not message.get("tool_calls"):
                 raise ValueError(f"the {message['role']} message has no 'content'.")
-            if isinstance(content, list) and any(
-                not isinstance(p, Mapping) or p.get("type") not in kinds for p in content
-            ):
-                raise ValueError(f"a message holds a part that is not {' or '.join(kinds)}.")
+            for part in content if isinstance(content, list) else ():
+                kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+                if kind not in kinds:
+                    raise ValueError(f"a message holds a part that is not {' or '.join(kinds)}, but {kind!r}.")
             in_parts = self._images and isinstance(content, str)  # a processor's template would drop a bare string
             checked.append({**message, "content": [{"type": "text", "text": content}]} if in_parts else message)
         options = {"add_generation_prompt": not self._template_kwargs.get("continue_final_message")}
@@ -138,3 +158,10 @@ class PromptEncoder:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the chat template refused the messages: {error}") from error
+
+
+def _images_of(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    if any(part["type"] == "image" and part.get("image") is None for part in parts):
+        raise ValueError("an image part has no 'image'. Put the image there, or pass it as `images`.")
+    return images_in(messages)

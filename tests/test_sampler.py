@@ -178,6 +178,15 @@ def test_a_filtered_draw_carries_its_exact_support(sampler, model, settings):
         assert list(completion.support) == [row.nonzero()[:, 0].tolist() for row in allowed]
 
 
+def test_an_engine_that_cannot_put_min_p_last_says_so(shared, sampler):
+    sampling = Sampling(max_tokens=2, top_p=0.5, min_p=0.1, min_p_last=True)
+    if shared[2] == "engine":
+        with pytest.raises(ValueError, match="logits_processors"):
+            sampler.generate([A], sampling)
+    else:
+        assert sampler.generate([A], sampling)[0].support
+
+
 def test_repetition_penalty_and_bias(sampler, model):
     (completion,) = sampler.generate([B], Sampling(max_tokens=8, repetition_penalty=1.5, logit_bias={9: 2.0}))
     for at, logits in enumerate(completion_logits(model, B, completion.token_ids)):
@@ -219,6 +228,7 @@ def test_text_and_chat_get_exactly_one_bos(sampler):
     tokenizer = tiny_tokenizer()
     assert tokenizer.decode(text.prompt_token_ids) == "<s>héllo"
     assert tokenizer.decode(chat.prompt_token_ids) == "<s>user:hi<end>assistant!"
+    assert sampler.generate(["<s>héllo"], FREE)[0].prompt_token_ids == text.prompt_token_ids
     assert ids.prompt_token_ids == A
     assert BOS not in ids.prompt_token_ids
 
@@ -252,6 +262,7 @@ def test_nan_raises_with_the_row_and_position(sampler, model):
         (A, {}, "Row 0: a row is token ids"),
         ([[{"content": "hi"}]], {}, "Row 0: each chat message"),
         ([[{"role": "user"}]], {}, "Row 0: the user message has no 'content'"),
+        ([[{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}]], {}, "Row 0: .* but 'video'"),
         ("hello", {}, "must be a list of rows"),
         ([A], {"n": 0}, "`n`"),
         ([A], {"n": 10**9}, "The limit is"),
