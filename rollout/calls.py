@@ -34,6 +34,13 @@ def checked_rows(prompts: Any, n: int) -> Any:
     return prompts
 
 
+def eos_token_ids(policy: Policy, tokenizer: Any) -> set[int]:
+    """The tokenizer's and the model's. Chat models often end a turn with another id than the tokenizer's."""
+    declared = getattr(policy.base, "generation_config", policy.config).eos_token_id
+    tokens = [tokenizer.eos_token_id, *(declared if isinstance(declared, list | tuple) else [declared])]
+    return {token for token in tokens if token is not None and 0 <= token < policy.spec.vocab_size}
+
+
 def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling:
     """Check `sampling` against the model, and fold the end-of-sequence ids into its stop tokens."""
     if not isinstance(sampling, Sampling):
@@ -44,10 +51,7 @@ def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling
             raise ValueError(f"`{name}` holds token id {token}, outside the model's vocabulary of {vocab_size}.")
     stop_ids = set(sampling.stop_token_ids)
     if not sampling.ignore_eos:
-        # Chat models often end a turn with another id than the tokenizer's. TRL adds that one after start-up.
-        declared = getattr(policy.base, "generation_config", policy.config).eos_token_id
-        eos_ids = [tokenizer.eos_token_id, *(declared if isinstance(declared, list | tuple) else [declared])]
-        stop_ids |= {token for token in eos_ids if token is not None and 0 <= token < vocab_size}
+        stop_ids |= eos_token_ids(policy, tokenizer)
     top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
     return replace(sampling, stop_token_ids=sorted(map(int, stop_ids)), top_k=top_k)
 

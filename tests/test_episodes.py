@@ -83,7 +83,7 @@ def test_transcripts_masks_limits_and_errors_are_those_of_trls_loop(tmp_path, se
     prompt_ids = trainer._tokenize_prompts(prompts)[0]
     completion_ids, logprobs, _ = generate(prompt_ids)
     completions = [[trainer._tokenizer.parse_response(ids)] for ids in completion_ids]
-    ours = prompts, prompt_ids, completion_ids, completions, logprobs, None, None, {}
+    ours = prompts, prompt_ids, completion_ids, completions, logprobs, None, None
     trls = copy.deepcopy(ours)
     trainer.sampler.submit_in_stream = submit
     found = trainer._tool_call_loop(*ours)

@@ -9,7 +9,9 @@ from rollout.errors import ModelNotServed
 from rollout.managed import ManagedSampler
 from rollout.policy import Policy
 from rollout.weights import why_not_streamed
-from trainers.config import Settings, translate
+from trainers.config import Settings, requires_vllm, translate
+from trainers.generation import SettingNotServed
+from trainers.model_settings import ModelSettings
 from trainers.sampling import check_trl_can_generate
 
 
@@ -20,7 +22,7 @@ class Choice(NamedTuple):
 
 def choose(args: Any, policy: Policy, processing_class: Any, state: Any, engine_problem: str | None = None) -> Choice:
     """`state` is the accelerator's."""
-    settings = translate(args, engine_problem or why_not_streamed(policy))
+    settings = translate(args, engine_problem or why_not_streamed(policy), ModelSettings(policy, processing_class))
     return _checked(args, settings, settings.needs_trl or _why_not_sampler(settings, policy, processing_class, state))
 
 
@@ -28,6 +30,10 @@ def choose_again(
     failed: Settings, error: ModelNotServed, args: Any, policy: Policy, processing_class: Any, state: Any
 ) -> tuple[Choice, str]:
     """The next choice, and the warning to give. Raises `error` if the user has asked for vLLM."""
+    if isinstance(error, SettingNotServed):
+        if requires_vllm(args):
+            raise ValueError(f"This job asks for vLLM, which cannot serve it, because {error}.")
+        return _checked(args, failed, str(error)), f"Going on with TRL's own generation, which is slower, as {error}."
     if failed.config.decoder == "transformers":
         choice = _checked(args, failed, "the sampler cannot run this model")
         return choice, f"Going on with TRL's own generation, which is slower. {error}"

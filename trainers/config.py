@@ -6,9 +6,13 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 from rollout import RolloutConfig, Sampling
+from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
+from rollout.policy import Policy
+from rollout.resident.eligibility import why_not_resident
 from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
+from trainers.model_settings import ModelSettings
 from trainers.overlong import POLICIES
-from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.sampling import Translation, asked_options, to_sampling, why_scoring_differs
 from trainers.staleness import check_config, max_staleness, refuse
 from trainers.trl_compat import is_distillation, is_grpo, trl_default
 
@@ -93,10 +97,17 @@ class Settings:
     """Why only TRL's own Transformers generation can serve, if so."""
     notes: list[str]
     """What the job asked for or could have had, and does not get."""
+    model: ModelSettings | None
+    """None until the model is loaded."""
 
 
 def uses_server(args: Any) -> bool:
     return bool(args.use_vllm) and args.vllm_mode == "server"
+
+
+def requires_vllm(args: Any) -> bool:
+    names_decoder = added(args, "decoder") in ("resident", "engine") or _choice(args, "speculation") == "true"
+    return bool(args.use_vllm) or names_decoder or args.vllm_tensor_parallel_size > 1
 
 
 def added(args: Any, name: str) -> Any:
@@ -114,33 +125,27 @@ def _choice(args: Any, name: str) -> str:
     return choice
 
 
-def translate(args: Any, engine_problem: str | None = None) -> Settings:
+def translate(args: Any, engine_problem: str | None = None, model: ModelSettings | None = None) -> Settings:
     """Raises `ValueError` for a setting that cannot be honoured, or that would bias training.
 
-    `engine_problem` is why vLLM cannot load the policy, once that is known.
+    `engine_problem` is why vLLM cannot load the policy, once that is known. Until there is a `model`, the settings
+    that it brings are left out.
     """
     if args.vllm_mode not in ("colocate", "server"):
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     check_config(args)
     decoder, notes = _decoder(args), []
-    requires_vllm = bool(args.use_vllm) or decoder in ("resident", "engine") or args.vllm_tensor_parallel_size > 1
-    requires_vllm |= (speculation := _CHOICES[_choice(args, "speculation")]) is True
+    speculation = _CHOICES[_choice(args, "speculation")]
     if not find_spec("vllm"):
         engine_problem = "It is not installed. Install this package's `cuda` or `cpu` extra."
-    if decoder == "auto" and engine_problem and not (requires_vllm or added(args, "engine_kwargs")):
+    if decoder == "auto" and engine_problem and not (requires_vllm(args) or added(args, "engine_kwargs")):
         decoder = "transformers"
         notes.append(f"Going on without vLLM, which is slower. {engine_problem}")
 
-    sampling = _sampling(args)
-    only_trl = [
-        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name, None)
-    ]
-    only_trl += [f"generation_kwargs[{key!r}]" for key in sampling.extra if is_transformers_option(key)]
-    if only_trl and requires_vllm:
-        raise ValueError(f"`{only_trl[0]}` is for Transformers' generation, and cannot be honoured with vLLM.")
-    if not only_trl and sampling.extra and decoder in ("transformers", "resident"):
+    sampling, unapplied = _sampling(args, model)
+    needs_trl = _why_trl_must_generate(args, unapplied, model)
+    if not needs_trl and sampling.extra and decoder in ("transformers", "resident"):
         raise ValueError(f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder.")
-    needs_trl = f"`{only_trl[0]}` is set. Unset it to use the sampler" if only_trl else None
     constrained = bool(sampling.constraint or added(args, "constraint_column"))
     if constrained and (problem := needs_trl or why_constraints_cannot_train(args, sampling)):
         raise ValueError(f"A constraint cannot be honoured, because {problem}.")
@@ -153,6 +158,11 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
             raise ValueError(f"{problem}. Change that, or set `vllm_importance_sampling_correction=False`.")
         ratio = False
         notes.append(f"{problem}. The ratio is left out.")
+    engine_kwargs = _engine_kwargs(args, has_engine=decoder != "transformers")
+    needs_processor = reorders_filters(sampling) and not (engine_problem or needs_trl)
+    if model and needs_processor and _engine_decodes(args, decoder, model.policy, engine_kwargs):
+        processors = [*(engine_kwargs.get("logits_processors") or ()), MIN_P_LAST_PROCESSOR]
+        engine_kwargs["logits_processors"] = list(dict.fromkeys(processors))
     config = RolloutConfig(
         decoder=decoder,
         speculation=speculation,
@@ -162,9 +172,9 @@ def translate(args: Any, engine_problem: str | None = None) -> Settings:
         stall_timeout=added(args, "stall_timeout"),
         max_model_len=args.vllm_max_model_length,
         chat_template_kwargs=args.chat_template_kwargs,
-        engine_kwargs=_engine_kwargs(args, has_engine=decoder != "transformers"),
+        engine_kwargs=engine_kwargs,
     )
-    return Settings(config, sampling, ratio, constrained, needs_trl, notes)
+    return Settings(config, sampling, ratio, constrained, needs_trl, notes, model)
 
 
 def _decoder(args: Any) -> str:
@@ -178,16 +188,57 @@ def _decoder(args: Any) -> str:
     return "transformers" if decoder == "auto" and refuses_vllm else decoder
 
 
-def _sampling(args: Any) -> Sampling:
+def _engine_decodes(args: Any, decoder: str, policy: Policy, engine_kwargs: dict[str, Any]) -> bool:
+    """Whether it is known before the start that vLLM's own scheduler will serve, and not the resident decoder."""
+    if decoder != "auto":
+        return decoder == "engine"
+    from rollout.engine.options import engine_device, engine_dtype  # which import vLLM
+
+    device, options = engine_device(policy), engine_kwargs | {"tensor_parallel_size": args.vllm_tensor_parallel_size}
+    dtype = engine_dtype(policy, device, options.get("dtype", "auto"))
+    return bool(why_not_resident(policy.config, device, dtype, options))
+
+
+def _sampling(args: Any, model: ModelSettings | None) -> Translation:
     if args.temperature <= 0:
         raise ValueError("`temperature` must be above 0: the trainer divides its logits by it.")
-    sampling = to_sampling(args, args.generation_kwargs or {}, run_constraint(args))
-    if sampling.temperature != args.temperature and not is_distillation(args):
+    like_vllm = bool(args.use_vllm)
+    options = asked_options(args, like_vllm)
+    if model and not like_vllm:
+        options = model.merge(options)
+    if options["temperature"] not in (None, args.temperature) and not is_distillation(args):
         raise ValueError(
-            f"`generation_kwargs` would sample at temperature {sampling.temperature}, while the trainer scores at "
+            f"`generation_kwargs` would sample at temperature {options['temperature']}, while the trainer scores at "
             f"{args.temperature}. Set `temperature` itself."
         )
-    return sampling
+    if options["temperature"] is None:
+        options["temperature"] = args.temperature
+    return to_sampling(options, run_constraint(args), like_vllm, model.banned if model else ())
+
+
+def _why_trl_must_generate(args: Any, unapplied: list[str], model: ModelSettings | None) -> str | None:
+    """Raises `ValueError` if it must, and the job also asks for vLLM."""
+    options = args.generation_kwargs or {}
+    own = [
+        name for name in ("use_transformers_continuous_batching", "cache_implementation") if getattr(args, name, None)
+    ]
+    own += [
+        f"generation_kwargs[{key!r}]" for key in (*unapplied, "cache_implementation") if options.get(key) is not None
+    ]
+    if own and requires_vllm(args):
+        raise ValueError(f"`{own[0]}` is for Transformers' generation, and cannot be honoured with vLLM.")
+    if own:
+        return f"`{own[0]}` is set. Unset it to use the sampler"
+    if unapplied:
+        cause = f"the model's generation config sets `{unapplied[0]}`"
+    elif model and not args.use_vllm and (step := model.own_step()):
+        cause = f"the model has its own `{step}`"
+    else:
+        return None
+    reason = f"{cause}. To use the sampler, remove that, or set `use_vllm=True`, which ignores it as TRL does"
+    if requires_vllm(args):
+        raise ValueError(f"This job asks for vLLM, which cannot serve it, because {reason}.")
+    return reason
 
 
 def asks_for_ratio(args: Any) -> bool:

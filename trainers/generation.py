@@ -6,17 +6,31 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rollout import Completion, Constraint, Prompt, Sampling
 from rollout.completion import Stats
+from rollout.config import reorders_filters
+from rollout.errors import ModelNotServed
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
 from trainers.config import Settings
-from trainers.sampling import is_transformers_option, to_sampling, why_scoring_differs
+from trainers.sampling import (
+    CONFIG_FIELDS,
+    TRANSFORMERS_OPTIONS,
+    asked_options,
+    config_options,
+    to_sampling,
+    token_ids,
+    why_scoring_differs,
+)
 from trainers.sampling_masks import Span, find_spans
 from trainers.staleness import refuse
 from trainers.trl_compat import LastToken, NoEngine
 
-_LIVE_SETTINGS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+class SettingNotServed(ModelNotServed):
+    """A generation config has come to hold something that only Transformers' `generate` can apply."""
 
 
 class Finished(NamedTuple):
@@ -39,12 +53,16 @@ class Generation:
         self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Any,
         first_config: dict[str, Any], banned: dict[int, float], warn: Callable[[str], None],
     ) -> None:  # fmt: skip
-        """`first_config` is what TRL made `generation_config` from. A subclass may have changed the config since."""
-        vars(self).update({name: getattr(args, name) for name in _LIVE_SETTINGS})
+        """Raises `SettingNotServed` if a subclass has put into `generation_config` what the sampler cannot apply."""
+        assert settings.model is not None
+        vars(self).update({name: getattr(args, name) for name in CONFIG_FIELDS})
         self.generation_kwargs = dict(args.generation_kwargs or {})
         self.llm, self.sync_weights = NoEngine(sampler.max_model_len), sampler.sync_weights
         self.settings, self._sampler, self._banned = settings, sampler, banned
-        self._first_config, self._warn = copy.deepcopy(first_config), warn
+        self._model, self._like_vllm, self._warn = settings.model, bool(args.use_vllm), warn
+        self._generation_config = generation_config
+        self._first_options = config_options(args) | copy.deepcopy(self.generation_kwargs)
+        self._eos_token_ids = self._model.eos_token_ids()
         self.constraints: list[Constraint | None] = []
         """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
         self.calls: list[tuple[list[Draw], Stats]] = []
@@ -58,16 +76,22 @@ class Generation:
         """If set, it is the answer to the next `generate`."""
         self._probes: list[Draw] = []
         self._checkable: list[Draw] | None = None
-        sampler.default_sampling = self._current_sampling(generation_config)
+        self.follow_settings()
 
     @property
     def draws(self) -> list[Draw]:
         return [draw for draws, _ in self.calls for draw in draws]
 
+    def follow_settings(self) -> None:
+        """Makes the current settings the sampler's default, or raises `SettingNotServed`."""
+        if (sampling := self._current_sampling()) != self._sampler.default_sampling:
+            self._sampler.default_sampling = sampling
+
     @contextmanager
     def rollout(self, training: bool, generation_config: Any) -> Iterator[None]:
         """Collective. Everything that is sampled inside makes one batch."""
-        self._sampler.default_sampling = self._current_sampling(generation_config)
+        self._generation_config = generation_config
+        self.follow_settings()
         self.calls, self.turns, self._probes, self._checkable = [], [], [], None
         try:
             with self._sampler.rollout(training, self._record):
@@ -82,6 +106,7 @@ class Generation:
         if self.finished:
             completions = self._replay(self.finished, prompts)
         else:
+            self.follow_settings()  # a `rollout_func` may change them between its turns
             rows = self.rows(prompts, images)
             with profiler or nullcontext():
                 completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
@@ -133,17 +158,35 @@ class Generation:
             on_row_end(row, completion)
         return [ended[row] for row in range(len(rows))]
 
-    def _current_sampling(self, generation_config: Any) -> Sampling:
-        options = {key: value for key, value in generation_config.to_diff_dict().items() if value is not None}
-        changed = {key: value for key, value in options.items() if value != self._first_config.get(key)}
-        changed.pop("transformers_version", None)
-        if changed.pop("do_sample", True) is False:
-            changed["top_k"] = 1
-        for key in filter(is_transformers_option, to_sampling(self, changed, None).extra):
-            self._warn(f"`generation_config.{key}` is not applied. Only in `generation_kwargs` can it be set.")
-            del changed[key]
-        sampling = to_sampling(self, self.generation_kwargs | changed, self.settings.sampling.constraint)
+    def _current_sampling(self) -> Sampling:
+        options = asked_options(self, self._like_vllm) | self._changed_options()
+        if not self._like_vllm:
+            options = self._model.merge(options)
+        first = self.settings.sampling
+        sampling, unapplied = to_sampling(options, first.constraint, self._like_vllm, self._model.banned)
+        if unapplied:
+            raise SettingNotServed(f"a generation config now sets `{unapplied[0]}`, which the sampler cannot apply")
+        if reorders_filters(sampling) and not reorders_filters(first) and self._sampler.plan:
+            raise SettingNotServed("`min_p` and `top_p` are now both set, and the engine was not started for that")
+        if sampling.temperature == 0 and self.settings.uses_importance_ratio:  # this way each ratio is 1
+            sampling = replace(sampling, temperature=first.temperature, top_k=1)
+        if self._model.eos_token_ids() != self._eos_token_ids and not (
+            sampling.ignore_eos or self.settings.constrained
+        ):
+            # TRL keeps to the ids that the model had when the trainer was built.
+            ends = sorted({*self._eos_token_ids, *sampling.stop_token_ids})
+            sampling = replace(sampling, stop_token_ids=ends, ignore_eos=True)
         return replace(sampling, logit_bias={**self._banned, **sampling.logit_bias})
+
+    def _changed_options(self) -> dict[str, Any]:
+        """Where `trainer.generation_config` is no longer what TRL made of the trainer's arguments."""
+        now = {name: getattr(self._generation_config, name, None) for name in sorted(TRANSFORMERS_OPTIONS)}
+        changed = {name: value for name, value in now.items() if _differ(value, self._first_options.get(name))}
+        if "eos_token_id" in changed and "eos_token_id" not in self._first_options:  # TRL put the model's own there
+            drawable = range(self._model.policy.spec.vocab_size)
+            ends = {token for token in token_ids(now["eos_token_id"]) if token in drawable}
+            changed["eos_token_id"] = sorted(ends - self._eos_token_ids)
+        return changed
 
     def _record(self, draws: list[Draw], stats: Stats) -> None:
         self.calls.append((draws, stats))
@@ -153,8 +196,14 @@ class Generation:
 
     def _limits(self, prompts: list[list[int]]) -> list[int]:
         """In a tool turn, what is left of each row's budget. TRL would ask for all of it again, and cut the excess."""
+        most = self._sampler.default_sampling.max_tokens
+        if not self.episode_tokens:  # nothing cuts a turn outside the tool loop, such as one of a `rollout_func`
+            return [most] * len(prompts)
         first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.calls[:1] for draw in draws}
         starts = sorted(map(list, first_turn), key=len, reverse=True)
         spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
-        most = self._sampler.default_sampling.max_tokens
-        return [max(1, min(most, (self.episode_tokens or most) - tokens)) for tokens in spent]
+        return [max(1, min(most, self.episode_tokens - tokens)) for tokens in spent]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return one is not other and bool(np.any(one != other))
