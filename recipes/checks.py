@@ -4,13 +4,17 @@ import logging
 import os
 import re
 import sys
+from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from pyarrow import ArrowException
 from transformers.integrations import get_reporting_integration_callbacks
@@ -20,17 +24,19 @@ from trl.chat_template_utils import supports_tool_calling
 
 from recipes.checkpoints import choose_checkpoint
 from recipes.config import Config, build_config
+from recipes.data import split
+from recipes.data.files import Source
 from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
-from recipes.data.sources import find_splits, hold_out
+from recipes.data.sources import find_splits
 from recipes.environments import Environment, find_environment
 from recipes.functions import Reward, find_function, guard, guard_rollout
-from recipes.models import read_config, read_processor
+from recipes.held_out import KeyedRows, divide, has_record, leave_out_trained
+from recipes.models import read_config, read_processor, template_drops
 from recipes.problems import Findings, Problems
 from recipes.runs import check_same_run, model_of_run
 from recipes.settings import Setting
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
 from recipes.text import read_lines
-from trainers.config import asks_for_ratio
 from trainers.constraints import check_constrained_run, run_constraint
 from trainers.overlong import PromptLimit, model_context
 
@@ -46,6 +52,8 @@ class Run:
     """An evaluation does not, and needs neither a whole batch of prompts nor a number of steps."""
     adapter: str | None = None
     """To evaluate on top of the config's model."""
+    baseline: str | None = None
+    """To evaluate on the same prompts."""
     checkpoint: Path | None = None
     rewards: list[Any] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
@@ -56,18 +64,26 @@ class Run:
     context: int | None = None
     train: Any = None
     test: Any = None
+    is_split_certain: bool = True
+    """False if the test rows are held out only provided that the data is what an earlier run read."""
 
     @property
     def all_tools(self) -> list[Any]:
         return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
 
 
-def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True, adapter: str | None = None) -> Run:
+def prepare(
+    settings: dict[str, Setting],
+    folder: Path,
+    trains: bool = True,
+    adapter: str | None = None,
+    baseline: str | None = None,
+) -> Run:
     """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
-    run = Run(config := build_config(settings, folder, problems), trains, adapter)
+    run = Run(config := build_config(settings, folder, problems), trains, adapter, baseline)
     _find_functions(run, problems)
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
@@ -141,7 +157,7 @@ def _find_checkpoint(run: Run) -> None:
         run.checkpoint = checkpoint
         if model and (name := model.model_name_or_path):
             model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
-            check_same_run(checkpoint, resolved, asks_for_ratio(run.config.args))
+            check_same_run(checkpoint, resolved)
 
 
 def load_processor(run: Run) -> None:
@@ -187,36 +203,59 @@ def _load_data(run: Run) -> None:
         logger.warning("`dataset_name` is set aside, because `datasets` is given.")
     splits, layout = find_splits(recipe, mixture), _layout(run)
 
-    def load(split: str) -> tuple[Any, list[int]]:
-        """The rows, and the places of those that were dropped."""
-        dropped: list[int] = []
-        try:
-            source = splits[split]()
-            rows = prepare_rows(source, layout)
-            # A rollout function makes its own token ids, so a long prompt may be no mistake.
-            if run.context and not (recipe.rollout_func and args.overlong_prompts == "error"):
-                limit = PromptLimit(args, run.processor, run.context, {"tools": run.all_tools or None})
-                rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
-                if not isinstance(rows, Dataset):  # a stream is measured only as it is read
-                    deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
-        except ArrowException:
-            raise
-        except ValueError as error:  # these name the file themselves
-            raise Problems(*(error.args if isinstance(error, Problems) else [str(error)])) from error
-        return rows, dropped
-
     train, test = recipe.dataset_train_split, recipe.dataset_test_split
     if train not in splits:
         raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
-    run.train, dropped = load(train)
-    if size := mixture.test_split_size:
-        run.train, run.test = hold_out(run.train, size, dropped)
-    elif args and args.do_eval and test in splits:
-        run.test, _ = load(test)
-    elif args and not run.trains and test != "test":  # the default, without which it takes the training prompts
+    data = _read_split(run, splits[train], layout)
+    if isinstance(data.rows, Dataset):
+        division = divide(data, run.config.resolved, _models_of(run), run.checkpoint)
+        run.train, run.test, run.is_split_certain = division.train, division.test, division.is_certain
+        run.config.resolved[split.FILE] = division.split
+        trained = division.split.trained if division.split else data.keys
+    elif mixture.test_split_size:
+        raise ValueError("`test_split_size` cannot divide a stream. Name a split with `dataset_test_split`.")
+    else:
+        run.train, trained = data.rows, data.keys
+
+    if not args:
+        return
+    if run.test is None and args.do_eval and test in splits:
+        data = _read_split(run, splits[test], layout)
+        run.test = leave_out_trained(data, trained, test) if isinstance(data.rows, Dataset) else data.rows
+    elif run.test is None and not run.trains and test != "test":  # without the default, it takes the training prompts
         raise ValueError(f"it has no split {test!r}. Set `dataset_test_split` to one of: {', '.join(splits)}.")
-    if args:
-        _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
+    _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
+
+
+def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRows:
+    args, keys = run.config.args, array("Q")
+    dropped: list[int] = []
+    try:
+        source = read()
+        rows = prepare_rows(source, layout, keys)
+        # A rollout function makes its own token ids, so a long prompt may be no mistake.
+        if run.context and not (run.config.recipe.rollout_func and args.overlong_prompts == "error"):
+            limit = PromptLimit(args, run.processor, run.context, {"tools": run.all_tools or None})
+            rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
+            if not isinstance(rows, Dataset):  # a stream is measured only as it is read
+                deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
+    except ArrowException:
+        raise
+    except ValueError as error:  # these name the file themselves
+        raise Problems(*(error.args if isinstance(error, Problems) else [str(error)])) from error
+    return KeyedRows(rows, np.asarray(keys), dropped)
+
+
+def _models_of(run: Run) -> list[str]:
+    """The models whose runs say what may be held out."""
+    models = [name for name in (run.adapter or run.config.resolved["model_name_or_path"], run.baseline) if name]
+    if run.trains or not run.config.args or any(has_record(Path(name)) for name in models):
+        return models
+    # The model that the recipe's run started from, or a merged adapter, is scored on the prompts that the run held out.
+    output = Path(run.config.args.output_dir)
+    if has_record(output) and split.Split.read(output / split.FILE).size == run.config.mixture.test_split_size:
+        return [*models, str(output)]
+    return models
 
 
 def _leave_prompts_to_environment(run: Run) -> None:
@@ -247,7 +286,8 @@ def _layout(run: Run) -> Layout:
     if recipe.environment_factory:
         needed.pop("environments", None)  # the trainer passes these
     for one in run.environments.values():
-        needed |= {name: f"`reset` of `{one.name}` takes" for name in one.required_columns if name != "prompt"}
+        required = [name for name, is_required in one.columns.items() if is_required and name != "prompt"]
+        needed |= dict.fromkeys(required, f"`reset` of `{one.name}` takes")
     if names := tuple(recipe.environment_factory) if isinstance(recipe.environment_factory, dict) else ():
         needed["environment"] = "chooses among those of `environment_factory`"
     if schema_column := run.config.resolved.get("constraint_column"):
@@ -256,7 +296,11 @@ def _layout(run: Run) -> Layout:
     as_chat = recipe.system_prompt is not None or bool(
         recipe.chat_template or recipe.tools or recipe.environment_factory
     )
-    return Layout(recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names)
+    return Layout(
+        recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names,
+        template_drops=partial(template_drops, run.processor) if run.processor is not None else None,
+        reset_columns=tuple(tuple(one.columns) for one in run.environments.values()),
+    )  # fmt: skip
 
 
 def _check_fit(run: Run, no_test_split: str) -> None:
@@ -271,7 +315,7 @@ def _check_fit(run: Run, no_test_split: str) -> None:
     if run.trains and not isinstance(run.train, Dataset) and args.max_steps < 0:
         problems.append("A stream has no length, so `max_steps` must be set.")
 
-    first = next(iter(run.train), None)
+    first = next(iter(run.train if run.trains or run.test is None else run.test), None)
     if first is None:
         raise ValueError("no rows are left to train on.")
     for key, environment in run.environments.items():

@@ -20,6 +20,8 @@ from trainers import GRPOConfig
 
 logger = logging.getLogger(__name__)
 
+MAX_BATCH_ROWS = 1 << 17
+
 
 @dataclass
 class RecipeArguments(ScriptArguments):
@@ -31,6 +33,7 @@ class RecipeArguments(ScriptArguments):
     chat_template: str | None = None
     environment_factory: str | dict[str, str] | None = None
     rollout_func: str | None = None
+    dataset_encoding: str | None = None
 
 
 _CLASSES = (RecipeArguments, GRPOConfig, ModelConfig, DatasetMixtureConfig)
@@ -55,6 +58,11 @@ _LEAST = {"learning_rate": 0, "num_train_epochs": 0, "test_split_size": 0, "num_
     ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_iterations",
      "generation_batch_size", "steps_per_generation", "num_generations_eval", "max_completion_length", "lora_r"), 1
 )  # fmt: skip
+# Each batch is built as Python objects, and a step reads a whole batch ahead for each pass that it accumulates.
+_MOST = {"gradient_accumulation_steps": 1 << 14} | dict.fromkeys(
+    ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size", "steps_per_generation",
+     "num_generations", "num_generations_eval"), MAX_BATCH_ROWS
+)  # fmt: skip
 _FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func"}
 _RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
 _SET_ASIDE = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
@@ -71,7 +79,7 @@ class Config:
     model: Any
     mixture: Any
     resolved: dict[str, Any]
-    """Every key with its value, as a recipe that repeats the run."""
+    """Every key with its value, as a recipe that repeats the run. Once the data is read, its `Split` is here too."""
     context_is_derived: bool
     """Whether `vllm_max_model_length` was worked out from an older key, and so may be cut to the model's."""
 
@@ -91,6 +99,8 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
     _translate_older_keys(values)
     for key in values.keys() & _FILES:
         values[key] = _beside_recipe(values[key], folder)
+    if "datasets" in values:
+        values["datasets"] = [_entry_beside_recipe(entry, folder) for entry in values["datasets"]]
     if not torch.accelerator.is_available():  # TRL's defaults assume one
         values = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False} | values
     defaults = {name: _default(own) for name, own in _FIELDS.items()}
@@ -100,9 +110,13 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         with problems.catching("The settings are refused", Exception):
             parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
     recipe, args, model, mixture = parts
-    # TRL's script ignores `do_train`. So a file that a program wrote out with every default says false, and trains.
-    is_default = "do_train" not in values or (settings["do_train"].words is None and len(settings) > len(_FIELDS) / 2)
-    resolved["do_train"] = is_default or values["do_train"]
+    if args and args.generation_batch_size > MAX_BATCH_ROWS:
+        problems.append(
+            f"A batch would have {args.generation_batch_size} rows, over the limit of {MAX_BATCH_ROWS}. Lower "
+            "`per_device_train_batch_size`, `gradient_accumulation_steps` or `steps_per_generation`."
+        )
+        args = None
+    resolved["do_train"] = _asks_for_training(settings, values)
     resolved["request_importance_ratio"] = bool(args and args.request_importance_ratio)
     return Config(recipe, args, model, mixture, resolved, context_is_derived)
 
@@ -134,12 +148,44 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
         try:
             choices = _CHOICES.get(key) or (key in _FIELDS and _FIELDS[key].metadata.get("choices"))
             value = convert(setting, _HINTS[key], choices)
-            if key in _LEAST and value is not None and value < _LEAST[key]:
-                raise ValueError(f"must be at least {_LEAST[key]}, not {value}.")
+            if value is not None:
+                _check_value(key, value)
             values[key] = value
         except ValueError as error:
             report.append(f"{setting.place}: `{key}` {error}")
     return values
+
+
+def _check_value(key: str, value: Any) -> None:
+    """Raises `ValueError` with the rest of a sentence that starts with the key."""
+    if key in _LEAST and value < _LEAST[key]:
+        raise ValueError(f"must be at least {_LEAST[key]}, not {value}.")
+    if key in _MOST and value > _MOST[key]:
+        raise ValueError(f"is {value}, over the limit of {_MOST[key]}.")
+    if key == "dataset_encoding":
+        try:
+            "text".encode(value)
+        except (LookupError, ValueError) as error:
+            raise ValueError(f"must name a Python text codec, such as cp1252, not {value!r:.80}.") from error
+
+
+def _asks_for_training(settings: dict[str, Setting], values: dict[str, Any]) -> bool:
+    """Transformers' default for `do_train` is false, and TRL's script ignores the key.
+
+    So a file that a program wrote out with every default says false, and is meant to train. The launcher writes the key
+    truly, and its files have keys that TRL's have not.
+    """
+    if values.get("do_train", True):
+        return True
+    in_file = {key for key, setting in settings.items() if setting.words is None}
+    is_resolved_config = not in_file.isdisjoint(("rollout_func", "environment_factory"))
+    if "do_train" in in_file and len(in_file) > len(_FIELDS) / 2 and not is_resolved_config:
+        logger.warning(
+            "%s: `do_train` is ignored, as in TRL's script, because the file lists TRL's defaults. "
+            "To train nothing, pass `--do_train false`.", settings["do_train"].place,
+        )  # fmt: skip
+        return True
+    return False
 
 
 def _translate_older_keys(values: dict[str, Any]) -> None:
@@ -170,6 +216,13 @@ def _beside_recipe(name: Any, folder: Path) -> Any:
         return [_beside_recipe(one, folder) for one in name] if isinstance(name, list) else name
     file = name.rpartition(":")[0] if ".py:" in name else name
     return str(folder / name) if file and not os.path.exists(file) and os.path.exists(folder / file) else name
+
+
+def _entry_beside_recipe(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """An entry of `datasets` names either a loader and its files, or the place that its files are relative to."""
+    is_loader = entry.get("path") in ("csv", "json", "parquet")
+    key = "path" if not is_loader else "data_dir" if entry.get("data_dir") else "data_files"
+    return entry | {key: _beside_recipe(entry[key], folder)} if key in entry else entry
 
 
 def _default(own: Field) -> Any:

@@ -20,9 +20,10 @@ class Environment:
     """TRL names the reward of a `get_reward` method after its class."""
 
     @property
-    def required_columns(self) -> list[str]:
+    def columns(self) -> dict[str, bool]:
+        """The columns that `reset` names, each with whether it is required."""
         named = (one for one in self.reset.parameters.values() if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL))
-        return [one.name for one in named if one.default is one.empty]
+        return {one.name: one.default is one.empty for one in named}
 
     def check_columns(self, columns: Iterable[str]) -> None:
         try:

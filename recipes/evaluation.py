@@ -34,6 +34,7 @@ _FOR_TRAINING = (
     "vllm_tensor_parallel_size", "dynamic_sampling", "max_staleness", "log_completions",
 )  # fmt: skip
 _STREAMED_PROMPTS = 1000
+MAX_SAMPLES, MAX_TOTAL_SAMPLES = 1 << 14, 1 << 24  # of one prompt, which are one batch, and of all together
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     settings["do_eval"] = Setting("true", "eval")
     name = options.model or getattr(settings.get("model_name_or_path"), "value", None) or ""
     adapter = _choose_model(settings, name) if name else None
-    run = prepare(settings, folder, trains=False, adapter=adapter)
+    run = prepare(settings, folder, trains=False, adapter=adapter, baseline=options.baseline)
     _judge(_reward_names(run), options)
     runs = {"model": run}
     if options.baseline:
@@ -85,6 +86,8 @@ def _take_options(settings: dict[str, Setting]) -> Options:
                 values[key] = convert(setting, hint)
                 if key in ("samples", "limit") and values[key] is not None and values[key] < 1:
                     raise ValueError("must be at least 1.")
+                if key == "samples" and values[key] > MAX_SAMPLES:
+                    raise ValueError(f"{values[key]} is over the limit of {MAX_SAMPLES}.")
     problems.raise_any()
     return Options(**values)
 
@@ -116,13 +119,25 @@ def _name_of(run: Run) -> str:
 def _prompts(run: Run, options: Options) -> tuple[Any, int, str]:
     """The rows, their number, and what they are. A limit takes the same random rows every time."""
     rows, source = (run.train, "training prompts") if run.test is None else (run.test, "held-out prompts")
+    if not run.is_split_certain:
+        source = "prompts that are held out only if the data has not changed since the model's run"
     if not isinstance(rows, Dataset):
-        count = sum(1 for _ in islice(rows, options.limit or _STREAMED_PROMPTS))
-        return rows, count, f"{source} from the start of the stream"
+        most = _within_limit(options.limit or _STREAMED_PROMPTS, options)
+        return rows, sum(1 for _ in islice(rows, most)), f"{source} from the start of the stream"
     if not (run.config.recipe.dataset_name or run.config.mixture.datasets):
-        return rows.select([0] * (count := options.limit or 32)), count, "prompts from the environment"
+        count = _within_limit(options.limit or 32, options)
+        return rows.select([0] * count), count, "prompts from the environment"
     chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[: options.limit])
-    return rows.select(chosen, keep_in_memory=True), len(chosen), source
+    return rows.select(chosen, keep_in_memory=True), _within_limit(len(chosen), options), source
+
+
+def _within_limit(prompts: int, options: Options) -> int:
+    if prompts * options.samples > MAX_TOTAL_SAMPLES:
+        raise ValueError(
+            f"{prompts} prompts with {options.samples} samples each are over the limit of {MAX_TOTAL_SAMPLES} samples. "
+            "Lower `--limit` or `--samples`."
+        )
+    return prompts
 
 
 def _load(run: Run) -> Any:

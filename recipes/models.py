@@ -50,7 +50,19 @@ def read_processor(name: str, adapter: str | None, config: Any, options: dict[st
     if adapter and any(has_file(adapter, file) for file in files):
         name, options = adapter, options | {"revision": "main", "config": config}
     kind = AutoProcessor if has_images else AutoTokenizer
-    return kind.from_pretrained(name, truncation_side="left", padding_side="left", **options)
+    # For a folder with `tekken.json`, the default class would tokenize a rendered `[INST]` as plain text.
+    return kind.from_pretrained(name, truncation_side="left", padding_side="left", mistral_format=False, **options)
+
+
+def template_drops(processor: Any, messages: list[dict[str, Any]], at: int) -> bool:
+    """True if the chat template writes these messages without the one at that index."""
+    marker = "Volley0marker"
+    content = [{"type": "text", "text": marker}] if hasattr(processor, "tokenizer") else marker
+    marked = [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
+    try:
+        return marker not in processor.apply_chat_template(marked, tokenize=False)
+    except Exception:  # a template that refuses is not silent, and is reported where prompts are measured
+        return False
 
 
 def _is_missing_folder(name: str) -> bool:

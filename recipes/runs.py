@@ -1,6 +1,7 @@
 """Keeping one run apart from another: their settings, and their files in one `output_dir`."""
 
 import fcntl
+import filecmp
 import json
 import logging
 import shutil
@@ -12,15 +13,24 @@ from typing import Any
 import yaml
 
 from recipes.checkpoints import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
+from recipes.data import split
 
 logger = logging.getLogger(__name__)
 
 CONFIG = "resolved_config.yaml"
+# A run writes files of these names.
 _MODEL = (
     *WEIGHTS, "config.json", "adapter_config.json", "generation_config.json", "training_args.bin", "tokenizer*.json",
-    "chat_template.jinja", "*processor_config.json",
+    "chat_template.jinja", "additional_chat_templates", "*processor_config.json", "README.md",
 )  # fmt: skip
-_LOGS = (CONFIG, "metrics.jsonl", "reward.png", "completions")
+_LOGS = (CONFIG, split.FILE, "metrics.jsonl", "reward.png", "completions")
+# Beside weights, these are parts of the model too. Left behind, they would be loaded with the next one.
+_MODEL_PARTS = (
+    "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model*",
+    "spiece.model", "*.tiktoken", "tekken.json", "chat_template.json", "params.json", "consolidated*.safetensors*",
+    "quantiz*_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py",
+    "image_processing_*.py", "ref/adapter_config.json",
+)  # fmt: skip
 # The optimizer's saved state holds these, so Transformers would ignore new values.
 _IN_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 # Under new values of these, an adapter's saved weights would not load, or would mean something else.
@@ -31,15 +41,21 @@ _IN_ADAPTER = (
 _FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train")
 
 
-def check_same_run(checkpoint: Path, resolved: dict[str, Any], has_ratio: bool) -> None:
+def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
     """Compares the settings with those that the checkpoint was trained with, where they are known."""
-    before = _settings_of(checkpoint)
+    before = settings_of(checkpoint)
     changed = {
         key: f"`{key}` was {before[key]!r:.60} and is now {value!r:.60}"
         for key, value in _plain(resolved).items()
         if _as_read(before.get(key, value)) != _as_read(value) and key not in _FREE_TO_CHANGE
     }
-    fixed = ("use_peft", *_IN_ADAPTER * resolved["use_peft"], *_IN_OPTIMIZER * (not resolved["save_only_model"]))
+    fixed = ["use_peft"]
+    if before.get("test_split_size") or resolved["test_split_size"]:
+        fixed.append("test_split_size")
+    if resolved["use_peft"]:
+        fixed += _IN_ADAPTER
+    if not resolved["save_only_model"]:
+        fixed += _IN_OPTIMIZER
     if refused := [changed[key] for key in fixed if key in changed]:
         raise ValueError(
             f"{checkpoint} is from a run with other settings, which resuming cannot change: {', '.join(refused)}. "
@@ -52,11 +68,6 @@ def check_same_run(checkpoint: Path, resolved: dict[str, Any], has_ratio: bool) 
         )
     if changed:
         logger.warning("Since %s was saved, settings have changed: %s.", checkpoint, ", ".join(changed.values()))
-    if _had_ratio_unasked(before) and not has_ratio:
-        logger.warning(
-            "%s was saved by an earlier release, which applied the importance ratio whenever it sampled with vLLM. "
-            "The ratio is now off by default, as in TRL. To keep it, set `request_importance_ratio`.", checkpoint,
-        )  # fmt: skip
 
 
 def _as_read(value: Any) -> Any:
@@ -64,25 +75,23 @@ def _as_read(value: Any) -> Any:
     return False if value == "no" else value
 
 
-def _had_ratio_unasked(before: dict[str, Any]) -> bool:
-    has_vllm = before.get("use_vllm") is None and before.get("decoder") != "transformers"
-    corrects = bool(before.get("vllm_importance_sampling_correction"))
-    return has_vllm and corrects and "request_importance_ratio" not in before
-
-
 def model_of_run(checkpoint: Path, model: str) -> str:
     """Where `model` is now. If it was an earlier run's in the same folder, this run has set it aside."""
-    recorded, folder = str(_settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
+    recorded, folder = str(settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
     places = (_moved(model, folder, aside).resolve() for aside in folder.glob("previous-*"))
     return recorded if Path(recorded).resolve() in places else model
 
 
-def _settings_of(checkpoint: Path) -> dict[str, Any]:
+def settings_of(checkpoint: Path) -> dict[str, Any]:
     files = matching(checkpoint, [CONFIG]) or matching(checkpoint.parent, [CONFIG])
     return (yaml.safe_load(files[0].read_bytes()) or {}) if files else {}
 
 
 def save_config(folder: Path, resolved: dict[str, Any]) -> None:
+    """Writes the settings and, in a file of its own, the split that `resolved` holds under that file's name."""
+    if prompts := resolved.get(split.FILE):
+        with replacing(folder / split.FILE) as draft:
+            prompts.write(draft)
     if resolved["resume_from_checkpoint"] is True:  # which could not repeat the run in an empty folder
         resolved = resolved | {"resume_from_checkpoint": "auto"}
     with replacing(folder / CONFIG) as draft:
@@ -90,7 +99,8 @@ def save_config(folder: Path, resolved: dict[str, Any]) -> None:
 
 
 def _plain(resolved: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(resolved, default=str))
+    settings = {key: value for key, value in resolved.items() if key != split.FILE}
+    return json.loads(json.dumps(settings, default=str))
 
 
 @contextmanager
@@ -119,23 +129,38 @@ def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str
     shutil.rmtree(folder / STAGING, ignore_errors=True)
     others = list_checkpoints(folder)
     if resumed and resumed.resolve().parent == folder.resolve():
-        state = read_state(resumed)
-        others = [checkpoint for checkpoint in others if step_of(checkpoint) > state["global_step"]]
-        # A run that went on to its end without saving again has left a model that no checkpoint holds.
-        is_unfinished = state["global_step"] < state["max_steps"] and Path(model).resolve() != folder.resolve()
-        if not others and not (is_unfinished and matching(folder, WEIGHTS)):
+        step = read_state(resumed)["global_step"]
+        is_model_kept = not matching(folder, WEIGHTS) or any(_has_weights_of(folder, one) for one in others)
+        others = [checkpoint for checkpoint in others if step_of(checkpoint) > step]
+        if is_model_kept and not others:
             return model
-    if (folder / CONFIG).exists():  # without it, these files are not the launcher's
-        others += matching(folder, (*_MODEL, *_LOGS))
+    others += matching(folder, (*_MODEL, *_LOGS))
+    if matching(folder, WEIGHTS):
+        others += [folder / path.relative_to(folder).parts[0] for path in matching(folder, _MODEL_PARTS)]
+    others = [path for path in dict.fromkeys(others) if not _is_empty_log(path)]
     if not others:
         return model
     aside = next_free(folder, "previous")
     aside.mkdir()
     for path in others:
         path.rename(aside / path.name)
+    if (aside / "completions").is_dir():
+        (folder / "completions").mkdir()
     logger.warning("%s held files of an earlier run. They are now in %s.", folder, aside)
     moved = _moved(model, folder, aside)
     return str(moved) if moved != Path(model) and (moved / "config.json").exists() else model
+
+
+def _has_weights_of(folder: Path, checkpoint: Path) -> bool:
+    """False for a model that went on past its last checkpoint, and for one that another script saved."""
+    names = [file.name for file in matching(folder, WEIGHTS)]
+    same, _, _ = filecmp.cmpfiles(folder, checkpoint, names, shallow=False)
+    return same == names
+
+
+def _is_empty_log(path: Path) -> bool:
+    """TRL makes the folder for `log_completions` as its trainer is built, and expects to find it later."""
+    return path.name == "completions" and path.is_dir() and not any(path.iterdir())
 
 
 def _moved(model: str, folder: Path, aside: Path) -> Path:

@@ -12,6 +12,7 @@ The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with
   model_name_or_path     a model on the hub, or a folder
   dataset_name           a JSONL, JSON, CSV, TSV or Parquet file, a folder, or a dataset on the hub
   dataset_prompt_column  the column of the prompts, if it is not `prompt`
+  dataset_encoding       the encoding of text files that are not Unicode, such as cp1252
   system_prompt          also makes plain prompts chat messages; "" adds no system message
   reward_funcs           names, dotted paths or file.py:function
   environment_factory    a dotted path or file.py:Class; its methods are the model's tools

@@ -1,6 +1,8 @@
 """Users' files, through the real loading code."""
 
+import csv
 import gzip
+import io
 import json
 import random
 import tracemalloc
@@ -8,7 +10,7 @@ import tracemalloc
 import pytest
 from datasets import Dataset, DatasetDict
 from PIL import Image
-from trl import DatasetMixtureConfig
+from trl import DatasetMixtureConfig, get_dataset
 
 from recipes.config import RecipeArguments
 from recipes.data import files
@@ -40,13 +42,15 @@ def save(folder, name, content):
     return folder / name
 
 
-def load(path, split="train", column="prompt", streaming=False, needed=(), **layout):
-    recipe = RecipeArguments(str(path), dataset_prompt_column=column, dataset_streaming=streaming)
+def load(path, split="train", column="prompt", streaming=False, needed=(), encoding=None, **layout):
+    recipe = RecipeArguments(
+        str(path), dataset_prompt_column=column, dataset_streaming=streaming, dataset_encoding=encoding
+    )
     source = find_splits(recipe, DatasetMixtureConfig())[split]()
     return prepare_rows(source, Layout(column, dict.fromkeys(needed, "the test takes"), **layout))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("name", "text"),
@@ -63,6 +67,9 @@ SAME = {
     "sep-line.csv": "sep=;\n" + SEMICOLONS,
     "title.csv": "My questions, for training\n\n" + CSV,
     "title-like-the-column.csv": "Prompt\n,\n" + CSV,
+    "title-with-a-comma.csv": "My questions, for training\n" + CSV,
+    "title-padded.csv": "My questions,\nSpring term,\n" + CSV,
+    "title-with-values.csv": "Exported,2024-01-02\nAuthor:,Ann\n\n" + CSV,
     "blank-rows.csv": "\n" + CSV.replace("007\n", "007\n\n  \n,\n") + ",\n\n",
     "header-case.CSV": CSV.replace("prompt,answer", "Prompt ,ANSWER "),
     "spaces.csv": CSV.replace(",007", ", 007 ").replace("Café", " Café"),
@@ -71,7 +78,6 @@ SAME = {
     "a [copy] (2)/é.csv": CSV,
     "blank-lines.jsonl": "\n" + jsonl(ROWS).replace("}\n", "}\n \n"),
     "joined.jsonl": "\ufeff" + jsonl(ROWS[:2]) + "\ufeff" + jsonl(ROWS[2:]),
-    "joined-encodings.jsonl": jsonl(ROWS[:2]).encode() + jsonl(ROWS[2:]).encode("cp1252"),
     "key-case.jsonl": jsonl(ROWS).replace('"prompt"', '"Prompt"').replace('"answer"', '"Answer"'),
     "array.jsonl": json.dumps(ROWS),
     "lines.json": jsonl(ROWS),
@@ -99,9 +105,6 @@ REFUSED = {
     "fenced.csv": ("```csv\nprompt\na\n```\n", r"a Markdown code block"),
     "table.csv": ("| prompt | answer |\n| --- | :---: |\n| a | 1 |\n", r"is a Markdown table"),
     "empty.csv": ("", r"has no rows"),
-    "cyrillic.csv": ("prompt\nok\nЖизнь\n".encode("cp1251"), r"line 3: neither UTF-8 nor Windows-1252"),
-    "japanese.csv": ("prompt\n日本語です\n".encode("shift_jis"), r"line 2: neither UTF-8 nor Windows-1252"),
-    "chinese.csv": ("prompt\n法国的首都是哪里\n".encode("gbk"), r"line 2: neither UTF-8 nor Windows-1252"),
     "stray-quotes.tsv": ('prompt\tanswer\n"Hi\t1\nb\t2\nsize 2"\t3\n', r"line 2: .* 3 lines that each look like a row"),
     "workbook.csv": (b"PK\x03\x04\x14\x00", r"is a workbook"),
     "cut.csv.gz": (gzip.compress(CSV.encode())[:-12], r"cannot be read"),
@@ -130,6 +133,193 @@ def test_a_doubtful_file_is_refused_with_its_line_and_the_cause(tmp_path, name):
     with pytest.raises(ValueError, match=message) as refusal:
         load(save(tmp_path, name, content))
     assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.csv.gz"])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1252", "«\xa0été\xa0» €"), ("mac_roman", "café"), ("cp1250", "Łódź"), ("cp1251", "Жизнь"),
+        ("shift_jis", "日本語の表"), ("gbk", "法国的首都"),
+    ],
+)  # fmt: skip
+def test_a_legacy_encoding_is_read_only_by_its_name(tmp_path, name, encoding, text):
+    prompts = ["plain"] * 3000 + [text]  # past the first block that is decoded
+    lines = jsonl({"prompt": one} for one in ["plain", *prompts]) if "json" in name else "\n".join(["prompt", *prompts])
+    content = lines.encode(encoding)
+    path = save(tmp_path, name, gzip.compress(content) if name.endswith("gz") else content)
+    with pytest.raises(ValueError, match=rf"{name}, line 3002: not valid utf-8.*`dataset_encoding`"):
+        load(path)
+    assert load(path, encoding=encoding)[-1]["prompt"] == text
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_comes_before_the_named_encoding(tmp_path, marked):
+    assert list(load(save(tmp_path, "a.csv", CSV.encode(marked)), encoding="cp1252")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "line"),
+    [
+        (b"prompt\na\n\x81\n", "cp1252", 3),
+        (b"prompt\na\n", "utf-16", 1),
+        ("prompt\na\nb".encode("utf-16")[:-1], None, 3),
+        ("prompt\n\ud83d\na".encode("utf-16", "surrogatepass"), None, 2),
+        ("prompt\na\né".encode()[:-1], None, 3),
+    ],
+)
+def test_whatever_does_not_decode_is_named_with_its_line(tmp_path, content, encoding, line):
+    with pytest.raises(ValueError, match=rf"line {line}: not valid .*`dataset_encoding`"):
+        load(save(tmp_path, "a.csv", content), encoding=encoding)
+
+
+STRAY_QUOTES = [
+    'a,1\nb,"\nc,"\nd,4',
+    'a,1\nb,"\nc,3\nd,"',
+    'a,1\n",2\n",3\nd,4',
+    'a,1\nb, "\nc, "\nd, 4',
+    'a,1\nb," \n\nc,"',
+    'a,1\n"open,2\nsize 12",3\nd,4',
+    'a,1\nb,"open\nc,3\nd,12"',
+    'a,1\n"open, 2\nsize 12", 3',
+    'a,1\n"open,\nsize 12",3',
+    'a,1\n"open,200\nsize 12",300',
+    'a,1\n"To be,2\nor not",3',
+    'a,1\n"b, c","\nd,"',
+]
+
+
+@pytest.mark.parametrize("delimiter", ",;|")
+@pytest.mark.parametrize("rows", STRAY_QUOTES)
+def test_stray_quotes_never_join_rows(tmp_path, rows, delimiter):
+    with pytest.raises(ValueError, match=r"line 3: a quoted cell runs over \d lines that each look like a row"):
+        load(save(tmp_path, "a.csv", f"prompt,answer\n{rows}\n".replace(",", delimiter)))
+
+
+@pytest.mark.parametrize(
+    ("prompts", "quoting"),
+    [
+        (["Tom has 3, Ann has 4.\nAdd 3 and 4"], csv.QUOTE_MINIMAL),
+        (
+            ["Dear Bob,\nHow are you?", "It costs $1,000.\nWhat is half?", "\nTwo\nlines\n", "Halve 1,000.\n"],
+            csv.QUOTE_MINIMAL,
+        ),
+        (["Add 1,2\nand 3"], csv.QUOTE_ALL),
+        (["Add 1,2\nand 3"] + ["Two\nlines"] * 5, csv.QUOTE_MINIMAL),
+    ],
+)
+def test_cells_of_several_lines_are_read_where_they_are_evidently_meant(tmp_path, prompts, quoting):
+    text = io.StringIO()
+    csv.writer(text, quoting=quoting).writerows([["prompt", "answer"], *([one, "7"] for one in prompts)])
+    assert load(save(tmp_path, "a.csv", text.getvalue()))["prompt"] == prompts
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,answer\na,1\nprompt,2\nb,3",
+        "question,answer\nprompt,2\nb,3",
+        "question;answer\nOn time?;Prompt\nb;3",
+        "question,answer\n\na,1\n\nprompt,2\n\nb,3",
+        "Title\n\nquestion,answer\na,\nprompt,2\nb,3",
+        ",question,answer\n0,a,1\n1,prompt,2\n2,b,3",
+        "question, answer\na, 1\nprompt, 2\nb, 3",
+        "question\na b\nprompt\nc",
+        "question\nprompt\nc",
+        "question,answer,note\na,1,\nprompt,2,\nb,3,",
+    ],
+)
+def test_a_cell_that_says_prompt_is_not_the_header(tmp_path, text):
+    with pytest.raises(ValueError, match=r"no column `prompt`.*`dataset_prompt_column`.* are: .*'question'"):
+        load(save(tmp_path, "a.csv", text))
+
+
+def test_a_title_may_stand_above_a_single_column(tmp_path):
+    assert load(save(tmp_path, "a.csv", "My questions\n\nprompt\na\nprompt\n"))["prompt"] == ["a", "prompt"]
+
+
+@pytest.mark.parametrize("role", ["User", "USER", " user "])
+def test_a_role_is_read_in_any_letter_case(tmp_path, role):
+    chat = [{"role": "System", "content": "Mine"}, {"role": role, "content": "Hi"}]
+    rows = load(save(tmp_path, "a.json", json.dumps([{"prompt": chat}])), system_prompt="Ours")
+    assert rows[0]["prompt"] == [{"role": "system", "content": "Mine"}, *CHAT]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_answer_that_a_chat_ends_in_reaches_the_rewards_and_not_the_prompt(tmp_path, streaming, caplog):
+    def said(*roles):
+        return [{"role": role, "content": "42"} for role in roles]
+
+    turns = [*CHAT, *said("assistant"), *CHAT]
+    chats = [CHAT + said("assistant"), turns + said("Assistant"), CHAT + said("assistant", "tool", "gpt"), turns]
+    Dataset.from_dict({"messages": chats}).to_parquet(tmp_path / "a.parquet")
+    rows = list(load(tmp_path / "a.parquet", column="messages", streaming=streaming))
+    assert [row["prompt"] for row in rows] == [CHAT, turns, CHAT, turns]
+    assert [row["messages"] for row in rows] == chats
+    assert "3 chats end in the assistant's answer" in caplog.text
+    with pytest.raises(ValueError, match="item 1: the chat ends in the assistant's answer"):
+        load(save(tmp_path, "a.json", json.dumps([{"prompt": chats[0]}])))
+    with pytest.raises(ValueError, match="no question before it"):
+        load(save(tmp_path, "a.json", json.dumps([{"messages": said("system", "assistant")}])), column="messages")
+
+
+def mix(*entries, streaming=False, encoding=None):
+    mixture = DatasetMixtureConfig(list(entries), streaming)
+    source = find_splits(RecipeArguments(dataset_encoding=encoding), mixture)["train"]()
+    return list(prepare_rows(source, Layout("prompt", {})))
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"path": "csv", "data_files": "data/train.csv"},
+        {"path": "csv", "data_files": {"train": ["data/*.csv"]}, "columns": ["Prompt", "answer"]},
+        {"path": "csv", "data_dir": "data"},
+        {"path": "csv", "data_files": "rows.txt"},
+        {"path": "json", "data_files": "rows.jsonl"},
+        {"path": "data"},
+        {"path": "data/train.csv"},
+    ],
+    ids=str,
+)
+def test_a_text_file_under_datasets_is_read_as_under_dataset_name(tmp_path, monkeypatch, entry):
+    monkeypatch.chdir(tmp_path)
+    for name, text in {"data/train.csv": "Title\n" + SEMICOLONS, "rows.txt": CSV, "rows.jsonl": jsonl(ROWS)}.items():
+        save(tmp_path, name, text.encode("cp1252"))
+    assert mix(entry, encoding="cp1252") == ROWS
+    with pytest.raises(ValueError, match=r"line \d: not valid utf-8.*`dataset_encoding`"):
+        mix(entry)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_each_part_of_a_mixture_keeps_its_own_types(tmp_path, streaming):
+    own = [{"Prompt": "a", "answer": [1, {"b": None}]}]
+    Dataset.from_list([{"prompt": "b", "answer": 7}]).to_parquet(tmp_path / "table/train.parquet")
+    paths = [save(tmp_path, "a.csv", CSV), save(tmp_path, "a.jsonl", jsonl(own)), tmp_path / "table"]
+    rows = mix(*({"path": str(path)} for path in paths), streaming=streaming)
+    assert rows == [*ROWS, {"prompt": "a", "answer": own[0]["answer"]}, {"prompt": "b", "answer": 7}]
+
+
+def test_a_mixture_names_a_bad_rows_file_and_finds_images_beside_each(tmp_path):
+    for folder, width in (("a", 2), ("b", 3)):
+        save(tmp_path, f"{folder}/rows.csv", "prompt,image\nHi,dot.png\n")
+        Image.new("L", (width, 1)).save(tmp_path / folder / "dot.png")
+    entries = [{"path": str(tmp_path / folder / "rows.csv")} for folder in "ab"]
+    assert [row["image"].width for row in mix(*entries)] == [2, 3]
+    (tmp_path / "b/dot.png").unlink()
+    with pytest.raises(ValueError, match=r"line 2 of .*b/rows\.csv: the image"):
+        mix(*entries)
+
+
+def test_slices_and_fractions_of_text_files_take_the_rows_that_trl_takes(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    for name in ("a/train", "a/test", "b/train"):
+        save(tmp_path, f"{name}.csv", "prompt,note\n" + "".join(f"{name} {n},x\n" for n in range(23)))
+    entries = [
+        {"path": str(tmp_path / "a"), "split": "test[-5:]+train[10%:60%]", "fraction": 3, "columns": ["prompt"]},
+        {"path": str(tmp_path / "b"), "fraction": 1, "columns": ["prompt"]},
+    ]
+    assert mix(*entries) == list(get_dataset(DatasetMixtureConfig(entries))["train"])
 
 
 def test_valid_utf8_is_read_as_that_however_odd(tmp_path):
@@ -215,7 +405,7 @@ def test_a_saved_folder_gives_its_rows_and_not_its_metadata(tmp_path):
 
 def test_a_folder_of_text_files_is_read_like_each_file(tmp_path):
     save(tmp_path, "train-1.csv", CSV)
-    save(tmp_path, "train-2.csv", SEMICOLONS.encode("cp1252"))
+    save(tmp_path, "train-2.csv", SEMICOLONS.encode("utf-16"))
     save(tmp_path, "test.csv", "prompt,answer\na,01\n")
     assert list(load(tmp_path)) == ROWS + ROWS
     assert list(load(tmp_path, "test")) == [{"prompt": "a", "answer": "01"}]
@@ -230,12 +420,11 @@ def test_images_are_found_beside_the_file(tmp_path):
     assert (row["prompt"], row["image"].size, row["image"].mode) == (CHAT, (5, 3), "RGB")
 
 
-def test_what_is_skipped_guessed_or_empty_is_said(tmp_path, caplog):
-    load(save(tmp_path, "a.csv", "Title\nprompt,answer\nThé,1\nb,\n".encode("cp1252")), needed=["answer"])
-    assert "line 3 is read as Windows-1252: 'Thé,1'" in caplog.text
+def test_what_is_skipped_odd_or_empty_is_said(tmp_path, caplog):
+    load(save(tmp_path, "a.csv", "Title\nprompt,answer\nThé,1\nb,\n"), needed=["answer"])
     assert "the header is on line 2" in caplog.text
-    load(save(tmp_path, "a.jsonl", jsonl([{"prompt": CHAT}] + [{"prompt": [{"role": "User", "content": "Hi"}]}] * 2)))
-    assert caplog.text.count("the role") == caplog.text.count("line 2: the role 'User' is none of") == 1
+    load(save(tmp_path, "a.jsonl", jsonl([{"prompt": CHAT}] + [{"prompt": [{"role": "critic", "content": "Hi"}]}] * 2)))
+    assert caplog.text.count("the role") == caplog.text.count("line 2: the role 'critic' is none of") == 1
     assert "`answer` is empty in 1 of the rows, first in line 4" in caplog.text
 
 

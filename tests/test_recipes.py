@@ -3,7 +3,7 @@
 import json
 import os
 import re
-import sys
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,84 +18,9 @@ from recipes.checks import prepare
 from recipes.config import build_config
 from recipes.problems import Findings
 from recipes.settings import read_flags, read_yaml
-from recipes.train import main
 from tests.launching import save_tiny_model
-
-RECIPE = """\
-model_name_or_path: {model}
-dataset_name: data.csv
-reward_funcs: [rewards.py:short]
-output_dir: run
-decoder: transformers
-max_steps: 2
-learning_rate: 1e-3
-per_device_train_batch_size: 4
-per_device_eval_batch_size: 4
-num_generations: 2
-max_completion_length: 4
-gradient_checkpointing: false
-logging_steps: 1
-save_strategy: no
-"""
-REWARDS = """\
-import asyncio
-from pathlib import Path
-
-def short(completions, completion_ids, answer, **kwargs):
-    return [ids[0] / 260 for ids in completion_ids]
-
-def one(completions):
-    return [1] * len(completions)
-
-async def later(completions, answer):
-    await asyncio.sleep(0)
-    return [len(text) for text in answer]
-
-def fails(completions, trainer_state):
-    with Path("calls").open("a") as file:
-        file.write("x")
-    return [1 / (1 - trainer_state.global_step)] * len(completions)
-
-async def fails_later(completions):
-    raise KeyError("gone")
-
-def scalar(completions): return 1.0
-def too_few(completions): return [1.0]
-def words(completions): return ["1"] * len(completions)
-def endless(completions): return [float("inf")] * len(completions)
-def singular(completion): return 1.0
-"""
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch, model):
-    """A user's folder."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path[:])
-    Path("recipe.yaml").write_text(RECIPE.format(model=model))
-    Path("rewards.py").write_text(REWARDS)
-    Path("data.csv").write_text("Prompt,Answer\n" + "".join(f"Agent {n}?,00{n}\n" for n in range(8)))
-
-
-def launch(*flags, config="recipe.yaml"):
-    main(["--config", config, *map(str, flags)])
-
-
-def refusal(*flags, **options):
-    with pytest.raises(SystemExit) as stop:
-        launch(*flags, **options)
-    assert "Traceback" not in stop.value.code
-    return stop.value.code
-
-
-def metrics(key, folder="run"):
-    entries = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [entry[key] for entry in entries if key in entry]
+from tests.mistral import save_tekken_model
+from tests.recipe_helpers import REWARDS, checked, evaluate, launch, metrics, model, project, refusal  # noqa: F401
 
 
 def configured(text="", *flags):
@@ -196,8 +121,15 @@ def test_all_problems_are_reported_at_once():
         ("--reward_weights nan", "`reward_weights` must be a list"),
         ("--tools rewards.py:one", "has no docstring"),
         ("--tools multiply", "cannot write tool calls"),
-        ("--num_generations 3", "must be divisible by num_generations (3)"),
+        ("--num_generations 3", "must be divisible by `num_generations` (3)"),
         ("--num_generations 0", "`num_generations` must be at least 2"),
+        ("--per_device_train_batch_size 2097152", "`per_device_train_batch_size` is 2097152, over the limit of 131072"),
+        ("--per_device_eval_batch_size 2097152", "`per_device_eval_batch_size` is 2097152, over the limit of 131072"),
+        ("--generation_batch_size 2097152", "`generation_batch_size` is 2097152, over the limit of 131072"),
+        ("--per_device_train_batch_size 2048 --gradient_accumulation_steps 1024", "have 2097152 rows, over the limit"),
+        ("--steps_per_generation 1 --gradient_accumulation_steps 1e9", "over the limit of 16384"),
+        ("--dataset_encoding ansi-ish", "`dataset_encoding` must name a Python text codec"),
+        ("--dataset_encoding hex", "`dataset_encoding` must name a Python text codec"),
         ("--max_steps 1.5", "`max_steps` must be a whole number"),
         ("--max_steps", "`max_steps` needs a value"),
         ("--system_prompt Be brief", "Put a value with spaces in quotes"),
@@ -246,7 +178,7 @@ def test_a_file_that_is_no_recipe_is_refused(text, message):
     assert re.search(f"bad.yaml.*{re.escape(message)}", refusal(config="bad.yaml"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_values_are_read_by_their_fields_type(encoding):
     text = (
         "save_strategy: no\nrun_name: 007\nlearning_rate: 1e-5\nmax_steps: '10'\nsystem_prompt: Café\nuse_peft: TRUE\n"
@@ -303,7 +235,7 @@ def test_every_key_of_trls_script_is_read_as_trl_reads_it(monkeypatch):
     assert isinstance(ours.args, trl.GRPOConfig)
 
 
-def test_a_trl_file_with_a_mixture_a_reward_model_and_env_runs(monkeypatch, model):
+def test_a_trl_file_with_a_mixture_a_reward_model_and_env_runs(monkeypatch, model):  # noqa: F811
     monkeypatch.setenv("VOLLEY_TEST", "")
     for name in ("a", "b"):
         rows = [{"prompt": [{"role": "user", "content": f"{name}{n}"}]} for n in range(4)]
@@ -353,3 +285,93 @@ def test_the_shipped_files_can_be_listed_and_found(capsys):
     listing.main(["cpu"])
     assert yaml.safe_load(Path(capsys.readouterr().out.strip()).read_text())["use_cpu"]
     assert "Did you mean `quickstart`?" in refusal(config="quikstart")
+
+
+def test_only_the_data_may_have_a_legacy_encoding():
+    Path("data.csv").write_bytes("prompt,answer\nCafé,1\n« thé »,2\n".encode("mac_roman"))
+    assert re.search(r"data.csv, line 2: not valid utf-8.*`dataset_encoding`", refusal("--check"))
+    assert checked("--dataset_encoding", "mac_roman").train["prompt"] == ["Café", "« thé »"]
+    Path("other.yaml").write_bytes("seed: 1\nsystem_prompt: Café\n".encode("cp1252"))
+    assert refusal(config="other.yaml") == "error: other.yaml, line 2: not valid utf-8. Save the file as UTF-8."
+
+
+@pytest.mark.parametrize("policy", ["error", "drop", "truncate"])
+def test_a_huge_prompt_is_refused_before_it_is_tokenized(policy):
+    Path("data.csv").write_text(f"prompt,answer\na,1\n{'word ' * 4_000_000}?,2\nb,3\n")
+    message = refusal("--check", "--overlong_prompts", policy)
+    assert "line 3: the prompt has 20000001 bytes of text, over the limit of 4194304" in message
+
+
+def test_a_message_that_the_template_would_drop_is_refused():
+    template = "{% for m in messages if m.role in ('user', 'critic') %}{{ m.content }}{% endfor %}"
+    flags = ("--dataset_name", "rows.json", "--chat_template", template)
+
+    def save(*roles):
+        rows = [{"prompt": [{"role": role, "content": "Hi"}], "answer": 1} for role in roles]
+        Path("rows.json").write_text(json.dumps(rows))
+
+    save("User", "critic")
+    assert [prompt[0]["role"] for prompt in checked(*flags).train["prompt"]] == ["user", "critic"]
+    for role in ("human", "developer"):
+        save("user", role)
+        assert f"item 2: the chat template leaves out a message with the role {role!r}" in refusal(*flags, "--check")
+
+
+def test_do_train_is_honoured_unless_a_file_lists_trls_defaults(capsys):
+    launch("--max_steps", 1)
+    text = Path("run/resolved_config.yaml").read_text()
+    Path("copy.yaml").write_text(text.replace("do_train: true", "do_train: false"))
+    launch("--output_dir", "again", config="copy.yaml")
+    assert "Nothing is trained, because `do_train` is false" in capsys.readouterr().out
+    assert not Path("again").exists()
+    released = (Path(__file__).parent / "released/resolved_config.yaml").read_bytes()
+    assert b"do_train: false" in released
+    assert configured(released).why_no_training is None
+    assert configured(released, "--do_train", "false").why_no_training == "`do_train` is false"
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("base", [(), ("--model_name_or_path", "run")], ids=["another model", "that model"])
+def test_a_model_that_another_script_saved_in_the_folder_is_kept_whole(base):
+    save_tiny_model(Path("run"), seed=1)
+    for name in ("README.md", "merges.txt", "special_tokens_map.json"):
+        Path("run", name).write_text("{}")
+    theirs = files_in("run")
+    Path("run/notes.txt").write_text("mine")
+    launch(*base, "--max_steps", 1, "--log_completions")
+    assert files_in("run/previous-1") == theirs
+    assert Path("run/model.safetensors").read_bytes() != theirs["model.safetensors"]
+    launch("--max_steps", 1, "--log_completions")
+    assert all(any(Path(folder, "completions").iterdir()) for folder in ("run", "run/previous-2"))
+    assert Path("run/notes.txt").read_text() == "mine"
+
+
+def test_resuming_keeps_a_model_that_no_checkpoint_holds():
+    flags = ("--save_strategy", "steps", "--resume_from_checkpoint", "auto", "--max_steps")
+    launch(*flags, 1)
+    launch(*flags, 2)
+    assert not Path("run/previous-1").exists()
+    shutil.copy(Path(save_tiny_model(Path("theirs"), seed=1), "model.safetensors"), "run")
+    launch(*flags, 3)
+    assert files_in("run/previous-1")["model.safetensors"] == files_in("theirs")["model.safetensors"]
+
+
+def test_a_mistral_folder_with_tekken_json_trains_on_its_control_tokens():
+    flags = ("--model_name_or_path", save_tekken_model(Path("mistral")), "--system_prompt", "")
+    run = checked(*flags)
+    ids = run.processor.apply_chat_template(run.train[0]["prompt"], tokenize=True)["input_ids"]
+    assert (ids[:2], ids[-1]) == ([1, 3], 4)  # <s>[INST], and [/INST]
+    launch(*flags)
+    assert len(metrics("reward")) == 2
+    assert evaluate(*flags, "--model", "run", "--baseline", "mistral", "--samples", 2)[0]["prompts"] == 8
+
+
+def test_the_files_of_a_mixture_are_found_beside_the_recipe(monkeypatch):
+    folder = Path.cwd()
+    monkeypatch.chdir(folder.parent)
+    entries = json.dumps([{"path": "csv", "data_files": "data.csv"}, {"path": "data.csv"}])
+    run = prepare(read_yaml(folder / "recipe.yaml") | read_flags(["--datasets", entries]), folder)
+    assert run.train["answer"] == [f"00{n}" for n in range(8)] * 2

@@ -9,7 +9,7 @@ import yaml
 
 from recipes import __main__ as commands
 from tests.launching import save_tiny_model
-from tests.test_recipes import launch, metrics, refusal
+from tests.recipe_helpers import checked, launch, metrics, refusal
 from tests.test_recipes_shipped import save_model_that_says
 
 RECIPE = """\
@@ -64,6 +64,9 @@ def twice(prompts, trainer):
 
 def high(last):
     return [token / 260 for token in last]
+
+class Unnamed(Scored):
+    def reset(self, **row): return row["secret"]
 
 class NoReset: ...
 class NeedsPort(Scored):
@@ -144,6 +147,24 @@ def test_rows_choose_among_environments_beside_the_recipe_and_the_run_repeats(ca
     assert resolved("environment_factory") == {"plain": "mine/agents.py:Counter", "scored": "mine/agents.py:scored"}
     launch("--output_dir", "again", config="run/resolved_config.yaml")
     assert metrics("rewards/counted/mean", "again") == rewards
+
+
+def test_rows_with_one_prompt_are_split_by_what_their_environment_makes_of_them(caller):
+    Path("data.csv").write_text("prompt,start,id\n" + "".join(f"Go,{n % 10},{n}\n" for n in range(30)))
+    run = checked(*caller, *DATA, "--environment_factory", "agents.py:Scored", "--test_split_size", 6)
+    assert (len(run.test), len(set(run.test["start"]))) == (6, 2)
+    assert set(run.test["start"]).isdisjoint(run.train["start"])
+
+    Path("data.csv").write_text("prompt,secret\n" + "".join(f"Go,{n % 10}\n" for n in range(30)))
+    run = checked(*caller, *DATA, "--environment_factory", "agents.py:Unnamed", "--test_split_size", 6)
+    assert len(run.test) == 6
+    assert set(run.test["secret"]).isdisjoint(run.train["secret"])
+
+
+def test_an_evaluation_of_too_many_episodes_is_refused(caller):
+    flags = (*caller, "--environment_factory", "agents.py:Scored", "--limit", 10**9, "--check")
+    with pytest.raises(SystemExit, match="over the limit of 16777216 samples"):
+        commands.main(["eval", "--config", "recipe.yaml", *map(str, flags)])
 
 
 def test_a_rollout_function_samples_and_its_own_fields_reach_the_rewards(plain):

@@ -1,7 +1,6 @@
 """`python -m recipes eval`, and what a run shows and warns of."""
 
 import itertools
-import json
 import logging
 import re
 from pathlib import Path
@@ -10,10 +9,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from recipes import __main__ as commands
 from recipes import scores
 from recipes.diagnosis import Diagnosis
-from tests.test_recipes import launch, metrics, model, project, refusal  # noqa: F401
+from tests.recipe_helpers import evaluate, launch, metrics, model, project, refusal  # noqa: F401
 from tests.test_recipes_shipped import save_model_that_says
 
 KNOWN = """\
@@ -26,13 +24,9 @@ def first(completion_ids):
 """
 
 
-def evaluate(*flags):
-    """Returns the report, and the samples."""
+@pytest.fixture(autouse=True)
+def known(project):  # noqa: F811
     Path("known.py").write_text(KNOWN)
-    commands.main(["eval", "--config", "recipe.yaml", *map(str, flags)])
-    folder = max(Path("run").glob("eval-*"))
-    samples = [json.loads(line) for line in (folder / "samples.jsonl").read_text().split("\n")[:-1]]
-    return json.loads((folder / "report.json").read_text()), samples
 
 
 def test_the_report_has_the_figures_of_the_saved_samples(capsys):
@@ -59,7 +53,6 @@ def test_the_report_has_the_figures_of_the_saved_samples(capsys):
 
 
 def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompts(model):  # noqa: F811
-    Path("known.py").write_text(KNOWN)
     shared = ("--reward_funcs", "known.py:first", "--test_split_size", 3)
     launch(
         *shared, "--use_peft", "--lora_target_modules", "all-linear", "--learning_rate", 0.1, "--save_strategy", "epoch"
@@ -90,6 +83,11 @@ def test_an_adapter_is_evaluated_with_the_chat_template_that_it_was_trained_with
     ("flags", "message"),
     [
         ("--samples 0", "`--samples`: must be at least 1"),
+        ("--samples 1000000000 --check", "`--samples`: 1000000000 is over the limit of 16384"),
+        (
+            "--dataset_name products --do_eval --test_split_size 1999 --samples 9999 --check",
+            "limit of 16777216 samples",
+        ),
         ("--limit many", "`--limit`: must be a whole number"),
         ("--model .", "holds no model or adapter"),
         ("--baseline ./gone", "The baseline './gone': there is no such folder"),

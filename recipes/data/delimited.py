@@ -9,28 +9,30 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from recipes.data.header import find_header
 from recipes.problems import Findings
 from recipes.text import MAX_LINE, read_lines
 
 logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 100  # lines
+_CLEAR_PER_DOUBTFUL = 5  # cells of several lines, from which on a file evidently has such cells on purpose
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"\|? *:?-{3,}:? *(\| *:?-{3,}:? *)*\|?\s*")
 
 
-def read_delimited(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[str, str]]]:
+def read_delimited(path: Path, prompt_column: str, encoding: str | None) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row, with the line it starts on. The header is the row that names `prompt_column`."""
     csv.field_size_limit(MAX_LINE)
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     head = list(islice(lines, _HEADER_WITHIN))
-    delimiter, start = _find_header(head, prompt_column, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|")
+    delimiter, start = find_header(path, head, prompt_column)
     if delimiter == "|" and any(map(_MARKDOWN_RULE.fullmatch, head[start + 1 : start + 2])):
         raise ValueError(f"{path} is a Markdown table. Save it as CSV.")
     if any(line.strip() for line in head[:start]):
         logger.warning("%s: the header is on line %d. What is above it is skipped.", path, start + 1)
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path, start) else csv.QUOTE_MINIMAL
-    rows = _split(path, chain(head[start:], lines), start + 1, delimiter=delimiter, quoting=quoting)
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and _quotes_are_text(path, encoding, start) else csv.QUOTE_MINIMAL
+    rows = _split(path, chain(head[start:], lines), start + 1, delimiter, quoting)
     number, header = next(rows, (0, []))
     header = [cell.strip() for cell in header]
     while header and not header[-1]:
@@ -53,36 +55,31 @@ def read_delimited(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[s
     problems.raise_any()
 
 
-def _find_header(head: list[str], prompt_column: str, delimiters: str) -> tuple[str, int]:
-    """The delimiter and the line. Where no line names the column, the first of the usual width, for the error."""
-    best, choice = (False, False, 0), (delimiters[0], 0)
-    for delimiter in delimiters:
-        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        ends, rows = zip((0, []), *((reader.line_num, cells) for cells in reader), strict=True)
-        widths = Counter(len(cells) for cells in rows if len(cells) > 1)
-        for at, cells in zip(ends, rows[1:], strict=False):  # a row starts where the one before it ended
-            named = [cell.strip().casefold() for cell in cells if cell.strip()]
-            found = prompt_column.casefold() in named
-            score = found, len(named) > 1, -at if found else widths[len(cells)]
-            if score > best:
-                best, choice = score, (delimiter, at)
-    return choice
-
-
-def _quotes_are_text(path: Path, start: int) -> bool:
+def _quotes_are_text(path: Path, encoding: str | None, start: int) -> bool:
     """Spreadsheets quote the cells of a TSV file as in CSV. Many programs do not, and write a quote like any letter."""
+
+    def lines() -> Iterator[str]:
+        return islice(read_lines(path, encoding), start, None)
+
     try:
-        deque(csv.reader(islice(read_lines(path), start, None), delimiter="\t", skipinitialspace=True, strict=True), 0)
+        deque(csv.reader(lines(), delimiter="\t", skipinitialspace=True, strict=True), 0)
     except csv.Error as error:
-        if len({line.count("\t") for line in islice(read_lines(path), start, None) if line.strip()} - {0}) == 1:
+        if len({line.count("\t") for line in lines() if line.strip()} - {0}) == 1:
             logger.warning("%s: quotes are read as text, since they do not enclose cells (%r).", path, str(error))
             return True
     return False
 
 
-def _split(path: Path, lines: Iterable[str], number: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything. Spaces around a cell are kept only inside quotes."""
+def _split(
+    path: Path, lines: Iterable[str], number: int, delimiter: str, quoting: Any
+) -> Iterator[tuple[int, list[str]]]:
+    """The rows that hold anything. Spaces around a cell are kept only inside quotes.
+
+    A stray quote at the start of a cell swallows every row up to the next quote that ends one, and the result is valid
+    CSV. So a cell is refused if its lines could be rows, unless the file has many other cells of several lines.
+    """
     source: list[str] = []
+    clear, doubtful = 0, []
 
     def remembered() -> Iterator[str]:
         for line in lines:
@@ -90,12 +87,17 @@ def _split(path: Path, lines: Iterable[str], number: int, **dialect: Any) -> Ite
             yield line
 
     try:
-        for cells in csv.reader(remembered(), skipinitialspace=True, strict=True, **dialect):
-            # A stray quote at the start of a cell swallows every row up to the next that ends with one.
-            if source[1:] and {line.count("\t") for line in source if line.strip()} == {len(cells) - 1} != {0}:
-                raise csv.Error(f"it runs over {len(source)} lines that each look like a row")
+        for cells in csv.reader(remembered(), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True):
+            raw = "".join(source)
+            if len(source) > 1:
+                swallowing = _cell_of_rows(cells, raw, delimiter)
+                if swallowing is None:
+                    clear += 1
+                elif delimiter == "\t" or _is_between_ditto_marks(swallowing, delimiter):
+                    raise _stray_quote(path, number, len(source))
+                else:
+                    doubtful.append((number, len(source)))
             if any(map(str.strip, cells)):
-                raw = "".join(source)
                 yield number, [bare if (bare := c.strip()) == c or _quoted(c) not in raw else c for c in cells]
             number += len(source)
             source.clear()
@@ -104,6 +106,46 @@ def _split(path: Path, lines: Iterable[str], number: int, **dialect: Any) -> Ite
             f"{path}, line {number}: a quoted cell does not end properly ({error}). "
             'Inside a quoted cell, write a quote as "".'
         ) from error
+    if clear < _CLEAR_PER_DOUBTFUL * len(doubtful):
+        raise _stray_quote(path, *doubtful[0])
+
+
+def _cell_of_rows(cells: list[str], raw: str, delimiter: str) -> str | None:
+    """The cell, if any, without whose quotes each of its lines would be a row as wide as this one."""
+    are_all_quoted = raw.rstrip() == delimiter.join(map(_quoted, cells))
+    for column, cell in enumerate(cells):
+        if "\n" not in cell or (are_all_quoted and not _is_between_ditto_marks(cell, delimiter)):
+            continue
+        lines = (delimiter * column + cell + delimiter * (len(cells) - 1 - column)).split("\n")
+        are_rows = all(line.count(delimiter) == len(cells) - 1 for line in lines if line.strip())
+        if are_rows and delimiter in cell and not _is_punctuation(cell, raw, delimiter):
+            return cell
+    return None
+
+
+def _is_punctuation(cell: str, raw: str, delimiter: str) -> bool:
+    """True if each separator in the cell is written as in a sentence or a number, and unlike those around it."""
+    if delimiter == "\t" or f"{delimiter} {_quoted(cell)}" in raw or f"{_quoted(cell)}{delimiter} " in raw:
+        return False
+    mark = re.escape(delimiter)
+    pattern = rf"(?<=\S){mark}(?= +\S)"
+    if not cell[-1].isdigit() and not _is_between_ditto_marks(cell, delimiter):  # as in `12"`, whose quote means inches
+        pattern += rf"|(?<=\S){mark}(?=\s)|(?<=\d){mark}(?=\d{{3}}\b)"
+    return len(re.findall(pattern, cell)) == cell.count(delimiter)
+
+
+def _is_between_ditto_marks(cell: str, delimiter: str) -> bool:
+    """True if the quote at each end would be a cell of its own."""
+    bare = cell.strip(" ")
+    return bare.startswith((delimiter, "\n")) and bare.endswith((delimiter, "\n"))
+
+
+def _stray_quote(path: Path, number: int, lines: int) -> ValueError:
+    return ValueError(
+        f"{path}, line {number}: a quoted cell runs over {lines} lines that each look like a row. If its quotes are "
+        'ditto marks, inches or a slip, remove them or write each as "" inside a quoted cell. '
+        "If it is one cell, put every cell of its row in quotes."
+    )
 
 
 def _quoted(cell: str) -> str:

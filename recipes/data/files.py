@@ -8,7 +8,7 @@ import json
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from tqdm.auto import tqdm
 
 from recipes.data.delimited import read_delimited
 from recipes.data.json_rows import read_json
+from recipes.text import EncodingError
 
 MAX_COLUMNS = 1000
 READERS: dict[str, Any] = {".csv": read_delimited, ".tsv": read_delimited} | dict.fromkeys(
@@ -46,12 +47,13 @@ def extension(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_files(paths: Sequence[Path], prompt_column: str) -> Source:
+def read_files(paths: Sequence[Path], prompt_column: str, encoding: str | None, kind: str | None = None) -> Source:
+    """`kind` is a key of `READERS`, for the files whose own extension is not one."""
     columns: dict[str, _Column] = defaultdict(_Column)
     places, starts = array("q"), []
     for path in paths:
         starts.append(len(places))
-        rows = READERS[extension(path)](path, prompt_column)
+        rows = _read_file(path, prompt_column, encoding, kind)
         for place, row in tqdm(rows, f"Reading {path.name}", leave=False, unit=" rows", unit_scale=True, delay=1):
             for name, value in row.items():
                 columns[name].put(len(places), value)
@@ -70,6 +72,19 @@ def read_files(paths: Sequence[Path], prompt_column: str) -> Source:
     # Without a fingerprint, `datasets` would copy the whole table to hash it.
     rows = Dataset(table, fingerprint=uuid4().hex)
     return Source(rows, str(paths[0] if len(paths) == 1 else paths[0].parent), locate, encoded, paths[0].parent)
+
+
+def _read_file(
+    path: Path, prompt_column: str, encoding: str | None, kind: str | None
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    reader = READERS.get(extension(path)) or READERS[str(kind)]
+    try:
+        yield from reader(path, prompt_column, encoding)
+    except EncodingError as error:
+        raise ValueError(
+            f"{error} Or set `dataset_encoding` to the encoding that it has, such as cp1252 for Excel's plain CSV in "
+            "Western languages."
+        ) from error
 
 
 def _place(place: int) -> str:

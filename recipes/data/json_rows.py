@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ MAX_DEPTH = 100
 MAX_DOCUMENT = 1 << 31  # characters, in a file that has to be parsed whole
 
 
-def read_json(path: Path, prompt_column: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_json(path: Path, prompt_column: str, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row, with its line. In a list, where lines say nothing, with the negative of its place."""
-    is_document = _is_one_document(*islice(filter(None, map(str.strip, read_lines(path, MAX_DOCUMENT))), 2))
-    rows = _document_rows(path, prompt_column) if is_document else read_lines(path, MAX_DOCUMENT)
+    lines = partial(read_lines, path, encoding, MAX_DOCUMENT)
+    is_document = _is_one_document(*islice(filter(None, map(str.strip, lines())), 2))
+    rows = _document_rows(path, lines(), prompt_column) if is_document else lines()
     problems = Findings()
     for at, row in enumerate(rows, 1):
         try:
@@ -37,9 +39,9 @@ def _is_one_document(first: str = "", second: str = "") -> bool:
     return first[0] == "{" and (first[-1] in "{[" or second[0] == '"')
 
 
-def _document_rows(path: Path, prompt_column: str) -> list[Any]:
+def _document_rows(path: Path, text: Iterator[str], prompt_column: str) -> list[Any]:
     lines, size = [], 0
-    for line in read_lines(path, MAX_DOCUMENT):
+    for line in text:
         lines.append(line)
         if (size := size + len(line)) > MAX_DOCUMENT:
             raise ValueError(f"{path} is over {MAX_DOCUMENT} characters, the limit for one JSON value. Use JSON Lines.")

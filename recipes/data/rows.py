@@ -1,10 +1,8 @@
 """Stored rows -> the rows that the trainer takes: named as it expects, decoded, and checked."""
 
-import ast
 import json
 import logging
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -15,16 +13,16 @@ from PIL import Image
 from tqdm.auto import tqdm
 
 from recipes.data.files import Source
+from recipes.data.prompts import ROLES, Messages, ends_in_answer, read_prompt, without_answer
+from recipes.data.split import prompt_key
 from recipes.problems import Findings, suggest
 from trainers.constraints import cell_constraint
 
 logger = logging.getLogger(__name__)
 
 STREAM_ROWS_CHECKED = 1000
-_IMAGES = ("image", "images")
+IMAGES = ("image", "images")
 _RESERVED = ("prompts", "completions")  # TRL passes these beside the columns
-_ROLES = {"system", "developer", "user", "assistant", "tool"}
-_WRITTEN_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,22 @@ class Layout:
     schema_column: str | None = None
     environments: tuple[str, ...] = ()
     """If there are any, each row's `environment` names one."""
+    template_drops: Callable[[Messages, int], bool] | None = None
+    """Whether the chat template silently leaves out the message at that index."""
+    reset_columns: tuple[tuple[str, ...], ...] = ()
+    """For each environment, the columns that its `reset` names."""
 
 
-def prepare_rows(source: Source, layout: Layout) -> Any:
-    """Raises `ValueError` for the rows that could not be trained on. Of a stream, only the start is checked."""
+def prepare_rows(source: Source, layout: Layout, keys: MutableSequence[int] | None = None) -> Any:
+    """Raises `ValueError` for the rows that could not be trained on. Of a stream, only the start is checked.
+
+    The key of each checked row's prompt is appended to `keys`.
+    """
     source = _name_columns(source, layout)
     rows, streamed = source.rows, isinstance(source.rows, IterableDataset)
-    pictures = any(name in _columns(source) for name in _IMAGES)
+    pictures = any(name in _columns(source) for name in IMAGES)
     decode = _Decoder(replace(layout, as_chat=layout.as_chat or pictures), source.encoded, source.folder)
-    _check(source, layout, decode)
+    _check(source, layout, decode, keys)
     return rows.map(decode.row) if streamed else rows.with_transform(decode.batch)
 
 
@@ -61,7 +66,7 @@ def _name_columns(source: Source, layout: Layout) -> Source:
     """Give each wanted column the letter case that it is asked for in, and copy the prompts to `prompt`."""
     columns, problems, renamed = _columns(source), Findings(), {}
     needed = {**layout.needed, layout.prompt_column: "holds the prompts (`dataset_prompt_column` names another)"}
-    wanted = [*needed, *layout.optional, *_IMAGES]
+    wanted = [*needed, *layout.optional, *IMAGES]
     for name in dict.fromkeys(wanted):
         alike = [column for column in columns if column.strip().lower() == name.lower() and column not in wanted]
         if name not in columns and len(alike) == 1:
@@ -108,30 +113,38 @@ class _Decoder:
             raise ValueError(f"In the streamed row {dict(row)!r:.200}, {error}") from error
 
     def value(self, name: str, value: Any) -> Any:
-        if name in self.encoded and value is not None:
-            text, value = value, json.loads(value)
-            if name == self.layout.schema_column and isinstance(value, dict):
-                return text
+        text, value = value, self.stored(name, value)
+        if name in self.encoded and name == self.layout.schema_column and isinstance(value, dict):
+            return text
         if name == "prompt":
             return self._prompt(value)
         if name == "images":
             return [self._image(one) for one in (value if isinstance(value, list) else [value]) if one]
         return self._image(value) if name == "image" else value
 
-    def _prompt(self, prompt: Any) -> Any:
-        if isinstance(prompt, str) and _WRITTEN_CHAT.match(prompt):
-            prompt = _read_chat(prompt)
-        if not (prompt.strip() if isinstance(prompt, str) else prompt) and not isinstance(prompt, int | float):
-            raise ValueError("the prompt is empty.")
-        if isinstance(prompt, str):
-            if not self.layout.as_chat:
-                return prompt
-            prompt = [{"role": "user", "content": prompt}]
-        if not isinstance(prompt, list):
-            raise ValueError(f"a prompt is text or a list of chat messages, not {prompt!r:.60}.")
-        messages = [_message(message) for message in prompt]
+    def stored(self, name: str, value: Any) -> Any:
+        return json.loads(value) if name in self.encoded and value is not None else value
+
+    def _prompt(self, stored: Any) -> Any:
+        return self.for_model(self.question(read_prompt(stored)))
+
+    def question(self, prompt: str | Messages) -> str | Messages:
+        """Leaves out the answer that a chat ends in. Rewards still find it in the chat's own column."""
+        if isinstance(prompt, str) or not ends_in_answer(prompt):
+            return prompt
+        if self.layout.prompt_column in ("prompt", *_RESERVED):
+            raise ValueError(
+                "the chat ends in the assistant's answer, which the model would read as part of its prompt. Remove it, "
+                "or rename the column to `messages` and set `dataset_prompt_column`, which leaves the answer out."
+            )
+        return without_answer(prompt)
+
+    def for_model(self, prompt: str | Messages) -> str | Messages:
+        if isinstance(prompt, str) and not self.layout.as_chat:
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self.layout.system_prompt and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.layout.system_prompt})
+            return [{"role": "system", "content": self.layout.system_prompt}, *messages]
         return messages
 
     def _image(self, image: Any) -> Any:
@@ -144,43 +157,21 @@ class _Decoder:
             raise ValueError(f"the image {image!r:.200} cannot be opened: {error}") from error
 
 
-def _read_chat(text: str) -> Any:
-    """A table's cell holds messages as JSON or, from pandas, as Python writes them."""
-    for read in (json.loads, ast.literal_eval):
-        try:
-            return read(text)
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            pass
-    raise ValueError("the prompt starts like a list of chat messages, but is not valid JSON.")
-
-
-def _message(message: Any) -> dict[str, Any]:
-    """Without the nulls that Arrow adds for the keys of other rows."""
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a chat message has a 'role' and a 'content', unlike {message!r:.80}.")
-    content = message.get("content")
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
-        content = [_without_nulls(part) for part in content]
-    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-        raise ValueError(f"a message's 'content' is text or a list of typed parts, not {content!r:.60}.")
-    return _without_nulls(message) | {"content": content or ""}
-
-
-def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if value is not None}
-
-
-def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
+def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequence[int] | None) -> None:
     problems = Findings()
     first: dict[bool, int] = {}
     blank: dict[str, list[int]] = {}
-    odd_role = None
-    for at, row in _scan(source, list(layout.needed)):
+    roles, answered = {"system", "user", "assistant"}, 0
+    episode = _episode_columns(source, layout)
+    for at, row in _scan(source, [*layout.needed, *episode]):
         try:
-            is_text = isinstance(prompt := decode.value("prompt", row["prompt"]), str)
-            for name in _IMAGES:
-                if name in row:
-                    decode.value(name, row[name])
+            whole = read_prompt(decode.stored("prompt", row["prompt"]))
+            question = decode.question(whole)
+            prompt = decode.for_model(question)
+            if not isinstance(prompt, str):
+                _check_roles(prompt, roles, layout, f"{source.name}, {source.locate(at)}")
+            image = decode.value("image", row.get("image"))
+            images = decode.value("images", row.get("images")) or ([image] if image else [])
             if column := layout.schema_column:
                 cell_constraint(decode.value(column, row[column]), column, at)
             if (known := layout.environments) and (own := decode.value("environment", row["environment"])) not in known:
@@ -188,12 +179,11 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
         except ValueError as error:
             problems.add_row(f"{source.name}, {source.locate(at)}: {error}")
             continue
-        first.setdefault(is_text, at)
-        if not (is_text or odd_role) and (odd_role := {message["role"] for message in prompt} - _ROLES):
-            logger.warning(
-                "%s, %s: the role %.40r is none of %s. A chat template may silently leave out such a message.",
-                source.name, source.locate(at), min(odd_role), ", ".join(sorted(_ROLES)),
-            )  # fmt: skip
+        first.setdefault(isinstance(prompt, str), at)
+        answered += ends_in_answer(whole)
+        if keys is not None:
+            values = {name: decode.stored(name, row.get(name)) for name in episode}
+            keys.append(prompt_key(question, images, {name: one for name, one in values.items() if one is not None}))
         for name in layout.needed:
             if row.get(name) in (None, "") and name != layout.schema_column:
                 blank.setdefault(name, [at, 0])[1] += 1
@@ -205,15 +195,45 @@ def _check(source: Source, layout: Layout, decode: _Decoder) -> None:
     problems.raise_any()
     if not first:
         raise ValueError(f"{source.name} has no rows of data.")
+    if answered:
+        logger.warning(
+            "%s: %d chats end in the assistant's answer, which is left out of their prompts. Rewards find it in `%s`.",
+            source.name, answered, layout.prompt_column,
+        )  # fmt: skip
     for name, (at, count) in blank.items():
         logger.warning("%s: `%s` is empty in %d of the rows, first in %s.", source.name, name, count, source.locate(at))
+
+
+def _episode_columns(source: Source, layout: Layout) -> set[str]:
+    """The columns from which environments make the rest of a prompt. A `reset` that names none may read any."""
+    others = set(_columns(source)) - {"prompt", layout.prompt_column, *IMAGES}
+    columns = {"environment"} if layout.environments else set()
+    for named in layout.reset_columns:
+        columns |= others.intersection(named) or others
+    return columns
+
+
+def _check_roles(messages: Messages, seen: set[str], layout: Layout, place: str) -> None:
+    """Tries each role that is not in `seen` on the chat template, and adds it there."""
+    for at, message in enumerate(messages):
+        role = message["role"]
+        if role in seen:
+            continue
+        seen.add(role)
+        if layout.template_drops and layout.template_drops(messages, at):
+            raise ValueError(
+                f"the chat template leaves out a message with the role {role!r:.40}. "
+                "Use `system`, `user` or `assistant`, or set `chat_template`."
+            )
+        if role not in ROLES:
+            logger.warning("%s: the role %.40r is none of %s.", place, role, ", ".join(sorted(ROLES)))
 
 
 def _scan(source: Source, also: list[str]) -> Iterator[tuple[int, Mapping[str, Any]]]:
     rows = source.rows
     if isinstance(rows, IterableDataset):
         return enumerate(islice(rows, STREAM_ROWS_CHECKED))
-    names = [name for name in rows.column_names if name in ("prompt", *_IMAGES, *also)]
-    batches = rows.select_columns(names).iter(16 if set(names) & set(_IMAGES) else 1000)
+    names = [name for name in rows.column_names if name in ("prompt", *IMAGES, *also)]
+    batches = rows.select_columns(names).iter(16 if set(names) & set(IMAGES) else 1000)
     each = (dict(zip(batch, values, strict=True)) for batch in batches for values in zip(*batch.values(), strict=True))
     return enumerate(tqdm(each, "Checking rows", len(rows), False, unit=" rows", unit_scale=True, delay=1))

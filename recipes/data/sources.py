@@ -1,20 +1,17 @@
 """`dataset_name` or `datasets` -> the splits that a run needs."""
 
 import logging
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-import numpy as np
 from datasets.data_files import DataFilesDict, DataFilesList
 from datasets.io.parquet import ParquetDatasetReader
-from trl import get_dataset
 
 from recipes.data.files import READERS, Source, extension, read_files
+from recipes.data.mixture import read_mixture
 from recipes.problems import suggest
 from recipes.tasks import DATASETS
 
@@ -26,15 +23,14 @@ def find_splits(recipe: Any, mixture: Any) -> Splits:
     """A split is read only when it is called for."""
     name, streaming = recipe.dataset_name, recipe.dataset_streaming or mixture.streaming
     if mixture.datasets:
-        # TRL would split without a seed, and so differently on each rank and after each resume.
-        return _loaded(get_dataset(replace(mixture, test_split_size=None)), "the mixture of `datasets`")
+        return {"train": partial(read_mixture, recipe, mixture)}
     if name in DATASETS and not Path(name).exists():
         return _loaded(DATASETS[name](), name)
     path = Path(name).expanduser()
     if path.is_dir():
         return _folder(path, recipe, streaming)
     if path.exists():
-        return {recipe.dataset_train_split: partial(_files, [path], recipe.dataset_prompt_column, streaming)}
+        return {recipe.dataset_train_split: partial(_files, [path], recipe, streaming)}
     if extension(path) in (*READERS, ".parquet", ".xlsx") or looks_like_path(name):
         nearby = (entry.name for entry in path.parent.glob("*"))
         raise ValueError(f"there is no such file or folder as {path.absolute()}.{suggest(path.name, nearby)}")
@@ -46,24 +42,6 @@ def looks_like_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.count("/") > 1
 
 
-def hold_out(rows: Any, size: float, dropped: list[int]) -> tuple[Any, Any]:
-    """The rest, and `size` rows or that share of them. They are the same on every rank and in every run.
-
-    So they are chosen as if the rows that were `dropped` were still there: another context would drop others.
-    """
-    if not isinstance(rows, datasets.Dataset):
-        raise ValueError("`test_split_size` cannot divide a stream. Name a split with `dataset_test_split`.")
-    total = len(rows) + len(dropped)
-    count = int(size) if size >= 1 else math.ceil(size * total)
-    is_held = np.delete(np.isin(np.arange(total), np.random.default_rng(0).permutation(total)[:count]), dropped)
-    if is_held.all():
-        raise ValueError(f"`test_split_size` would hold out {count} rows of {total}, and leave none to train on.")
-    if not is_held.any():
-        raise ValueError("every row that `test_split_size` holds out is dropped as overlong. Hold out more.")
-    rest, test = (rows.select(np.flatnonzero(part), keep_in_memory=True) for part in (~is_held, is_held))
-    return rest, test
-
-
 def _folder(path: Path, recipe: Any, streaming: bool) -> Splits:
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():  # of `save_to_disk`
         saved = datasets.load_from_disk(path)
@@ -71,11 +49,11 @@ def _folder(path: Path, recipe: Any, streaming: bool) -> Splits:
     builder = datasets.load_dataset_builder(str(path), recipe.dataset_config)
     files = {str(split): list(map(Path, names)) for split, names in builder.config.data_files.items()}
     if all(extension(file) in READERS for names in files.values() for file in names):
-        return {key: partial(_files, names, recipe.dataset_prompt_column, streaming) for key, names in files.items()}
+        return {key: partial(_files, names, recipe, streaming) for key, names in files.items()}
     return _loaded(datasets.load_dataset(str(path), recipe.dataset_config, streaming=streaming), str(path), path)
 
 
-def _files(paths: list[Path], prompt_column: str, streaming: bool) -> Source:
+def _files(paths: list[Path], recipe: Any, streaming: bool) -> Source:
     path = paths[0]
     if extension(path) == ".parquet":
         # A list of data files is taken as it is, where a name would be read as a pattern.
@@ -86,7 +64,7 @@ def _files(paths: list[Path], prompt_column: str, streaming: bool) -> Source:
         raise ValueError(f"this kind of file is not read. Save it as one of {', '.join(READERS)} or .parquet.")
     if streaming:
         logger.warning("%s is read whole, not streamed, so that every row is checked first.", path)
-    return read_files(paths, prompt_column)
+    return read_files(paths, recipe.dataset_prompt_column, recipe.dataset_encoding)
 
 
 def _loaded(splits: Mapping[str, Any], name: str, folder: Path = Path()) -> Splits:
