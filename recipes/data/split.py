@@ -40,7 +40,7 @@ class Split:
 
 
 def _as_text(keys: np.ndarray) -> str:
-    return b64encode(np.unique(keys).astype(_KEY).tobytes()).decode()
+    return b64encode(keys.astype(_KEY).tobytes()).decode()
 
 
 def _as_keys(text: str) -> np.ndarray:
