@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,17 @@ ROOT = Path(__file__).parents[1]
 ON_GPU = torch.cuda.is_available()
 
 
-def launch_options(config: str, ranks: int) -> list[str]:
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """While this socket is bound, the system gives the port to nobody else. Rank 0 may still listen on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def launch_options(config: str, ranks: int, port: int) -> list[str]:
     """For `accelerate launch`. `config` is the name of a file in `accelerate_configs`, or `zero2`."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     file = ROOT / "accelerate_configs" / f"{config.replace('zero2', 'zero3')}.yaml"
     options = ["--config_file", str(file), "--num_processes", str(ranks)]
     options += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]

@@ -157,7 +157,8 @@ def _pairs(name: str, live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:
         live = unwrap(live.base_layer if is_a(live, "BaseTunerLayer") else live.original_module)
     yield name, live, built
     for key, child in built.named_children():
-        yield from _pairs(f"{name}.{key}".removeprefix("."), getattr(live, key, None), child)
+        if (own := getattr(live, key, None)) is not None:  # a sync names the weights of one that is missing
+            yield from _pairs(f"{name}.{key}".removeprefix("."), own, child)
 
 
 def _is_equivalent(live: Any, built: Any) -> bool:

@@ -57,6 +57,11 @@ class Gradients(TrainerCallback):
         self.steps.append({name: getattr(g, "full_tensor", g.clone)().float() for name, g in grads.items()})
 
 
+def in_training(watch):
+    """A forward pre-hook that gives `watch` its module, but not while the packed pass is compared with the model's."""
+    return lambda module, _: watch(module) if module.training else None
+
+
 def watch_passes(model, tokens, unpadded):
     """A packed pass has no padding, so the backbone gets no mask."""
 

@@ -14,7 +14,7 @@ from benchmarks.shapes import random_model
 from rollout.policy import Policy
 from tests.families import family_model
 from tests.models import random_text, tiny_model
-from tests.parity import assert_same_training, half_flat, is_packed, run, scripted, with_lora, worst_error
+from tests.parity import assert_same_training, half_flat, in_training, is_packed, run, scripted, with_lora, worst_error
 from tests.test_update import by_row
 from tests.training import arguments, build_trainer
 from trainers.update import budget as budgets
@@ -94,9 +94,12 @@ def test_without_a_working_compiler_the_eager_path_runs_and_says_so(tmp_path, mo
 @pytest.mark.parametrize("allowed", [True, False])
 @pytest.mark.parametrize("level", range(5))
 def test_only_as_many_layers_are_recomputed_as_the_budget_requires(tmp_path, level, allowed):
+    def note(index, _):
+        calls.append(index)
+
     def watch(trainer):
         for index, layer in enumerate(trainer.model.model.layers):
-            layer.mlp.register_forward_pre_hook(lambda *_, index=index: calls.append(index))
+            layer.mlp.register_forward_pre_hook(in_training(partial(note, index)))
         if hasattr(trainer, "sampler"):  # the entropy bonus keeps the micro-batch whole: 2 prompts, 8 completions
             budget = trainer._update.budget
             budget.size = budget._peak(Load(2 * 40 + 8, 2 * 40 + 8 * 41), level)
@@ -149,7 +152,7 @@ def test_on_a_fast_gpu_a_pass_lasts_as_long_as_its_launch(tmp_path, monkeypatch,
 def test_float32_weights_are_cast_once_a_step_and_round_as_trls_do(tmp_path):
     def watch(trainer):
         linear = trainer.model.model.layers[0].mlp.up_proj
-        linear.register_forward_pre_hook(lambda module, _: weights.append(module.weight))
+        linear.register_forward_pre_hook(in_training(lambda module: weights.append(module.weight)))
 
     weights, train = [], partial(run, tmp_path, reward=by_row, learning_rate=0.1)
     ours = train(bf16=True, room=(50, 0), prepare=watch)

@@ -56,8 +56,11 @@ def test_merged_passes_skip_flat_groups(tmp_path, settings):
 @pytest.mark.parametrize("model", [tiny_model, lambda: with_lora(tiny_model())], ids=["full", "lora"])
 def test_the_old_policy_and_the_reference_take_fewer_passes_too(tmp_path, model):
     def watch(trainer):
-        for scorer in filter(None, (trainer.model, trainer.ref_model)):
-            scorer.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+        def run_layers(mode, *args):
+            passes.append(torch.is_grad_enabled() if mode == "train" else None)
+            return real(mode, *args)
+
+        real, trainer._update._run_layers = trainer._update._run_layers, run_layers
 
     passes = []
     settings = SMALL | {"model": model, "beta": 0.1, "num_iterations": 2, "max_steps": 2}

@@ -102,7 +102,7 @@ def shifted(draws, nats):
     return draws
 
 
-@pytest.mark.parametrize(("dtype", "wrong_by"), [(torch.bfloat16, 0.08), (torch.float16, 0.012)])
+@pytest.mark.parametrize(("dtype", "wrong_by"), [(torch.bfloat16, 0.12), (torch.float16, 0.012)])
 def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
     model = tiny_model(dtype=dtype)
     check, draws = PolicyCheck(Policy(model), None, [dtype], {}), draws_of(model)

@@ -5,6 +5,7 @@ import logging
 import random
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -179,12 +180,19 @@ def test_the_ratio_applies_with_vllm_or_one_of_its_fields_and_a_copy_agrees(tmp_
 
 @pytest.mark.parametrize("mode", ["sequence_mask", "token_truncate"])
 def test_the_ratio_is_trls_and_warns_once_where_it_shrinks_rows(tmp_path, caplog, mode):
+    def record_another_sampler(drawn, generate, *args):
+        ids, logprobs, masks = generate(*args)
+        drawn.append((ids, [[value + 0.1 * (row % 4 - 1) for value in own] for row, own in enumerate(logprobs)], masks))
+        return drawn[-1]
+
     def train(**options):
         options["trainer_options"] = {"callbacks": [gradients := Gradients()]}
         trainer = build_trainer(
-            tmp_path, gpt2(0.5), low_ids, vllm_importance_sampling_mode=mode, **PLAIN_STEPS, **options
+            tmp_path, tiny_model(), low_ids, vllm_importance_sampling_mode=mode, **PLAIN_STEPS, **options
         )
-        generate = record if trainer.use_vllm else lambda *_, **__: drawn.pop(0)
+        generate = record_another_sampler if trainer.use_vllm else lambda *_, **__: drawn.pop(0)
+        if not trainer.use_vllm:
+            trainer.vllm_generation = SimpleNamespace(sleep=lambda: None)
         trainer._generate_single_turn = partial(generate, drawn, trainer._generate_single_turn)
         trainer.use_vllm = True
         trainer.train()

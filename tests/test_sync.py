@@ -127,10 +127,10 @@ def test_an_engine_that_runs_another_function_than_the_policy_is_left_or_refused
 
     def sample(**config):
         model = tiny_model()
-        model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
-        broken = model.model.norm.register_forward_hook(lambda *_: None if is_ready else 1 / 0)
+        model.model.rotary_emb.inv_freq *= 2  # which the config does not say
+        model.model.norm.to(torch.float32 if is_ready else torch.float64)
         with open_sampler(model, **config) as sampler:
-            broken.remove()
+            model.model.norm.float()
             assert gaps(model, sampler.generate(PROMPTS, FREE)).max() < 1e-3
             return sampler.stats.decoder
 

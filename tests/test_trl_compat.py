@@ -84,3 +84,24 @@ def test_each_kernel_of_the_scan_has_one_launch_setting_inside_our_calls_and_all
     assert [level.tolist() for level in tree["tree_levels"]] == [[0], [1, 2]]
     assert chunks["chunk_indices"].tolist() == [[0, 0], [1, 0], [1, 1], [2, 0]]
     assert all(one.data_ptr() % 16 == 0 for one in (*tree.pop("tree_levels"), *tree.values()))
+
+
+def test_each_kernel_of_the_scan_gets_the_warps_that_it_was_tested_with():
+    indices, sizes, _ = trl_kernels.tree_indices(torch.tensor([0, 2]), torch.tensor([-1]), 4)
+    with trl_kernels._tree_kernels(indices, sizes) as (kernels, _, _):
+        for name, warps in trl_kernels._TREE_WARPS.items():
+            tuner = kernel if hasattr(kernel := getattr(kernels, name), "configs") else kernel.fn
+            assert [setting.num_warps for setting in tuner.configs] == [warps], name
+
+
+@pytest.mark.parametrize(
+    "setting", [{"unpadded_vocab_size": 250}, {"logits_mup_width_multiplier": 2.0}, {"logit_scale": 0.5}], ids=str
+)
+def test_our_output_layer_reads_the_config_as_trls_does(tmp_path, setting):
+    trainer = build_trainer(tmp_path, tiny_model(**setting), use_vllm=False, share_prompts=False)
+    ids = torch.tensor([[5, 6, 7, 8]])
+    scored = trainer.model, ids, torch.ones_like(ids), 2
+    expected = trl.GRPOTrainer._get_per_token_logps_and_entropies(trainer, *scored, compute_entropy=True)
+    anything = torch.full((1, 2, 1), -1)  # with a mask, our own output layer scores
+    found = trainer._get_per_token_logps_and_entropies(*scored, compute_entropy=True, sampling_mask=anything)
+    torch.testing.assert_close(found[:2], expected[:2])

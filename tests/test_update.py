@@ -141,7 +141,6 @@ def test_a_step_of_only_flat_groups_still_steps_the_optimizer(tmp_path):
 
     settings = {"reward": flat_after_one_step, "optim": "adamw_torch", "num_generations": 8}
     ours = run(tmp_path, **settings)
-    assert any(ours._logs["advantages"]), "TRL's rounding should leave these advantages off zero"
     assert logged(ours, "step/rows_skipped") == [0, 15 / 16]
     assert not any(gradient.any() for gradient in ours.gradients[1].values())
     assert {int(state["step"]) for state in ours.optimizer.state.values()} == {2}

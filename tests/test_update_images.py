@@ -1,6 +1,7 @@
 """Prompts with images in the packed update, against stock TRL."""
 
 import random
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -146,3 +147,28 @@ def test_a_micro_batch_may_have_no_image_where_others_do(tmp_path):
     stock = train(16, stock=True)
     for share_prompts in ("auto", False):
         assert worst_error(train(2, share_prompts=share_prompts), stock) < 1e-4
+
+
+@pytest.mark.parametrize("has_processor", [True, False])
+def test_a_video_which_no_path_would_show_the_model_is_refused(tmp_path, has_processor):
+    content = [[{"type": "video", "video": name}, {"type": "text", "text": "what?"}] for name in ("a.mp4", "b.mp4")]
+    data = Dataset.from_dict({"prompt": [[{"role": "user", "content": parts}] for parts in content]})
+    options = {"train_dataset": data, "eval_dataset": None} | (
+        {"processing_class": processor()} if has_processor else {}
+    )
+    with pytest.raises(ValueError, match="a part of type 'video'"):
+        build_trainer(tmp_path, family_model("qwen3_vl"), trainer_options=options, use_vllm=False).train()
+
+
+def test_the_loss_sees_the_images_that_were_sampled_from_whatever_a_reward_draws_on_them(tmp_path):
+    def gradients(paints):
+        def reward(prompts, **columns):
+            for prompt in prompts if paints else ():
+                prompt[0]["content"][0]["image"].paste("red", (0, 0, 16, 16))
+            return by_row(prompts=prompts, **columns)
+
+        options = with_images() | {"rollout_func": None}
+        model = partial(family_model, "qwen3_vl")
+        return run(tmp_path, model, trainer_options=options, reward=reward, max_steps=1).gradients
+
+    assert worst_error(gradients(True), gradients(False)) == 0

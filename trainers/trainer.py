@@ -20,6 +20,7 @@ from trainers.choice import Choice
 from trainers.config import Settings, added
 from trainers.guards import check_groups, note_split_groups
 from trainers.images import copied, with_each_row_read_once
+from trainers.media import check_media
 from trainers.memory import activations_without_engine
 from trainers.replacing import replaced
 from trainers.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
@@ -73,7 +74,8 @@ class Trainer(BaseTrainer):
 
     def _start_sampler(self, settings: Settings) -> None:
         super()._start_sampler(settings)
-        self._update.masks = SamplingMasks(self.model.config.get_text_config().vocab_size)
+        text = self.model.config.get_text_config()
+        self._update.masks = SamplingMasks(trl_compat.scored_vocab_size(text) or text.vocab_size)
         self.vllm_importance_sampling_correction = settings.uses_importance_ratio
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +147,8 @@ class Trainer(BaseTrainer):
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         """Each run of equal prompts once. They must have the same environment too, as its tools are in the prompt."""
         tokenize = super()._tokenize_prompts  # type: ignore[misc]
+        if not is_overridden(self, "_get_image_inputs"):  # where a subclass would add them
+            check_media(prompts, self.processing_class)
         environments = getattr(self, "_batch_environments", None) or [None] * len(prompts)
         if len(environments) != len(prompts):
             return tokenize(prompts)

@@ -7,15 +7,16 @@ import ctypes
 import json
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.launching import reserved_port
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.ranks.activity import activity
 from tests.models import tiny_model, tiny_tokenizer
@@ -76,12 +77,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     with RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers")) as first:
         first.generate([[5]], Sampling(max_tokens=2))  # so that the ranks share its imports
-    folder, children = Path(tempfile.mkdtemp()), {}
+    folder, children, ports = Path(tempfile.mkdtemp()), {}, ExitStack()
     names = [*FAULTS, "stalls in a collective", "slow", "forked"]
     results = {name: {"codes": [None] * 3, "output": [""] * 3} for name in names}
     for name in results:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = ports.enter_context(reserved_port())
         for rank in range(3):
             if pid := os.fork():
                 children[pid] = name, rank

@@ -31,7 +31,7 @@ def settings_of(config):
 
     from benchmarks.launching import launch_options
 
-    found, options = {}, [*launch_options(config, 2), "nothing.py"]
+    found, options = {}, [*launch_options(config, 2, port=1), "nothing.py"]  # nothing is started
     with mock.patch.object(launch, "_run_torchrun", side_effect=lambda _: found.update(os.environ)):
         launch.launch_command(launch.launch_command_parser().parse_args(options))
     return found
