@@ -1,9 +1,6 @@
-"""The launcher's trainer: it saves whole checkpoints or none, and stops cleanly on SIGTERM."""
+"""The launcher's trainer: it keeps its settings in each checkpoint, and stops cleanly on SIGTERM."""
 
 import io
-import logging
-import math
-import shutil
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -11,59 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import TrainerCallback
-from transformers.trainer_utils import has_length
 
-from recipes import checkpoints, runs
-from recipes.checkpoints import STAGING
+from recipes import runs
+from recipes.checkpoints import publish_model
 from recipes.problems import printable
 from trainers import GRPOTrainer
-from trainers.replacing import replaced
-
-logger = logging.getLogger(__name__)
-
-_REFERENCE = "reference.pt"  # not safetensors, which vLLM would load as part of the model
+from trainers.checkpoints import STAGING, saving
 
 
 class Trainer(GRPOTrainer):
     resolved: dict[str, Any]
     """The run's settings, of which each checkpoint gets a copy."""
-    resumed: dict[str, Any] | None = None
-    """The `trainer_state.json` of the checkpoint that the run resumes from."""
 
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        sampler = super()._get_train_sampler(*args, **kwargs)
-        # Each epoch shuffles once, and TRL would start again from the first order. Carry-over finds its own place.
-        for _ in range(int(self.resumed["epoch"]) if self.resumed and not self.args.max_staleness else 0):
-            next(iter(sampler))
-        return sampler
-
-    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """Returns the epoch to start in, and how many of its batches to skip."""
-        place = super()._init_training_state(max_steps, *args, **kwargs)
-        self.state.compute_steps(self.args, max_steps)  # how often to log and save, which a checkpoint brings back
-        if not self.resumed or has_length(self.train_dataset) or self.args.ignore_data_skip:
-            return place
-        # Transformers would look for the place in a stream's first pass. It counts a pass as `max_steps` long.
-        epoch, batches = self.resumed["epoch"], self.resumed["max_steps"] * self.args.gradient_accumulation_steps
-        return (passes := math.ceil(epoch) - 1), round((epoch - passes) * batches)
-
-    def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if (reference := self._synced_reference()) and (file := Path(checkpoint, _REFERENCE)).exists():
-            reference.load_state_dict(torch.load(file, "cpu", weights_only=True, mmap=True))
-        elif self.args.sync_ref_model:
-            logger.warning("The reference of `sync_ref_model` is not restored. It is `model_name_or_path` again.")
-
-    def _synced_reference(self) -> Any:
-        """TRL moves it towards the policy, and does not save it."""
-        is_whole = self.args.sync_ref_model and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        return self.accelerator.unwrap_model(self.ref_model, keep_torch_compile=False) if is_whole else None
-
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # resumed after its last step, a run would take one more
-            super()._run_epoch(*args, **kwargs)
+    def check_resume(self, checkpoint: Path) -> None:
+        """Raises what `train` would, before anything in the folder is moved."""
+        self._find_place(checkpoint)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         if not self.args.log_completions:
@@ -72,49 +32,18 @@ class Trainer(GRPOTrainer):
             super().log(*args, **kwargs)
         print(printable(printed.getvalue()), end="", flush=True)
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        """Transformers writes it under `STAGING`. Uploading it and removing older ones wait until it has its name."""
-        args, state, folder = self.args, self.state, Path(self.args.output_dir)
-        staged = folder / STAGING / f"checkpoint-{state.global_step}"
-        elsewhere = {"_get_output_dir": lambda trial: str(staged.parent), "_push_from_checkpoint": lambda _: None}
-        with self._saving(staged.name):
-            with replaced(self.__dict__, **elsewhere):
-                super()._save_checkpoint(model, trial)
-            if state.best_model_checkpoint == str(staged):
-                state.best_model_checkpoint = str(folder / staged.name)
-            if args.should_save:
-                state.save_to_json(str(staged / "trainer_state.json"))
-                runs.save_config(staged, self.resolved)
-                if reference := self._synced_reference():
-                    torch.save(reference.state_dict(), staged / _REFERENCE)
-            self.accelerator.wait_for_everyone()  # each rank writes files of its own
-            with self.accelerator.main_process_first():  # a node that does not share the folder has its own to move
-                if args.local_process_index == 0 and staged.exists():
-                    checkpoints.list_contents(staged)
-                    checkpoints.publish(staged, folder)
-                    checkpoints.remove_old_checkpoints(folder, args.save_total_limit, state.best_model_checkpoint)
-            self.accelerator.wait_for_everyone()
-        if args.push_to_hub:
-            self._push_from_checkpoint(str(folder / staged.name))
+    def _complete_checkpoint(self, checkpoint: Path) -> None:
+        super()._complete_checkpoint(checkpoint)
+        if self.args.should_save:
+            runs.save_config(checkpoint, self.resolved)
 
     def save_final_model(self) -> None:
         folder = Path(self.args.output_dir)
-        with self._saving("The model"):
+        with saving("The model", folder):
             self.save_model(str(folder / STAGING), _internal_call=True)
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
-                checkpoints.publish_model(folder)
-
-    @contextmanager
-    def _saving(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, RuntimeError, SafetensorError) as error:  # a full disk is any of these, by who was writing
-            shutil.rmtree((folder := Path(self.args.output_dir)) / STAGING, ignore_errors=True)
-            kept = "".join(f" {last} is whole." for last in checkpoints.list_checkpoints(folder)[-1:])
-            raise OSError(
-                f"{name} could not be saved in {folder}. Is the disk full?{kept} The cause: {error}"
-            ) from error
+                publish_model(folder)
 
 
 class StopOnSigterm(TrainerCallback):

@@ -9,12 +9,13 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 from trl import get_peft_config, get_quantization_config
 
-from recipes import checkpoints, runs
+from recipes import runs
 from recipes.checks import Run
 from recipes.diagnosis import Diagnosis
 from recipes.functions import FunctionError
 from recipes.report import Report, last_text, series
 from recipes.trainer import StopOnSigterm, Trainer
+from trainers import checkpoints
 
 
 def train(run: Run) -> None:
@@ -55,6 +56,8 @@ def train(run: Run) -> None:
 def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
     args, folder = run.config.args, Path(run.config.args.output_dir)
     trainer.resolved = resolved = run.config.resolved
+    if run.checkpoint:
+        trainer.check_resume(run.checkpoint)
     if args.should_save:
         model = runs.set_earlier_run_aside(folder, run.checkpoint, resolved["model_name_or_path"])
         resolved["model_name_or_path"] = model
@@ -62,7 +65,7 @@ def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
             adapter.base_model_name_or_path = model
         runs.save_config(folder, resolved)
     if run.checkpoint:
-        trainer.resumed = state = checkpoints.read_state(run.checkpoint)
+        state = checkpoints.read_state(run.checkpoint)
         done = " No steps are left: raise `max_steps` to train on." * (0 < args.max_steps <= state["global_step"])
         trainer.accelerator.print(f"Resuming from {run.checkpoint}, after step {state['global_step']}.{done}")
     with stop.listening():

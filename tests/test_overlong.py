@@ -1,6 +1,7 @@
 import pytest
 import trl
 from datasets import Dataset
+from trl.chat_template_utils import qwen3_chat_template
 
 from tests.models import random_text, tiny_model, tiny_tokenizer
 from tests.training import arguments, logged, low_ids
@@ -81,3 +82,50 @@ def test_without_a_sampler_the_limit_is_the_models(tmp_path):
 def test_an_unknown_policy_is_refused(tmp_path):
     with pytest.raises(ValueError, match="one of error, drop, truncate, not 'skip'"):
         arguments(tmp_path, overlong_prompts="skip")
+
+
+def test_a_prompt_that_begins_with_bos_gets_no_second_one(tmp_path):
+    data = Dataset.from_list([{"prompt": "<s>" + random_text(n - 1)} for n in (31, 31, 32)])
+    with pytest.raises(ValueError, match=r"1 of 3 .*: row 2 \(32 tokens\)\."):
+        build(tmp_path, data)
+
+
+def test_a_stream_reports_how_many_prompts_were_dropped(tmp_path, caplog):
+    train, held_out = rows(5, 40, 41, 6, 42, 7, 8).to_iterable_dataset(), rows(5, 6, 50).to_iterable_dataset()
+    trainer = build(tmp_path, train, held_out, overlong_prompts="drop", shuffle_dataset=False)
+    trainer.train()
+    trainer.evaluate()
+    assert "training data, 3 of the 7 prompts that were read left no room" in caplog.text
+    assert "evaluation data, 1 of the 3 prompts that were read left no room" in caplog.text
+
+
+def environment(tool_name):
+    """Its one tool takes about 500 tokens to describe."""
+
+    def tool(self) -> str:
+        return "done"
+
+    tool.__name__, tool.__doc__ = tool_name, "Does a thing. " * 26
+    return type(tool_name, (), {"reset": lambda self, **_: None, tool_name: tool})
+
+
+@pytest.mark.parametrize("streamed", [False, True], ids=["table", "stream"])
+def test_each_row_is_measured_with_the_tools_of_its_own_environment(tmp_path, streamed):
+    tokenizer, factories = tiny_tokenizer(), {name: environment(name) for name in ("dig", "fly")}
+    tokenizer.chat_template = qwen3_chat_template
+
+    def train(letters):
+        chat = [{"role": "user", "content": "x" * letters}]
+        data = Dataset.from_list([{"prompt": chat, "environment": name} for name in factories])
+        args = arguments(tmp_path, decoder="transformers", max_steps=1, max_completion_length=2, num_generations=2,
+                         per_device_train_batch_size=4)  # fmt: skip
+        model = tiny_model(max_position_embeddings=2048, num_hidden_layers=1)
+        data = data.to_iterable_dataset() if streamed else data
+        trainer = GRPOTrainer(model, low_ids, args, data, None, tokenizer, environment_factory=factories)
+        trainer.train()
+        return logged(trainer, "rollout/prompt_tokens")[0] / 4
+
+    length = train(900)
+    assert 2048 - 364 < length < 2048  # so the other environment's tool would not have fitted
+    with pytest.raises(ValueError, match=r"2048 tokens"):
+        train(900 + 2048 - int(length))

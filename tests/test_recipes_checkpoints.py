@@ -171,6 +171,27 @@ def test_a_resumed_run_saves_as_often_as_it_is_now_told_and_its_recipe_repeats_i
     assert metrics("reward", "again") == unbroken[:1]
 
 
+def test_a_reward_that_raises_costs_no_finished_step(unbroken, finished, caplog):
+    Path("faulty.py").write_text(
+        "def short(completion_ids, trainer_state):\n"
+        "    return [ids[0] / 260 / (trainer_state.global_step != 6) for ids in completion_ids]\n"
+    )
+    flags = (*SAVING, "--save_steps", 500, "--output_dir", "broken")
+    assert re.search("At step 7.*ZeroDivisionError", refusal(*flags, "--reward_funcs", "faulty.py:short"), re.DOTALL)
+    assert names("broken") == ["6"]
+    assert "saved in broken/checkpoint-6" in caplog.text
+    launch(*flags, RESUME)
+    assert (metrics("reward", "broken"), weights("broken")) == (unbroken, weights(finished))
+
+
+def test_a_resume_that_would_repeat_prompts_is_refused_and_moves_nothing(unbroken):
+    flags, before = (*SAVING, RESUME, "run/checkpoint-2"), sorted(Path("run").rglob("*"))
+    assert "prompts in a batch was 2, and now it is 4" in refusal(*flags, "--per_device_train_batch_size", 8)
+    Path("data.csv").write_text(Path("data.csv").read_text().replace("Agent 3?,003\n", ""))
+    assert "had 8 rows, and now it has 7" in refusal(*flags)
+    assert sorted(Path("run").rglob("*")) == before
+
+
 def test_a_failed_write_is_named_and_costs_no_checkpoint(unbroken):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(weights("run")) * 3 // 2, limits[1]))  # too little for Adam's state
@@ -223,20 +244,12 @@ def test_auto_does_not_take_up_the_run_of_another_model(unbroken, finished, caps
     assert "would resume from run/checkpoint-7" in capsys.readouterr().out
 
 
-def test_resuming_names_no_change_but_the_ratio_that_an_earlier_release_applied_unasked(unbroken, caplog):
+def test_resuming_names_only_the_settings_that_have_changed(unbroken, caplog):
     flags = ("--check", RESUME)
     launch(*flags, config="run/resolved_config.yaml")
-    assert not re.search("have changed|importance ratio", caplog.text)
+    assert "have changed" not in caplog.text
     launch(*flags, "--include_num_input_tokens_seen", "all")
     assert "`include_num_input_tokens_seen` was 'no' and is now 'all'" in caplog.text
-    saved = yaml.safe_load((file := Path("run/checkpoint-7/resolved_config.yaml")).read_text())
-    del saved["request_importance_ratio"]
-    file.write_text(yaml.safe_dump(saved | {"decoder": "auto"}))
-    launch(*flags, "--request_importance_ratio")
-    launch(*flags, "--vllm_importance_sampling_mode", "token_truncate", config="run/resolved_config.yaml")
-    assert "importance ratio" not in caplog.text
-    launch(*flags)
-    assert "To keep it, set `request_importance_ratio`" in caplog.text
 
 
 def test_a_model_that_is_newer_than_the_last_checkpoint_is_kept():

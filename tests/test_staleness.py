@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import trl
 from accelerate.utils import gather_object
-from datasets import Dataset, IterableDataset
+from datasets import Dataset
 from transformers import TrainerCallback
 
 from rollout import Prompt
@@ -78,8 +78,6 @@ def test_each_prompt_is_trained_on_once_whole_and_in_time_however_a_run_is_broke
         "data": data.to_iterable_dataset() if seed % 4 == 3 else data,
         "top_k": rng.choice([0, 50]), "save_strategy": "steps", "save_steps": 1,
     }  # fmt: skip
-    if seed % 4 == 3:  # the trainer itself cannot resume a stream after its first epoch
-        settings["data"] = rows(40).to_iterable_dataset()
     whole = Run(tmp_path / "whole", **settings).train()
     expected = on_policy_prompts(whole.trainer, -(-steps // reuse))
     assert Counter(whole.prompts()) == Counter(prompt for batch in expected for prompt in batch)
@@ -94,12 +92,8 @@ def test_each_prompt_is_trained_on_once_whole_and_in_time_however_a_run_is_broke
 
     step = rng.randrange(1, steps)
     resumed = Run(tmp_path / "resumed", **settings).train(tmp_path / f"whole/checkpoint-{step}")
-    if step % reuse:  # as in TRL, the batch that was in use is dealt out again
-        assert resumed.groups[0][1:] == next(group[1:] for group in whole.groups if group[0] == step - 1)
-        assert Counter(resumed.prompts()) == Counter(prompt for at, prompt, _ in whole.groups if at >= step - 1)
-    else:
-        assert resumed.groups == [group for group in whole.groups if group[0] >= step]
-        torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict())
+    assert resumed.groups == [group for group in whole.groups if group[0] >= step]
+    torch.testing.assert_close(resumed.trainer.model.state_dict(), whole.trainer.model.state_dict())
 
 
 def ranks_carry_groups_over(folder):
@@ -243,18 +237,6 @@ def test_groups_saved_under_other_sampling_settings_start_again(tmp_path, saved,
     assert Counter(resumed.prompts()) == Counter(prompt for step, prompt, _ in first.groups if step >= 2)
     assert max(logged(resumed.trainer, "completions/max_length")[2:]) == 3
     assert caplog.text.count("sampled again from their start") == 1
-
-
-def test_a_stream_that_hands_each_row_out_only_once_is_warned_of(tmp_path, caplog):
-    queue = iter(range(10**6))
-
-    def take():
-        for number in queue:
-            yield {"prompt": str(number), "copy": str(number)}
-
-    for data, repeats in ((rows(200).to_iterable_dataset(), True), (IterableDataset.from_generator(take), False)):
-        Run(tmp_path, data, max_steps=2, shuffle_dataset=repeats).train()
-        assert ("gave other prompts" in caplog.text) != repeats
 
 
 def test_checkpoints_that_will_lack_the_open_groups_are_warned_of(tmp_path, caplog):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import IterableDataset
 from transformers import ProcessorMixin
 
 from rollout.errors import ModelNotServed
@@ -19,26 +19,23 @@ from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
 from rollout.policy_check import Draw
 from rollout.ranks.activity import activity
-from trainers import metrics, trl_compat
+from trainers import metrics, trl_compat, trl_state
 from trainers.choice import Choice, choose, choose_again, summarise
 from trainers.config import Settings, added, translate, uses_server
 from trainers.constraints import cell_constraint, check_constrained_run
 from trainers.generation import Generation
 from trainers.guards import Warnings
-from trainers.memory import measure_lengths, training_needs
+from trainers.memory import measure_lengths, stream_lengths, training_needs
 from trainers.overlong import PromptLimit, model_context
 from trainers.replacing import replaced
+from trainers.resuming import ResumingTrainer
+from trainers.streams import Stream, Unsharded
+from trainers.trl_state import Writer
 from trainers.update.budget import Budget, Lengths
 from trainers.wrapping import CompilingAfterSharding, check_wrapped, training_on_ranks
 
-# TRL's trainer to a type checker, and nothing at run time, so that this class suits each of them.
-if TYPE_CHECKING:
-    from trl import GRPOTrainer as Base
-else:
-    Base = object
 
-
-class BaseTrainer(Base):
+class BaseTrainer(ResumingTrainer):
     sampler: ManagedSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
     _config_class: type
@@ -54,6 +51,7 @@ class BaseTrainer(Base):
         is_ours = config is not None and not uses_server(config)
         if is_ours:
             translate(config)  # refuses bad settings before a model is loaded
+        self._hold_stream(config, given, kwargs)
         # TRL has no hook for its backend, so it is kept from building one.
         with replaced(vars(config), use_vllm=False) if is_ours else nullcontext():
             super().__init__(*given, **kwargs)
@@ -66,11 +64,9 @@ class BaseTrainer(Base):
         by_trl = not choice or choice.why_trl_generates
         own_context = self.args.vllm_max_model_length
         context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
-        stream = None if isinstance(self.train_dataset, Dataset) else self.train_dataset
+        self._limits: dict[str, list[PromptLimit]] = {"train": [], "eval": []}
         self._fit_datasets(context)
-
-        data = stream or self.train_dataset or []
-        self._prepare_update(policy, measure_lengths(self.args, data, self.processing_class, context or 1 << 15))
+        self._prepare_update(policy, self._expected_lengths(context or 1 << 15))
         choice = self._start_generation(choice)
         self.accelerator.print(summarise(self.sampler, choice, self._describe_update()))
 
@@ -88,6 +84,7 @@ class BaseTrainer(Base):
                 output = super().train(*args, **kwargs)
         finally:
             self._mark_stale()
+            self._report_dropped("train")
         self._warnings.after_training()
         return output
 
@@ -96,6 +93,8 @@ class BaseTrainer(Base):
         self._finish_open_requests()
         loss = super().training_step(self._compiling.for_step(model), *args, **kwargs)
         self._mark_stale()
+        if self.is_fsdp_enabled and getattr(self.args, "sync_ref_model", False):
+            trl_state.reshard_reference(self)
         return loss
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
@@ -118,8 +117,15 @@ class BaseTrainer(Base):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not self.eval_dataset:
-            eval_dataset = self._fit_prompts(eval_dataset, "the evaluation data")
+            eval_dataset = self._fit_prompts(eval_dataset, "eval")
         return super().get_eval_dataloader(eval_dataset)
+
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        is_repeated = trl_compat.micro_steps_per_batch(trl_compat.with_groups(self.args)) > 1
+        is_shared = isinstance(dataset, IterableDataset) and self.args.world_size > 1
+        if kwargs.get("is_training") and is_shared and is_repeated:
+            dataset = Unsharded(dataset)
+        return super()._get_dataloader(dataset, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         self._finish_open_requests()
@@ -128,16 +134,17 @@ class BaseTrainer(Base):
             with self._compiling.preparing(), self.sampler.awake() if self.sampler else nullcontext():
                 return super().evaluation_loop(*args, **kwargs)
         finally:
+            self._report_dropped("eval")
             if "schedule_free" in self.args.optim:  # such an optimizer evaluates other weights than it trains
                 self._mark_stale()
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        if self.sampler:
-            self._state_file(output_dir).write_text(json.dumps(self.sampler.state_dict()))
+    def _own_writers(self) -> list[Writer]:
+        if not self.sampler:
+            return []
+        name, state = self._state_file("").name, json.dumps(self.sampler.state_dict())
+        return [lambda checkpoint: (checkpoint / name).write_text(state)]
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        super()._load_rng_state(checkpoint)
+    def _load_own_state(self, checkpoint: str | None) -> None:
         if self.sampler and checkpoint and (file := self._state_file(checkpoint)).exists():
             self.sampler.load_state_dict(json.loads(file.read_text()))
         elif self.sampler and checkpoint:  # TRL's own, or one of fewer ranks: use streams that no earlier step had
@@ -207,16 +214,46 @@ class BaseTrainer(Base):
     def _state_file(self, checkpoint: str) -> Path:
         return Path(checkpoint, f"sampler_state_{self.args.process_index}.json")
 
+    def _hold_stream(self, config: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """If the training data among a constructor's arguments is a stream, a `Stream` takes its place there."""
+        is_positional = len(args) > 3 and args[2] is config
+        data = args[3] if is_positional else kwargs.get("train_dataset")
+        if config is None or not isinstance(data, IterableDataset):
+            return
+        check_constrained_run(added(config, "constraint_column"), None, None, data)  # its columns are known only here
+        self._stream = Stream(data, config)
+        if is_positional:
+            args[3] = self._stream.dataset
+        else:
+            kwargs["train_dataset"] = self._stream.dataset
+
+    def _expected_lengths(self, context: int) -> Lengths:
+        if not isinstance(self.train_dataset, IterableDataset):
+            return measure_lengths(self.args, self.train_dataset or [], self.processing_class, context)
+        first_row = self._stream.first_row() if self._stream else {}
+        return stream_lengths(self.args, first_row, self.processing_class, context)
+
     def _fit_datasets(self, context: int | None) -> None:
         self._context = context
-        self.train_dataset = self._fit_prompts(self.train_dataset, "the training data")
-        self.eval_dataset = self._fit_prompts(self.eval_dataset, "the evaluation data")
+        self.train_dataset = self._fit_prompts(self.train_dataset, "train")
+        self.eval_dataset = self._fit_prompts(self.eval_dataset, "eval")
 
-    def _fit_prompts(self, data: Any, name: str) -> Any:
+    def _fit_prompts(self, data: Any, mode: str) -> Any:
         if not self._context or getattr(self, "rollout_func", None):  # which makes its own token ids
             return data
-        template = {name: getattr(self, name, None) or None for name in ("tools", "chat_template")}
-        return PromptLimit(self.args, self.processing_class, self._context, template).apply(data, name)
+        template = {
+            "tools": trl_state.tools_by_environment(self),
+            "chat_template": getattr(self, "chat_template", None),
+        }
+        limit = PromptLimit(self.args, self.processing_class, self._context, template)
+        data = limit.apply(data, "the training data" if mode == "train" else "the evaluation data")
+        if limit.streams:
+            self._limits[mode].append(limit)
+        return data
+
+    def _report_dropped(self, mode: str) -> None:
+        for limit in self._limits[mode]:
+            limit.report_streams()
 
     def _needs_with(self, others: list[Any], budget: Budget) -> TrainingNeeds:
         """`others` are the models beside the policy."""

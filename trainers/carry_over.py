@@ -11,19 +11,17 @@ import torch
 from accelerate import skip_first_batches
 from accelerate.utils import gather_object
 from transformers import TrainerState
-from transformers.trainer_utils import has_length
 
 from rollout import Prompt
-from rollout.images import are_equal
 from rollout.managed import ManagedSampler
 from rollout.policy_check import Draw
 from trainers import open_groups
-from trainers.dynamic_sampling import Examples
 from trainers.generation import Finished
 from trainers.metrics import Metrics, summed_counts
 from trainers.open_groups import OpenGroup
 from trainers.staleness import Schedule, max_staleness
-from trainers.trl_compat import micro_steps_per_batch
+from trainers.streams import Examples
+from trainers.trl_state import Writer
 
 _MOST_PASSES = 64  # of the decoder, between two looks at what has ended
 _STARTED_AGAIN = (
@@ -34,10 +32,10 @@ _NOT_SAVED = (
     "With `save_only_model`, a checkpoint lacks the groups that `max_staleness` carries over. "
     "A run that resumes from it may skip some prompts, and repeat others."
 )
-_NOT_REPEATABLE = (
-    "`max_staleness` reads the training data a second time, and this stream then gave other prompts. If it hands each "
-    "row out only once, as a queue does, many rows will never be trained on. Make it repeat, or set `max_staleness=0`."
-)
+Group = tuple[Examples, list[Prompt]]
+"""Its rows of the dataset, and of the sampler."""
+Batches = Callable[[int], Iterator[Examples | None]]
+"""Reads the training batches from a number on. It gives None for as long as a stream is empty."""
 
 
 class CarryOver:
@@ -52,33 +50,33 @@ class CarryOver:
     def clear(self) -> None:
         self._open: list[OpenGroup] = []  # oldest first
         self._taken: list[OpenGroup] = []  # the latest batch
-        self._coming: Iterator[tuple[Examples, list[Prompt]]] | None = None
+        self._coming: Iterator[Group | None] | None = None
         self._groups_read = 0
         self._saved: dict[int, dict[str, Any]] = {}  # a checkpoint's groups, until their rows are read
         self._checkable: list[Draw] = []
         self._drawn_tokens = 0
 
     def top_up(
-        self, sampler: ManagedSampler, state: TrainerState, new_loader: Callable[[], Any],
+        self, sampler: ManagedSampler, state: TrainerState, first_batch: int, batches: Batches,
         rows_of: Callable[[Examples], list[Prompt]],
     ) -> None:  # fmt: skip
-        """Collective, inside a rollout. Starts further groups, but no more than training has steps for."""
+        """Collective, inside a rollout. Starts further groups, but no more than training has steps for.
+
+        `first_batch` is the number of the first that this call of `train` samples.
+        """
         schedule = Schedule.of(self._args)
         now, end = state.global_step // schedule.steps_per_batch, -(-state.max_steps // schedule.steps_per_batch)
         wanted = min(schedule.open_groups, max(1, end - now) * schedule.groups_per_batch)
         # Starting a data loader draws from the generator that TRL shuffles with, and a resumed run starts more of them.
         with torch.random.fork_rng([]):
-            self._coming = self._coming or self._start_reading(sampler, now, new_loader(), rows_of)
-            for inputs, rows in islice(self._coming, max(0, wanted - len(self._open))):
+            self._coming = self._coming or self._start_reading(sampler, first_batch, batches, rows_of)
+            for group in islice(self._coming, max(0, wanted - len(self._open))):
+                if not group:
+                    break
+                inputs, rows = group
                 call = sampler.prepare(rows, stream := sampler.take_stream())
                 self._open.append(OpenGroup(self._groups_read, inputs, call, stream, now + schedule.patience))
                 self._groups_read += 1
-
-    def check_stream(self, first_batch: Examples) -> None:
-        """Only a warning, since a stream that makes its prompts up at random loses nothing by being read twice."""
-        ours = [row for group in self._open for row in group.inputs][: len(first_batch)]
-        if not are_equal(*([row.get("prompt") for row in rows] for rows in (ours, first_batch))):
-            self._warn(_NOT_REPEATABLE)
 
     def finish_a_batch(self, sampler: ManagedSampler, step: int) -> None:
         """Collective, inside a rollout. A rank that has its batch decodes on until all have, or it would only wait."""
@@ -119,35 +117,35 @@ class CarryOver:
         finished = Finished([draw for call in calls for draw in call.draws()], sampler.stats, self._checkable)
         return [row for group in self._taken for row in group.inputs], finished
 
-    def save(self, checkpoint: str, step: int) -> None:
-        groups = self._open
-        if self._taken and step % (steps := Schedule.of(self._args).steps_per_batch):  # a resumed run needs it again
-            groups = [*(replace(group, deadline=step // steps) for group in self._taken), *groups]
-        open_groups.save(checkpoint, self._args, self._groups_read, groups)
+    def writers(self, step: int, needs_batch: bool) -> list[Writer]:
+        """`needs_batch` says that a resumed run will have to make the latest batch again."""
+        now = step // Schedule.of(self._args).steps_per_batch if self._taken else 0
+        groups = [*(replace(group, deadline=now) for group in self._taken if needs_batch), *self._open]
+        if not (groups or self._saved):
+            return []
+        saved = open_groups.Saved(self._groups_read, self._drawn_tokens, self._saved)
+        return [open_groups.writer(self._args, saved, groups)]
 
     def load(self, checkpoint: str | None) -> None:
         self.clear()
         if checkpoint and not self._args.ignore_data_skip:
-            self._groups_read, self._saved = open_groups.load(checkpoint, self._args)
+            self._groups_read, self._drawn_tokens, self._saved = open_groups.load(checkpoint, self._args)
 
     def _start_reading(
-        self, sampler: ManagedSampler, now: int, loader: Any, rows_of: Callable[[Examples], list[Prompt]]
-    ) -> Iterator[tuple[Examples, list[Prompt]]]:
-        """The coming groups, as rows of the dataset and of the sampler. Reading them is collective.
+        self, sampler: ManagedSampler, first_batch: int, batches: Batches, rows_of: Callable[[Examples], list[Prompt]]
+    ) -> Iterator[Group | None]:
+        """The coming groups. Reading them is collective.
 
         A checkpoint holds no prompts. They are read again, from the oldest batch that any rank has a group of.
         """
-        args, size, group = self._args, Schedule.of(self._args).groups_per_batch, self._args.num_generations
-        first = min(gather_object(list(self._saved)), default=0 if args.ignore_data_skip else now * size) // size
-        batches = training_batches(loader, micro_steps_per_batch(args), first)
-        coming = (
-            (inputs[at : at + group], rows[at : at + group])
-            for inputs in batches
-            for rows in [rows_of(inputs)]
-            for at in range(0, len(inputs), group)
-        )
+        size = Schedule.of(self._args).groups_per_batch
+        first = min(gather_object(list(self._saved)), default=first_batch * size) // size
+        coming = _groups(batches(first), rows_of, self._args.num_generations)
         self._groups_read, restored = max(self._groups_read, first * size), {}
-        for number, (inputs, rows) in zip(range(first * size, self._groups_read), coming, strict=False):
+        for number, group in zip(range(first * size, self._groups_read), coming, strict=False):
+            if not group:
+                raise ValueError("The stream now ends before the groups that the checkpoint had started.")
+            inputs, rows = group
             if state := self._saved.get(number):
                 call = sampler.prepare(rows, state["stream"])
                 restored[number] = OpenGroup(number, inputs, call, state["stream"], state["deadline"])
@@ -165,20 +163,22 @@ def next_batch(groups: list[OpenGroup], size: int, now: int) -> list[OpenGroup]:
     return ended if len(ended) == size and is_in_time else []
 
 
-def training_batches(loader: Any, repeats: int, first: int) -> Iterator[Examples]:
+def _groups(
+    batches: Iterator[Examples | None], rows_of: Callable[[Examples], list[Prompt]], size: int
+) -> Iterator[Group | None]:
+    for inputs in batches:
+        if inputs is None:
+            yield None
+            continue
+        rows = rows_of(inputs)
+        for at in range(0, len(inputs), size):
+            yield inputs[at : at + size], rows[at : at + size]
+
+
+def table_batches(loader: Any, repeats: int, first: int) -> Iterator[Examples]:
     """The batches of an unbroken run, from number `first` on. TRL's loader gives each `repeats` times running."""
-
-    def epochs(skipped: int) -> Iterator[Examples]:
-        for epoch in count():
-            # An epoch that is skipped whole is still gone through, as its shuffle decides those of later ones.
-            own = skip_first_batches(loader, min(skipped, len(loader))) if skipped else loader
-            own.set_epoch(epoch)
-            batch = None
-            for batch in own:
-                yield batch
-            if batch is None and not skipped:
-                raise ValueError("`max_staleness` reads ahead in the training data, which gave no rows a second time.")
-            skipped = skipped and max(0, skipped - len(loader))
-
-    unread = first * repeats if has_length(loader) else 0  # only with a length can batches be skipped without loading
-    return islice(epochs(unread), first * repeats - unread, None, repeats)
+    start, skipped = divmod(first * repeats, len(loader))
+    for epoch in count(start):
+        loader.set_epoch(epoch)  # before skipping, after which it would not reach the sampler on several ranks
+        rest = skip_first_batches(loader, skipped) if epoch == start and skipped else loader
+        yield from islice(rest, 0, None, repeats)

@@ -11,10 +11,11 @@ import torch
 from datasets import Dataset
 
 from trainers.images import copied
+from trainers.streams import Examples, Feed
 from trainers.trl_compat import Generated
+from trainers.trl_state import Writer
 
 _STATE_FILE, _STATE_FORMAT = "dynamic_sampling.json", 1
-Examples = list[dict[str, Any]]
 
 
 class Round(NamedTuple):
@@ -34,20 +35,30 @@ class DynamicSampling:
         self._fresh: Iterator[dict[str, Any]] | None = None
         self._prompts_drawn = 0
 
-    def choose(self, inputs: Examples, data: Any, sample: Callable[[Examples], Round]) -> tuple[Round, list[Round]]:
-        """Collective. Returns the chosen groups, as if one round had given them, and all the rounds."""
+    def choose(
+        self, inputs: Examples, data: Dataset | Feed, sample: Callable[[Examples], Round]
+    ) -> tuple[Round, list[Round]]:
+        """Collective. Returns the chosen groups, as if one round had given them, and all the rounds.
+
+        Fresh prompts are a stream's next ones, since a second reader could take rows from the first.
+        """
         args, columns = self._args, list(inputs[0])
         rounds = [sample(inputs)]
         while True:
             sources = fill([sampled.flat for sampled in rounds], args.num_generations, len(inputs))
             if len(rounds) > args.dynamic_sampling or not any(rounds[at].flat[group] for at, group in sources):
-                return _combine(rounds, sources, args.num_generations, args.process_index), rounds
-            rounds.append(sample(self._fresh_rows(data, columns, len(inputs))))
+                break
+            fresh = data.take_fresh() if isinstance(data, Feed) else self._fresh_rows(data, columns, len(inputs))
+            if not fresh:
+                break
+            rounds.append(sample(fresh))
+        return _combine(rounds, sources, args.num_generations, args.process_index), rounds
 
-    def save(self, checkpoint: str) -> None:
-        if self._prompts_drawn and self._args.should_save:
-            state = {"format": _STATE_FORMAT, "prompts_drawn": self._prompts_drawn}
-            Path(checkpoint, _STATE_FILE).write_text(json.dumps(state))
+    def writers(self) -> list[Writer]:
+        if not (self._prompts_drawn and self._args.should_save):
+            return []
+        state = json.dumps({"format": _STATE_FORMAT, "prompts_drawn": self._prompts_drawn})
+        return [lambda checkpoint: (checkpoint / _STATE_FILE).write_text(state)]
 
     def load(self, checkpoint: str | None) -> None:
         self._fresh, self._prompts_drawn = None, 0
@@ -57,8 +68,8 @@ class DynamicSampling:
                 raise ValueError(f"{file} has format {state['format']}, which needs a later release.")
             self._prompts_drawn = state["prompts_drawn"]
 
-    def _fresh_rows(self, data: Any, columns: list[str], count: int) -> Examples:
-        """This rank's share of a batch. Every rank reads the same stream."""
+    def _fresh_rows(self, data: Dataset, columns: list[str], count: int) -> Examples:
+        """This rank's share of a batch. Every rank reads the same rows."""
         self._fresh = self._fresh or itertools.islice(_shuffled(data, self._args.seed), self._prompts_drawn, None)
         size, start = self._args.num_generations, count * self._args.process_index
         prompts = list(itertools.islice(self._fresh, count * self._args.world_size // size))
@@ -113,8 +124,7 @@ def _combine(rounds: list[Round], sources: list[tuple[int, int]], group_size: in
     return Round(inputs, prompts, chosen, logs, rewards, [rounds[at].flat[group] for at, group in sources])
 
 
-def _shuffled(data: Any, seed: int) -> Iterator[dict[str, Any]]:
+def _shuffled(data: Dataset, seed: int) -> Iterator[dict[str, Any]]:
     """The rows for ever, in other orders than the data loader's."""
-    options = {"keep_in_memory": True} if isinstance(data, Dataset) else {}
     for epoch in itertools.count(1):
-        yield from data.shuffle(seed=seed + (epoch << 32), **options)
+        yield from data.shuffle(seed=seed + (epoch << 32), keep_in_memory=True)

@@ -5,28 +5,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, wraps
+from pathlib import Path
 from typing import Any
 
 import torch
 import trl
-from datasets import IterableDataset
 
 from rollout import Completion, Prompt
 from rollout.config import check_whole
 from rollout.memory.needs import TrainingNeeds
 from rollout.policy_check import Draw
 from rollout.resident.launching import between_launches
-from trainers import metrics, staleness, trl_compat
-from trainers.carry_over import CarryOver
+from trainers import metrics, open_groups, staleness, trl_compat, trl_state
+from trainers.carry_over import CarryOver, table_batches
 from trainers.choice import Choice
 from trainers.config import Arguments, option
-from trainers.dynamic_sampling import DynamicSampling, Examples, Round
+from trainers.data_order import Place
+from trainers.dynamic_sampling import DynamicSampling, Round
 from trainers.episodes import Episodes
 from trainers.replacing import replaced
 from trainers.resets import reset_beforehand, reset_in_turn
 from trainers.rewards import StreamedRewards
+from trainers.streams import Examples
 from trainers.trainer import Trainer
 from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_overridden
+from trainers.trl_state import Writer
 
 _IN_LOCKSTEP = (
     "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "
@@ -99,8 +102,6 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         return replace(needs, rows=max(needs.rows or 0, rows), keeps_cache=True)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        if staleness.max_staleness(self.args):
-            trl_compat.forget_batch(self)
         try:
             return super().train(*args, **kwargs)
         finally:
@@ -114,13 +115,16 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         self._clock.enter("rollout")
         self._update.casts.clear()
         with super()._rollout():
-            carry_over.top_up(self.sampler, self.state, self.get_train_dataloader, self._sampler_rows)
-            if step == 0 and isinstance(self.train_dataset, IterableDataset):
-                carry_over.check_stream(generation_batch)
+            carry_over.top_up(self.sampler, self.state, self._first_batch, self._training_batches, self._sampler_rows)
             carry_over.finish_a_batch(self.sampler, step)
         inputs, finished = carry_over.hand_over(self.sampler, step, self._metrics["train"])
         with replaced(vars(self.vllm_generation), finished=finished):
             return super()._prepare_inputs(inputs)
+
+    def _training_batches(self, first: int) -> Iterator[Examples | None]:
+        if self._feed:
+            return self._feed.numbered_from(first)
+        return table_batches(self.get_train_dataloader(), trl_compat.micro_steps_per_batch(self.args), first)
 
     def _sampler_rows(self, inputs: Examples) -> list[Prompt]:
         """Collective. TRL's own way of making a batch, through any subclass, stopped once it has the prompts."""
@@ -162,7 +166,7 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         if not getattr(self.args, "dynamic_sampling", 0) or self._mode == "eval":
             return self._reset_and_make_batch(inputs)
         with metrics.as_one_rollout(self._metrics["train"]):
-            chosen, rounds = self._dynamic_sampling.choose(inputs, self.train_dataset, self._sample_round)
+            chosen, rounds = self._dynamic_sampling.choose(inputs, self._feed or self.train_dataset, self._sample_round)
         self._log_rounds(chosen, rounds)
         inputs[:] = chosen.inputs
 
@@ -303,12 +307,17 @@ class GRPOTrainer(Trainer, trl.GRPOTrainer):
         own = torch.tensor([lengths, [ids[-1] in ends for ids in completions]], device=self.accelerator.device)
         metrics.log_lengths(log, *self.accelerator.gather(own.T.contiguous()).float().T)
 
-    def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self._dynamic_sampling.save(output_dir)
-        self._carry_over.save(output_dir, self.state.global_step)
+    def _find_place(self, checkpoint: Path) -> Place | None:
+        if not self.args.ignore_data_skip:
+            open_groups.load(checkpoint, self.args)  # refuses them before any weight is loaded
+        return super()._find_place(checkpoint)
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        super()._load_rng_state(checkpoint)
+    def _own_writers(self) -> list[Writer]:
+        needs_batch = trl_state.is_inside_batch(self) and not trl_state.can_save_batch(self)
+        groups = self._carry_over.writers(self.state.global_step, needs_batch)
+        return [*super()._own_writers(), *self._dynamic_sampling.writers(), *groups]
+
+    def _load_own_state(self, checkpoint: str | None) -> None:
+        super()._load_own_state(checkpoint)
         self._dynamic_sampling.load(checkpoint)
         self._carry_over.load(checkpoint)

@@ -17,11 +17,12 @@ from trainers.trl_compat import divergence_bytes, micro_steps_per_batch, with_gr
 from trainers.update.budget import Budget, Lengths, PassMemory
 
 _SAMPLED_PROMPTS, _SAMPLED_IMAGE_ROWS = 256, 16
+_STREAM_PROMPT, _STREAM_MARGIN = 2048, 4  # the least that is planned for, and the multiple of the first prompt
 _PAGE_TOKENS = 128  # that a row can waste on part-filled pages
 
 
 def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengths:
-    """From prompts spread over the data. An overlong one, which a stream may still hold, is never trained on whole."""
+    """From prompts spread over `data`, which is a table or a list of rows."""
     if isinstance(data, Dataset):
         data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
     tokenizer, lengths, has_images = getattr(processor, "tokenizer", processor), [1], False
@@ -34,10 +35,22 @@ def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengt
         if len(pixels) < _SAMPLED_IMAGE_ROWS:
             pixels.append(_pixel_bytes(processor, images))
         length = len(tokenizer(text, verbose=False)["input_ids"])
-        if length < context or isinstance(data, Dataset) or getattr(args, "overlong_prompts", "") == "truncate":
-            lengths.append(min(length + 1024 * len(images), context))
+        lengths.append(min(length + 1024 * len(images), context))
     completion = min(args.max_completion_length or context, context)
     return Lengths(int(fmean(lengths)), max(lengths), completion, has_images, int(fmean(pixels or [0])))
+
+
+def stream_lengths(args: Any, first_row: dict[str, Any], processor: Any, context: int) -> Lengths:
+    """Reading a stream may use it up, so this goes by its first row, and leaves room for far longer prompts."""
+    first = measure_lengths(args, [first_row], processor, context)
+    longest = args.vllm_max_model_length or max(_STREAM_PROMPT, _STREAM_MARGIN * first.longest_prompt)
+    longest = min(longest, max(context - first.completion, context // 2))  # a longer one leaves a shorter completion
+    may_have_images = hasattr(processor, "image_processor") and bool(first_row.keys() & {"image", "images"})
+    return first._replace(
+        mean_prompt=min(first.longest_prompt, longest),
+        longest_prompt=longest,
+        has_images=first.has_images or may_have_images,
+    )
 
 
 def _pixel_bytes(processor: Any, images: list[Any]) -> int:

@@ -3,10 +3,10 @@
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +15,9 @@ from rollout.calls import Call
 from rollout.groups import Progress, Sample
 from rollout.policy_check import Draw
 from rollout.support import Support
-from trainers.dynamic_sampling import Examples
 from trainers.staleness import Schedule
+from trainers.streams import Examples
+from trainers.trl_state import Writer
 
 _FILE, _FORMAT = "open_groups_{}.pt", 1
 _CURE = "To go on without them, from the start of the data, set `ignore_data_skip=True`."
@@ -58,18 +59,17 @@ class OpenGroup:
                 yield Draw(new, request, sampling)
 
     def state(self) -> dict[str, Any]:
-        rows = {
-            row: (
-                torch.tensor(drawn.token_ids, dtype=torch.int32),
-                torch.tensor(drawn.logprobs, dtype=torch.float32),
-                drawn.support and drawn.support.to_tensors(),
-                getattr(drawn, "finish_reason", None),
-                drawn.accepted_drafts,
-            )
-            for row, drawn in self.drawn().items()
-        }
+        return self.later_state()()
+
+    def later_state(self) -> Callable[[], dict[str, Any]]:
+        """The present state, for a save that may never come. Its tokens are copied only then."""
         own = {"stream": self.stream, "deadline": self.deadline, "tokens_by_step": dict(self.tokens_by_step)}
-        return own | {"fingerprint": self._fingerprint(), "rows": rows}
+        rows = self.drawn()
+
+        def state() -> dict[str, Any]:
+            return own | {"fingerprint": self._fingerprint(), "rows": {row: _plain(rows[row]) for row in rows}}
+
+        return state
 
     def restore(self, state: dict[str, Any], salt: bytes) -> bool:
         """Returns whether the saved tokens were drawn for this very call. If not, they are left out."""
@@ -91,18 +91,39 @@ class OpenGroup:
         return zlib.crc32(repr((rows, self.call.job.sampling)).encode())
 
 
-def save(checkpoint: str, args: Any, groups_read: int, groups: list[OpenGroup]) -> None:
-    file = Path(checkpoint, _FILE.format(args.process_index))
-    if not groups:
-        return file.unlink(missing_ok=True)  # an earlier run's
-    state = {"format": _FORMAT, "schedule": Schedule.of(args)._asdict(), "groups_read": groups_read}
-    torch.save(state | {"groups": {group.number: group.state() for group in groups}}, file)
+def _plain(drawn: Progress | Sample) -> tuple[Any, ...]:
+    return (
+        torch.tensor(drawn.token_ids, dtype=torch.int32),
+        torch.tensor(drawn.logprobs, dtype=torch.float32),
+        drawn.support and drawn.support.to_tensors(),
+        getattr(drawn, "finish_reason", None),
+        drawn.accepted_drafts,
+    )
 
 
-def load(checkpoint: str, args: Any) -> tuple[int, dict[int, dict[str, Any]]]:
-    """How many groups of the data had been started, and the state of each open one by its number."""
+class Saved(NamedTuple):
+    groups_read: int
+    """How many groups of the data had been started."""
+    drawn_tokens: int
+    """Those that no step has logged yet."""
+    groups: dict[int, dict[str, Any]]
+    """The state of each open one, by its number."""
+
+
+def writer(args: Any, saved: Saved, groups: list[OpenGroup]) -> Writer:
+    """It writes `groups` after those of `saved`."""
+    name, states = _FILE.format(args.process_index), {group.number: group.later_state() for group in groups}
+
+    def write(checkpoint: Path) -> None:
+        whole = saved._replace(groups=saved.groups | {number: state() for number, state in states.items()})
+        torch.save({"format": _FORMAT, "schedule": Schedule.of(args)._asdict(), **whole._asdict()}, checkpoint / name)
+
+    return write
+
+
+def load(checkpoint: str | Path, args: Any) -> Saved:
     if not any(Path(checkpoint).glob(_FILE.format("*"))):
-        return 0, {}
+        return Saved(0, 0, {})
     file = Path(checkpoint, _FILE.format(args.process_index))
     try:
         state = torch.load(file, weights_only=True)
@@ -116,4 +137,4 @@ def load(checkpoint: str, args: Any) -> tuple[int, dict[int, dict[str, Any]]]:
                 f"{file} holds unfinished groups of a run whose `{name}` was {saved}, and now it is {value}. "
                 f"Their prompts would be lost. Resume with the settings of that run. {_CURE}"
             )
-    return state["groups_read"], state["groups"]
+    return Saved(state["groups_read"], state.get("drawn_tokens", 0), state["groups"])

@@ -3,6 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset, IterableDataset
@@ -24,10 +25,18 @@ def model_context(config: Any) -> int | None:
     return None if stretched else getattr(text, "max_position_embeddings", None)
 
 
+@dataclass
+class StreamCount:
+    name: str
+    read: int = 0
+    dropped: int = 0
+
+
 class PromptLimit:
     """Measures prompts as TRL tokenizes them. One is overlong from `context` tokens on."""
 
     def __init__(self, args: Any, processing_class: Any, context: int, template: Mapping[str, Any]) -> None:
+        """`template` has the chat template's options. Its "tools" may be a dict, by each row's `environment`."""
         self._policy = getattr(args, "overlong_prompts", "error")
         self._processor, self._tokenizer = processing_class, getattr(processing_class, "tokenizer", processing_class)
         self._template = {"add_generation_prompt": True, **template, **(args.chat_template_kwargs or {})}
@@ -36,6 +45,8 @@ class PromptLimit:
         self._image_tokens: dict[tuple[Any, ...], int] = {}
         self.dropped: list[int] = []
         """The rows that `apply` has left out of a dataset."""
+        self.streams: list[StreamCount] = []
+        """For each stream that it drops rows of, the counts since the last report."""
 
     def apply(self, data: Any, name: str, locate: Callable[[int], str] = "row {}".format) -> Any:
         """`data` under the policy. A stream has no end to scan to, so its rows are handled as they arrive."""
@@ -77,6 +88,15 @@ class PromptLimit:
             return data.select([at for at in range(len(data)) if at not in lengths], keep_in_memory=True)
         return _shortened(data, kept)
 
+    def report_streams(self) -> None:
+        for count in self.streams:
+            if count.dropped and self._speaks:
+                logger.warning(
+                    "In %s, %d of the %d prompts that were read left no room for a completion in a context of %d "
+                    "tokens. They were dropped.", count.name, count.dropped, count.read, self._context,
+                )  # fmt: skip
+            count.read = count.dropped = 0
+
     def _apply_to_stream(self, data: Any, name: str) -> Any:
         def fit(row: Example) -> Example:
             if not (length := self._overlong(row)):
@@ -88,9 +108,27 @@ class PromptLimit:
                 f"{self._context}. It starts {max(_texts(row['prompt']), key=len, default='')[:60]!r}. {_CURE}"
             )
 
-        if self._policy == "drop":
-            return data.filter(lambda row: not self._overlong(row))
-        return data.map(fit, features=data.features)
+        def fits(row: Example) -> bool:
+            count.read += 1
+            if not self._overlong(row):
+                return True
+            count.dropped += 1
+            if self._speaks and str(count.dropped).rstrip("0") == "1":  # at each power of ten
+                logger.warning(
+                    "In %s, overlong prompts are being dropped: %d of %d so far.", name, count.dropped, count.read
+                )
+            return False
+
+        if self._policy != "drop":
+            return data.map(fit, features=data.features)
+        self.streams.append(count := StreamCount(name))
+        return data.filter(fits)
+
+    def _options(self, row: Example, tokenize: bool) -> dict[str, Any]:
+        tools = self._template.get("tools")
+        if isinstance(tools, Mapping):
+            tools = tools.get(row.get("environment"))
+        return {**self._template, "tools": tools or None, "tokenize": tokenize}
 
     def _overlong(self, row: Example) -> int:
         """The prompt's length if it is overlong, or else 0."""
@@ -106,17 +144,19 @@ class PromptLimit:
                     given = row.get("images") or ([row["image"]] if row.get("image") is not None else None)
                     prompt = prepare_multimodal_messages(prompt, images=given)
                     images = [part["image"] for part in _parts(prompt) if part["type"] == "image"]
-                text = self._processor.apply_chat_template(prompt, **{**self._template, "tokenize": False})
+                text = self._processor.apply_chat_template(prompt, **self._options(row, tokenize=False))
             except Exception as error:  # a template is a program, and may raise anything
                 raise ValueError(f"the chat template refused the prompt: {error}") from error
         # A token covers at least one byte, so most prompts need not be tokenized.
         if not images and len(text.encode()) + _ADDED_TOKENS <= most:
             return 0
-        length = len(self._tokenizer(text, add_special_tokens=isinstance(prompt, str), verbose=False)["input_ids"])
+        bos = self._tokenizer.bos_token
+        is_bare = isinstance(prompt, str) and not (bos and text.startswith(bos))
+        length = len(self._tokenizer(text, add_special_tokens=is_bare, verbose=False)["input_ids"])
         if images:
             sizes = tuple(getattr(one, "shape", None) or getattr(one, "size", None) or str(one) for one in images)
             if sizes not in self._image_tokens:
-                ids = self._processor.apply_chat_template([prompt], **{**self._template, "tokenize": True})[0]
+                ids = self._processor.apply_chat_template([prompt], **self._options(row, tokenize=True))[0]
                 self._image_tokens[sizes] = len(ids) - length
             length += self._image_tokens[sizes]
         return length if length > most else 0
@@ -140,12 +180,12 @@ _CURE = 'Set `overlong_prompts` to "drop" or "truncate", or raise `vllm_max_mode
 
 
 def _rows(data: Any) -> Iterator[Example]:
-    read = [name for name in ("prompt", "image", "images") if name in data.column_names]
+    read = [name for name in ("prompt", "image", "images", "environment") if name in data.column_names]
     if data.format["type"] != "custom":  # a transform may make the prompt from any column
         if "prompt" not in read:
             return
         data = data.select_columns(read)
-    for batch in data.iter(1000 if read == ["prompt"] else 16):
+    for batch in data.iter(16 if {"image", "images"} & set(read) else 1000):
         yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 
