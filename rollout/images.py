@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from transformers.image_transforms import convert_to_rgb, to_pil_image
+from transformers.image_transforms import to_pil_image
 from transformers.image_utils import is_pil_image
 
 
@@ -61,9 +61,8 @@ class ImageEncoder:
         if not is_pil_image(image):
             kind = getattr(image, "dtype", type(image).__name__)
             raise ValueError(f"an image must be a PIL image, a path or an array of uint8, not {kind}.")
-        image = getattr(reader, "convert_to_rgb", convert_to_rgb)(image).copy()
-        image.info = {}
-        return image
+        pixels = reader.process_image(image, do_convert_rgb=True)
+        return to_pil_image(pixels, do_rescale=False, input_data_format="channels_first")
 
     def encode_text(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], list[int]]:
         """The ids as the policy sees them, and with placeholders."""
