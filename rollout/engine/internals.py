@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from types import SimpleNamespace
@@ -16,6 +16,7 @@ from transformers import CONFIG_MAPPING
 from rollout.errors import RolloutError
 
 OLDEST, NEWEST = (0, 26), (0, 35)
+SLEEP_FREED_NOTHING = "Memory usage increased after sleeping"
 
 
 def version_error(problem: str) -> RolloutError:
@@ -250,8 +251,11 @@ def start_states_from_zero(llm: Any) -> None:
 
 def sleep(llm: Any) -> None:
     """Straight to the worker: its last act is to assert that the GPU has not filled, which a neighbour can trip."""
-    with suppress(AssertionError):
+    try:
         llm.collective_rpc("sleep", kwargs={"level": 2})
+    except AssertionError as error:
+        if SLEEP_FREED_NOTHING not in str(error):
+            raise RolloutError(f"vLLM could not put its engine to sleep: {error!r}") from error
 
 
 def wake(llm: Any, tags: list[str]) -> None:
