@@ -115,7 +115,7 @@ def test_prompts_longer_together_than_one_prefill_step(tmp_path):
     assert logged(trainer, "rollout/prefill_tokens")[0] > 4096
 
 
-def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_replaces_the_stop_set(tmp_path):
+def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_can_replace_the_stop_set(tmp_path):
     def sample(**options):
         model, seen = tiny_model(), []
         model.generation_config.eos_token_id = list(range(EOS, 100))
@@ -126,10 +126,10 @@ def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_replaces_the
         return seen[0]
 
     assert sample() == sample(do_sample=True, pad_token_id=0, use_cache=True, num_beams=1, bad_words_ids=None)
-    ended = sample(eos_token_id=list(range(200, 260)))
+    ended = sample(eos_token_id=list(range(200, 260)), ignore_eos=True)
     assert all(max(ids[:-1], default=0) < 200 and (ids[-1] >= 200 or len(ids) == 8) for ids in ended)
     assert any(min(ids[:-1], default=100) < 100 for ids in ended)
-    assert sample(eos_token_id=list(range(200, 259)), stop_token_ids=259) == ended
+    assert sample(eos_token_id=list(range(200, 259)), stop_token_ids=259, ignore_eos=True) == ended
 
 
 def test_a_request_that_is_open_across_an_optimizer_step_leaves_later_calls_the_new_weights(tmp_path):
