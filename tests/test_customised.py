@@ -173,7 +173,7 @@ def test_a_subclass_makes_its_own_default_config(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "warning"),
-    [({"do_sample": False}, None), ({"min_new_tokens": 3}, "not applied"), ({"temperature": 0.5}, "have changed")],
+    [({"do_sample": False}, None), ({"min_new_tokens": 3}, "TRL's own"), ({"temperature": 0.5}, "have changed")],
     ids=str,
 )
 def test_a_callback_may_change_the_generation_config(tmp_path, caplog, change, warning):

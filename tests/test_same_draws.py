@@ -114,7 +114,6 @@ def test_random_settings_give_trls_distribution_and_ends(tmp_path, seed):
     assert_draws_as_trl(ours, stock)
 
     changed, changed_in_model = some(rng, APPLIED | NEUTRAL, 0.2), some(rng, APPLIED, 0.3)
-    changed.pop("eos_token_id", None)
     for trainer in (ours, stock):  # as a callback would
         vars(trainer.generation_config).update(changed)
         vars(trainer.model.generation_config).update(changed_in_model)
@@ -230,12 +229,12 @@ def test_a_subclass_that_adds_such_an_option_leaves_generation_to_trl(tmp_path):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize("owner", ["trainer", "model"])
-def test_such_an_option_is_never_dropped_when_it_comes_later(tmp_path, owner):
+def test_such_an_option_leaves_generation_to_trl_when_it_comes_later(tmp_path, caplog, owner):
     trainer = build(tmp_path, trainers, tiny_model())
     draw(trainer)
     (trainer if owner == "trainer" else trainer.model).generation_config.suppress_tokens = list(range(250))
-    with pytest.raises(RuntimeError, match="now sets `suppress_tokens`"):
-        draw(trainer)
+    assert min(map(min, draw(trainer))) >= 250
+    assert "now sets `suppress_tokens`" in caplog.text
 
 
 @pytest.mark.cpu

@@ -182,12 +182,15 @@ class BaseTrainer(Base):
         """Collective. Inside, the sampler is awake and holds the current weights, if there is a sampler."""
         if self._mode == "train":
             self._mark_stale()  # whatever a callback or a subclass did
-        while self.sampler and (error := self.sampler.verify()):  # a job of many ranks finds out only now
+        # A job of many ranks finds out only now, and a callback may have changed how it samples.
+        while self.sampler and (error := self.sampler.verify() or self.vllm_generation.objection()):
             self._fall_back(self.vllm_generation.settings, error)
         if not self.sampler:
             yield
             return
-        with self.vllm_generation.rollout(self._mode == "train", self.generation_config):
+        with self.vllm_generation.rollout(self._mode == "train"):
+            if self.vllm_generation.has_new_stops:
+                self.eos_token_ids = list(dict.fromkeys([*self.eos_token_ids, trl_compat.AnyLastToken()]))
             self._warnings.before_rollout(self.max_completion_length, self.sampler.default_sampling.max_tokens)
             self._last_loaded_step = self.state.global_step  # or TRL would sync again
             yield
@@ -264,10 +267,8 @@ class BaseTrainer(Base):
             self.model, self.processing_class, settings.config, self._training_needs
         )
         try:
-            self.vllm_generation = Generation(
-                sampler, self.args, settings, self.generation_config,
-                self.generation_kwargs, banned, self._warnings.warn,
-            )  # fmt: skip
+            config = partial(getattr, weakref.proxy(self), "generation_config")  # a callback may put another there
+            self.vllm_generation = Generation(sampler, self.args, settings, config, banned, self._warnings.warn)
             if sampler.max_model_len != self._context:  # the KV cache holds less than the model could
                 self._fit_datasets(sampler.max_model_len)
         except BaseException:  # its traceback would keep the engine alive

@@ -50,8 +50,8 @@ class Generation:
     """
 
     def __init__(
-        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Any,
-        first_config: dict[str, Any], banned: dict[int, float], warn: Callable[[str], None],
+        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Callable[[], Any],
+        banned: dict[int, float], warn: Callable[[str], None],
     ) -> None:  # fmt: skip
         """Raises `SettingNotServed` if a subclass has put into `generation_config` what the sampler cannot apply."""
         assert settings.model is not None
@@ -82,15 +82,28 @@ class Generation:
     def draws(self) -> list[Draw]:
         return [draw for draws, _ in self.calls for draw in draws]
 
+    @property
+    def has_new_stops(self) -> bool:
+        """Whether completions now end at other tokens or strings than when the trainer was built."""
+        now, first = self._sampler.default_sampling, self.settings.sampling
+        return (now.stop, now.stop_token_ids) != (first.stop, first.stop_token_ids)
+
+    def objection(self) -> SettingNotServed | None:
+        """Why the sampler cannot make the next rollout, if the settings have changed in such a way."""
+        try:
+            self._current_sampling()
+        except SettingNotServed as error:
+            return error
+        return None
+
     def follow_settings(self) -> None:
         """Makes the current settings the sampler's default, or raises `SettingNotServed`."""
         if (sampling := self._current_sampling()) != self._sampler.default_sampling:
             self._sampler.default_sampling = sampling
 
     @contextmanager
-    def rollout(self, training: bool, generation_config: Any) -> Iterator[None]:
+    def rollout(self, training: bool) -> Iterator[None]:
         """Collective. Everything that is sampled inside makes one batch."""
-        self._generation_config = generation_config
         self.follow_settings()
         self.calls, self.turns, self._probes, self._checkable = [], [], [], None
         try:
@@ -180,7 +193,7 @@ class Generation:
 
     def _changed_options(self) -> dict[str, Any]:
         """Where `trainer.generation_config` is no longer what TRL made of the trainer's arguments."""
-        now = {name: getattr(self._generation_config, name, None) for name in sorted(TRANSFORMERS_OPTIONS)}
+        now = {name: getattr(self._generation_config(), name, None) for name in sorted(TRANSFORMERS_OPTIONS)}
         changed = {name: value for name, value in now.items() if _differ(value, self._first_options.get(name))}
         if "eos_token_id" in changed and "eos_token_id" not in self._first_options:  # TRL put the model's own there
             drawable = range(self._model.policy.spec.vocab_size)
