@@ -10,8 +10,10 @@ import pytest
 import torch
 import trl
 from datasets import Dataset, IterableDataset
+from peft import LoraConfig
 from PIL import Image
 from transformers import TrainerCallback
+from trl.chat_template_utils import qwen3_chat_template
 
 from tests.models import tiny_model, tiny_tokenizer
 from tests.runs import (
@@ -128,15 +130,28 @@ def test_a_change_that_would_repeat_or_skip_prompts_is_refused_before_a_weight_i
 
 
 def test_a_stream_that_has_lost_a_row_is_refused(tmp_path, saved):
-    with pytest.raises(ValueError, match="batch 1 of the stream has other prompts"):
+    with pytest.raises(ValueError, match="batch 1 of the stream has other rows"):
         Run(tmp_path, without_row_3(table(12)).to_iterable_dataset()).train(saved[0] / "stream/checkpoint-3")
+
+
+@pytest.mark.parametrize(("streamed", "reason"), [(False, "have moved"), (True, "starts with another row")])
+def test_tasks_that_share_a_prompt_are_told_apart_by_their_other_columns(tmp_path, streamed, reason):
+    def tasks(first):
+        data = Dataset.from_list([task(1) | {"level": level} for level in range(first, first + 8)])
+        return data.to_iterable_dataset() if streamed else data
+
+    Run(tmp_path, tasks(0), max_steps=1, **SAVING).train()
+    with pytest.raises(ValueError, match=reason):
+        Run(tmp_path, tasks(1)).train(True)
 
 
 @pytest.mark.parametrize("form", ["table", "stream"])
 def test_a_change_that_leaves_each_step_its_prompts_is_followed(tmp_path, saved, form):
-    data = table(12).add_column("answer", range(12))
+    data = table(12)
     if form == "table":
-        data = data.map(lambda row: {"prompt": row["prompt"].replace("Task 5", "Job 5")})
+        data = data.add_column("answer", range(12)).map(
+            lambda row: {"prompt": row["prompt"].replace("Task 5", "Job 5")}
+        )
     settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_generations": 4}
     run = Run(tmp_path, data.to_iterable_dataset() if form == "stream" else data, **settings)
     assert run.train(saved[0] / form / "checkpoint-3").tasks == saved[1][form].tasks[6:]
@@ -283,6 +298,33 @@ def test_an_error_in_the_data_loses_no_step_and_the_same_trainer_goes_on(tmp_pat
     assert saved_steps(tmp_path) == [3]
     faults.clear()
     assert_goes_on_as(run.train(True), Run(tmp_path / "whole", table(20), kind, **settings).train(), 0)
+
+
+def test_an_environment_that_raises_loses_no_step_of_an_adapter_that_has_no_data(tmp_path):
+    def train(folder, faulty_step=None, checkpoint=None):
+        class Counting:
+            def reset(self, **_):
+                if trainer.state.global_step == faulty_step:
+                    raise Crash("reset")
+                return f"Count to {trainer.state.global_step}."
+
+            def ping(self) -> str:
+                """Answer a call."""
+                return "pong"
+
+        tokenizer, model = tiny_tokenizer(), tiny_model(**SMALL, max_position_embeddings=2048)
+        tokenizer.chat_template = qwen3_chat_template
+        settings = {"decoder": "transformers", "per_device_train_batch_size": 4, "max_completion_length": 2}
+        args = arguments(folder, beta=0.1, stream_rewards=True, **settings | NOT_DUE)
+        options = {"environment_factory": Counting, "peft_config": LoraConfig(target_modules="all-linear")}
+        trainer = GRPOTrainer(model, low_ids, args, None, None, tokenizer, **options)
+        trainer.train(checkpoint)
+        return trainer.model.state_dict()
+
+    with pytest.raises(Crash):
+        train(tmp_path, faulty_step=2)
+    assert saved_steps(tmp_path) == [2]
+    torch.testing.assert_close(train(tmp_path, checkpoint=True), train(tmp_path / "whole"))
 
 
 class Spoils(TrainerCallback):

@@ -108,7 +108,7 @@ def test_memory_is_planned_for_longer_prompts_than_a_streams_first(tmp_path):
 def test_resuming_takes_no_task_from_a_queue_to_skip_it(tmp_path):
     queue = Queue(300)
     first = Run(tmp_path, queue.stream, shuffle_dataset=False, max_steps=2, **SAVING).train()
-    with pytest.raises(ValueError, match=r"starts with another prompt, as a queue.*`ignore_data_skip=True`"):
+    with pytest.raises(ValueError, match=r"starts with another row, as a queue.*`ignore_data_skip=True`"):
         first.train(True)
     first.trainer.args.ignore_data_skip, first.trainer.args.max_steps = True, 4
     assert first.train(True).numbers == queue.taken == list(range(8))

@@ -3,7 +3,7 @@
 import json
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -30,24 +30,34 @@ def refuse(checkpoint: str | Path, reason: str) -> NoReturn:
     )
 
 
-def prompt_key(prompt: Any) -> int:
-    """A checksum that tells prompts apart. A system message is left out, as it says nothing of which row this is."""
-    if isinstance(prompt, list):
-        prompt = [part for part in prompt if not (isinstance(part, dict) and part.get("role") == "system")]
-    return zlib.crc32(json.dumps(prompt, default=lambda part: type(part).__name__, sort_keys=True).encode())
+def row_key(row: Mapping[str, Any]) -> int:
+    """A checksum of the prompt and the plain columns, since tasks that share a prompt differ only in those."""
+    plain = {name: value for name, value in row.items() if isinstance(value, str | int | float)}
+    return _checksum(plain | {"prompt": _without_system(row.get("prompt"))})
 
 
-def batch_key(prompt_keys: Iterable[int]) -> int:
-    return zlib.crc32(repr(list(prompt_keys)).encode())
+def batch_key(row_keys: Iterable[int]) -> int:
+    return _checksum(list(row_keys))
 
 
-def row_keys(data: Dataset) -> torch.Tensor:
-    """From the stored columns, since a transform may change a prompt at random."""
-    plain = [name for name, kind in data.features.items() if isinstance(kind, Value)]
-    columns = ["prompt"] if "prompt" in data.column_names else plain or data.column_names
-    tables = data.with_format("arrow").select_columns(columns).iter(256)
-    keys = (prompt_key(row.get("prompt", row)) for table in tables for row in table.to_pylist())
-    return torch.from_numpy(np.fromiter(keys, np.uint32).view(np.int32))
+def table_keys(data: Dataset) -> torch.Tensor:
+    """For each row, a checksum of its prompt and its `row_key`. No transform is applied, as one may be random."""
+    columns = [name for name, kind in data.features.items() if name == "prompt" or isinstance(kind, Value)]
+    tables = data.with_format("arrow").select_columns(columns or data.column_names).iter(256)
+    rows = (row for table in tables for row in table.to_pylist())
+    keys = (key for row in rows for key in (_checksum(_without_system(row.get("prompt", row))), row_key(row)))
+    return torch.from_numpy(np.fromiter(keys, np.uint32).view(np.int32)).view(-1, 2)
+
+
+def _without_system(prompt: Any) -> Any:
+    """A system message says nothing of which row this is."""
+    if not isinstance(prompt, list):
+        return prompt
+    return [part for part in prompt if not (isinstance(part, dict) and part.get("role") == "system")]
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(json.dumps(value, default=lambda part: type(part).__name__, sort_keys=True).encode())
 
 
 def layout(args: Any, data: Any) -> dict[str, Any]:
@@ -65,7 +75,7 @@ def layout(args: Any, data: Any) -> dict[str, Any]:
 
 
 def save(checkpoint: Path, args: Any, data: Any, order: dict[str, Any]) -> None:
-    """`order` has the `row_keys` of a table as "rows", or the state of a stream's `Feed` as "stream"."""
+    """`order` has the `table_keys` of a table as "rows", or the state of a stream's `Feed` as "stream"."""
     own = {"format": _FORMAT, "layout": layout(args, data), "accumulation": args.gradient_accumulation_steps}
     torch.save(own | order, checkpoint / _FILE)
 
@@ -85,9 +95,9 @@ def place_in_table(checkpoint: Path, state: dict[str, Any], args: Any, data: Dat
     epoch, accumulation = state["epoch"], args.gradient_accumulation_steps
     place = Place(int(epoch), round(epoch % 1 * epoch_length))
     if record := load(checkpoint):
-        rows = row_keys(data)
+        rows = table_keys(data)
         # One batch of equal rows stands in for the data where an environment makes the prompts.
-        is_placeholder = "rows" in record and len(torch.cat([rows, record["rows"]]).unique()) == 1
+        is_placeholder = "rows" in record and len(torch.cat([rows, record["rows"]]).unique(dim=0)) == 1
         if not (is_placeholder and place.micro_steps == 0):
             _check_layout(checkpoint, record, args, data)
             _check_rows(checkpoint, record["rows"], rows)
@@ -106,7 +116,7 @@ def place_in_stream(checkpoint: Path, state: dict[str, Any], args: Any, data: An
         return Place(passes, round((state["epoch"] - passes) * state["max_steps"] * accumulation))
     _check_layout(checkpoint, record, args, data)
     if first_key != record["stream"]["first_key"]:
-        refuse(checkpoint, "the stream now starts with another prompt, as a queue or a random stream does")
+        refuse(checkpoint, "the stream now starts with another row, as a queue or a random stream does")
     epoch, micro_steps = record["stream"]["place"]
     return Place(epoch, micro_steps * accumulation // record["accumulation"])
 
@@ -121,8 +131,10 @@ def _check_rows(checkpoint: Path, saved: torch.Tensor, rows: torch.Tensor) -> No
     """Some prompts may have been corrected where they stand, which moves no row."""
     if len(saved) != len(rows):
         refuse(checkpoint, f"the training data had {len(saved)} rows, and now it has {len(rows)}")
-    changed = (saved != rows).nonzero()[:, 0]
-    if torch.isin(rows[changed], saved[changed]).any():
-        refuse(checkpoint, f"rows of the training data have moved, from row {changed[0]} on")
-    if 2 * len(changed) > len(rows):
-        refuse(checkpoint, f"{len(changed)} of the {len(rows)} rows of the training data have other prompts")
+    for before, now in zip(saved.T, rows.T, strict=True):
+        changed = (before != now).nonzero()[:, 0]
+        if torch.isin(now[changed], before[changed]).any():
+            refuse(checkpoint, f"rows of the training data have moved, from row {changed[0]} on")
+    others = int((saved[:, 0] != rows[:, 0]).sum())
+    if 2 * others > len(rows):
+        refuse(checkpoint, f"{others} of the {len(rows)} rows of the training data have other prompts")

@@ -51,7 +51,7 @@ class ResumingTrainer(Base):
             resume_from_checkpoint = checkpoints.last_whole(Path(self.args.output_dir), not self.args.save_only_model)
         checkpoint = str(resume_from_checkpoint) if resume_from_checkpoint else None
         self._place = self._find_place(Path(checkpoint)) if checkpoint else None
-        self._row_keys = cache(partial(data_order.row_keys, self.train_dataset))
+        self._table_keys = cache(partial(data_order.table_keys, self.train_dataset))
         self._first_batch, self._has_restored_batch = 0, False
         self._load_own_state(None)
         trl_state.start_at(self, 0, None)
@@ -182,7 +182,7 @@ class ResumingTrainer(Base):
         if stream := self._stream_state():
             data_order.save(checkpoint, self.args, self.train_dataset, {"stream": stream})
         elif isinstance(self.train_dataset, Dataset):
-            rows = self._row_keys() if self.is_in_train else data_order.row_keys(self.train_dataset)
+            rows = self._table_keys() if self.is_in_train else data_order.table_keys(self.train_dataset)
             data_order.save(checkpoint, self.args, self.train_dataset, {"rows": rows})
 
     # What follows overrides nothing.

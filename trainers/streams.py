@@ -12,7 +12,7 @@ from accelerate.utils import gather_object, send_to_device
 from datasets import IterableDataset
 from datasets.iterable_dataset import ExamplesIterable
 
-from trainers.data_order import Place, batch_key, prompt_key, refuse
+from trainers.data_order import Place, batch_key, refuse, row_key
 from trainers.staleness import max_staleness
 from trainers.trl_compat import micro_steps_per_batch, with_groups
 
@@ -42,7 +42,7 @@ class Stream:
         return self._held[0] if self._held else {}
 
     def first_key(self) -> int:
-        return prompt_key(self.first_row().get("prompt"))
+        return row_key(self.first_row())
 
     def start_pass(self, number: int) -> bool:
         """The next reader of `dataset` consumes it. Returns whether it goes on with a pass that was begun earlier."""
@@ -181,12 +181,13 @@ class Feed:
         return repeats
 
     def _compare(self, rows: Examples) -> None:
-        keys = gather_object([prompt_key(row.get("prompt")) for row in rows])
-        key = batch_key(keys[:: self._args.num_generations])
+        size = self._args.num_generations
+        first = -self._args.process_index * len(rows) % size  # of this rank's rows, the first that starts a group
+        key = batch_key(gather_object([row_key(row) for row in rows[first::size]]))
         if self._read == len(self._keys):
             self._keys.append(key)
         elif key != self._keys[self._read]:
-            refuse(self._checkpoint, f"batch {self._read + 1} of the stream has other prompts than it had in that run")
+            refuse(self._checkpoint, f"batch {self._read + 1} of the stream has other rows than it had in that run")
 
 
 def _without_reading_ahead(loader: Any, epoch: int) -> Iterator[Examples]:

@@ -48,8 +48,10 @@ def a_run_resumes_in_its_second_epoch_and_inside_a_batch(folder):
 
 
 def a_stream_of_several_shards_gives_each_prompt_once(folder):
-    run = build(folder, table(24).to_iterable_dataset(4), gradient_accumulation_steps=2, max_steps=3).train()
-    assert sorted(gather_object(run.numbers)) == list(range(24))
+    stream, settings = table(24).to_iterable_dataset(4), {"gradient_accumulation_steps": 2, "max_steps": 3}
+    whole = build(folder, stream, **settings, **SAVING).train()
+    assert sorted(gather_object(whole.numbers)) == list(range(24))
+    assert_goes_on_as(resume(build(folder, stream, **settings), folder / "checkpoint-1"), whole, 1)
 
 
 def ranks_that_all_raise_save_together(folder):
