@@ -39,7 +39,7 @@ def engine_form_of(config: Any, has_images: bool = False) -> Any:
 
     with torch.device("meta"):
         policy = Policy(getattr(transformers, config.architectures[0])._from_config(config))
-    return engine_form(config, policy, {"max_model_len": 0}, has_images, 0, None)
+    return engine_form(config, policy, {"max_model_len": 0}, has_images, None, None)
 
 
 def vllm_options(config: Any, has_images: bool) -> dict[str, Any]:

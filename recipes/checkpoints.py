@@ -6,22 +6,12 @@ from typing import Any
 
 from trainers.checkpoints import (
     STAGING,
-    WEIGHTS,
-    find_broken_file,
     find_damage,
     last_whole,
     list_checkpoints,
     matching,
-    next_free,
     publish,
-    read_state,
-    step_of,
 )
-
-__all__ = [
-    "STAGING", "WEIGHTS", "choose_checkpoint", "find_broken_file", "find_damage", "list_checkpoints", "matching",
-    "next_free", "publish_model", "read_state", "step_of",
-]  # fmt: skip
 
 
 def choose_checkpoint(args: Any) -> Path | None:

@@ -235,10 +235,12 @@ def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRo
         rows = prepare_rows(source, layout, keys)
         # A rollout function makes its own token ids, so a long prompt may be no mistake.
         if run.context and not (run.config.recipe.rollout_func and args.overlong_prompts == "error"):
-            limit = PromptLimit(args, run.processor, run.context, {"tools": run.all_tools or None})
-            rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
-            if not isinstance(rows, Dataset):  # a stream is measured only as it is read
-                deque(islice(rows, STREAM_ROWS_CHECKED), maxlen=0)
+            tools = {name: run.tools + one.tools for name, one in run.environments.items() if name is not None}
+            limit = PromptLimit(args, run.processor, run.context, {"tools": tools or run.all_tools})
+            if isinstance(rows, Dataset):
+                rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
+            elif args.overlong_prompts != "drop":  # the trainer fits a stream as it is read, and counts what it drops
+                deque(islice(limit.apply(rows, source.name), STREAM_ROWS_CHECKED), maxlen=0)
     except ArrowException:
         raise
     except ValueError as error:  # these name the file themselves

@@ -17,7 +17,6 @@ from trl import get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes import scores
-from recipes.checkpoints import next_free
 from recipes.checks import Run, load_processor, prepare
 from recipes.evaluator import Evaluator, numbered
 from recipes.models import base_of
@@ -26,6 +25,7 @@ from recipes.scores import Estimate, Sample
 from recipes.settings import Setting
 from recipes.training import build_trainer, model_options
 from recipes.values import convert
+from trainers.checkpoints import next_free
 
 # Keys that matter only to training. Some would load a second model, start a tracker or need other processes.
 _FOR_TRAINING = (

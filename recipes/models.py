@@ -8,9 +8,9 @@ from peft import PeftConfig
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.utils import find_adapter_config_file, has_file
 
-from recipes.checkpoints import find_broken_file
 from recipes.data.sources import looks_like_path
 from recipes.problems import suggest
+from trainers.checkpoints import find_broken_file
 
 
 def base_of(name: str) -> str:

@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from recipes.checkpoints import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
 from recipes.data import split
+from trainers.checkpoints import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
 
 logger = logging.getLogger(__name__)
 

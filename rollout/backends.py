@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from rollout.config import RolloutConfig, Sampling, needs_engine
-from rollout.errors import ModelNotServed
+from rollout.errors import INSTALL_VLLM, ModelNotServed
 from rollout.groups import Decoder
 from rollout.memory.plan import Plan
 from rollout.policy import Policy
@@ -78,7 +78,7 @@ def open_backend(policy: Policy, processing_class: Any, config: RolloutConfig) -
         return PolicyBackend(policy, processing_class, config)
     if find_spec("vllm") is None:
         if setting := needs_engine(config) if config.decoder == "auto" else f'decoder="{config.decoder}"':
-            raise ValueError(f"`{setting}` needs vLLM. Install this package's `cuda` or `cpu` extra.")
+            raise ValueError(f"`{setting}` needs vLLM. {INSTALL_VLLM}")
         logger.info("Sampling with the Transformers decoder, because vLLM is not installed.")
         return PolicyBackend(policy, processing_class, config)
     from rollout.engine.backend import EngineBackend

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+INSTALL_VLLM = "Install this package's `cuda` extra or, without a GPU, run `make install` in its clone."
+
 
 class RolloutError(RuntimeError):
     """The engine failed, or its output cannot be trusted for training."""

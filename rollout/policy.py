@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rollout.rotary import changes_with_length, longrope_switch
 from rollout.spec import ModelSpec
 
 # Wrappers that only hold a module, and the attribute that they hold it in.
@@ -88,8 +89,8 @@ class Policy:
 
     def changes_rotary_within(self, length: int) -> bool:
         """Under LongRoPE a row's logprobs then depend on the others in its batch, so no sampler can be exact."""
-        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
-        return rope.get("rope_type") == "longrope" and length > rope["original_max_position_embeddings"]
+        switch = longrope_switch(self.config)
+        return switch is not None and length > switch and changes_with_length(self.base)
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

@@ -31,6 +31,7 @@ from rollout.ranks.activity import activity
 from rollout.ranks.tensor_parallel import TensorParallelGroup
 from rollout.ranks.watchdog import start_watchdog
 from rollout.referee import Referee
+from rollout.tokenizers import with_text_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class RolloutSampler:
         if not isinstance(config, RolloutConfig):
             raise ValueError(f"`config` must be a `RolloutConfig`, not {type(config).__name__}.")
         self._policy = Policy(model)
+        processing_class = with_text_tokenizer(processing_class, self._policy.base)
         self._tokenizer = getattr(processing_class, "tokenizer", processing_class)
         if not hasattr(self._tokenizer, "eos_token_id"):
             raise ValueError(f"`processing_class` must be a tokenizer, not {type(processing_class).__name__}.")

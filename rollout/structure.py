@@ -5,7 +5,7 @@ message, or None.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType
@@ -29,6 +29,7 @@ _KNOWN_PACKAGES = {
 }  # fmt: skip
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+_OUR_HOOKS: set[Callable[..., None]] = set()
 
 
 def is_known(function: Any) -> bool:
@@ -50,6 +51,12 @@ def homes(function: Any) -> Iterator[str]:
         is_python = isinstance(function, FunctionType)
         yield function.__globals__.get("__name__", "") if is_python else type(function).__module__
         function = getattr(function, "__wrapped__", None)
+
+
+def changes_no_value(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a hook of our own, so that it is not taken for a user's."""
+    _OUR_HOOKS.add(hook)
+    return hook
 
 
 def users_hooks(module: Any, kinds: tuple[str, ...]) -> list[Any]:
@@ -74,10 +81,10 @@ def find_own_code(policy: Policy) -> str | None:
     has_hub_kernels = getattr(policy.base, "use_kernels", False)
     for name, module in policy.module.named_modules():
         if (kind := type(module)) not in methods:
-            reached = dict(_reached_from_forward(kind))
-            if own := next((called for called, function in reached.items() if not is_known(function)), None):
+            reached = list(_reached(kind, {"forward": kind.forward, "__call__": kind.__call__}))
+            if own := next((called for called, function in reached if not is_known(function)), None):
                 return f"{_label(name)} ({kind.__name__}) runs a `{own}` that is not the library's"
-            methods[kind] = set(reached)
+            methods[kind] = {called for called, _ in reached}
         if has_hub_kernels and hasattr(kind, "kernel_layer_name"):
             continue
         # Accelerate's wrappers keep what they have replaced under names of their own.
@@ -107,34 +114,42 @@ def _label(name: str) -> str:
 
 def _is_users(hook: Any) -> bool:
     """Many LoRA scripts have a hook that only calls `requires_grad_`, which changes no value."""
-    return not is_known(hook) and getattr(getattr(hook, "__code__", None), "co_names", None) != ("requires_grad_",)
+    if is_known(hook) or any(hook is ours for ours in _OUR_HOOKS):
+        return False
+    return getattr(getattr(hook, "__code__", None), "co_names", None) != ("requires_grad_",)
 
 
-def _is_stock_method(method: Any, depth: int = 3) -> bool:
-    """A library's stand-in, such as TRL's fused output layer, may hold the method that it has replaced."""
-    held = []
-    for cell in getattr(getattr(method, "__func__", method), "__closure__", None) or ():
-        with suppress(ValueError):  # the cell is empty
-            held.append(cell.cell_contents)
-    functions = [one for one in held if isinstance(one, FunctionType | MethodType | partial)] if depth else []
-    return is_known(method) and all(_is_stock_method(function, depth - 1) for function in functions)
+def _is_stock_method(method: Any) -> bool:
+    return all(is_known(function) for _, function in _reached(type(None), {"": method}))
 
 
-def _reached_from_forward(kind: type) -> Iterator[tuple[str, Any]]:
-    """The methods and the functions that a module of this class may call, by the names that its model code uses."""
-    waiting, seen = [(name, getattr(kind, name)) for name in ("forward", "__call__")], set()
+def _reached(kind: type, start: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """These functions, and those that they may call: the methods of `kind` and the globals that model code names.
+
+    A library's stand-in, such as TRL's fused output layer, holds the function that it has replaced in its closure.
+    """
+    waiting, seen = list(start.items()), {}
     while waiting:
         name, function = waiting.pop()
         if id(function) in seen:
             continue
-        seen.add(id(function))
+        seen[id(function)] = function
         yield name, function
-        while hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
+        # The `kernels` package turns some functions into modules.
+        function = type(function).forward if isinstance(function, torch.nn.Module) else function
+        waiting += [(name, held) for held in _held_by(getattr(function, "__func__", function))]
         if isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(_MODEL_CODE):
             for used in _names(function.__code__):
                 found = getattr(kind, used, None), function.__globals__.get(used)
-                waiting += [(used, one) for one in found if isinstance(one, FunctionType | partial)]
+                waiting += [(used, one) for one in found if isinstance(one, FunctionType | partial | torch.nn.Module)]
+
+
+def _held_by(function: Any) -> list[Any]:
+    held = [getattr(function, "__wrapped__", None)]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # the cell is empty
+            held.append(cell.cell_contents)
+    return [one for one in held if isinstance(one, FunctionType | MethodType | partial)]
 
 
 def _names(code: CodeType) -> Iterator[str]:

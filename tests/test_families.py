@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config
 
 from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.images import media_bans
@@ -16,9 +16,10 @@ from rollout.policy_check import PolicyCheck
 from rollout.resident.eligibility import why_not_this_model
 from rollout.spec import ModelSpec
 from tests.families import FAMILIES, family_model, gemma_3_with_processor
+from tests.mistral import save_tekken_model
 from tests.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.test_update_images import picture
-from tests.training import build_trainer, logged
+from tests.training import GAP, RATIO, build_trainer, logged
 
 pytestmark = pytest.mark.cpu
 _PAGE = (Path(__file__).parents[1] / "docs/models.md").read_text()
@@ -90,10 +91,52 @@ def test_a_small_cache_of_states_limits_the_rows_and_no_row_starts_from_anothers
         assert gaps(model, sampler.generate([[9]], FREE, n=2)).mean() < 0.08
 
 
-def test_rows_that_may_pass_longropes_switch_are_left_to_the_policy(tmp_path, caplog):
-    model = tiny_model("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=256)
-    assert build_trainer(tmp_path, model, max_completion_length=300).sampler.plan is None
-    assert "changes its rotary frequencies at 256 tokens" in caplog.text
+@pytest.mark.parametrize("decoder", ["engine", "transformers"])
+@pytest.mark.parametrize(("template", "factors"), [("", "short"), ("x" * 40, "long")], ids=["padding", "template"])
+def test_longrope_keeps_one_set_of_factors_wherever_a_batch_ends(tmp_path, capsys, decoder, template, factors):
+    model, tokenizer = (
+        tiny_model("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=64),
+        tiny_tokenizer(),
+    )
+    tokenizer.chat_template = template + tokenizer.chat_template
+    data = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in ("a", "bc")])
+    options = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer}
+    settings = {"decoder": decoder, "pad_to_multiple_of": 128, "max_steps": 2, **RATIO}
+    trainer = build_trainer(tmp_path, model, trainer_options=options, **settings)
+    trainer.train()
+    trainer.evaluate()
+    assert f"LongRoPE keeps to its {factors} factors" in capsys.readouterr().out
+    assert trainer.sampler.stats.decoder == decoder
+    assert max(logged(trainer, GAP) + logged(trainer, f"eval_{GAP}")) < 1e-3
+    assert model.model.rotary_emb.rope_type == "longrope"
+
+
+def test_padding_past_the_context_does_not_set_dynamic_scaling_off(tmp_path):
+    model = tiny_model(
+        rope_parameters={"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}, max_position_embeddings=64
+    )
+    trainer = build_trainer(tmp_path, model, decoder="transformers", pad_to_multiple_of=128, max_steps=1, **RATIO)
+    trainer.train()
+    assert max(logged(trainer, GAP)) < 1e-3
+
+
+@pytest.mark.parametrize("decoder", ["engine", "transformers"])
+def test_a_mistral_folder_with_its_own_tokenizer_class_trains_and_samples(tmp_path, decoder):
+    folder, chat = save_tekken_model(tmp_path / "model"), [{"role": "user", "content": "hi"}]
+    options = {
+        "train_dataset": Dataset.from_dict({"prompt": [chat] * 2}),
+        "eval_dataset": None,
+        "processing_class": None,
+    }
+    trainer = build_trainer(tmp_path, folder, trainer_options=options, decoder=decoder, max_steps=1)
+    trainer.train()
+    trainer.sampler.close()
+    start = trainer.processing_class.convert_tokens_to_ids(["<s>", "[INST]"])
+    assert trainer._buffered_inputs[0]["prompt_ids"][0][-5:-3].tolist() == start
+    with RolloutSampler(
+        trainer.model, AutoTokenizer.from_pretrained(folder), RolloutConfig(decoder=decoder)
+    ) as sampler:
+        assert sampler.generate([chat], FREE)[0].prompt_token_ids[:2] == start
 
 
 def test_a_quantised_checkpoint_is_found_before_an_engine_starts(tmp_path, capsys):

@@ -15,9 +15,9 @@ import pytest
 import yaml
 from datasets import Dataset
 
-from recipes.checkpoints import find_damage, list_checkpoints
 from recipes.trainer import Trainer
 from tests.test_recipes import launch, metrics, model, project, refusal  # noqa: F401
+from trainers.checkpoints import find_damage, list_checkpoints
 
 # An epoch has four steps.
 SAVING = ("--max_steps", 7, "--save_strategy", "steps", "--save_steps", 1)

@@ -17,7 +17,6 @@ import pytest
 import torch
 
 from recipes import eval as evaluation
-from recipes.checkpoints import find_damage
 from recipes.config import build_config
 from recipes.problems import Findings
 from recipes.settings import read_yaml
@@ -27,6 +26,7 @@ from tests.models import tiny_model
 from tests.test_dynamic_sampling import every_fourth
 from tests.training import build_trainer, logged, prompts
 from trainers import GRPOConfig
+from trainers.checkpoints import find_damage
 from trainers.config import translate
 
 RELEASED = Path(__file__).parent / "released"

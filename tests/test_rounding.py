@@ -68,7 +68,9 @@ def test_an_adapter_far_below_one_step_of_bf16_reaches_the_engine_whole(base, us
     assert start.equal(streamed(tiny_model(dtype=base), torch.bfloat16)) != (use_dora and base == torch.bfloat16)
 
 
-@pytest.mark.parametrize("decoder", ["engine", pytest.param("resident", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "decoder", [pytest.param("engine", marks=pytest.mark.cpu), pytest.param("resident", marks=pytest.mark.gpu)]
+)
 def test_the_engine_holds_the_stochastically_rounded_sum(decoder):
     model, config = adapted(torch.bfloat16, 1e-5).to(DEVICE), RolloutConfig(decoder=decoder, max_model_len=64)
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:

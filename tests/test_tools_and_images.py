@@ -103,7 +103,7 @@ def test_a_vision_model_trains_and_a_sync_forgets_encoded_images(tmp_path):
     tags[ExifTags.Base.Orientation] = 3
     odd.info["exif"] = tags.tobytes()
     odd.putalpha(100)
-    array = np.array(odd.convert("RGB"))
+    array = np.array(ImageEncoder(vision).pixels_of(odd))  # what becomes of transparency depends on the release
     Image.fromarray(array).save(file := str(tmp_path / "odd.png"))
     forms = [odd, file, array, torch.tensor(array).permute(2, 0, 1)]
     drawn = sampler.generate([Prompt(QUESTION, images=[one]) for one in forms], Sampling(max_tokens=3))

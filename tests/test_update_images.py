@@ -133,7 +133,8 @@ def test_the_memory_plan_counts_the_pixels_that_a_batch_holds(tmp_path):
     planned = trainer._training_needs().images
     trainer.train()
     (batch,) = trainer._buffered_inputs
-    assert planned == bytes_of([batch["pixel_values"], batch["image_grid_thw"]])
+    unpacked = trainer._get_image_inputs(batch["images"], batch["prompt_ids"])
+    assert planned == bytes_of([unpacked["pixel_values"], unpacked["image_grid_thw"]])
 
 
 def test_a_micro_batch_may_have_no_image_where_others_do(tmp_path):

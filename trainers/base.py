@@ -3,13 +3,14 @@
 import json
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
 from transformers import ProcessorMixin
 
 from rollout.errors import ModelNotServed
@@ -19,6 +20,8 @@ from rollout.memory.needs import TrainingNeeds
 from rollout.policy import Policy
 from rollout.policy_check import Draw
 from rollout.ranks.activity import activity
+from rollout.rotary import fixed_frequencies, longrope_switch
+from rollout.tokenizers import default_for_mistral, with_text_tokenizer
 from trainers import metrics, trl_compat, trl_state
 from trainers.choice import Choice, choose, choose_again, summarise
 from trainers.config import Settings, added, translate, uses_server
@@ -39,6 +42,8 @@ class BaseTrainer(ResumingTrainer):
     sampler: ManagedSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
     _config_class: type
+    _long_factors: bool | None = None
+    processing_class: Any
     train_dataset: Any
     eval_dataset: Any
     eos_token_ids: list[Any]
@@ -52,10 +57,13 @@ class BaseTrainer(ResumingTrainer):
         if is_ours:
             translate(config)  # refuses bad settings before a model is loaded
         self._hold_stream(config, given, kwargs)
+        self._choose_tokenizer(config, given, kwargs)
         # TRL has no hook for its backend, so it is kept from building one.
         with replaced(vars(config), use_vllm=False) if is_ours else nullcontext():
             super().__init__(*given, **kwargs)
 
+        for at, reward in enumerate(getattr(self, "reward_funcs", [])):
+            self.reward_processing_classes[at] = with_text_tokenizer(self.reward_processing_classes[at], reward)
         self._warnings, self._clock = Warnings(self.args), metrics.StepClock(self._metrics["train"])
         self.add_callback(self._clock)
         self._compiling = CompilingAfterSharding(self.accelerator)
@@ -66,9 +74,13 @@ class BaseTrainer(ResumingTrainer):
         context = (own_context or model_context(policy.config)) if by_trl else policy.context_length(own_context)
         self._limits: dict[str, list[PromptLimit]] = {"train": [], "eval": []}
         self._fit_datasets(context)
-        self._prepare_update(policy, self._expected_lengths(context or 1 << 15))
-        choice = self._start_generation(choice)
-        self.accelerator.print(summarise(self.sampler, choice, self._describe_update()))
+        lengths = self._expected_lengths(context or 1 << 15)
+        rotary = None if by_trl else self._choose_rotary_factors(policy, lengths)
+        self._prepare_update(policy, lengths)
+        with self._fixed_rotary():
+            choice = self._start_generation(choice)
+        lines = [summarise(self.sampler, choice, self._describe_update()), rotary]
+        self.accelerator.print("\n".join(filter(None, lines)))
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         weights = getattr(self, "reward_weights", None)
@@ -77,6 +89,7 @@ class BaseTrainer(ResumingTrainer):
         try:
             with (
                 activity.noting_errors(),
+                self._fixed_rotary(),
                 self._compiling.preparing(),
                 training_on_ranks(self.accelerator, self.model, self.model_wrapped) as model,
             ):
@@ -131,7 +144,8 @@ class BaseTrainer(ResumingTrainer):
         self._finish_open_requests()
         self._mark_stale()
         try:
-            with self._compiling.preparing(), self.sampler.awake() if self.sampler else nullcontext():
+            awake = self.sampler.awake() if self.sampler else nullcontext()
+            with self._fixed_rotary(), self._compiling.preparing(), awake:
                 return super().evaluation_loop(*args, **kwargs)
         finally:
             self._report_dropped("eval")
@@ -244,15 +258,50 @@ class BaseTrainer(ResumingTrainer):
     def _fit_prompts(self, data: Any, mode: str) -> Any:
         if not self._context or getattr(self, "rollout_func", None):  # which makes its own token ids
             return data
-        template = {
-            "tools": trl_state.tools_by_environment(self),
-            "chat_template": getattr(self, "chat_template", None),
-        }
-        limit = PromptLimit(self.args, self.processing_class, self._context, template)
+        limit = self._prompt_limit(self._context)
         data = limit.apply(data, "the training data" if mode == "train" else "the evaluation data")
         if limit.streams:
             self._limits[mode].append(limit)
         return data
+
+    def _prompt_limit(self, context: int) -> PromptLimit:
+        template = {
+            "tools": trl_state.tools_by_environment(self),
+            "chat_template": getattr(self, "chat_template", None),
+        }
+        return PromptLimit(self.args, self.processing_class, context, template)
+
+    def _choose_rotary_factors(self, policy: Policy, lengths: Lengths) -> str | None:
+        """Returns the line that tells the user, if the model has LongRoPE."""
+        self._long_factors = False
+        if not (switch := longrope_switch(policy.config)):
+            return None
+        prompt = self._prompt_limit(switch).longest({"train": self.train_dataset, "eval": self.eval_dataset})
+        prompt = prompt if isinstance(self.train_dataset, Dataset) else max(prompt, lengths.longest_prompt)
+        longest = min(prompt + lengths.completion, self._context or 1 << 30)
+        self._long_factors = longest > switch
+        kind = "long" if self._long_factors else "short"
+        return f"LongRoPE keeps to its {kind} factors: rows may reach {longest} tokens, and it switches at {switch}."
+
+    def _fixed_rotary(self) -> AbstractContextManager[None]:
+        models = [self.model, getattr(self, "ref_model", None)]
+        if self._long_factors is None:  # TRL generates, and its rows may pass the context
+            return nullcontext()
+        return fixed_frequencies(filter(None, models), self._long_factors)
+
+    def _choose_tokenizer(self, config: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Among a constructor's arguments, Mistral's own tokenizer class gives way to the usual one."""
+        is_positional = len(args) > 5 and args[2] is config
+        given, model = (
+            args[5] if is_positional else kwargs.get("processing_class"),
+            args[0] if args else kwargs.get("model"),
+        )
+        revision = (getattr(config, "model_init_kwargs", None) or {}).get("revision")
+        chosen = default_for_mistral(model, revision) if given is None else with_text_tokenizer(given, model)
+        if is_positional:
+            args[5] = chosen
+        elif chosen is not given:
+            kwargs["processing_class"] = chosen
 
     def _report_dropped(self, mode: str) -> None:
         for limit in self._limits[mode]:
@@ -263,7 +312,8 @@ class BaseTrainer(ResumingTrainer):
         models = [one for one in (self.model, *others) if isinstance(one, torch.nn.Module)]
         optimizer = partial(getattr, weakref.proxy(self), "optimizer")  # the plan must not keep the trainer alive
         args, evaluates = trl_compat.with_groups(self.args), self.eval_dataset is not None
-        return training_needs(args, self.accelerator.state, models, optimizer, budget, evaluates)
+        needs = training_needs(args, self.accelerator.state, models, optimizer, budget, evaluates)
+        return replace(needs, long_factors=self._long_factors)
 
     def _check(self, draws: list[Draw]) -> torch.Tensor:
         """Checks the latest rollout against the policy, and logs it. Returns the gaps between their logprobs."""

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from rollout import RolloutConfig, Sampling
 from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
+from rollout.errors import INSTALL_VLLM
 from rollout.policy import Policy
 from rollout.resident.eligibility import why_not_resident
 from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
@@ -137,7 +138,7 @@ def translate(args: Any, engine_problem: str | None = None, model: ModelSettings
     decoder, notes = _decoder(args), []
     speculation = _CHOICES[_choice(args, "speculation")]
     if not find_spec("vllm"):
-        engine_problem = "It is not installed. Install this package's `cuda` or `cpu` extra."
+        engine_problem = f"It is not installed. {INSTALL_VLLM}"
     if decoder == "auto" and engine_problem and not (requires_vllm(args) or added(args, "engine_kwargs")):
         decoder = "transformers"
         notes.append(f"Going on without vLLM, which is slower. {engine_problem}")
@@ -184,7 +185,7 @@ def _decoder(args: Any) -> str:
     if (refuses_vllm and decoder in ("resident", "engine")) or (args.use_vllm and decoder == "transformers"):
         raise ValueError(f'`use_vllm={args.use_vllm}` contradicts `decoder="{decoder}"`.')
     if args.use_vllm and not find_spec("vllm"):
-        raise ValueError("`use_vllm=True` needs vLLM. Install this package's `cuda` or `cpu` extra.")
+        raise ValueError(f"`use_vllm=True` needs vLLM. {INSTALL_VLLM}")
     return "transformers" if decoder == "auto" and refuses_vllm else decoder
 
 

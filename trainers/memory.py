@@ -101,7 +101,7 @@ def training_needs(
     return TrainingNeeds(
         optimizer=0 if state_is_away else (state_bytes + master_bytes * bool(zero and mixed)) // state_ranks,
         lasting=lasting,
-        images=own_rows * pixel_bytes,
+        images=max(-(-own_rows // args.num_generations), args.per_device_train_batch_size) * pixel_bytes,
         has_images=has_images,
         gradients=gradients,
         activations=budget.least,

@@ -130,6 +130,15 @@ class PromptLimit:
             tools = tools.get(row.get("environment"))
         return {**self._template, "tools": tools or None, "tokenize": tokenize}
 
+    def longest(self, data: Any) -> int:
+        """The most tokens in a prompt of a table, or of a dict of tables."""
+        if isinstance(data, dict):
+            return max(map(self.longest, data.values()), default=0)
+        longest = 0
+        for row in _rows(data) if isinstance(data, Dataset) else ():
+            longest = max(longest, self._length_over(row, longest) if row.get("prompt") else 0)
+        return longest
+
     def _overlong(self, row: Example) -> int:
         """The prompt's length if it is overlong, or else 0."""
         return self._length_over(row, self._context - 1) if row.get("prompt") else 0  # an environment may supply it

@@ -198,11 +198,6 @@ def starts_batch(trainer: Any) -> bool:
     return trainer._buffered_inputs is None or trainer._step % micro_steps_per_batch(trainer.args) == 0
 
 
-def forget_batch(trainer: Any) -> None:
-    """A second `train` would go on with the batch, and the place in it, at which the first one stopped."""
-    trainer._buffered_inputs, trainer._step = None, 0
-
-
 def as_completion(trainer: Any, prompts: list[Any], sampled: Any) -> Any:
     """A row without tools, as reward functions get it: text, or a chat's one message."""
     tokenizer = trainer._tokenizer

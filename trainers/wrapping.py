@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import DynamoBackend
 
 from rollout.policy import is_a
+from rollout.structure import changes_no_value
 from trainers.replacing import replaced
 
 
@@ -35,6 +36,7 @@ def training_on_ranks(accelerator: Any, model: Any, wrapped: Any) -> Iterator[An
         yield wrapped
 
 
+@changes_no_value
 def _gather_output_layer(model: Any, _: Any) -> None:
     """TRL reads its weight without calling it. Where it is an FSDP unit of its own, as in untied vision and PEFT
     models, TRL would gather the shards itself, and each shard would get only its own rank's gradient.

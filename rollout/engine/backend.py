@@ -75,7 +75,7 @@ class EngineBackend:
         defaults = default_options(device, self.max_model_len, self._expects_resident, has_images)
         self._form = engine_form(
             self._weights.config, policy, defaults | options | {"enable_sleep_mode": self.sleeps},
-            has_images, self.plan.demand.training.row_tokens, config.max_model_len,
+            has_images, self.plan.demand.training.long_factors, config.max_model_len,
         )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
         self._in_place = device.type == "cuda" and policy.config.model_type in IN_PLACE_FAMILIES and is_plain

@@ -9,8 +9,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from rollout.engine import internals
-from rollout.errors import ModelNotServed
 from rollout.policy import Policy
+from rollout.rotary import changes_with_length
 from rollout.spec import ModelSpec
 from rollout.weights import NamedTensors, WeightStream
 
@@ -38,12 +38,18 @@ class Form:
 
 
 def engine_form(
-    config: Any, policy: Policy, options: Mapping[str, Any], has_images: bool, row_tokens: int, own_length: int | None
+    config: Any,
+    policy: Policy,
+    options: Mapping[str, Any],
+    has_images: bool,
+    long_factors: bool | None,
+    own_length: int | None,
 ) -> Form:
-    """`row_tokens` is the longest row, where a trainer knows it, and `own_length` the user's `max_model_len`."""
+    """`long_factors` is a trainer's choice under LongRoPE, and `own_length` the user's `max_model_len`."""
     form = Form(copy.deepcopy(config), dict(options))
     text = form.config.get_text_config()
-    _match_rotary(form, text, row_tokens, own_length)
+    _match_rotary(form, text, long_factors, own_length)
+    form.is_approximate &= changes_with_length(policy.base)
     if getattr(text, "attn_logit_softcapping", None) and policy.config._attn_implementation == "sdpa":
         text.attn_logit_softcapping = None  # which the policy's attention ignores
     if policy.spec.state_bytes:
@@ -75,7 +81,7 @@ def _flatten_gemma_4(form: Form, text: Any, spec: ModelSpec) -> None:
             form.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
 
 
-def _match_rotary(form: Form, text: Any, row_tokens: int, own_length: int | None) -> None:
+def _match_rotary(form: Form, text: Any, long_factors: bool | None, own_length: int | None) -> None:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":  # Transformers scales only past the context, and vLLM at every position
         rope["rope_type"] = "default"
@@ -86,13 +92,8 @@ def _match_rotary(form: Form, text: Any, row_tokens: int, own_length: int | None
     elif rope.get("rope_type") == "longrope":
         # The policy takes its long factors for a batch that passes this length. An engine has one set for all.
         switch = rope["original_max_position_embeddings"]
-        if (row_tokens or own_length or 0) <= switch:
+        form.is_approximate = (own_length or 0) > switch if long_factors is None else long_factors
+        if not form.is_approximate:
             rope["long_factor"], form.rotary_switch = rope["short_factor"], switch
-        elif own_length:
-            form.is_approximate = True
+        elif long_factors is None:
             logger.warning("The engine has LongRoPE's long factors, so rows of under %d tokens are inexact.", switch)
-        else:
-            raise ModelNotServed(
-                f"The model changes its rotary frequencies at {switch} tokens, which vLLM cannot follow, and rows may "
-                f"reach {row_tokens}. Keep them shorter, or set `max_model_len` to accept the long frequencies for all."
-            )

@@ -6,6 +6,7 @@ import torch
 
 from rollout.config import RolloutConfig
 from rollout.engine import internals
+from rollout.errors import ModelNotServed
 from rollout.memory.estimate import BLOCK_TOKENS, state_tokens
 from rollout.memory.plan import Plan
 from rollout.policy import Policy
@@ -17,9 +18,9 @@ def engine_device(policy: Policy) -> torch.device:
         return policy.device
     if kind == "cuda":  # a policy that its trainer has not placed yet, or keeps on the host
         return torch.device("cuda", torch.cuda.current_device())
-    raise ValueError(
+    raise ModelNotServed(
         f"The policy is on {policy.device}, but the installed vLLM runs on {kind or 'no device that is present'}. "
-        'Install the build for this machine, or use `decoder="transformers"`.'
+        "In a clone, `make install` sets up the build for this machine."
     )
 
 

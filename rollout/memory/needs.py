@@ -18,7 +18,7 @@ class TrainingNeeds:
     lasting: int = 0
     """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
     images: int = 0
-    """TRL keeps a copy of the pixels for each row of a batch, until the next batch is made."""
+    """The pixels that the update holds: each prompt's, or those of each row of a micro-batch."""
     has_images: bool = False
     gradients: int = 0
     activations: int = 0
@@ -32,6 +32,8 @@ class TrainingNeeds:
     """What one call stores, with prompts shared."""
     row_tokens: int = 0
     """The longest prompt and completion together, where the trainer bounds them."""
+    long_factors: bool | None = None
+    """Under LongRoPE, which factors the trainer keeps the policy to."""
     keeps_cache: bool = False
     """Rows go on over several rollouts, and an engine that slept would have to compute their cache again."""
     optimizer_state: Tensors | None = None
