@@ -7,7 +7,7 @@ UV ?= $(BIN)/uv
 # Without cached bytecode, every process that a test starts would compile torch and vLLM again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-newest lint install pins
+.PHONY: demo test test-fast test-newest test-newest-engine lint install pins
 
 demo: $(READY)
 	$(BIN)/accelerate launch --config_file accelerate_configs/$(if $(filter cuda,$(BUILD)),single_gpu,cpu).yaml \
@@ -22,8 +22,18 @@ FAST := planner resident_scheduler resident_loop scoring trl_compat constraints_
 test-fast: $(READY)
 	$(BIN)/python -m pytest -q --exitfirst --failed-first $(FAST:%=tests/test_%.py)
 
+# What the README's `pip install` gives today. Without a GPU that vLLM cannot start, so these are the files that lean on
+# other libraries' insides and can do without an engine.
+NEWEST := update update_images update_recognition recognition rounding trl_compat scoring same_loss same_draws \
+	resident_loop customised rloo distillation families episodes planner released resuming streams data recipes_split
+test-newest: $(READY)
+	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
+	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math]" --group dev
+	CUDA_VISIBLE_DEVICES= .newest/readme/bin/python -m pytest -q --numprocesses 2 --dist loadfile \
+		$(NEWEST:%=tests/test_%.py)
+
 # The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
-test-newest: .newest/.venv/.ready-newest
+test-newest-engine: .newest/.venv/.ready-newest
 	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/test_sampler.py tests/test_sync.py tests/test_open_batch.py \
 		tests/test_resident_engine.py -k "not qwen3_5"
 
