@@ -34,8 +34,8 @@ test-newest: $(READY)
 
 # The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
 test-newest-engine: .newest/.venv/.ready-newest
-	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/test_sampler.py tests/test_sync.py tests/test_open_batch.py \
-		tests/test_resident_engine.py -k "not qwen3_5"
+	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/rollout/test_sampler.py tests/rollout/test_sync.py tests/rollout/test_open_batch.py \
+		tests/rollout/test_resident_engine.py -k "not qwen3_5"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -20,13 +20,14 @@ import torch
 from datasets import Dataset
 from trl.chat_template_utils import qwen3_chat_template
 
-from benchmarks import checkpoints, step, step_runs
+from benchmarks import step
+from benchmarks.common import checkpoints, step_runs
+from benchmarks.common.shapes import SHAPES, write_random_model
+from benchmarks.common.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
 from benchmarks.rollout import machine
-from benchmarks.shapes import SHAPES, write_random_model
-from benchmarks.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
 from rollout import Sampling
+from trainers.compat.trl import SCORER
 from trainers.replacing import replaced
-from trainers.trl_compat import SCORER
 
 
 class _Timed(Exception):

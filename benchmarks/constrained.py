@@ -16,11 +16,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from benchmarks import step_runs
-from benchmarks.arms import Setup
+from benchmarks.common import step_runs
+from benchmarks.common.arms import Setup
+from benchmarks.common.shapes import SHAPES, random_model
+from benchmarks.common.workloads import GROUP_SIZE, Workload
 from benchmarks.rollout import machine
-from benchmarks.shapes import SHAPES, random_model
-from benchmarks.workloads import GROUP_SIZE, Workload
 
 Rules = list[dict[str, Any] | None]  # one for each group
 Arm = Callable[[list[list[int]], Rules, int], int]  # takes the most tokens for a row, and returns the tokens drawn

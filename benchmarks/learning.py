@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from benchmarks import copying, step_runs
+from benchmarks.common import copying, step_runs
 from benchmarks.rollout import machine
 
 ARMS = {"trl": "#8c8c8c", "volley": "#d95f02", "dynamic": "#1b9e77"}  # "dynamic" is Volley with dynamic sampling

@@ -15,9 +15,9 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 import trainers
-from benchmarks.gpu_memory import Peaks, taken
-from benchmarks.shapes import SHAPES, random_model
-from benchmarks.workloads import WORDS
+from benchmarks.common.gpu_memory import Peaks, taken
+from benchmarks.common.shapes import SHAPES, random_model
+from benchmarks.common.workloads import WORDS
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.sizes import GIB
 

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from benchmarks import checkpoints, report, worker
-from benchmarks.arms import Setup
-from benchmarks.shapes import SHAPES, write_random_model
-from benchmarks.workloads import GROUP_SIZE, WORKLOADS, Requests, Workload
+from benchmarks import report
+from benchmarks.common import checkpoints, worker
+from benchmarks.common.arms import Setup
+from benchmarks.common.shapes import SHAPES, write_random_model
+from benchmarks.common.workloads import GROUP_SIZE, WORKLOADS, Requests, Workload
 
 MAIN_ARMS = ("trl", "lean", "lean-2proc", "volley")
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 
-from benchmarks.launching import ON_GPU, ROOT, launch_environment, launch_options, reserved_port
+from benchmarks.common.launching import ON_GPU, ROOT, launch_environment, launch_options, reserved_port
+from benchmarks.common.shapes import SHAPES, write_random_model
+from benchmarks.common.workloads import WORKLOADS
 from benchmarks.rollout import machine
-from benchmarks.shapes import SHAPES, write_random_model
-from benchmarks.workloads import WORKLOADS
 
 Case = dict[str, Any]
 _CONFIGS = ("ddp", "fsdp2", "zero2", "zero3")
@@ -72,7 +72,7 @@ def main(args: argparse.Namespace) -> None:
 def launch(config: str, ranks: int, job: dict[str, Any]) -> list[Case] | None:
     with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         command = [sys.executable, "-m", "accelerate.commands.launch", *launch_options(config, ranks, port)]
-        command += ["-m", "benchmarks.scaling_rank", folder, json.dumps(job)]
+        command += ["-m", "benchmarks.common.scaling_rank", folder, json.dumps(job)]
         code = subprocess.run(command, cwd=ROOT, env=launch_environment()).returncode
         return None if code else json.loads(Path(folder, "cases.json").read_text())
 

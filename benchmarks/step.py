@@ -14,11 +14,11 @@ import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import checkpoints, step_runs
+from benchmarks.common import checkpoints, step_runs
+from benchmarks.common.shapes import SHAPES, write_random_model
+from benchmarks.common.workloads import GROUP_SIZE, WORDS, WORKLOADS
 from benchmarks.rollout import machine
-from benchmarks.shapes import SHAPES, write_random_model
 from benchmarks.step_report import Steps, table
-from benchmarks.workloads import GROUP_SIZE, WORDS, WORKLOADS
 
 _KEPT = (
     "seconds", "peak", "resting", "step/", "staleness/", "sampling/sampling_logp_difference/mean",
@@ -115,7 +115,7 @@ def measure_all(
     """The steps of each case and arm, and what else the results should say."""
     timed, notes, config = [], {}, AutoConfig.from_pretrained(model)
     if package == "trl" and checkpoints.has_linear_attention(config):
-        notes["linear_attention"] = import_module("benchmarks.linear_attention").speed_up(config)
+        notes["linear_attention"] = import_module("benchmarks.common.linear_attention").speed_up(config)
     for job in jobs:
         try:
             for case, steps in measure(package, model, job, args).items():
@@ -140,10 +140,11 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
         lengths[:warm_ups] = [[-(-length // 8) for length in batch] for batch in lengths[:warm_ups]]
     lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
     dataset = Dataset.from_list([row for seed, (name, flat) in enumerate(plan) for row in prompts(name, flat, seed)])
+    prepare = import_module("benchmarks.common.ablations").replay_drafts if job.variant == "recorded-drafts" else None
     steps = step_runs.train(
         package, model, dataset, reward, settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups,
         lengths if varies else None, stops_after=len(plan) - ahead,
-        prepare=import_module("benchmarks.ablations").replay_drafts if job.variant == "recorded-drafts" else None,
+        prepare=prepare,
     )  # fmt: skip
     cases: dict[str, Steps] = {}
     for (name, flat), step in zip(timed, steps[warm_ups:], strict=True):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from recipes import eval as evaluation
 from recipes import train
+from recipes.config.settings import SHIPPED
 from recipes.problems import suggest
-from recipes.settings import SHIPPED
 
 
 def shipped_files() -> dict[str, dict[str, Path]]:

@@ -17,8 +17,8 @@ It takes the held-out prompts, or the training prompts if there are none. Result
 
 from pathlib import Path
 
-from recipes.command import run_command
-from recipes.settings import Setting
+from recipes.config.command import run_command
+from recipes.config.settings import Setting
 
 
 def main(argv: list[str]) -> None:
@@ -26,6 +26,6 @@ def main(argv: list[str]) -> None:
 
 
 def _evaluate(settings: dict[str, Setting], folder: Path, only_check: bool) -> None:
-    from recipes.evaluation import evaluate
+    from recipes.run.evaluation import evaluate
 
     evaluate(settings, folder, only_check)

@@ -25,8 +25,8 @@ The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with
 import sys
 from pathlib import Path
 
-from recipes.command import run_command
-from recipes.settings import Setting
+from recipes.config.command import run_command
+from recipes.config.settings import Setting
 
 
 def main(argv: list[str]) -> None:
@@ -34,7 +34,7 @@ def main(argv: list[str]) -> None:
 
 
 def _train(settings: dict[str, Setting], folder: Path, only_check: bool) -> None:
-    from recipes.checks import prepare
+    from recipes.run.checks import prepare
 
     run = prepare(settings, folder)
     if only_check:
@@ -46,7 +46,7 @@ def _train(settings: dict[str, Setting], folder: Path, only_check: bool) -> None
     elif reason := run.config.why_no_training:
         print(f"Nothing is trained, because {reason}. `python -m recipes eval` scores a model.")
     else:
-        from recipes.training import train
+        from recipes.run.training import train
 
         train(run)
 

@@ -18,7 +18,7 @@ MAX_BIAS = 100
 MAX_BIASED_TOKENS = 1024
 
 # What vLLM's engine needs among its `logits_processors` to honour `min_p_last`.
-MIN_P_LAST_PROCESSOR = "rollout.engine.filters:MinPLast"
+MIN_P_LAST_PROCESSOR = "rollout.backends.vllm.filters:MinPLast"
 
 # vLLM sampling options that would change the number, order or form of what a call returns.
 _SAMPLER_OWNED = {"n", "seed", "logprobs", "flat_logprobs", "logprob_token_ids", "prompt_logprobs", "output_kind"}

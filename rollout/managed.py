@@ -10,15 +10,15 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from rollout.backends import Backend, before_an_engine_starts
-from rollout.batch import Ticket
-from rollout.calls import Call
+from rollout.backends.base import Backend, before_an_engine_starts
+from rollout.batching.batch import Ticket
+from rollout.batching.calls import Call
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import Plan
-from rollout.policy_check import Draw, PolicyCheck
+from rollout.model.check import Draw, PolicyCheck
 from rollout.prompts import Prompt
 from rollout.sampler import RolloutSampler
 

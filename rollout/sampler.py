@@ -16,22 +16,22 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from rollout.backends import Backend, open_backend
-from rollout.batch import OpenBatch, Ticket
-from rollout.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
+from rollout.backends.base import Backend, open_backend
+from rollout.backends.referee import Referee
+from rollout.batching.batch import OpenBatch, Ticket
+from rollout.batching.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
+from rollout.batching.groups import Job, derive_seed, group_rows
+from rollout.batching.tensor_parallel import TensorParallelGroup
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole, needs_engine
 from rollout.errors import ModelNotServed, PolicyFails, RolloutError
-from rollout.fingerprint import Fingerprint
-from rollout.groups import Job, derive_seed, group_rows
 from rollout.memory.growth import GrowthWatch
-from rollout.policy import Policy
+from rollout.model.fingerprint import Fingerprint
+from rollout.model.policy import Policy
+from rollout.model.tokenizers import with_text_tokenizer
 from rollout.prompts import Content, Prompt, PromptEncoder, Request
 from rollout.ranks.activity import activity
-from rollout.ranks.tensor_parallel import TensorParallelGroup
 from rollout.ranks.watchdog import start_watchdog
-from rollout.referee import Referee
-from rollout.tokenizers import with_text_tokenizer
 
 logger = logging.getLogger(__name__)
 

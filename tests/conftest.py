@@ -14,7 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 import pytest
 import torch
 
-from tests.heap import FREEZING, collect_seldom, collecting_only_new_objects, freeze_survivors
+from tests.helpers.heap import FREEZING, collect_seldom, collecting_only_new_objects, freeze_survivors
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests press
 
@@ -38,7 +38,7 @@ def skipping_engines(request):
     if HAS_ENGINE:
         yield
         return
-    from rollout.engine import backend
+    from rollout.backends.vllm import backend
 
     def engine_device(policy):
         if request.session.current.get_closest_marker("cpu"):

@@ -6,14 +6,16 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import checkpoints, countdown, linear_attention, report, step, step_report
-from benchmarks.shapes import random_model, write_random_model
-from benchmarks.workloads import WORKLOADS
-from tests.families import family_model
-from tests.launching import ROOT
-from tests.models import tiny_tokenizer
-from tests.test_compiled_update import compile_with
-from tests.test_update_delta_net import interpreted  # noqa: F401
+from benchmarks import report, step, step_report
+from benchmarks.common import checkpoints, linear_attention
+from benchmarks.common.shapes import random_model, write_random_model
+from benchmarks.common.workloads import WORKLOADS
+from benchmarks.experiments import countdown
+from tests.helpers.families import family_model
+from tests.helpers.launching import ROOT
+from tests.helpers.models import tiny_tokenizer
+from tests.update.test_compiled_update import compile_with
+from tests.update.test_update_delta_net import interpreted  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.launching import ROOT, save_tiny_model
+from tests.helpers.launching import ROOT, save_tiny_model
 
 MARK = "<!-- tested -->"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

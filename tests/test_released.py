@@ -17,16 +17,16 @@ import pytest
 import torch
 
 from recipes import eval as evaluation
-from recipes.config import build_config
+from recipes.config.build import build_config
+from recipes.config.settings import read_yaml
 from recipes.problems import Findings
-from recipes.settings import read_yaml
 from recipes.train import main
-from tests.launching import save_tiny_model
-from tests.models import tiny_model
-from tests.test_dynamic_sampling import every_fourth
-from tests.training import build_trainer, logged, prompts
+from tests.helpers.launching import save_tiny_model
+from tests.helpers.models import tiny_model
+from tests.helpers.training import build_trainer, logged, prompts
+from tests.trainers.test_dynamic_sampling import every_fourth
 from trainers import GRPOConfig
-from trainers.checkpoints import find_damage
+from trainers.checkpoints.files import find_damage
 from trainers.config import translate
 
 RELEASED = Path(__file__).parent / "released"

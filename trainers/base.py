@@ -17,25 +17,27 @@ from rollout.errors import ModelNotServed
 from rollout.images import media_bans
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
-from rollout.policy import Policy
-from rollout.policy_check import Draw
+from rollout.model.check import Draw
+from rollout.model.policy import Policy
+from rollout.model.rotary import fixed_frequencies, longrope_switch
+from rollout.model.tokenizers import default_for_mistral, with_text_tokenizer
 from rollout.ranks.activity import activity
-from rollout.rotary import fixed_frequencies, longrope_switch
-from rollout.tokenizers import default_for_mistral, with_text_tokenizer
-from trainers import metrics, trl_compat, trl_state
-from trainers.choice import Choice, choose, choose_again, summarise
+from trainers import metrics
+from trainers.checkpoints.hooks import ResumingTrainer
+from trainers.compat import state as trl_state
+from trainers.compat import trl as trl_compat
+from trainers.compat.state import Writer
 from trainers.config import Settings, added, translate, uses_server
-from trainers.constraints import cell_constraint, check_constrained_run
-from trainers.generation import Generation
-from trainers.guards import Warnings
-from trainers.memory import measure_lengths, stream_lengths, training_needs
-from trainers.overlong import PromptLimit, model_context
+from trainers.data.streams import Stream, Unsharded
+from trainers.generation.backend import Generation
+from trainers.packed.budget import Budget, Lengths
 from trainers.replacing import replaced
-from trainers.resuming import ResumingTrainer
-from trainers.streams import Stream, Unsharded
-from trainers.trl_state import Writer
-from trainers.update.budget import Budget, Lengths
-from trainers.wrapping import CompilingAfterSharding, check_wrapped, training_on_ranks
+from trainers.setup.choice import Choice, choose, choose_again, summarise
+from trainers.setup.constraints import cell_constraint, check_constrained_run
+from trainers.setup.guards import Warnings
+from trainers.setup.memory import measure_lengths, stream_lengths, training_needs
+from trainers.setup.overlong import PromptLimit, model_context
+from trainers.setup.wrapping import CompilingAfterSharding, check_wrapped, training_on_ranks
 
 
 class BaseTrainer(ResumingTrainer):

@@ -6,16 +6,16 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 from rollout import RolloutConfig, Sampling
+from rollout.backends.resident.eligibility import why_not_resident
 from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
 from rollout.errors import INSTALL_VLLM
-from rollout.policy import Policy
-from rollout.resident.eligibility import why_not_resident
-from trainers.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
-from trainers.model_settings import ModelSettings
-from trainers.overlong import POLICIES
-from trainers.sampling import Translation, asked_options, to_sampling, why_scoring_differs
-from trainers.staleness import check_config, max_staleness, refuse
-from trainers.trl_compat import is_distillation, is_grpo, trl_default
+from rollout.model.policy import Policy
+from trainers.compat.trl import is_distillation, is_grpo, trl_default
+from trainers.setup.constraints import as_arguments, as_constraint, run_constraint, why_constraints_cannot_train
+from trainers.setup.model_settings import ModelSettings
+from trainers.setup.overlong import POLICIES
+from trainers.setup.sampling import Translation, asked_options, to_sampling, why_scoring_differs
+from trainers.setup.staleness import check_config, max_staleness, refuse
 
 RATIO_FIELDS = tuple(f"vllm_importance_sampling_{end}" for end in ("correction", "mode", "clip_max", "clip_min", "cap"))
 _SAMPLER_FIELDS = (
@@ -193,7 +193,7 @@ def _engine_decodes(args: Any, decoder: str, policy: Policy, engine_kwargs: dict
     """Whether it is known before the start that vLLM's own scheduler will serve, and not the resident decoder."""
     if decoder != "auto":
         return decoder == "engine"
-    from rollout.engine.options import engine_device, engine_dtype  # which import vLLM
+    from rollout.backends.vllm.options import engine_device, engine_dtype  # which import vLLM
 
     device, options = engine_device(policy), engine_kwargs | {"tensor_parallel_size": args.vllm_tensor_parallel_size}
     dtype = engine_dtype(policy, device, options.get("dtype", "auto"))

@@ -7,13 +7,13 @@ from typing import Any
 import trl
 
 from rollout.memory.needs import TrainingNeeds
-from rollout.policy import Policy
+from rollout.model.policy import Policy
 from trainers.base import BaseTrainer
+from trainers.compat.trl import with_groups
 from trainers.config import SamplerArguments
-from trainers.memory import with_teachers
-from trainers.trl_compat import with_groups
-from trainers.update.budget import Budget, Lengths
-from trainers.update.compiler import Compiler
+from trainers.packed.budget import Budget, Lengths
+from trainers.packed.compiler import Compiler
+from trainers.setup.memory import with_teachers
 
 
 @dataclass

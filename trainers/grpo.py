@@ -12,24 +12,28 @@ import torch
 import trl
 
 from rollout import Completion, Prompt
+from rollout.backends.resident.launching import between_launches
 from rollout.config import check_whole
 from rollout.memory.needs import TrainingNeeds
-from rollout.policy_check import Draw
-from rollout.resident.launching import between_launches
-from trainers import metrics, open_groups, staleness, trl_compat, trl_state
-from trainers.carry_over import CarryOver, table_batches
-from trainers.choice import Choice
+from rollout.model.check import Draw
+from trainers import metrics
+from trainers.compat import state as trl_state
+from trainers.compat import trl as trl_compat
+from trainers.compat.state import Writer
+from trainers.compat.trl import SCORER, Generated, MicroBatch, flat_groups, is_overridden
 from trainers.config import Arguments, option
-from trainers.data_order import Place
-from trainers.dynamic_sampling import DynamicSampling, Round
-from trainers.episodes import Episodes
+from trainers.data.order import Place
+from trainers.data.streams import Examples
+from trainers.generation import open_groups
+from trainers.generation.carry_over import CarryOver, table_batches
+from trainers.generation.dynamic_sampling import DynamicSampling, Round
+from trainers.generation.episodes import Episodes
+from trainers.generation.resets import reset_beforehand, reset_in_turn
+from trainers.generation.rewards import StreamedRewards
 from trainers.replacing import replaced
-from trainers.resets import reset_beforehand, reset_in_turn
-from trainers.rewards import StreamedRewards
-from trainers.streams import Examples
+from trainers.setup import staleness
+from trainers.setup.choice import Choice
 from trainers.trainer import Trainer
-from trainers.trl_compat import SCORER, Generated, MicroBatch, flat_groups, is_overridden
-from trainers.trl_state import Writer
 
 _IN_LOCKSTEP = (
     "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "

@@ -12,22 +12,24 @@ from transformers import ProcessorMixin
 
 from rollout.images import are_equal
 from rollout.memory.needs import TrainingNeeds
-from rollout.policy import Policy
-from rollout.structure import FORWARD_HOOKS, find_hook
-from trainers import dropout, metrics, trl_compat
+from rollout.model.policy import Policy
+from rollout.model.structure import FORWARD_HOOKS, find_hook
+from trainers import metrics
 from trainers.base import BaseTrainer
-from trainers.choice import Choice
+from trainers.compat import trl as trl_compat
+from trainers.compat.trl import Generated, Loss, MicroBatch, describe_loss, is_grpo, is_overridden
 from trainers.config import Settings, added
-from trainers.guards import check_groups, note_split_groups
-from trainers.images import copied, with_each_row_read_once
-from trainers.media import check_media
-from trainers.memory import activations_without_engine
+from trainers.data.images import copied, with_each_row_read_once
+from trainers.generation.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
+from trainers.packed.backbones import why_not_packed
+from trainers.packed.budget import Lengths
+from trainers.packed.hooks import acts_in_backward
 from trainers.replacing import replaced
-from trainers.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
-from trainers.trl_compat import Generated, Loss, MicroBatch, describe_loss, is_grpo, is_overridden
-from trainers.update.budget import Lengths
-from trainers.update.families import why_not_packed
-from trainers.update.hooks import acts_in_backward
+from trainers.setup.choice import Choice
+from trainers.setup.guards import check_groups, note_split_groups
+from trainers.setup.media import check_media
+from trainers.setup.memory import activations_without_engine
+from trainers.update import dropout
 from trainers.update.planner import has_gradient
 from trainers.update.update import Update
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from recipes.data.header import find_header
+from recipes.data.text import MAX_LINE, read_lines
 from recipes.problems import Findings
-from recipes.text import MAX_LINE, read_lines
 
 logger = logging.getLogger(__name__)
 

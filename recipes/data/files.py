@@ -20,7 +20,7 @@ from tqdm.auto import tqdm
 
 from recipes.data.delimited import read_delimited
 from recipes.data.json_rows import read_json
-from recipes.text import EncodingError
+from recipes.data.text import EncodingError
 
 MAX_COLUMNS = 1000
 READERS: dict[str, Any] = {".csv": read_delimited, ".tsv": read_delimited} | dict.fromkeys(

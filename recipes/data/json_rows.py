@@ -7,8 +7,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from recipes.data.text import read_lines
 from recipes.problems import Findings
-from recipes.text import read_lines
 from rollout.constraints.schema import is_nested_deeper
 
 MAX_DEPTH = 100

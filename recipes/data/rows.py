@@ -16,7 +16,7 @@ from recipes.data.files import Source
 from recipes.data.prompts import ROLES, Messages, ends_in_answer, read_prompt, without_answer
 from recipes.data.split import prompt_key
 from recipes.problems import Findings, suggest
-from trainers.constraints import cell_constraint
+from trainers.setup.constraints import cell_constraint
 
 logger = logging.getLogger(__name__)
 

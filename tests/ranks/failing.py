@@ -16,10 +16,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.launching import reserved_port
+from benchmarks.common.launching import reserved_port
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.ranks.activity import activity
-from tests.models import tiny_model, tiny_tokenizer
+from tests.helpers.models import tiny_model, tiny_tokenizer
 
 TIMEOUT = 8
 

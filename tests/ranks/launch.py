@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.launching import ROOT, launch_environment, launch_options, reserved_port
+from benchmarks.common.launching import ROOT, launch_environment, launch_options, reserved_port
 
 CARDS = torch.cuda.device_count()
 _CHECK_SECONDS = os.environ.get("RANKS_TIMEOUT", "600")  # after which a check prints where it is stuck, and ends

@@ -10,10 +10,10 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from benchmarks.launching import device_settings
+from benchmarks.common.launching import device_settings
 from recipes.train import main
-from tests.launching import save_tiny_model
-from trainers.checkpoints import find_broken_file, find_damage, list_checkpoints
+from tests.helpers.launching import save_tiny_model
+from trainers.checkpoints.files import find_broken_file, find_damage, list_checkpoints
 
 RECIPE = {
     "dataset_name": "sums", "system_prompt": "", "reward_funcs": [f"{__name__}.preempted"], "decoder": "transformers",

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from accelerate.utils import gather_object
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from benchmarks.launching import device_settings
-from tests.launching import save_tiny_model
-from tests.runs import NOT_DUE, SAVING, SMALL, UNEVEN, Crash, Run, assert_goes_on_as, noisy, table
-from trainers.checkpoints import find_damage, list_checkpoints
+from benchmarks.common.launching import device_settings
+from tests.helpers.launching import save_tiny_model
+from tests.helpers.runs import NOT_DUE, SAVING, SMALL, UNEVEN, Crash, Run, assert_goes_on_as, noisy, table
+from trainers.checkpoints.files import find_damage, list_checkpoints
 
 # Transformers cannot load an optimizer's state on CPU ranks, and this one has none.
 STATELESS = {"optim": "sgd", "learning_rate": 0.1}

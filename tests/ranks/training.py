@@ -15,15 +15,15 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from benchmarks.launching import ON_GPU, device_settings
+from benchmarks.common.launching import ON_GPU, device_settings
 from rollout import RolloutError
-from rollout.policy import Policy, is_a, unwrap
-from tests.gpu_helpers import BF16_GAP, SHAPE
-from tests.launching import save_tiny_model
-from tests.models import EOS, random_prompt, random_text, tiny_model
-from tests.parity import half_flat, with_lora
-from tests.tools import ToolUser
-from tests.training import GAP, RATIO, build_trainer, logged, prompts
+from rollout.model.policy import Policy, is_a, unwrap
+from tests.helpers.gpu import BF16_GAP, SHAPE
+from tests.helpers.launching import save_tiny_model
+from tests.helpers.models import EOS, random_prompt, random_text, tiny_model
+from tests.helpers.parity import half_flat, with_lora
+from tests.helpers.tools import ToolUser
+from tests.helpers.training import GAP, RATIO, build_trainer, logged, prompts
 
 MODEL = SHAPE | {"max_position_embeddings": 2048} if ON_GPU else {}
 SAMPLED = {"max_steps": 2, "max_completion_length": 12, "vllm_max_model_length": 256, "optim": "adamw_torch"}

@@ -21,7 +21,7 @@ def assert_passed(check, result):
 
 def assert_same_as_one_rank(gradients, completions, lora):
     """In bf16, the limit is set by how far TRL's own rounding takes it from its result in float32."""
-    from tests.parity import worst_error
+    from tests.helpers.parity import worst_error
 
     exact = on_one_rank(lora, bf16=False)
     error = worst_error([gradients], exact["gradients"])
@@ -34,7 +34,7 @@ def assert_same_as_one_rank(gradients, completions, lora):
 @cache
 def on_one_rank(lora, bf16):
     """Stock TRL's step on the whole batch."""
-    from tests.parity import half_flat, run
+    from tests.helpers.parity import half_flat, run
     from tests.ranks.training import SCRIPTED, SCRIPTED_ROWS, policy, scripted_options
 
     def model():

@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
-from tests.heap import collect_seldom, collecting_only_new_objects
+from tests.helpers.heap import collect_seldom, collecting_only_new_objects
 
 RANK = int(os.environ.get("RANK", "0"))
 CARDS = int(os.environ.get("RANKS_CARDS", "0"))
@@ -29,7 +29,7 @@ def settings_of(config):
     """The variables that `accelerate launch` would set. With them, one launch can stand in for several."""
     from accelerate.commands import launch
 
-    from benchmarks.launching import launch_options
+    from benchmarks.common.launching import launch_options
 
     found, options = {}, [*launch_options(config, 2, port=1), "nothing.py"]  # nothing is started
     with mock.patch.object(launch, "_run_torchrun", side_effect=lambda _: found.update(os.environ)):
@@ -53,7 +53,7 @@ def main(root, *names):
         share_one_card()
     import torch.distributed as dist
 
-    from benchmarks.launching import join_ranks
+    from benchmarks.common.launching import join_ranks
 
     join_ranks()
     for name in names:

@@ -16,10 +16,10 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.memory.offload import repack_small
-from rollout.policy import Policy
-from rollout.ranks import shards
-from rollout.weights import WeightStream
-from tests.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from rollout.model import shards
+from rollout.model.policy import Policy
+from rollout.model.weights import WeightStream
+from tests.helpers.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 
 A, B, FREE = random_prompt(140), random_prompt(7), Sampling(max_tokens=6, ignore_eos=True)
 RANK = int(os.environ.get("RANK", "0"))

@@ -1,1 +1,1 @@
-"""The forward and backward passes of training: each prompt once, and no row without a gradient."""
+"""The update on TRL's batches: which rows share a pass, and TRL's loss on each."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from trainers.trl_compat import MicroBatch
+from trainers.compat.trl import MicroBatch
 
 
 def padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:

@@ -14,12 +14,12 @@ import torch
 from trl.trainer.utils import permute_sequence_dict
 
 from rollout.ranks.link import Link
-from trainers.sampling_masks import SamplingMasks
-from trainers.trl_compat import MicroBatch
+from trainers.compat.trl import MicroBatch
+from trainers.generation.sampling_masks import SamplingMasks
+from trainers.packed.budget import PASS_COST, Load
+from trainers.packed.packing import Rows
 from trainers.update.balance import Group, Part, Row, share_out
 from trainers.update.batches import join, padded
-from trainers.update.budget import PASS_COST, Load
-from trainers.update.packing import Rows
 
 
 class Offer(NamedTuple):

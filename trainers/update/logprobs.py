@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from rollout.policy import Policy
+from rollout.model.policy import Policy
 from rollout.support import Support
+from trainers.compat.trl import logit_scale, scored_vocab_size
+from trainers.generation.sampling_masks import SamplingMasks
+from trainers.packed.compiler import Compiler
+from trainers.packed.forward import States
+from trainers.packed.head import Distribution, Head
+from trainers.packed.hooks import without_users_hooks
+from trainers.packed.packing import PackedBatch
 from trainers.replacing import replaced
-from trainers.sampling_masks import SamplingMasks
-from trainers.trl_compat import logit_scale, scored_vocab_size
-from trainers.update.compiler import Compiler
-from trainers.update.forward import States
-from trainers.update.head import Distribution, Head
-from trainers.update.hooks import without_users_hooks
-from trainers.update.packing import PackedBatch
 
 
 @dataclass

@@ -10,13 +10,13 @@ import torch
 from trl.trainer.utils import permute_sequence_dict
 
 from rollout.ranks.link import Link
-from trainers.sampling_masks import SamplingMasks
-from trainers.trl_compat import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.compat.trl import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.generation.sampling_masks import SamplingMasks
+from trainers.packed.budget import Budget
+from trainers.packed.images import ImageReader, Images
+from trainers.packed.packing import PackedBatch, Rows, pack
 from trainers.update.batches import join, padded
-from trainers.update.budget import Budget
 from trainers.update.exchange import exchange
-from trainers.update.images import ImageReader, Images
-from trainers.update.packing import PackedBatch, Rows, pack
 
 
 class Pass(NamedTuple):

@@ -10,24 +10,24 @@ import torch
 from accelerate.utils import gather_object
 
 from rollout.errors import PolicyFails
-from rollout.policy import Policy, unwrap
+from rollout.model.policy import Policy, unwrap
+from rollout.model.structure import FORWARD_HOOKS, users_hooks
 from rollout.ranks.link import Link
-from rollout.structure import FORWARD_HOOKS, users_hooks
+from trainers.compat.trl import Loss, MicroBatch
 from trainers.config import sharing_choice
+from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
+from trainers.packed.backbones import FAMILIES, why_bypassed
+from trainers.packed.budget import Budget, Layout, Lengths
+from trainers.packed.casts import Casts
+from trainers.packed.check import Trial, compare
+from trainers.packed.compiler import Compiler, should_compile
+from trainers.packed.forward import States, final_states
+from trainers.packed.hooks import acts_in_backward
+from trainers.packed.images import ImageInputs, ImageReader, trains_encoder
+from trainers.packed.packing import PackedBatch, Rows, pack
 from trainers.replacing import replaced
-from trainers.sampling_masks import DenseMasks, SamplingMasks
-from trainers.trl_compat import Loss, MicroBatch
-from trainers.update.budget import Budget, Layout, Lengths
-from trainers.update.casts import Casts
-from trainers.update.check import Trial, compare
-from trainers.update.compiler import Compiler, should_compile
 from trainers.update.exchange import gather_uneven
-from trainers.update.families import FAMILIES, why_bypassed
-from trainers.update.forward import States, final_states
-from trainers.update.hooks import acts_in_backward
-from trainers.update.images import ImageInputs, ImageReader, trains_encoder
 from trainers.update.logprobs import Scorer
-from trainers.update.packing import PackedBatch, Rows, pack
 from trainers.update.planner import Pass, Planner
 
 logger = logging.getLogger(__name__)

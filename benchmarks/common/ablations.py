@@ -1,0 +1,55 @@
+"""The resident decoder with techniques switched off, to show what each brings, or with recorded drafts."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from benchmarks.common.replay import replaying
+from rollout.backends.resident.decoder import ResidentDecoder
+from rollout.backends.resident.ops import kernels, plain
+from rollout.backends.resident.segments import Heads
+
+Call = Callable[..., Any]
+
+
+def ablated(sampler: Any, call: Call) -> dict[str, Call]:
+    """`call`, through each changed decoder. From the first to `no-drafts`, each adds one technique."""
+
+    def unshared(shapes: Heads, device: torch.device) -> Any:
+        return kernels.tiling(shapes, device)._replace(min_shared=1 << 30)
+
+    cublas = {"project": plain.project, "gate": kernels.matmul.gate_by_cublas}
+    builders: dict[str, Callable[[], ResidentDecoder]] = {
+        "resident": partial(rebuilt, sampler, False, **cublas, tiling=unshared),
+        "resident+shared": partial(rebuilt, sampler, False, **cublas),
+        "no-drafts": partial(rebuilt, sampler, False),
+        "recorded-drafts": lambda: replaying(rebuilt(sampler, "auto")),
+    }
+    return {name: partial(through, sampler, cache(build), call) for name, build in builders.items()}
+
+
+def rebuilt(sampler: Any, speculation: bool | str, **operations: Any) -> ResidentDecoder:
+    """Another decoder over the sampler's weights and cache."""
+    whole = sampler._backend._resident
+    model = copy.copy(whole._model)
+    model.ops = SimpleNamespace(**vars(model.ops) | operations)
+    return ResidentDecoder(model, None, whole.vision, speculation=speculation)
+
+
+def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *args: Any) -> Any:
+    backend = sampler._backend
+    whole, backend._resident = backend._resident, decoder()
+    try:
+        return call(*args)
+    finally:
+        backend._resident = whole
+        whole.reset()
+
+
+def replay_drafts(trainer: Any) -> None:
+    """For the rest of its training."""
+    trainer.sampler._backend._resident = replaying(rebuilt(trainer.sampler, "auto"))

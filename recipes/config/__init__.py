@@ -1,0 +1,1 @@
+"""A recipe's file and the command line, read into the arguments of a run."""

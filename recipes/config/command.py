@@ -1,0 +1,58 @@
+"""What the commands share: reading the recipe and the flags, and showing a mistake without a traceback."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from recipes.config.settings import Setting, find_recipe, read_flags, read_yaml
+from recipes.problems import Problems, printable
+
+
+def run_command(argv: list[str], usage: str | None, command: Callable[[dict[str, Setting], Path, bool], None]) -> None:
+    """`command` gets the settings, the recipe's folder, and whether `--check` was given.
+
+    It should import what is slow only then. Some of that reads the environment, which the recipe may set.
+    """
+    if not argv or {"-h", "--help"} & set(argv):
+        print(usage)
+        return
+    _set_up_logging()
+    try:
+        flags = read_flags(argv)
+        if (only_check := flags.pop("check", None)) and only_check.words:
+            raise ValueError("`--check` takes no value.")
+        settings, folder = _read_recipe(flags.pop("config", None))
+        command({key: settings[key] for key in settings if key not in flags} | flags, folder, bool(only_check))
+    except (ValueError, OSError) as error:
+        if os.environ.get("TRANSFORMERS_VERBOSITY") == "debug":
+            raise
+        lines = error.args if isinstance(error, Problems) else [error]
+        sys.exit(printable("\n".join(f"error: {line}" for line in lines)))
+
+
+def _read_recipe(config: Setting | None) -> tuple[dict[str, Setting], Path]:
+    if config and len(config.words or ()) != 1:
+        raise ValueError("`--config` takes one recipe.")
+    if not config:
+        return {}, Path()
+    settings = read_yaml(path := find_recipe(config.value))
+    if env := settings.pop("env", None):
+        if not isinstance(env.value, dict):
+            raise ValueError(f"{env.place}: `env` must be a mapping of names to values.")
+        os.environ.update({str(name): str(value) for name, value in env.value.items()})
+    return settings, path.parent
+
+
+def _set_up_logging() -> None:
+    logging.basicConfig(format="%(message)s")
+    first = os.environ.get("RANK", "0") == "0"  # every rank runs the checks, and finds the same
+    logging.getLogger("recipes").setLevel(logging.INFO if first else logging.ERROR)
+    for name in ("torch.utils.cpp_extension", "DeepSpeed"):
+        logging.getLogger(name).addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """On a machine without a GPU, these libraries say so when they are imported."""
+    return not str(record.msg).startswith(("No CUDA runtime", "Setting accelerator to CPU"))

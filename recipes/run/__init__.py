@@ -1,0 +1,1 @@
+"""Checking a run, then training or evaluating it."""

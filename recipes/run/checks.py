@@ -1,0 +1,350 @@
+"""Everything that can be found wrong before a model loads."""
+
+import logging
+import os
+import re
+import sys
+from array import array
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from pyarrow import ArrowException
+from transformers.integrations import get_reporting_integration_callbacks
+from transformers.utils import get_json_schema
+from transformers.utils.logging import disable_progress_bar
+from trl.chat_template_utils import supports_tool_calling
+
+from recipes.config.build import Config, build_config
+from recipes.config.settings import Setting
+from recipes.data import split
+from recipes.data.files import Source
+from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
+from recipes.data.sources import find_splits
+from recipes.data.text import read_lines
+from recipes.problems import Findings, Problems
+from recipes.run.checkpoints import choose_checkpoint
+from recipes.run.environments import Environment, find_environment
+from recipes.run.folders import check_same_run, model_of_run
+from recipes.run.functions import Reward, find_function, guard, guard_rollout
+from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained
+from recipes.run.models import read_config, read_processor, template_drops
+from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
+from trainers.setup.constraints import check_constrained_run, run_constraint
+from trainers.setup.overlong import PromptLimit, model_context
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Run:
+    """All that the trainer is built from, but for the model's weights."""
+
+    config: Config
+    trains: bool = True
+    """An evaluation does not, and needs neither a whole batch of prompts nor a number of steps."""
+    adapter: str | None = None
+    """To evaluate on top of the config's model."""
+    baseline: str | None = None
+    """To evaluate on the same prompts."""
+    checkpoint: Path | None = None
+    rewards: list[Any] = field(default_factory=list)
+    tools: list[Any] = field(default_factory=list)
+    environments: dict[str | None, Environment] = field(default_factory=dict)
+    """By the name that a row gives. One that serves every row is under None."""
+    rollout_func: Any = None
+    processor: Any = None
+    context: int | None = None
+    train: Any = None
+    test: Any = None
+    is_split_certain: bool = True
+    """False if the test rows are held out only provided that the data is what an earlier run read."""
+
+    @property
+    def all_tools(self) -> list[Any]:
+        return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
+
+
+def prepare(
+    settings: dict[str, Setting],
+    folder: Path,
+    trains: bool = True,
+    adapter: str | None = None,
+    baseline: str | None = None,
+) -> Run:
+    """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
+    problems = Findings()
+    run = Run(config := build_config(settings, folder, problems), trains, adapter, baseline)
+    _find_functions(run, problems)
+    if config.args:
+        if (column := config.args.constraint_column) or run_constraint(config.args):
+            with problems.catching():
+                check_constrained_run(column, run.all_tools, run.rollout_func)
+        _check_output(config.args, problems)
+        with problems.catching():
+            _find_checkpoint(run)
+    if config.model and not config.model.model_name_or_path:
+        problems.append("No model is given. Set `model_name_or_path`.")
+    elif config.model:
+        with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
+            load_processor(run)
+    if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
+        if not isinstance(config.recipe.environment_factory, str):
+            problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
+        elif config.args:
+            with problems.catching():
+                _leave_prompts_to_environment(run)
+    elif config.mixture:
+        subject = "`datasets`" if config.mixture.datasets else f"The data {config.recipe.dataset_name!r}"
+        with problems.catching(subject, Exception):
+            _load_data(run)
+    problems.raise_any()
+    return run
+
+
+def _find_functions(run: Run, problems: Findings) -> None:
+    recipe, args = run.config.recipe, run.config.args
+    given = recipe.environment_factory or {}
+    factories = given if isinstance(given, dict) else {None: given}
+    for key, name in factories.items():
+        with problems.catching(f"The environment `{name}`"):
+            run.environments[key] = find_environment(name)
+    may_score = len(run.environments) < len(factories) or any(one.reward_name for one in run.environments.values())
+    if recipe.rollout_func:
+        with problems.catching(f"The rollout function `{recipe.rollout_func}`"):
+            run.rollout_func = guard_rollout(find_function(recipe.rollout_func, {}))
+
+    names = recipe.reward_funcs or []
+    run.rewards = [recipe.reward_model_name_or_path] if recipe.reward_model_name_or_path else []
+    if not (count := len(run.rewards) + len(names)) and not may_score:
+        other = ", or give the environment a `get_reward` method" * bool(factories)
+        problems.append(f"No reward is given. Set `reward_funcs`, for example to [rewards.py:correct]{other}.")
+    elif args and args.reward_weights is not None and len(args.reward_weights) != count:
+        problems.append(f"`reward_weights` has {len(args.reward_weights)} weights, for {count} rewards.")
+    for name in names:
+        with problems.catching(f"The reward `{name}`"):
+            run.rewards.append(guard(find_function(name, REWARDS)))
+            if name in NEED_MATH and not find_spec("math_verify"):
+                raise ValueError("it needs math-verify. Install this package's `math` extra.")
+    for name in recipe.tools:
+        with problems.catching(f"The tool `{name}`", Exception):
+            get_json_schema(tool := find_function(name, TOOLS))  # from its type hints and docstring
+            run.tools.append(tool)
+
+
+def _check_output(args: Any, problems: Findings) -> None:
+    with problems.catching("`report_to`", Exception):
+        for callback in get_reporting_integration_callbacks(args.report_to):
+            callback()  # raises where its package is missing
+    output = Path(args.output_dir).absolute()
+    existing = next(path for path in (output, *output.parents) if os.path.exists(path))
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        problems.append(f"`output_dir` cannot be made, because {existing} is not a folder that can be written to.")
+
+
+def _find_checkpoint(run: Run) -> None:
+    model, resolved = run.config.model, run.config.resolved
+    if checkpoint := choose_checkpoint(run.config.args):
+        run.checkpoint = checkpoint
+        if model and (name := model.model_name_or_path):
+            model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
+            check_same_run(checkpoint, resolved)
+
+
+def load_processor(run: Run) -> None:
+    recipe, args, model = run.config.recipe, run.config.args, run.config.model
+    name = model.model_name_or_path
+    options = {
+        "revision": (getattr(args, "model_init_kwargs", None) or {}).get("revision", model.model_revision),
+        "trust_remote_code": run.config.resolved["trust_remote_code"],
+    }
+    shape = read_config(name, options)
+    processor = read_processor(name, run.adapter, shape, options)
+    if recipe.chat_template:
+        template = _read_template(recipe.chat_template)
+        processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template
+    if (run.tools or run.environments) and not supports_tool_calling(processor):
+        raise ValueError("its chat template cannot write tool calls. Choose another model, or set `chat_template`.")
+    run.processor = processor
+    if args:
+        _set_context(run, model_context(shape))
+
+
+def _set_context(run: Run, positions: int | None) -> None:
+    args = run.config.args
+    if positions and (args.vllm_max_model_length or 0) > positions:
+        if not run.config.context_is_derived:
+            raise ValueError(f"it has {positions} positions, so `vllm_max_model_length` can be no more.")
+        logger.warning("`vllm_max_model_length` is lowered to the model's %d positions.", positions)
+        args.vllm_max_model_length = run.config.resolved["vllm_max_model_length"] = positions
+    run.context = args.vllm_max_model_length or positions
+
+
+def _read_template(template: str) -> str:
+    if re.search(r"\{[{%]", template):
+        return template
+    if os.path.isfile(template):
+        return "".join(read_lines(Path(template)))
+    raise ValueError(f"`chat_template` is neither a Jinja template nor a file: {template!r:.80}.")
+
+
+def _load_data(run: Run) -> None:
+    recipe, args, mixture = run.config.recipe, run.config.args, run.config.mixture
+    if mixture.datasets and recipe.dataset_name:
+        logger.warning("`dataset_name` is set aside, because `datasets` is given.")
+    splits, layout = find_splits(recipe, mixture), _layout(run)
+
+    train, test = recipe.dataset_train_split, recipe.dataset_test_split
+    if train not in splits:
+        raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
+    data = _read_split(run, splits[train], layout)
+    if isinstance(data.rows, Dataset):
+        division = divide(data, run.config.resolved, _models_of(run), run.checkpoint)
+        run.train, run.test, run.is_split_certain = division.train, division.test, division.is_certain
+        run.config.resolved[split.FILE] = division.split
+        trained = division.split.trained if division.split else data.keys
+    elif mixture.test_split_size:
+        raise ValueError("`test_split_size` cannot divide a stream. Name a split with `dataset_test_split`.")
+    else:
+        run.train, trained = data.rows, data.keys
+
+    if not args:
+        return
+    if run.test is None and args.do_eval and test in splits:
+        data = _read_split(run, splits[test], layout)
+        run.test = leave_out_trained(data, trained, test) if isinstance(data.rows, Dataset) else data.rows
+    elif run.test is None and not run.trains and test != "test":  # without the default, it takes the training prompts
+        raise ValueError(f"it has no split {test!r}. Set `dataset_test_split` to one of: {', '.join(splits)}.")
+    _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
+
+
+def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRows:
+    args, keys = run.config.args, array("Q")
+    dropped: list[int] = []
+    try:
+        source = read()
+        rows = prepare_rows(source, layout, keys)
+        # A rollout function makes its own token ids, so a long prompt may be no mistake.
+        if run.context and not (run.config.recipe.rollout_func and args.overlong_prompts == "error"):
+            tools = {name: run.tools + one.tools for name, one in run.environments.items() if name is not None}
+            limit = PromptLimit(args, run.processor, run.context, {"tools": tools or run.all_tools})
+            if isinstance(rows, Dataset):
+                rows, dropped = limit.apply(rows, source.name, source.locate), limit.dropped
+            elif args.overlong_prompts != "drop":  # the trainer fits a stream as it is read, and counts what it drops
+                deque(islice(limit.apply(rows, source.name), STREAM_ROWS_CHECKED), maxlen=0)
+    except ArrowException:
+        raise
+    except ValueError as error:  # these name the file themselves
+        raise Problems(*(error.args if isinstance(error, Problems) else [str(error)])) from error
+    return KeyedRows(rows, np.asarray(keys), dropped)
+
+
+def _models_of(run: Run) -> list[str]:
+    """The models whose runs say what may be held out."""
+    models = [name for name in (run.adapter or run.config.resolved["model_name_or_path"], run.baseline) if name]
+    if run.trains or not run.config.args or any(has_record(Path(name)) for name in models):
+        return models
+    # The model that the recipe's run started from, or a merged adapter, is scored on the prompts that the run held out.
+    output = Path(run.config.args.output_dir)
+    if has_record(output) and split.Split.read(output / split.FILE).size == run.config.mixture.test_split_size:
+        return [*models, str(output)]
+    return models
+
+
+def _leave_prompts_to_environment(run: Run) -> None:
+    """One batch of empty prompts, to which each `reset` adds its text."""
+    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    if args.max_steps < 0 and run.trains:
+        problems.append("Without data there are no epochs, so `max_steps` must be set.")
+    if run.config.mixture.test_split_size:
+        problems.append("`test_split_size` has no rows to hold out. Set `dataset_name`.")
+    for column, user in _layout(run).needed.items():
+        problems.append(f"There is no data with a column `{column}`, which {user}. Set `dataset_name`.")
+    problems.raise_any()
+    system = [{"role": "system", "content": recipe.system_prompt}] * bool(recipe.system_prompt)
+    count = args.generation_batch_size // args.num_generations
+    run.train = Dataset.from_dict({"prompt": [[*system, {"role": "user", "content": ""}]] * count})
+    _check_fit(run, "there is none to evaluate on")
+
+
+def _layout(run: Run) -> Layout:
+    recipe = run.config.recipe
+    rewards = [reward for reward in run.rewards if isinstance(reward, Reward)]
+    needed = {
+        name: f"the reward `{reward.__name__}` takes"
+        for reward in rewards
+        for name, required in reward.columns.items()
+        if required and not recipe.rollout_func  # which may return it
+    }
+    if recipe.environment_factory:
+        needed.pop("environments", None)  # the trainer passes these
+    for one in run.environments.values():
+        required = [name for name, is_required in one.columns.items() if is_required and name != "prompt"]
+        needed |= dict.fromkeys(required, f"`reset` of `{one.name}` takes")
+    if names := tuple(recipe.environment_factory) if isinstance(recipe.environment_factory, dict) else ():
+        needed["environment"] = "chooses among those of `environment_factory`"
+    if schema_column := run.config.resolved.get("constraint_column"):
+        needed[schema_column] = "`constraint_column` names"
+    optional = tuple(name for reward in rewards for name in reward.columns)
+    as_chat = recipe.system_prompt is not None or bool(
+        recipe.chat_template or recipe.tools or recipe.environment_factory
+    )
+    return Layout(
+        recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names,
+        template_drops=partial(template_drops, run.processor) if run.processor is not None else None,
+        reset_columns=tuple(tuple(one.columns) for one in run.environments.values()),
+    )  # fmt: skip
+
+
+def _check_fit(run: Run, no_test_split: str) -> None:
+    """Whether data, settings, rewards and model go together."""
+    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    prompts = args.generation_batch_size // args.num_generations
+    if run.trains and isinstance(run.train, Dataset) and len(run.train) < prompts:
+        problems.append(
+            f"Each batch takes {prompts} prompts, but there are only {len(run.train)} to train on. "
+            "Add rows, or lower `per_device_train_batch_size`."
+        )
+    if run.trains and not isinstance(run.train, Dataset) and args.max_steps < 0:
+        problems.append("A stream has no length, so `max_steps` must be set.")
+
+    first = next(iter(run.train if run.trains or run.test is None else run.test), None)
+    if first is None:
+        raise ValueError("no rows are left to train on.")
+    for key, environment in run.environments.items():
+        with problems.catching(f"The environment `{environment.name}`"):
+            environment.check_columns([name for name in first if key is None or name != "environment"])
+    has_template = bool(getattr(run.processor, "chat_template", None))
+    if not isinstance(first["prompt"], str):
+        if run.processor is not None and not has_template:
+            problems.append("The prompts are chat messages, but the model has no chat template. Set `chat_template`.")
+    elif needing := sorted(NEED_CHAT.intersection(recipe.reward_funcs or [])):
+        problems.append(f'The reward `{needing[0]}` needs chat prompts. Set `system_prompt` ("" for none).')
+    elif has_template:
+        logger.warning('Plain prompts skip the chat template. To use it, set `system_prompt` ("" for none).')
+    if (
+        run.processor is not None
+        and not hasattr(run.processor, "tokenizer")
+        and (first.get("image") or first.get("images"))
+    ):
+        problems.append("The data has images, but the model takes only text.")
+
+    group, rows = args.num_generations_eval or args.num_generations, args.per_device_eval_batch_size * args.world_size
+    if run.trains and run.test is None and (args.do_eval or args.eval_on_start):
+        cure = "Set `test_split_size` or `dataset_test_split`"
+        if args.eval_strategy != "no" or args.eval_on_start:
+            problems.append(f"The data cannot serve: {no_test_split}. {cure}.")
+        else:
+            logger.warning("`do_eval` is set aside: %s. %s.", no_test_split, cure)
+    elif run.trains and run.test is not None and rows % group:
+        problems.append(f"`per_device_eval_batch_size` gives {rows} rows, which groups of {group} do not divide.")
+    problems.raise_any()

@@ -1,0 +1,168 @@
+"""Keeping one run apart from another: their settings, and their files in one `output_dir`."""
+
+import fcntl
+import filecmp
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recipes.data import split
+from trainers.checkpoints.files import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
+
+logger = logging.getLogger(__name__)
+
+CONFIG = "resolved_config.yaml"
+# A run writes files of these names.
+_MODEL = (
+    *WEIGHTS, "config.json", "adapter_config.json", "generation_config.json", "training_args.bin", "tokenizer*.json",
+    "chat_template.jinja", "additional_chat_templates", "*processor_config.json", "README.md",
+)  # fmt: skip
+_LOGS = (CONFIG, split.FILE, "metrics.jsonl", "reward.png", "completions")
+# Beside weights, these are parts of the model too. Left behind, they would be loaded with the next one.
+_MODEL_PARTS = (
+    "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model*",
+    "spiece.model", "*.tiktoken", "tekken.json", "chat_template.json", "params.json", "consolidated*.safetensors*",
+    "quantiz*_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py",
+    "image_processing_*.py", "ref/adapter_config.json",
+)  # fmt: skip
+# The optimizer's saved state holds these, so Transformers would ignore new values.
+_IN_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+# Under new values of these, an adapter's saved weights would not load, or would mean something else.
+_IN_ADAPTER = (
+    "lora_r", "lora_alpha", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "use_rslora",
+    "use_dora",
+)  # fmt: skip
+_FREE_TO_CHANGE = ("resume_from_checkpoint", "output_dir", "do_train")
+
+
+def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
+    """Compares the settings with those that the checkpoint was trained with, where they are known."""
+    before = settings_of(checkpoint)
+    changed = {
+        key: f"`{key}` was {before[key]!r:.60} and is now {value!r:.60}"
+        for key, value in _plain(resolved).items()
+        if _as_read(before.get(key, value)) != _as_read(value) and key not in _FREE_TO_CHANGE
+    }
+    fixed = ["use_peft"]
+    if before.get("test_split_size") or resolved["test_split_size"]:
+        fixed.append("test_split_size")
+    if resolved["use_peft"]:
+        fixed += _IN_ADAPTER
+    if not resolved["save_only_model"]:
+        fixed += _IN_OPTIMIZER
+    if refused := [changed[key] for key in fixed if key in changed]:
+        raise ValueError(
+            f"{checkpoint} is from a run with other settings, which resuming cannot change: {', '.join(refused)}. "
+            "For a new run, leave out `resume_from_checkpoint`."
+        )
+    if resolved["resume_from_checkpoint"] == "auto" and (model := changed.get("model_name_or_path")):
+        raise ValueError(
+            f"{checkpoint} is from a run of another model: {model}. For a new run, set another `output_dir`. "
+            "If the model has only been moved, set `resume_from_checkpoint` to `true`."
+        )
+    if changed:
+        logger.warning("Since %s was saved, settings have changed: %s.", checkpoint, ", ".join(changed.values()))
+
+
+def _as_read(value: Any) -> Any:
+    """A default of "no" is saved as that, and read back as False where its key also takes true or false."""
+    return False if value == "no" else value
+
+
+def model_of_run(checkpoint: Path, model: str) -> str:
+    """Where `model` is now. If it was an earlier run's in the same folder, this run has set it aside."""
+    recorded, folder = str(settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
+    places = (_moved(model, folder, aside).resolve() for aside in folder.glob("previous-*"))
+    return recorded if Path(recorded).resolve() in places else model
+
+
+def settings_of(checkpoint: Path) -> dict[str, Any]:
+    files = matching(checkpoint, [CONFIG]) or matching(checkpoint.parent, [CONFIG])
+    return (yaml.safe_load(files[0].read_bytes()) or {}) if files else {}
+
+
+def save_config(folder: Path, resolved: dict[str, Any]) -> None:
+    """Writes the settings and, in a file of its own, the split that `resolved` holds under that file's name."""
+    if prompts := resolved.get(split.FILE):
+        with replacing(folder / split.FILE) as draft:
+            prompts.write(draft)
+    if resolved["resume_from_checkpoint"] is True:  # which could not repeat the run in an empty folder
+        resolved = resolved | {"resume_from_checkpoint": "auto"}
+    with replacing(folder / CONFIG) as draft:
+        draft.write_text(yaml.safe_dump(_plain(resolved), allow_unicode=True, sort_keys=False), encoding="utf-8")
+
+
+def _plain(resolved: dict[str, Any]) -> dict[str, Any]:
+    settings = {key: value for key, value in resolved.items() if key != split.FILE}
+    return json.loads(json.dumps(settings, default=str))
+
+
+@contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write to, so that a reader of `file` never sees half of it."""
+    yield (draft := file.with_name(f".{file.name}"))
+    draft.replace(file)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps a second run out of the folder. The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"Another run is training in {folder}. Stop it, or set another `output_dir`.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str:
+    """Moves whatever is not this run's own past into `previous-N`. Returns where `model` is afterwards."""
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
+    others = list_checkpoints(folder)
+    if resumed and resumed.resolve().parent == folder.resolve():
+        step = read_state(resumed)["global_step"]
+        is_model_kept = not matching(folder, WEIGHTS) or any(_has_weights_of(folder, one) for one in others)
+        others = [checkpoint for checkpoint in others if step_of(checkpoint) > step]
+        if is_model_kept and not others:
+            return model
+    others += matching(folder, (*_MODEL, *_LOGS))
+    if matching(folder, WEIGHTS):
+        others += [folder / path.relative_to(folder).parts[0] for path in matching(folder, _MODEL_PARTS)]
+    others = [path for path in dict.fromkeys(others) if not _is_empty_log(path)]
+    if not others:
+        return model
+    aside = next_free(folder, "previous")
+    aside.mkdir()
+    for path in others:
+        path.rename(aside / path.name)
+    if (aside / "completions").is_dir():
+        (folder / "completions").mkdir()
+    logger.warning("%s held files of an earlier run. They are now in %s.", folder, aside)
+    moved = _moved(model, folder, aside)
+    return str(moved) if moved != Path(model) and (moved / "config.json").exists() else model
+
+
+def _has_weights_of(folder: Path, checkpoint: Path) -> bool:
+    """False for a model that went on past its last checkpoint, and for one that another script saved."""
+    names = [file.name for file in matching(folder, WEIGHTS)]
+    same, _, _ = filecmp.cmpfiles(folder, checkpoint, names, shallow=False)
+    return same == names
+
+
+def _is_empty_log(path: Path) -> bool:
+    """TRL makes the folder for `log_completions` as its trainer is built, and expects to find it later."""
+    return path.name == "completions" and path.is_dir() and not any(path.iterdir())
+
+
+def _moved(model: str, folder: Path, aside: Path) -> Path:
+    path, folder = Path(model).resolve(), folder.resolve()
+    return aside / path.relative_to(folder) if path.is_relative_to(folder) else Path(model)

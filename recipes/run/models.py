@@ -1,0 +1,74 @@
+"""The name of a model or an adapter -> its config and its tokenizer, or why there are none."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+from transformers.utils import find_adapter_config_file, has_file
+
+from recipes.data.sources import looks_like_path
+from recipes.problems import suggest
+from trainers.checkpoints.files import find_broken_file
+
+
+def base_of(name: str) -> str:
+    """The model that an adapter was trained on. Any other model is its own base."""
+    if _is_missing_folder(name):
+        return name  # `read_config` says that there is no such folder
+    if Path(name, "adapter_config.json").exists() or Path(name, "config.json").exists():
+        if damage := find_broken_file(Path(name), only_model=True):
+            raise ValueError(f"{name} cannot be loaded: {damage}.")
+    elif Path(name).is_dir():
+        raise ValueError(f"{name} holds no model or adapter. If its run has not finished, name a `checkpoint-N` in it.")
+    return str(PeftConfig.from_pretrained(name).base_model_name_or_path) if find_adapter_config_file(name) else name
+
+
+def read_config(name: str, options: dict[str, Any]) -> Any:
+    path = Path(name)
+    if _is_missing_folder(name):
+        raise ValueError(f"there is no such folder.{_suggest_folder(path)}")
+    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
+        raise ValueError(
+            "it is an adapter. To train on from it, resume its run. Or merge it into its base model with PEFT's "
+            "`merge_and_unload`, and name the result."
+        )
+    try:
+        return AutoConfig.from_pretrained(name, **options)
+    except OSError as error:
+        if path.is_dir() or not path.parent.is_dir():
+            raise
+        # A name such as `runs/mine` could be of either kind.
+        raise ValueError(f"there is no such folder.{_suggest_folder(path)} As a model on the hub: {error}") from error
+
+
+def read_processor(name: str, adapter: str | None, config: Any, options: dict[str, Any]) -> Any:
+    """An adapter's own comes first, as it holds the chat template that the adapter was trained with."""
+    has_images = "vision_config" in config.sub_configs
+    files = ("processor_config.json", "preprocessor_config.json") if has_images else ("tokenizer_config.json",)
+    if adapter and any(has_file(adapter, file) for file in files):
+        name, options = adapter, options | {"revision": "main", "config": config}
+    kind = AutoProcessor if has_images else AutoTokenizer
+    # For a folder with `tekken.json`, the default class would tokenize a rendered `[INST]` as plain text.
+    return kind.from_pretrained(name, truncation_side="left", padding_side="left", mistral_format=False, **options)
+
+
+def template_drops(processor: Any, messages: list[dict[str, Any]], at: int) -> bool:
+    """True if the chat template writes these messages without the one at that index."""
+    marker = "Volley0marker"
+    content = [{"type": "text", "text": marker}] if hasattr(processor, "tokenizer") else marker
+    marked = [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
+    try:
+        return marker not in processor.apply_chat_template(marked, tokenize=False)
+    except Exception:  # a template that refuses is not silent, and is reported where prompts are measured
+        return False
+
+
+def _is_missing_folder(name: str) -> bool:
+    """Other names may be those of models on the hub."""
+    return bool(looks_like_path(name) or re.search(r"(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
+
+
+def _suggest_folder(path: Path) -> str:
+    return suggest(path.name, (entry.name for entry in path.parent.glob("*/")))

@@ -1,0 +1,78 @@
+"""The launcher's trainer: it keeps its settings in each checkpoint, and stops cleanly on SIGTERM."""
+
+import io
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from recipes.problems import printable
+from recipes.run import folders as runs
+from recipes.run.checkpoints import publish_model
+from trainers import GRPOTrainer
+from trainers.checkpoints.files import STAGING, saving
+
+
+class Trainer(GRPOTrainer):
+    resolved: dict[str, Any]
+    """The run's settings, of which each checkpoint gets a copy."""
+
+    def check_resume(self, checkpoint: Path) -> None:
+        """Raises what `train` would, before anything in the folder is moved."""
+        self._find_place(checkpoint)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        if not self.args.log_completions:
+            return super().log(*args, **kwargs)
+        with redirect_stdout(io.StringIO()) as printed:  # TRL prints completions as they are, escape codes and all
+            super().log(*args, **kwargs)
+        print(printable(printed.getvalue()), end="", flush=True)
+
+    def _complete_checkpoint(self, checkpoint: Path) -> None:
+        super()._complete_checkpoint(checkpoint)
+        if self.args.should_save:
+            runs.save_config(checkpoint, self.resolved)
+
+    def save_final_model(self) -> None:
+        folder = Path(self.args.output_dir)
+        with saving("The model", folder):
+            self.save_model(str(folder / STAGING), _internal_call=True)
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save:
+                publish_model(folder)
+
+
+class StopOnSigterm(TrainerCallback):
+    """Saves at the end of the step, and ends training. A signal to any one rank stops them all."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator, self._signalled, self.has_stopped = accelerator, False, False
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._stops(state, control):
+            control.should_log, control.should_evaluate, control.should_save = True, False, True
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stops(state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self.has_stopped:
+            control.should_evaluate = control.should_save = False
+
+    def _stops(self, state: Any, control: Any) -> bool:
+        signalled = torch.tensor([float(self._signalled)], device=self._accelerator.device)
+        if self._accelerator.gather(signalled).any() and state.global_step < state.max_steps:
+            self.has_stopped = control.should_training_stop = True
+        return self.has_stopped

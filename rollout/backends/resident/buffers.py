@@ -1,0 +1,55 @@
+"""What a step reads, as named views of one tensor on the device, so that a burst's plan is sent in one copy."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rollout.backends.resident.segments import COLUMNS, Tiling
+
+
+class StepInputs(NamedTuple):
+    """The first seven have an entry for each query. A row has one query, and one more for each drafted token."""
+
+    seeds: Any  # of 64 bits
+    tokens: Any
+    positions: Any  # -1 for a finished row, and for padding
+    last: Any  # the last position that the row may feed in
+    tables: Any
+    slots: Any
+    shifts: Any
+    partials: Any
+    segments: Any
+    pages: Any
+
+
+def padded(queries: int) -> int:
+    """The batch size whose graph serves so many queries. Matrix products cost nearly the same within each band."""
+    # There is none of 96, at which a 7B model's step on an H200 takes a third longer than at 128.
+    band = 16 if queries <= 32 else 32 if 128 < queries <= 256 else 64
+    return -(-queries // band) * band
+
+
+class StepBuffer:
+    def __init__(self, tiling: Tiling, max_size: int, max_pages: int, device: torch.device) -> None:
+        self._tiling = tiling
+        self._whole = torch.zeros(sum(self._layout(max_size)) + max_pages, dtype=torch.int32, device=device)
+
+    def views(self, size: int) -> StepInputs:
+        flat = StepInputs(*self._whole.tensor_split(np.cumsum(self._layout(size)).tolist()))
+        partials, segments = flat.partials.view(-1, 2), flat.segments.view(-1, COLUMNS)
+        return flat._replace(seeds=flat.seeds.view(torch.long), partials=partials, segments=segments)
+
+    def load(self, size: int, inputs: StepInputs) -> None:
+        """From NumPy arrays, which are padded to `size` queries."""
+        *parts, pages = inputs._replace(seeds=inputs.seeds.view(np.int32))
+        rooms = [np.zeros(entries, np.int32) for entries in self._layout(size)]
+        for room, part in zip(rooms, parts, strict=True):
+            room[: part.size], room[part.size :] = part.ravel(), -(part is inputs.positions)
+        whole = np.concatenate([*rooms, pages], dtype=np.int32)
+        self._whole[: len(whole)].copy_(torch.from_numpy(whole))
+
+    def _layout(self, size: int) -> list[int]:
+        """The size of each part but the page numbers, which take the rest."""
+        segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
+        return [2 * size, *[size] * 6, 2 * size, COLUMNS * segments]

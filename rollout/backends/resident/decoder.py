@@ -1,0 +1,109 @@
+"""The resident loop: schedule, prefill, run a burst of steps, collect."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.backends.resident.launching import launching
+from rollout.backends.resident.model import Model
+from rollout.backends.resident.pages import PagePool
+from rollout.backends.resident.prefill import prefill
+from rollout.backends.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
+from rollout.backends.resident.speculation.depth import Speculation
+from rollout.backends.resident.stepper import MAX_STEPS, Burst, Stepper
+from rollout.backends.resident.vision import Vision
+from rollout.batching.groups import Decoder, Job
+from rollout.batching.stops import StopStrings
+from rollout.config import Sampling
+from rollout.errors import NonFiniteLogprob
+from rollout.ranks.activity import activity
+
+MAX_RUNNING_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
+PAGE_SIZE, PREFILL_TOKENS = 64, 8192
+_FIRST_STEPS = 16
+
+
+class ResidentDecoder(Decoder):
+    name = "resident"
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Any,
+        vision: Vision | None = None,
+        prefill_tokens: int = PREFILL_TOKENS,
+        speculation: bool | str = "auto",
+    ) -> None:
+        self._model, self._tokenizer, self.vision = model, tokenizer, vision
+        self._max_rows, self._prefill_tokens = model.cache.slots, prefill_tokens
+        self.longest_row = model.cache.pages * model.cache.page_size
+        self._tiling = model.ops.tiling(model.heads, model.device)
+        # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
+        self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
+        speculation = not model.cache.has_states and speculation  # a state cannot take a wrong draft back
+        self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
+        with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
+            self._stepper = Stepper(model, self._tiling, self._max_rows, drafts=bool(speculation))
+        self.reset()
+
+    @property
+    def stride(self) -> int:
+        return self._steps
+
+    def reset(self) -> None:
+        """It also forgets the prefixes that it had cached."""
+        self._pool.clear()
+        self._scheduler, self._steps, self._bursts = Scheduler(self._pool, self._max_rows), _FIRST_STEPS, 0
+        if self.vision:
+            self.vision.forget()
+
+    def add(self, job: Job) -> None:
+        if self._scheduler.done:  # so that a call's rounding does not depend on the calls before it
+            self._speculation.reset()
+        self._scheduler.add(job, StopStrings(self._tokenizer, job.sampling.stop))
+        self._steps = _FIRST_STEPS  # short at first: an answer may be a few tokens long, and more jobs may follow
+
+    def abort(self, job: Job) -> None:
+        self._scheduler.abort(job)
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        scheduler, speculation, device = self._scheduler, self._speculation, self._model.device
+        with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+            admission = scheduler.schedule(reach := self._steps * speculation.width)
+            with launching():
+                prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
+            self._stepper.fill_slots(admission.rows)
+            # A graph draws with one set of settings, so rows with different ones take turns.
+            kinds = list(dict.fromkeys(row.job.draws for row in scheduler.running))
+            kind, self._bursts = kinds[self._bursts % len(kinds)], self._bursts + 1
+            rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
+            self._stepper.configure(rows[0].job)
+            steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
+            burst = self._stepper.run(rows, common, min(steps, reach // speculation.width), speculation.width)
+        speculation.observe(burst.kept)
+        _collect(rows, burst, rows[0].job.sampling)
+        scheduler.retire()
+        activity.tick()
+        if self.vision and scheduler.done:
+            self.vision.forget()
+        # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
+        self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
+        return any(row.finish_reason for row in rows)
+
+
+def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:
+    """Give each row its draws."""
+    counts, drafted = burst.kept.sum((1, 2)), (np.flatnonzero(burst.kept) % burst.kept.shape[2] > 0).tobytes()
+    ends = counts.cumsum()
+    for draw in np.flatnonzero(~np.isfinite(burst.logprobs)).tolist():
+        at = int(np.searchsorted(ends, draw, "right"))
+        raise NonFiniteLogprob(rows[at].index, len(rows[at].logprobs) + int(draw - ends[at] + counts[at]))
+    has_stopped = np.isin(burst.tokens[ends - 1], sampling.stop_token_ids).tolist()
+    tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
+    for row, end, count, stopped in zip(rows, ends.tolist(), counts.tolist(), has_stopped, strict=True):
+        own, support = slice(end - count, end), row.share_of(burst.support, end - count, count, sampling)
+        row.extend(tokens[own], logprobs[own], support, stopped, drafted[own])

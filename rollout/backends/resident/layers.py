@@ -1,0 +1,154 @@
+"""The parts of a layer, each holding its weights. `ops` is `kernels` on a GPU, or `plain`, its reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rollout.backends.resident.batch import ForwardBatch, Spans
+from rollout.backends.resident.cache import State
+
+
+class Join(NamedTuple):
+    """Between two parts: `residual = (residual + scale * after(update)) * keep`, and `before(residual)` goes on."""
+
+    before: Tensor | None
+    eps: float
+    dtype: torch.dtype
+    offset: float = 0.0  # added to the norms' weights
+    after: Tensor | None = None
+    scale: float = 1.0
+    keep: Tensor | None = None
+
+
+@dataclass
+class Attention:
+    qkv: Tensor  # only the queries, in a layer that reads another's cache
+    output: Tensor
+    cache: Tensor
+    heads: int
+    scale: float
+    angles: Tensor | None  # [positions, rotated lanes]: cosines, then sines
+    eps: float
+    window: int = 0
+    bias: Tensor | None = None
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    norm_offset: float = 0.0
+    norms_values: bool = False
+    is_gated: bool = False  # each query head is followed by a gate for its result
+    stores: bool = True
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        qkv, queries = self.store(ops, hidden, batch)
+        attended = ops.attend(queries, self.cache, batch, self.scale, self.window)
+        if self.is_gated:
+            gates = qkv.unflatten(2, (-1, queries.size(2)))[:, :, 1 : 2 * self.heads : 2]
+            attended *= gates.sum(0, dtype=torch.float32).sigmoid_()
+        return ops.project(attended.flatten(1), self.output)
+
+    def store(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        qkv = self._project(ops, hidden)
+        return qkv, ops.rotate_and_store(qkv, self, self.angles if batch.angles is None else batch.angles, batch)
+
+    def _project(self, ops: Any, hidden: Tensor) -> Tensor:
+        return ops.project(hidden, self.qkv)
+
+
+@dataclass
+class WholeNormAttention(Attention):
+    """OLMo norms all of a token's queries together, and all of its keys."""
+
+    whole_norms: tuple[Tensor, ...] = ()
+
+    def _project(self, ops: Any, hidden: Tensor) -> Tensor:
+        qkv = ops.project(hidden, self.qkv).sum(0, keepdim=True, dtype=torch.float32)
+        widths = [len(norm) for norm in self.whole_norms]
+        for part, norm in zip(qkv[..., : sum(widths)].split(widths, 2), self.whole_norms, strict=True):
+            part.copy_(F.rms_norm(part, norm.shape, eps=self.eps) * norm)
+        return qkv
+
+
+@dataclass
+class DeltaNet:
+    """A Gated DeltaNet: a short convolution, then for each head a matrix that decays and learns to map key to value."""
+
+    qkvz: Tensor  # z gates the result
+    rates: Tensor  # for each head, how much it learns, and then how much it decays
+    convolution: Tensor  # [channels, 1, TAPS]
+    log_decay: Tensor
+    decay_bias: Tensor
+    norm: Tensor
+    output: Tensor
+    state: State
+    eps: float
+    scan: Callable[..., tuple[Tensor, Tensor]]  # as `plain.scan`
+    stores = True
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return ops.project(self.store(ops, hidden, batch), self.output)
+
+    def store(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        qkvz, rates = ops.project(hidden, self.qkvz), ops.project(hidden, self.rates)
+        if batch.spans is None:
+            return ops.delta_step(qkvz, rates, self, batch)
+        qkvz = qkvz[0] if len(qkvz) == 1 else qkvz.sum(0)
+        return self._prefill(qkvz.to(hidden.dtype), rates.sum(0, dtype=torch.float32), batch.spans)
+
+    def split(self, convolved: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values: `[tokens, heads, size]`."""
+        _, heads, size, _ = self.state.matrix.shape
+        key_heads = (convolved.size(1) // size - heads) // 2
+        return F.silu(convolved, inplace=True).unflatten(1, (-1, size)).split([key_heads, key_heads, heads], 1)
+
+    def decays_and_rates(self, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """The first are logs."""
+        learning, decay = rates.chunk(2, 1)
+        return -self.log_decay.float().exp() * F.softplus(decay + self.decay_bias), learning.sigmoid()
+
+    def gated(self, results: Tensor, gates: Tensor) -> Tensor:
+        normed = F.rms_norm(results.float(), self.norm.shape, self.norm.float(), self.eps)
+        return normed.flatten(1).mul_(F.silu(gates.float())).to(self.norm.dtype)
+
+    def _prefill(self, qkvz: Tensor, rates: Tensor, spans: Spans) -> Tensor:
+        """Nothing is pending before it, or after."""
+        (matrix, _, inputs), channels = self.state, len(self.convolution)
+        known = torch.cat([inputs[spans.slots].flatten(0, 1), qkvz[:, :channels]])
+        inputs[spans.slots] = known[spans.last_inputs]
+        convolved = qkvz.new_zeros(len(qkvz), channels, dtype=torch.float32)
+        for sources, weight in zip(spans.taps, self.convolution[:, 0].T.contiguous(), strict=True):
+            convolved.addcmul_(known.index_select(0, sources), weight)
+        queries, keys, values = (part.to(qkvz.dtype).contiguous() for part in self.split(convolved))
+        del known, convolved
+        decays, learning = self.decays_and_rates(rates)
+        results, matrix[spans.slots] = self.scan(
+            queries, keys, values, decays, learning, matrix[spans.slots], spans.bounds
+        )
+        return self.gated(results, qkvz[:, channels:])
+
+
+@dataclass
+class Mlp:
+    gate_up: Tensor
+    down: Tensor
+    is_gelu: bool
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return ops.project(ops.gate(hidden, self.gate_up, self.is_gelu), self.down)
+
+
+@dataclass
+class LayerEmbedding:
+    """Gemma 4 has an embedding of each token for each layer, which the layer gates and adds."""
+
+    index: int
+    gate: Tensor
+    output: Tensor
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        assert batch.layer_embeddings is not None
+        gates = F.gelu(F.linear(hidden, self.gate), approximate="tanh")
+        return ops.project(gates.mul_(batch.layer_embeddings[:, self.index]), self.output)

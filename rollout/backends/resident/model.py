@@ -1,0 +1,158 @@
+"""A model's forward pass, over weights and memory that belong to the engine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from rollout.backends.resident.batch import ForwardBatch
+from rollout.backends.resident.cache import Cache, State
+from rollout.backends.resident.layers import Attention, DeltaNet, Join, LayerEmbedding, Mlp, WholeNormAttention
+from rollout.backends.resident.speculation.depth import StepCost
+from rollout.memory.sizes import bytes_of
+from rollout.model.families import FAMILIES
+from rollout.model.spec import ModelSpec
+
+
+class Loan(NamedTuple):
+    """What the engine lends."""
+
+    config: Any  # of its language model, which says what rotary frequencies it has
+    weights: Mapping[str, Tensor]  # with vLLM's names and fused layout
+    cache: Cache
+    scan: Callable[..., tuple[Tensor, Tensor]]  # as `plain.scan`
+    logits_dtype: torch.dtype
+
+
+class _Step(NamedTuple):
+    """One part of a layer, and the join that leads into it."""
+
+    join: Join
+    part: Any
+    layer: int | None  # if it is that layer's first part
+
+
+class Model:
+    def __init__(self, ops: Any, outline: Any, loan: Loan, max_length: int) -> None:
+        """`outline` is the Transformers model. Its weights are not read, and may be on the meta device."""
+        self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, loan.cache, loan.logits_dtype
+        self._family, self._scan = FAMILIES[outline.config.model_type], loan.scan
+        self._config = config = outline.config.get_text_config()
+        self._backbone = backbone = getattr(outline.base_model, "language_model", outline.base_model)
+        self._spec = spec = ModelSpec.from_config(config)
+        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
+        self.heads = [(one.heads, one.kv_heads, one.head_size) for one in spec.layers if one.mixer != "linear"]
+
+        prefix = "language_model." * ("model.norm.weight" not in loan.weights)
+        self._left = {n.removeprefix(prefix): w.detach() for n, w in loan.weights.items() if n.startswith(prefix)}
+        read = [weight for name, weight in self._left.items() if name.startswith("model.layers.")]
+        self._embeddings = self._left.pop("model.embed_tokens.weight")
+        self._head = self._left.pop("lm_head.weight", self._embeddings)[: self.vocab_size]
+        self.device, self.dtype = self._head.device, self._head.dtype
+        self.step_cost = StepCost(len(spec.layers), bytes_of([*read, self._head]), spec.kv_bytes(self.dtype))
+        self._rotary = type(backbone.rotary_emb)(loan.config).to(self.device)
+        self._table = cache(lambda *kind: self.angles_at(torch.arange(max_length, device=self.device), *kind))
+
+        scale = getattr(backbone.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
+        self._embedding_scale = torch.tensor(scale, dtype=self.dtype).item()  # rounded, as Transformers has it
+        names = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
+        self._per_layer = [self._left.pop(key) for name in names if (key := f"model.{name}.weight") in self._left]
+        self._steps, self._last_join = self._take_layers()
+        self._last_store = max(at for at, step in enumerate(self._steps) if getattr(step.part, "stores", False))
+        assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
+
+    def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> None:
+        """Store the batch's keys, values and states. If `logits` is given, also write the next token's there."""
+        ops, update = self.ops, torch.embedding(self._embeddings, batch.tokens)
+        if self._embedding_scale != 1:
+            update *= self._embedding_scale
+        places, features = batch.images or (batch.tokens, ())
+        if features:
+            update.index_copy_(0, places, features[0])
+        if self._per_layer:
+            batch = batch._replace(layer_embeddings=self._layer_embeddings(batch.tokens, update))
+        residual, update = torch.zeros_like(update, dtype=torch.float32), update[None]
+        for at, (join, part, layer) in enumerate(self._steps):
+            if layer and layer < len(features):  # Qwen3-VL adds more of an image after each of its first layers
+                residual.index_add_(0, places, features[layer].float())
+            hidden = ops.add_norm(update, residual, join)
+            if logits is None and at == self._last_store:
+                part.store(ops, hidden, batch)
+                return
+            update = part(ops, hidden, batch)
+        ops.logits(ops.add_norm(update, residual, self._last_join), self._head, logits)
+        divisor, cap = getattr(self._config, "logits_scaling", 1), getattr(self._config, "final_logit_softcapping", 0)
+        if divisor != 1 or cap:
+            ops.squash(logits, 1 / divisor, cap or 0)
+
+    def angles_at(self, positions: Tensor, *kind: str) -> Tensor:
+        """Transformers' own, rounded as it rounds them. `positions` is `[tokens]`, or `[3, tokens]`."""
+        positions = positions.expand(3, -1) if hasattr(self._rotary, "mrope_section") else positions
+        cos, sin = self._rotary(self._head, positions.unsqueeze(-2), *kind)
+        return torch.cat([cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]], 1)
+
+    def _layer_embeddings(self, tokens: Tensor, embedded: Tensor) -> Tensor:
+        table, projection, norm = self._per_layer
+        projected = (F.linear(embedded, projection) * embedded.size(1) ** -0.5).unflatten(1, (-1, len(norm)))
+        normed = F.rms_norm(projected, norm.shape, norm, self._config.rms_norm_eps)
+        return normed.add_(torch.embedding(table, tokens).view_as(normed), alpha=len(norm) ** 0.5).mul_(0.5**0.5)
+
+    def _take_layers(self) -> tuple[list[_Step], Join]:
+        config, family, steps = self._config, self._family, []
+        is_gelu = activation(config) != "silu"
+        join = Join(None, config.rms_norm_eps, self.dtype, family.norm_offset)
+        for index, memory in enumerate(self.cache.of_layers):
+
+            def take(name: str | None, suffix: str = ".weight", index: int = index) -> Any:
+                return self._left.pop(f"model.layers.{index}.{name}{suffix}", None)
+
+            mixer = self._delta_net(take, memory) if isinstance(memory, State) else self._attention(take, memory, index)
+            mlp = Mlp(take("mlp.gate_up_proj"), take("mlp.down_proj"), is_gelu)
+            parts: list[tuple[Any, Any]] = [(mixer, family.mixer_norms), (mlp, family.mlp_norms)]
+            if self._per_layer:
+                embedding = LayerEmbedding(index, take("per_layer_input_gate"), take("per_layer_projection"))
+                parts.append((embedding, (None, "post_per_layer_input_norm")))
+            for part, (before, after) in parts:
+                steps.append(_Step(join._replace(before=take(before)), part, index if part is mixer else None))
+                join = join._replace(after=take(after), scale=getattr(config, "residual_multiplier", 1.0), keep=None)
+            join = join._replace(keep=take("layer_scalar", ""))
+        return steps, join._replace(before=self._left.pop("model.norm.weight"))
+
+    def _attention(self, take: Callable[..., Any], pages: Tensor, index: int) -> Attention:
+        spec, config, module = self._spec.layers[index], self._config, self._backbone.layers[index].self_attn
+        kind = [config.layer_types[index]] if "rope_type" not in config.rope_parameters else []
+        qkv, stores = take("self_attn.qkv_proj"), spec.kv_source is None
+        qkv = take("self_attn.q_proj") if qkv is None else qkv
+        attention = Attention(
+            qkv if stores else qkv[: spec.heads * spec.head_size],
+            take("self_attn.o_proj"),
+            pages,
+            spec.heads,
+            module.scaling,
+            self._table(*kind) if getattr(module, "use_rope", True) else None,
+            config.rms_norm_eps,
+            window=spec.window * (spec.window < self.max_length),
+            bias=take("self_attn.qkv_proj", ".bias"),
+            norm_offset=self._family.norm_offset,
+            norms_values=self._family.norms_values,
+            is_gated=self._family.gates_attention,
+            stores=stores,
+        )
+        query_norm, key_norm = take("self_attn.q_norm"), take("self_attn.k_norm")
+        if query_norm is not None and len(query_norm) > spec.head_size:
+            return WholeNormAttention(**vars(attention), whole_norms=(query_norm, key_norm))
+        return replace(attention, query_norm=query_norm, key_norm=query_norm if key_norm is None else key_norm)
+
+    def _delta_net(self, take: Callable[..., Any], state: State) -> DeltaNet:
+        names = "in_proj_qkvz.weight", "in_proj_ba.weight", "conv1d.weight", "A_log", "dt_bias", "norm.weight"
+        qkvz, rates, convolution, log_decay, bias, norm = (take(f"linear_attn.{name}", "") for name in names)
+        output, eps = take("linear_attn.out_proj"), self._config.rms_norm_eps
+        return DeltaNet(qkvz, rates, convolution, log_decay, bias, norm, output, state, eps, self._scan)
+
+
+def activation(config: Any) -> str:
+    return getattr(config, "hidden_activation", None) or config.hidden_act

@@ -1,0 +1,1 @@
+"""The resident decoder's operations, in plain PyTorch and as Triton kernels."""

@@ -1,0 +1,22 @@
+"""The operations of `plain`, as Triton kernels."""
+
+from rollout.backends.resident.ops.kernels.attention import attend, tiling
+from rollout.backends.resident.ops.kernels.delta_net import delta_step
+from rollout.backends.resident.ops.kernels.layers import add_norm, rotate_and_store
+from rollout.backends.resident.ops.kernels.match import best_match
+from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
+from rollout.backends.resident.ops.kernels.sampling import draw
+
+__all__ = [
+    "add_norm",
+    "attend",
+    "best_match",
+    "delta_step",
+    "draw",
+    "gate",
+    "logits",
+    "project",
+    "rotate_and_store",
+    "squash",
+    "tiling",
+]

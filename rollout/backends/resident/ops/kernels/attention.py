@@ -1,0 +1,137 @@
+"""Attention over segments of the paged cache, and the merge of their partial results."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from rollout.backends.resident.batch import ForwardBatch
+from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
+from rollout.backends.resident.segments import Heads, Tiling
+
+_QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
+_FEW_QUERIES = 16  # enough for a row's own segment
+_KEYS, _TILE = 64, 64 * 128  # the most keys in a tile, and the most numbers
+
+
+def tiling(shapes: Heads, device: torch.device) -> Tiling:
+    rows = min(_step_queries(heads // kv_heads, size) // (heads // kv_heads) for heads, kv_heads, size in shapes)
+    group, kv_heads = max((heads // kv_heads, kv_heads) for heads, kv_heads, _ in shapes)
+    programs = max(1, 2 * gpu(device).processors // kv_heads)  # two fit on a multiprocessor at a time
+    # On an H100, sharing a prefix paid at every length that was tried, down to 16 tokens.
+    return Tiling(
+        rows, _QUERIES // group, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16
+    )
+
+
+def _step_queries(group: int, size: int) -> int:
+    """With heads of 256, two programs fit on a multiprocessor only at half the height, which is a third faster."""
+    return _QUERIES // 2 if size == 256 and group <= 4 else _QUERIES
+
+
+def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
+    (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
+    out = results = torch.empty_like(queries)
+    weights, height = None, _QUERIES
+    if batch.partials is not None:
+        height = _step_queries(heads // kv_heads, size)
+        results = queries.new_empty(batch.partial_count, heads, size)
+        weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
+    # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
+    _attend[(len(batch.segments) * kv_heads,)](
+        queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, results, weights,
+        math.log2(math.e) * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
+        min(_KEYS, _TILE // size), num_warps=4 if height * size <= _TILE else 8,
+        num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
+    )  # fmt: skip
+    if batch.partials is not None:
+        _merge[rows, heads](
+            results, weights, batch.partials, out, heads, size, 8, num_warps=1, **overlap(queries.device)
+        )
+    return out
+
+
+@triton.jit
+def _attend(
+    queries, cache, pages, positions, segments, places, out, weights, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """One segment, for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
+    segment = segments + tl.program_id(0) // KV_HEADS * 6
+    count = tl.load(segment + 1)
+    arguments = queries, cache, pages, positions, segment, places, out, weights, scale
+    if places is None or count * (HEADS // KV_HEADS) > FEW_QUERIES:
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, QUERIES, KEYS, OVERLAP)
+    elif count > 0:
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, FEW_QUERIES, KEYS, OVERLAP)
+
+
+@triton.jit
+def _attend_segment(
+    queries, cache, pages, positions, segment, places, out, weights, scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    first, count, table = tl.load(segment), tl.load(segment + 1), pages + tl.load(segment + 2)
+    start, end, piece = tl.load(segment + 3), tl.load(segment + 4), tl.load(segment + 5)
+    kv_head, entry, lane, key = (
+        tl.program_id(0) % KV_HEADS,
+        tl.arange(0, QUERIES),
+        tl.arange(0, SIZE),
+        tl.arange(0, KEYS),
+    )
+    token, head, used = first + entry // GROUP, kv_head * GROUP + entry % GROUP, entry < count * GROUP
+    position = tl.load(positions + token, used, -1)
+    if WINDOW:  # from where the earliest live query's window opens
+        start = tl.maximum(start, tl.min(tl.where(position < 0, 1 << 30, position)) + 1 - WINDOW)
+    if places is None:
+        place = token
+    else:
+        place = tl.load(places + 2 * token, used, 0) + piece
+        end = tl.minimum(end, tl.max(position) + 1)  # a row's own segment grows with each step, and empties at its end
+
+    wait_for_inputs(OVERLAP)
+    query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
+    for at in range(start // KEYS * KEYS, end, KEYS):
+        page = tl.load(table + at // PAGE).to(tl.int64)
+        tile_start = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE
+        entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
+        keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
+        visible = key[None] <= position[:, None] - at
+        if places is not None:
+            visible &= stored[None]
+        if WINDOW:
+            visible &= key[None] > position[:, None] - at - WINDOW
+        scores = tl.where(visible, tl.dot(query, tl.trans(keys)), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
+        total = tl.dot(shares.to(values.dtype), values, total * fade[:, None])
+        top, mass = new_top, mass * fade + tl.sum(shares, 1)
+    mass = tl.where(mass == 0, 1.0, mass)
+    tl.store(out + (place * HEADS + head)[:, None] * SIZE + lane[None], total * (1 / mass)[:, None], used[:, None])
+    if places is not None:
+        tl.store(weights + place * HEADS + head, top + tl.log2(mass), used)
+
+
+@triton.jit
+def _merge(
+    partials, weights, places, out, HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr
+):
+    row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
+    first, count = tl.load(places + 2 * row), tl.load(places + 2 * row + 1)
+    top, mass, total = -1e30, 0.0, tl.zeros((SIZE,), tl.float32)
+    wait_for_inputs(OVERLAP)
+    for at in range(0, count, PIECES):
+        piece = at + tl.arange(0, PIECES)
+        place, used = (first + piece) * HEADS + head, piece < count
+        weight = tl.load(weights + place, used, -float("inf"))
+        values = tl.load(partials + place[:, None] * SIZE + lane[None], used[:, None], 0.0)
+        new_top = tl.maximum(top, tl.max(weight))
+        fade, shares = tl.exp2(top - new_top), tl.exp2(weight - new_top)
+        top, mass, total = new_top, mass * fade + tl.sum(shares), total * fade + tl.sum(values * shares[:, None], 0)
+    tl.store(out + (row * HEADS + head) * SIZE + lane, total / tl.where(mass == 0, 1.0, mass))

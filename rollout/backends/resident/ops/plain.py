@@ -1,0 +1,142 @@
+"""The operations of the forward pass in plain PyTorch: the reference for `kernels`, and the loop's CPU back end.
+
+A projection returns `[parts, rows, width]`. The parts are to be summed, which whatever reads them next does.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+from rollout import draw as reference
+from rollout.backends.resident.batch import DrawInputs, ForwardBatch
+from rollout.backends.resident.cache import TAPS
+from rollout.backends.resident.layers import Attention, DeltaNet, Join
+from rollout.backends.resident.segments import Heads, Tiling
+from rollout.backends.resident.speculation.match import best_match as best_match
+from rollout.support import pack, unpack
+
+
+def tiling(shapes: Heads, device: torch.device) -> Tiling:
+    """Small numbers, so that small batches are already shared and cut."""
+    return Tiling(shared_rows=3, prefill_tokens=8, shared_segments=4, own_segments=6, min_piece=6, min_shared=2)
+
+
+def project(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return F.linear(inputs, weight)[None]
+
+
+def gate(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
+    gates, ups = F.linear(inputs, gate_up).float().chunk(2, -1)
+    return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
+
+
+def logits(hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor) -> None:
+    torch.mm(hidden.to(out.dtype), head.to(out.dtype).T, out=out)
+
+
+def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
+    scaled = logits.float() * scale
+    logits.copy_(torch.tanh(scaled / cap) * cap if cap else scaled)
+
+
+def add_norm(update: torch.Tensor, residual: torch.Tensor, join: Join) -> torch.Tensor:
+    """`residual` changes in place."""
+    residual += join.scale * _norm(update.float().sum(0), join.after, join.offset, join.eps)
+    residual *= 1 if join.keep is None else join.keep
+    return _norm(residual, join.before, join.offset, join.eps).to(join.dtype, copy=True)
+
+
+def _norm(vectors: torch.Tensor, weight: torch.Tensor | None, offset: float, eps: float) -> torch.Tensor:
+    return vectors if weight is None else F.rms_norm(vectors, weight.shape, weight.float() + offset, eps)
+
+
+def rotate_and_store(
+    qkv: torch.Tensor, layer: Attention, angles: torch.Tensor | None, batch: ForwardBatch
+) -> torch.Tensor:
+    """Add the bias, norm and rotate the heads, write keys and values to their pages, and return the queries."""
+    _, kv_heads, page_size, width = layer.cache.shape
+    heads = (qkv.float().sum(0) + (0 if layer.bias is None else layer.bias)).unflatten(1, (-1, width // 2))
+
+    def rotate(vectors: torch.Tensor, norm: torch.Tensor | None) -> torch.Tensor:
+        vectors = _norm(vectors, norm, layer.norm_offset, layer.eps)
+        if angles is None:
+            return vectors
+        turns = batch.positions + (0 if batch.shifts is None else batch.shifts)
+        cos, sin = angles[turns.clamp(min=0), None].float().chunk(2, -1)
+        low, high, rest = vectors.tensor_split([cos.size(-1), 2 * cos.size(-1)], -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+
+    if layer.stores:
+        keys, values = heads[:, -2 * kv_heads :].chunk(2, 1)
+        values = F.rms_norm(values, values.shape[-1:], eps=layer.eps) if layer.norms_values else values
+        live = batch.positions >= 0
+        positions = batch.positions[live]
+        pages = batch.pages[batch.tables[live] + positions // page_size]
+        entries = torch.cat([rotate(keys, layer.key_norm), values], -1)
+        layer.cache[pages, :, positions % page_size] = entries[live].to(layer.cache.dtype)
+    return rotate(heads[:, :: 1 + layer.is_gated][:, : layer.heads], layer.query_norm).to(layer.cache.dtype)
+
+
+def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
+    """Each query attends to the keys of all its segments, up to its own position, and to no more than `window`."""
+    page_size = cache.shape[2]
+    places: list[list[torch.Tensor]] = [[] for _ in queries]
+    positions = batch.positions.tolist()
+    for first, count, table, start, end, _ in batch.segments.tolist():
+        for query in range(first, first + count):
+            keys = torch.arange(start, max(start, min(end, positions[query] + 1)), device=cache.device)
+            keys = keys[keys > positions[query] - window] if window else keys
+            places[query].append(torch.stack([batch.pages[table + keys // page_size], keys % page_size]))
+    output = torch.zeros_like(queries)
+    for query, found in enumerate(places):
+        if positions[query] >= 0:
+            pages, offsets = torch.cat(found, 1)
+            keys, values = cache[pages, :, offsets].float().transpose(0, 1).chunk(2, -1)
+            grouped = queries[query].float().unflatten(0, (len(keys), -1))
+            weights = (grouped @ keys.mT * scale).softmax(-1)
+            output[query] = (weights @ values).flatten(0, 1)
+    return output
+
+
+def scan(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, log_decays: torch.Tensor, rates: torch.Tensor,
+    matrices: torch.Tensor, bounds: torch.Tensor,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    """The gated delta rule for rows laid end to end. Returns each token's result, and each row's last matrices."""
+    queries, keys = (one.float().repeat_interleave(values.size(1) // keys.size(1), 1) for one in (queries, keys))
+    queries, keys = (one * (one.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for one in (queries, keys))
+    results, matrices = torch.empty_like(values), matrices.clone()
+    for matrix, (start, end) in zip(matrices, pairwise(bounds.tolist()), strict=True):
+        for at in range(start, end):
+            matrix *= log_decays[at, :, None, None].exp()
+            correction = rates[at, :, None, None] * (values[at, :, None] - keys[at, :, None] @ matrix)
+            matrix += keys[at, :, :, None] * correction
+            results[at] = (queries[at, :, None] @ matrix)[:, 0] * keys.size(-1) ** -0.5
+    return results, matrices
+
+
+def delta_step(qkvz: torch.Tensor, rates: torch.Tensor, layer: DeltaNet, batch: ForwardBatch) -> torch.Tensor:
+    """It writes the matrices at each step, and so leaves nothing pending."""
+    assert batch.slots is not None
+    (matrices, _, inputs), live, channels = layer.state, batch.positions >= 0, len(layer.convolution)
+    slots, positions, qkvz = batch.slots[live], batch.positions[live], qkvz.float().sum(0)[live]
+    inputs[slots, positions % TAPS] = qkvz[:, :channels].to(inputs.dtype)
+    oldest_first = (positions[:, None] + 1 + torch.arange(TAPS, device=slots.device)) % TAPS
+    convolved = (inputs[slots[:, None], oldest_first].float() * layer.convolution[:, 0].T).sum(1)
+    queries, keys, values = layer.split(convolved)
+    log_decays, rates = layer.decays_and_rates(rates.float().sum(0)[live])
+    bounds = torch.arange(len(slots) + 1)
+    results, matrices[slots] = scan(queries, keys, values, log_decays, rates, matrices[slots], bounds)
+    output = layer.norm.new_zeros(len(live), layer.output.size(1))
+    output[live] = layer.gated(results, qkvz[:, channels:])
+    return output
+
+
+def draw(logits: torch.Tensor, inputs: DrawInputs) -> reference.Draws:
+    seen = None if inputs.seen is None else unpack(inputs.seen[inputs.slots], logits.shape[1])
+    draws = reference.draw(logits, inputs.sampling, inputs.seeds, inputs.positions, seen, inputs.masks)
+    if inputs.seen is not None and seen is not None:
+        live = inputs.positions >= 0
+        inputs.seen[inputs.slots[live]] = pack(seen.scatter(1, draws.tokens[:, None], True))[live]
+    return draws

@@ -1,0 +1,129 @@
+"""Readying newly admitted rows: their KV and recurrent state, computed in chunks of bounded size."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollout.backends.resident.batch import ForwardBatch, Spans
+from rollout.backends.resident.cache import TAPS
+from rollout.backends.resident.model import Model
+from rollout.backends.resident.scheduler import Admission, PagedRow, Prefill
+from rollout.backends.resident.segments import Tiling, plan_prefill
+from rollout.backends.resident.vision import Layout, Vision
+
+_STATES_AT_ONCE = 64  # a chunk takes a copy of each of its rows' states
+
+
+class _Span(NamedTuple):
+    row: PagedRow
+    start: int
+    end: int
+    layout: Layout | None
+
+
+def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> None:
+    """No logits are needed: a row's last token goes in with its first step."""
+    cache, device, prefills = model.cache, model.device, admission.prefills
+    if cache.has_states and prefills:
+        cache.clear_states(upload(np.array([row.slot for row, _ in prefills]), device))
+    most_spans = _STATES_AT_ONCE if cache.has_states else chunk_tokens
+    for spans in _chunks(_laid_out(prefills, vision), chunk_tokens, most_spans):
+        starts, ends = np.array([(span.start, span.end) for span in spans]).T
+        pages, tables = page_tables([span.row for span in spans])
+        tokens = np.concatenate([row.tokens[start:end] for row, start, end, _ in spans])
+        positions = np.concatenate([np.arange(start, end) for _, start, end, _ in spans])
+        arrays = tokens, positions, np.repeat(tables, ends - starts), pages, plan_prefill(starts, ends, tables, tiling)
+        tokens_at, positions_at, tables_at, pages_at, segments = (upload(values, device) for values in arrays)
+        batch = ForwardBatch(tokens_at, positions_at, tables_at, pages_at, segments)
+        if cache.has_states:
+            slots = np.array([span.row.slot for span in spans])
+            batch = batch._replace(
+                spans=Spans(*(upload(a, device) for a in _scan_plan(slots, starts, ends, positions)))
+            )
+        model.forward(_with_images(batch, spans, model) if any(span.layout for span in spans) else batch)
+
+    if admission.copies:
+        cache.copy_pages(upload(np.array(admission.copies), device))
+    if cache.has_states and admission.twins:
+        cache.fork_states(upload(np.array([(first.slot, twin.slot) for first, twin in admission.twins]), device))
+    for first, twin in admission.twins:
+        twin.shift = first.shift
+    for row, start in prefills:
+        row.job.prefill_tokens += row.stored - start
+    for row in admission.rows:
+        row.job.prefill_tokens += not row.logprobs  # its last prompt token
+
+
+def page_tables(rows: Sequence[PagedRow]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' page numbers end to end, and where each row's begin."""
+    counts = np.array([len(row.pages) for row in rows])
+    return np.frombuffer(b"".join(row.pages for row in rows), np.int32), counts.cumsum() - counts
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """As int32, without waiting for the device."""
+    tensor = torch.from_numpy(values.astype(np.int32, order="C"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _laid_out(prefills: Sequence[Prefill], vision: Vision | None) -> Iterator[_Span]:
+    """One by one, so that the host prepares the next images while the device works on the last."""
+    for row, start in prefills:
+        layout = None
+        if row.pictures:
+            assert vision
+            layout = vision.lay_out(row.tokens[: row.prompt_length], row.pictures)
+            row.shift = layout.shift
+        yield _Span(row, start, row.stored, layout)
+
+
+def _chunks(wholes: Iterable[_Span], chunk_tokens: int, most_spans: int) -> Iterator[list[_Span]]:
+    spans: list[_Span] = []
+    room = chunk_tokens
+    for row, start, stored, layout in wholes:
+        while start < stored:
+            end = min(stored, start + room)
+            spans.append(_Span(row, start, end, layout))
+            room, start = room - (end - start), end
+            if not room or len(spans) == most_spans:
+                yield spans
+                spans, room = [], chunk_tokens
+    if spans:
+        yield spans
+
+
+def _scan_plan(slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
+    """The fields of `Spans`."""
+    spans, bounds = np.arange(len(slots)), np.append(0, (ends - starts).cumsum())
+
+    def source(span: np.ndarray, position: np.ndarray) -> np.ndarray:
+        in_chunk = len(slots) * TAPS + bounds[span] + position - starts[span]
+        return np.where(position < starts[span], span * TAPS + position % TAPS, in_chunk)
+
+    taps = source(np.repeat(spans, ends - starts), positions + np.arange(1 - TAPS, 1)[:, None])
+    last = ends[:, None] - 1
+    return [slots, bounds, taps, source(spans[:, None], last - (last - np.arange(TAPS)) % TAPS)]
+
+
+def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model) -> ForwardBatch:
+    """Each token gets angles of its own, and a shift that leads from its position to them."""
+    turns, places, features, offset = [], [], [], 0
+    for row, start, end, layout in spans:
+        turns.append(np.tile(np.arange(start, end) + row.shift, (3, 1)))
+        if layout:
+            in_prompt = layout.positions[:, start:end]
+            turns[-1][:, : in_prompt.shape[1]] = in_prompt
+            first, last = np.searchsorted(layout.places, [start, end])
+            if first < last:
+                places.append(layout.places[first:last] - start + offset)
+                features.append(layout.features()[first:last])
+        offset += end - start
+    angles = model.angles_at(upload(np.concatenate(turns, 1), model.device))
+    shifts = torch.arange(offset, dtype=torch.int32, device=model.device) - batch.positions
+    batch = batch._replace(angles=angles, shifts=shifts)
+    if not places:
+        return batch
+    levels = torch.cat(features).to(model.dtype).split(model.hidden_size, 1)
+    return batch._replace(images=(upload(np.concatenate(places), model.device).long(), levels))

@@ -1,0 +1,162 @@
+"""Which rows run, and on which pages. It acts between bursts of steps, and touches no tensor."""
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.backends.resident.pages import PagePool, Pages
+from rollout.batching.groups import Group, Job, Member
+from rollout.batching.rows import Row
+from rollout.batching.stops import StopStrings
+
+
+class PagedRow(Row):
+    """While it runs, its pages hold the KV of every token but the last, which the next step feeds in."""
+
+    def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings, key: tuple[bytes, bytes]) -> None:
+        super().__init__(job, group, member, stops)
+        key = self.salt + key[0], key[1]  # like images, the salt keeps equal tokens from sharing KV
+        self.pictures, self.images, self.key = group.pictures, key[0], key
+        self.shift = 0  # what its images leave of a token's rotary position, less the token's place
+        self.pages: Pages = array("i")
+        self.siblings: list[array] = []  # the tokens of each row of its group, ended or not
+        self.slot = -1  # its place in per-row device state, which it keeps while it runs
+        self.shortcut = group.grammar.shortcut if group.grammar and not member.progress else None
+        if self.shortcut:
+            self._exact, self.matcher, self.room = self.matcher, self.shortcut.start.deep_copy(), self.shortcut.room
+
+    def leave_shortcut(self, uncollected: list[int]) -> None:
+        """Go on under the constraint's own grammar, which has yet to see any of the row's draws."""
+        assert self._exact
+        self._exact.consume_tokens([*self.tokens[self.prompt_length :], *uncollected])
+        self.matcher, self.shortcut = self._exact, None
+
+    @property
+    def stored(self) -> int:
+        return len(self.tokens) - 1
+
+
+class Prefill(NamedTuple):
+    row: PagedRow
+    start: int
+
+
+@dataclass
+class Admission:
+    """The work that readies newly admitted rows: prefills in order, then the copies."""
+
+    rows: list[PagedRow] = field(default_factory=list)
+    prefills: list[Prefill] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+    twins: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)  # (a row that is prefilled, its like)
+
+
+class Scheduler:
+    def __init__(self, pool: PagePool, max_rows: int) -> None:
+        self._pool = pool
+        self._free_slots = list(range(max_rows))
+        self.running: list[PagedRow] = []  # in order of arrival, and ahead of every waiting row
+        self._waiting: deque[PagedRow] = deque()
+        self._arrived: list[PagedRow] = []
+
+    @property
+    def done(self) -> bool:
+        return not self.running and not self._waiting and not self._arrived
+
+    def add(self, job: Job, stops: StopStrings) -> None:
+        for group in job.unfinished():
+            key = group.pictures.digest if group.pictures else b"", group.prompt.tobytes()
+            rows = [PagedRow(job, group, member, stops, key) for member in group.members]
+            siblings = [row.tokens for row in rows] + [group.prompt + array("i", tokens) for tokens in group.ended]
+            for row in rows:
+                row.siblings = siblings
+            self._arrived += rows
+
+    def abort(self, job: Job) -> None:
+        self._let_go(lambda row: row.job is job)
+        self._waiting = deque(row for row in self._waiting if row.job is not job)
+        self._arrived = [row for row in self._arrived if row.job is not job]
+
+    def schedule(self, steps: int) -> Admission:
+        """Give the running rows pages for `steps` more tokens, then let in the waiting rows that fit."""
+        self._waiting += by_prompt(self._arrived)
+        self._arrived = []
+        lacking = [self._lacking(row, steps) for row in self.running]
+        needed = sum(lacking)
+        while needed > self._pool.free:  # the last row is preempted, and later recomputed from its tokens
+            needed -= lacking.pop()
+            self._waiting.appendleft(self.running.pop())
+            self._release(self._waiting[0])
+        for row, amount in zip(self.running, lacking, strict=True):
+            if amount:
+                row.pages += self._pool.allocate(amount)
+        admission = Admission()
+        while self._waiting and self._free_slots and self._admit(self._waiting[0], steps, admission):
+            self.running.append(self._waiting.popleft())
+        return admission
+
+    def retire(self) -> None:
+        self._let_go(lambda row: row.finish_reason is not None)
+
+    def _let_go(self, leaves: Callable[[PagedRow], bool]) -> None:
+        for row in filter(leaves, self.running):
+            self._release(row)
+        self.running = [row for row in self.running if not leaves(row)]
+
+    def _lacking(self, row: PagedRow, steps: int) -> int:
+        length = min(len(row.tokens) + steps, row.max_length) - 1
+        return max(0, -(-length // self._pool.page_size) - len(row.pages))
+
+    def _admit(self, row: PagedRow, steps: int, admission: Admission) -> bool:
+        pool, full_pages = self._pool, row.stored // self._pool.page_size
+        last = admission.prefills[-1].row if admission.prefills else None
+        twin = last if last and (last.tokens, last.images) == (row.tokens, row.images) else None
+        shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored, row.images)
+        fresh = self._lacking(row, steps) - len(shared)
+        # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
+        if fresh + (0 if twin else pool.unheld(shared)) + len(self.running) > pool.free:
+            assert self.running, "the cache holds one row of the greatest length"
+            return False
+        pool.hold(shared)
+        row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
+        if twin:
+            admission.twins.append((twin, row))
+            if row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
+                admission.copies.append((twin.pages[full_pages], row.pages[full_pages]))
+        else:  # prefills run in order, so later ones can build on it
+            admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
+            pool.publish(row.pages, row.tokens, row.stored, row.images)
+        admission.rows.append(row)
+        return True
+
+    def _release(self, row: PagedRow) -> None:
+        self._pool.publish(row.pages, row.tokens, row.stored, row.images)
+        self._pool.release(row.pages)
+        self._free_slots.append(row.slot)
+        row.pages = array("i")
+
+
+def by_prompt(rows: Iterable[PagedRow]) -> list[PagedRow]:
+    """Rows with a common prefix become neighbours: a group's, and those of its later turns."""
+    return sorted(rows, key=attrgetter("key"))
+
+
+def common_prefixes(rows: Sequence[PagedRow]) -> np.ndarray:
+    """For each row, how many stored tokens it has in common with the row before it."""
+    pairs = pairwise(row.key for row in rows)
+    return np.array([0, *(_common_prefix(first[1], second[1]) * (first[0] == second[0]) for first, second in pairs)])
+
+
+def _common_prefix(first: bytes, second: bytes) -> int:
+    """Not counting the last token of either prompt, which is not stored when its row starts."""
+    length = min(len(first), len(second)) // 4 - 1
+    if first == second:
+        return length
+    differ = np.flatnonzero(np.frombuffer(first, np.int32, length) != np.frombuffer(second, np.int32, length))
+    return int(differ[0]) if differ.size else length

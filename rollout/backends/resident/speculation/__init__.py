@@ -1,0 +1,1 @@
+"""Drafting tokens from the text of a group, to check them beside each draw."""

@@ -1,0 +1,197 @@
+"""A burst of token steps. All its state is on the device, so the host only replays one graph for each step."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollout.backends.resident.batch import DrawInputs, ForwardBatch
+from rollout.backends.resident.buffers import StepBuffer, StepInputs, padded
+from rollout.backends.resident.graphs import Graphs
+from rollout.backends.resident.guide import Guide
+from rollout.backends.resident.model import Model
+from rollout.backends.resident.prefill import page_tables, upload
+from rollout.backends.resident.scheduler import PagedRow
+from rollout.backends.resident.segments import Tiling, plan_step
+from rollout.backends.resident.speculation.drafter import Drafter, most_queries
+from rollout.batching.groups import Job
+from rollout.config import Sampling, is_filtered
+from rollout.support import Support, SupportTable, pack
+
+MAX_STEPS = 64
+_SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most bitmasks that are held between two looks by the host
+
+
+class Burst(NamedTuple):
+    """What the rows drew. The last three have the draws that were kept, row by row."""
+
+    kept: np.ndarray  # [rows, steps, width]: false once a row has ended, and after a wrong draft
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    support: Support | None
+
+
+def settings_of(sampling: Sampling) -> torch.Tensor:
+    """The numbers that the sampling kernels read, in their order."""
+    scale, log_min_p = 1 / (sampling.temperature or 1), math.log(sampling.min_p) if sampling.min_p else -math.inf
+    first, last = (-math.inf, log_min_p) if sampling.min_p_last else (log_min_p, -math.inf)
+    return torch.tensor(
+        [scale, sampling.repetition_penalty, first, sampling.top_k, sampling.top_p, last], dtype=torch.float32
+    )
+
+
+class Stepper:
+    def __init__(self, model: Model, tiling: Tiling, max_rows: int, drafts: bool) -> None:
+        self._model, self._tiling, self._graphs = model, tiling, Graphs(model.device)
+        rows, words = padded(max_rows), -(-model.vocab_size // 32)
+        size = padded(most_queries(max_rows) if drafts else max_rows)
+        # A graph holds addresses, so each tensor that it touches is made once and then only written to.
+        self._inputs = StepBuffer(tiling, size, rows * -(-model.max_length // model.cache.page_size), model.device)
+        with torch.device(model.device):
+            self._step = torch.zeros(1, dtype=torch.long)
+            self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
+            self._logprobs = torch.zeros(MAX_STEPS, size)
+            self._positions = torch.zeros(MAX_STEPS, size, dtype=torch.int32)  # -1 for a draw that is not kept
+            self._logits = torch.empty(size, model.vocab_size, dtype=model.logits_dtype)
+            self._settings = torch.zeros(6)
+            self._goes_on = torch.ones(model.vocab_size, dtype=torch.bool)
+            self._bias = torch.zeros(model.vocab_size)
+            self._seen = torch.zeros(rows, words, dtype=torch.int32)
+        self._shape = rows, words
+        self._job: Callable[[], Job | None] = lambda: None  # whose settings are on the device
+
+    @cached_property
+    def _support(self) -> torch.Tensor:
+        size, words = self._shape
+        with torch.inference_mode(False):
+            return torch.zeros(
+                min(size * MAX_STEPS, _SUPPORT_DRAWS, _SUPPORT_WORDS // words),
+                words,
+                dtype=torch.int32,
+                device=self._model.device,
+            )
+
+    @cached_property
+    def _guide(self) -> Guide:
+        with torch.inference_mode(False):
+            return Guide(*self._shape, self._model.device)
+
+    @cached_property
+    def _drafter(self) -> Drafter:
+        with torch.inference_mode(False):
+            return Drafter(self._model.ops, self._model.device)
+
+    def configure(self, job: Job) -> None:
+        if self._job() is job:
+            return
+        self._job, sampling = lambda: None, job.sampling
+        self._sampling, self._table = sampling, SupportTable()
+        self._settings.copy_(settings_of(sampling))
+        self._goes_on.fill_(True)[list(sampling.stop_token_ids)] = False
+        if sampling.logit_bias:
+            self._bias.zero_()[list(sampling.logit_bias)] = self._bias.new_tensor(list(sampling.logit_bias.values()))
+        self._job = weakref.ref(job)
+
+    def fill_slots(self, rows: Sequence[PagedRow]) -> None:
+        """Set up the state that newly admitted rows keep on the device."""
+        rows = [row for row in rows if row.job.sampling.repetition_penalty != 1]
+        for at, row in enumerate(rows):
+            if at == 0 or row.tokens != rows[at - 1].tokens:
+                seen = torch.zeros_like(self._goes_on)
+                seen[upload(np.asarray(row.tokens), seen.device)] = True
+                bitmask = pack(seen)
+            self._seen[row.slot] = bitmask
+
+    def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Burst:
+        """Up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+
+        `common` is each row's prefix in common with the row before it.
+        """
+        sampling, size = self._sampling, padded(len(rows) * width)
+        filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
+        steps = min(steps, -(-max(row.max_length - len(row.tokens) for row in rows) // width))
+        if filtered or guided:
+            steps = min(steps, len(self._support) // size)
+        self._load(rows, common, steps, size, width)
+        kind = size, sampling.temperature == 0, filtered, bool(sampling.logit_bias), sampling.repetition_penalty != 1
+        forward = partial(self._forward, size, width)
+        draw = partial(self._draw, size, width, self._guide.masks[:size] if guided else None)
+
+        def step() -> None:
+            forward()
+            draw()
+
+        def guided_draw(number: int) -> torch.Tensor:
+            self._graphs.run(("draw", kind), draw, 1)
+            return self._tokens[number]
+
+        if guided:  # the masks arrive between the two halves, so each is a graph of its own
+            guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
+            self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
+        else:
+            self._graphs.run(("step", kind, width), step, steps)
+
+        records = self._tokens, self._logprobs, self._positions
+        tokens, logprobs, positions = (record[:steps, :size].cpu().numpy().ravel() for record in records)
+        by_row = np.arange(steps * size).reshape(steps, size)[:, : len(rows) * width].reshape(steps, -1, width)
+        kept = positions[by_row := by_row.swapaxes(0, 1)] >= 0
+        draws, support = by_row[kept], None
+        if filtered or guided:
+            support = self._table.from_bitmasks(self._support[upload(draws, self._model.device)])
+        return Burst(kept, tokens[draws], logprobs[draws], support)
+
+    def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int, width: int) -> None:
+        seeds, tokens, positions, last, slots, shifts = np.array(
+            [(row.seed, row.tokens[-1], row.stored, row.max_length - 2, row.slot, row.shift) for row in rows]
+        ).T
+        pages, tables = page_tables(rows)
+        lengths = np.minimum(positions + steps * width, last + 1)
+        plan = plan_step(common, lengths, tables, self._tiling, self._model.cache.page_size, width)
+        by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
+        self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
+        self._step.zero_()
+        if width > 1:
+            self._drafter.load(rows, steps * width)
+
+    def _forward(self, size: int, width: int) -> None:
+        inputs = self._inputs.views(size)
+        if width > 1:
+            self._drafter.propose(*_by_row(width, inputs.tokens, inputs.positions, inputs.last))
+        batch = ForwardBatch(
+            inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
+            self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts,
+        )  # fmt: skip
+        self._model.forward(batch, self._logits[:size])
+
+    def _draw(self, size: int, width: int, masks: torch.Tensor | None) -> None:
+        """Draw from the logits, record the draws, and move each row on or mark it finished."""
+        seeds, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
+        bias = self._bias if self._sampling.logit_bias else None
+        seen = self._seen if self._sampling.repetition_penalty != 1 else None
+        inputs = DrawInputs(self._sampling, self._settings, seeds, positions, slots, bias, seen, masks)
+        drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
+        goes_on = (positions >= 0) & (positions < last) & self._goes_on[drawn]
+        if width > 1:
+            following = self._drafter.accept(*_by_row(width, drawn, goes_on, tokens, positions))
+
+        for record, values in ((self._tokens, drawn), (self._logprobs, logprobs), (self._positions, positions)):
+            record[:, :size].index_copy_(0, self._step, values[None])
+        if support is not None:
+            self._bitmasks(size).index_copy_(0, self._step, support[None])
+        self._step += 1
+        if width > 1:
+            _by_row(width, positions)[0].copy_(following)
+        else:
+            tokens.copy_(drawn)
+            positions.add_(2).mul_(goes_on).sub_(1)  # the next position, or -1
+
+    def _bitmasks(self, size: int) -> torch.Tensor:
+        return self._support[: len(self._support) // size * size].unflatten(0, (-1, size))
+
+
+def _by_row(width: int, *by_query: torch.Tensor) -> list[torch.Tensor]:
+    return [values[: len(values) // width * width].view(-1, width) for values in by_query]

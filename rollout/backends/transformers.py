@@ -1,0 +1,146 @@
+"""Decoding with the policy itself, for installs without vLLM."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+import torch
+
+from rollout.batching.groups import Decoder, Job
+from rollout.batching.rows import Row
+from rollout.batching.stops import StopStrings
+from rollout.constraints.masks import advance, fill_masks
+from rollout.draw import draw
+from rollout.errors import NonFiniteLogprob, RolloutError
+from rollout.memory.sizes import budget_bytes, held_bytes
+from rollout.model.policy import Policy
+from rollout.ranks.activity import activity
+from rollout.support import SupportTable
+
+_MAX_WAVE_ROWS, _MAX_WAVES = 512, 4
+
+
+class _Wave(NamedTuple):
+    """Rows that were prefilled together. Later ones cannot join their padded cache, and make a wave of their own."""
+
+    rows: list[Row]
+    tokens: int  # the most that its cache will hold
+    draws: Iterator[None]
+
+
+class TransformersDecoder(Decoder):
+    name, stride = "transformers", 8
+
+    def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
+        self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
+        trims_logits = "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if trims_logits else {})
+        self.reset()
+
+    def reset(self) -> None:
+        self._waiting: list[Row] = []
+        self._waves: list[_Wave] = []
+
+    def add(self, job: Job) -> None:
+        stops = StopStrings(self._tokenizer, job.sampling.stop)
+        groups = sorted(job.unfinished(), key=lambda group: len(group.prompt))
+        self._waiting += [Row(job, group, member, stops) for group in groups for member in group.members]
+
+    def abort(self, job: Job) -> None:
+        self._waiting = [row for row in self._waiting if row.job is not job]
+        for row in (row for wave in self._waves for row in wave.rows if row.job is job):
+            row.finish_reason = "stop"
+        self._drop_finished()
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        while self._waiting and len(self._waves) < _MAX_WAVES and (wave := self._next_wave()):
+            self._waves.append(wave)
+        live = [row for wave in self._waves for row in wave.rows if not row.finish_reason]
+        with self._policy.evaluating():
+            for wave in self._waves:
+                list(islice(wave.draws, self.stride))
+        self._drop_finished()
+        return any(row.finish_reason for row in live)
+
+    def _drop_finished(self) -> None:
+        self._waves = [wave for wave in self._waves if not all(row.finish_reason for row in wave.rows)]
+
+    def _next_wave(self) -> _Wave | None:
+        """The first waiting rows that draw alike, and whose padded KV cache fits in memory."""
+        device = self._policy.device
+        token_bytes = self._policy.spec.kv_bytes(self._policy.dtype)
+        state = self._policy.spec.state_bytes // token_bytes
+        # The cache is copied as it grows, and prefill needs room for activations.
+        held = held_bytes(device)
+        capacity = (budget_bytes(self._budget, device, held) - held) // 4 // token_bytes
+        capacity -= sum(wave.tokens for wave in self._waves)
+        alike = (row for row in self._waiting if row.job.draws == self._waiting[0].job.draws)
+        rows: list[Row] = []
+        width = longest = tokens = 0
+        for row in islice(alike, _MAX_WAVE_ROWS - sum(len(wave.rows) for wave in self._waves)):
+            width, longest = max(width, len(row.tokens)), max(longest, row.max_length - len(row.tokens))
+            if (needed := (len(rows) + 1) * (width + longest + state)) > capacity and (rows or self._waves):
+                break
+            rows, tokens = [*rows, row], needed
+        taken = set(rows)
+        self._waiting = [row for row in self._waiting if row not in taken]
+        return _Wave(rows, tokens, self._draws(rows)) if rows else None
+
+    def _draws(self, rows: list[Row]) -> Iterator[None]:
+        """It stops after each token."""
+        device, model, sampling = self._policy.device, self._policy.module, rows[0].job.sampling
+        stop_ids, table = set(sampling.stop_token_ids), SupportTable()
+        is_unchanged = self._policy.watch_weights()
+        live = sorted(rows, key=lambda row: (len(row.tokens), row.tokens))
+        groups = [list(same) for _, same in groupby(live, key=lambda row: row.tokens)]
+        prompts, width = [group[0].tokens for group in groups], len(live[-1].tokens)
+        for first, *_ in groups:
+            first.job.prefill_tokens += len(first.tokens)
+        # A prompt is padded with its own first token, so `ids` also lists exactly the tokens that it has seen.
+        ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
+        mask = (torch.arange(width, device=device) >= width - lengths[:, None]).long()
+        output = model(
+            input_ids=ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **self._options
+        )
+
+        # Each prompt was prefilled once. Selecting its entry once for each member forks it into the group.
+        keep = torch.tensor([at for at, group in enumerate(groups) for _ in group], device=device)
+        logits, cache, mask = output.logits[keep, -1], output.past_key_values, mask[keep]
+        cache.reorder_cache(keep)
+        seen = None
+        if sampling.repetition_penalty != 1:
+            seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, ids[keep], True)
+        while True:
+            activity.tick()
+            if not is_unchanged():
+                raise RolloutError("The model's weights changed while the Transformers decoder was sampling from them.")
+            positions = mask.sum(1)
+            seeds = torch.tensor([row.seed for row in live], device=device)
+            guided, masks = [(row.matcher, at) for at, row in enumerate(live) if row.matcher], None
+            if guided:
+                masks = torch.full((len(live), -(-logits.shape[1] // 32)), -1, dtype=torch.int32)
+                fill_masks(guided, masks.numpy())
+                masks = masks.to(device)
+            tokens, logprobs, bitmasks = draw(logits, sampling, seeds, positions - 1, seen, masks)
+            support = None if bitmasks is None else table.from_bitmasks(bitmasks)
+            advance([(row.matcher, token) for row, token in zip(live, tokens.tolist(), strict=True) if row.matcher])
+            for at, (row, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
+                if not math.isfinite(logprob):
+                    raise NonFiniteLogprob(row.index, len(row.logprobs))
+                row.extend([token], [logprob], row.share_of(support, at, 1, sampling), token in stop_ids)
+            yield
+            going = [at for at, row in enumerate(live) if row.finish_reason is None]
+            if not going:
+                return
+            keep = torch.tensor(going, device=device)
+            if len(going) < len(live):
+                cache.reorder_cache(keep)
+            live, ids = [live[at] for at in going], tokens[keep, None]
+            mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
+            seen = None if seen is None else seen[keep].scatter_(1, ids, True)
+            inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions[keep, None]}
+            logits = model(**inputs, past_key_values=cache, **self._options).logits[:, -1]

@@ -1,0 +1,99 @@
+"""A model in the form in which vLLM runs it as Transformers does, where its own config will not do."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import AutoConfig
+
+from rollout.backends.vllm import internals
+from rollout.model.policy import Policy
+from rollout.model.rotary import changes_with_length
+from rollout.model.spec import ModelSpec
+from rollout.model.weights import NamedTensors, WeightStream
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Form:
+    config: Any
+    options: dict[str, Any]
+    backbone_name: str = "model."
+    fillers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of weights that vLLM holds and never uses, and that the policy lacks."""
+    uses_checkpoint_names: bool = False
+    """Transformers renames and fuses some models' weights as it loads them, and vLLM may know only the older form."""
+    rotary_switch: int | None = None
+    """The length past which the policy takes other rotary frequencies than the engine has."""
+    is_approximate: bool = False
+    has_states: bool = False
+
+    def tensors(self, weights: WeightStream) -> NamedTensors:
+        for name, tensor in weights.as_checkpoint() if self.uses_checkpoint_names else weights:
+            yield self.backbone_name + name.removeprefix("model.") if name.startswith("model.") else name, tensor
+        yield from ((name, tensor.new_zeros(shape)) for name, shape in self.fillers.items())
+
+
+def engine_form(
+    config: Any,
+    policy: Policy,
+    options: Mapping[str, Any],
+    has_images: bool,
+    long_factors: bool | None,
+    own_length: int | None,
+) -> Form:
+    """`long_factors` is a trainer's choice under LongRoPE, and `own_length` the user's `max_model_len`."""
+    form = Form(copy.deepcopy(config), dict(options))
+    text = form.config.get_text_config()
+    _match_rotary(form, text, long_factors, own_length)
+    form.is_approximate &= changes_with_length(policy.base)
+    if getattr(text, "attn_logit_softcapping", None) and policy.config._attn_implementation == "sdpa":
+        text.attn_logit_softcapping = None  # which the policy's attention ignores
+    if policy.spec.state_bytes:
+        form.has_states = True
+        form.options.setdefault("mamba_ssm_cache_dtype", "float32")
+        form.options.setdefault("gdn_prefill_backend", "triton")  # FlashInfer's may be missing, and is slow to build
+    if text.model_type in ("qwen3_5_text", "qwen3_5_moe_text") and not internals.has_class(config.architectures[0]):
+        form.config = AutoConfig.for_model(text.model_type.removesuffix("_text"), text_config=text.to_dict())
+        form.config.architectures = [config.architectures[0].replace("CausalLM", "ConditionalGeneration")]
+        form.config.tie_word_embeddings, form.backbone_name = text.tie_word_embeddings, "model.language_model."
+    if form.config.get_text_config() is not form.config and not has_images:
+        form.options.setdefault("language_model_only", True)
+    if has_images and internals.can_normalise_images_itself():  # its encoder must take what the processor makes
+        form.options.setdefault("mm_device_do_normalize", False)
+    if text.model_type == "gemma4_text" and not internals.reads_per_layer_configs():
+        _flatten_gemma_4(form, text, policy.spec)
+    return form
+
+
+def _flatten_gemma_4(form: Form, text: Any, spec: ModelSpec) -> None:
+    full = spec.layers[-1]
+    flat = {"per_layer_config": None, "global_head_dim": full.head_size, "num_global_key_value_heads": full.kv_heads}
+    overrides, backbone = (flat, "model") if text is form.config else ({"text_config": flat}, "model.language_model")
+    form.options["hf_overrides"] = overrides | form.options.get("hf_overrides", {})
+    for index, layer in enumerate(spec.layers):
+        if layer.kv_source is not None:
+            projection = layer.kv_heads * layer.head_size, spec.hidden_size
+            shapes = {"k_proj": projection, "v_proj": projection, "k_norm": (layer.head_size,)}
+            form.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
+
+
+def _match_rotary(form: Form, text: Any, long_factors: bool | None, own_length: int | None) -> None:
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "dynamic":  # Transformers scales only past the context, and vLLM at every position
+        rope["rope_type"] = "default"
+        del rope["factor"]
+    elif rope.get("rope_type") == "yarn":
+        rope.pop("attn_factor", None)  # Transformers ignores it
+        text.max_position_embeddings = max(text.max_position_embeddings, form.options["max_model_len"])
+    elif rope.get("rope_type") == "longrope":
+        # The policy takes its long factors for a batch that passes this length. An engine has one set for all.
+        switch = rope["original_max_position_embeddings"]
+        form.is_approximate = (own_length or 0) > switch if long_factors is None else long_factors
+        if not form.is_approximate:
+            rope["long_factor"], form.rotary_switch = rope["short_factor"], switch
+        elif long_factors is None:
+            logger.warning("The engine has LongRoPE's long factors, so rows of under %d tokens are inexact.", switch)

@@ -1,0 +1,239 @@
+"""The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps."""
+
+import logging
+import math
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from rollout.batching.groups import Decoder, Job
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Ticket:
+    job: Job
+    open_decoder: Callable[[], Decoder]
+    lane: object
+    """Jobs of different lanes take turns, as they may need different decoders."""
+    on_end: Callable[["Ticket"], None]
+    """Called once, after the job has left its decoder, by a thread that is not in the middle of a step."""
+    error: BaseException | None = None
+    decoder_name: str = ""
+    has_ended: bool = False
+    is_paused: bool = False
+    """Once this is set, the job leaves before the next step, and keeps what its rows have drawn."""
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.error) or self.is_paused or self.job.is_done
+
+    def abort(self, error: BaseException) -> None:
+        """It leaves before the next step."""
+        self.error = self.error or error
+
+
+class OpenBatch:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._driver: int | None = None  # the thread that is running steps
+        self._tickets: dict[Ticket, None] = {}  # those that are waiting or active
+        self._waiting: deque[Ticket] = deque()
+        self._active: list[Ticket] = []
+        self._decoder: Decoder | None = None
+        self._most_active = math.inf
+        self._ending: set[Ticket] = set()  # those whose `on_end` has yet to return
+        self._errands: deque[Callable[[], None]] = deque()
+        self._has_thread = False
+        self.passes = 0
+        """The forward passes so far: a clock that reads the same in every run."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tickets
+
+    def add(self, ticket: Ticket) -> None:
+        with _ctrl_c_deferred(), self._changed:
+            if self.is_idle:
+                self._most_active = math.inf
+            self._tickets[ticket] = None
+            self._waiting.append(ticket)
+
+    def abort_all(self, error: BaseException) -> None:
+        with _ctrl_c_deferred(), self._changed:
+            for ticket in self._tickets:
+                ticket.abort(error)
+
+    def drain(self) -> None:
+        self.run_until(lambda: self.is_idle)
+
+    def settle(self) -> None:
+        """Drain, and wait for every `on_end` too. The caller must hold no lock that one of them takes."""
+        self.run_until(self._is_settled)
+
+    def run_until(self, is_met: Callable[[], bool]) -> None:
+        """Run steps, unless another thread does, in which case wait."""
+        if self._driver == threading.get_ident():  # a finalizer, say, that the collector ran inside a step
+            return
+        while not is_met():
+            with _ctrl_c_deferred() as presses:
+                ended: list[Ticket] = []
+                try:
+                    if self._take_over(is_met):
+                        self._step_until_news(is_met, ended, presses)
+                finally:
+                    self._hand_over(ended)
+
+    def run_in_background(self, run: Callable[[Callable[[], None]], None]) -> None:
+        """See to it that a thread runs steps until the batch is idle. `run` sets that thread up around its work."""
+
+        def work() -> None:
+            while True:
+                try:
+                    self.run_until(lambda: bool(self._errands) or self._is_settled())
+                    while self._errands:
+                        self._errands.popleft()()
+                except BaseException as error:  # nobody is there to catch it
+                    if self.is_idle:  # so no call will be given it
+                        logger.exception("The thread that decodes in the background met an error.")
+                    self.abort_all(error)
+                with self._changed:
+                    if self._is_settled() and not self._errands:
+                        self._has_thread = False
+                        return
+
+        with _ctrl_c_deferred(), self._changed:
+            if not self._has_thread:
+                threading.Thread(target=run, args=(work,), name="volley-decode").start()
+                self._has_thread = True
+
+    def call_in_background(self, errand: Callable[[], None]) -> None:
+        """From an `on_end`, for a user's callbacks: the thread that runs `on_end` may hold locks that they need."""
+        self._errands.append(errand)
+
+    def _is_settled(self) -> bool:
+        return self.is_idle and not self._ending
+
+    def _take_over(self, is_met: Callable[[], bool]) -> bool:
+        """Returns whether this thread is to run steps. It waits only a moment, so that Ctrl-C is not kept waiting."""
+
+        def is_free() -> bool:
+            return self._driver is None and not self.is_idle
+
+        with self._changed:
+            self._changed.wait_for(lambda: is_met() or is_free(), timeout=0.2)
+            if takes := is_free() and not is_met():
+                self._driver = threading.get_ident()
+            return takes
+
+    def _hand_over(self, ended: list[Ticket]) -> None:
+        with self._changed:
+            if self._driver != threading.get_ident():
+                return
+            self._driver = None
+            for ticket in ended:
+                self._ending.add(ticket)
+                del self._tickets[ticket]
+            self._changed.notify_all()
+        interruption = None
+        for ticket in ended:
+            try:
+                ticket.on_end(ticket)
+            except BaseException as error:
+                ticket.abort(error)
+                interruption = interruption if isinstance(error, Exception) else error
+            ticket.has_ended = True
+        if ended:
+            with self._changed:
+                self._ending.difference_update(ended)
+                self._changed.notify_all()
+        if interruption:
+            raise interruption
+
+    def _step_until_news(self, is_met: Callable[[], bool], ended: list[Ticket], presses: list[int]) -> None:
+        try:
+            has_news = False
+            while not (has_news or ended or presses or self.is_idle or is_met()):
+                self._admit(ended)
+                if self._decoder and not any(one.is_over for one in self._active):
+                    self.passes += self._decoder.stride
+                    has_news = self._decoder.step()
+                self._retire(ended)
+        except BaseException as error:
+            self._start_over(error)
+            if not isinstance(error, Exception):
+                raise
+
+    def _admit(self, ended: list[Ticket]) -> None:
+        with self._changed:
+            for ticket in [one for one in self._waiting if one.error or one.is_paused]:
+                self._waiting.remove(ticket)
+                ended.append(ticket)
+        while self._waiting and len(self._active) < self._most_active:
+            if self._active and self._waiting[0].lane != self._active[0].lane:
+                return
+            with self._changed:
+                self._active.append(ticket := self._waiting.popleft())
+            self._decoder = self._decoder or ticket.open_decoder()
+            ticket.decoder_name = self._decoder.name
+            self._decoder.add(ticket.job)
+
+    def _retire(self, ended: list[Ticket]) -> None:
+        for ticket in [one for one in self._active if one.is_over]:
+            if self._decoder and not ticket.job.is_done:
+                (self._decoder.abort if ticket.error else self._decoder.pause)(ticket.job)
+            self._active.remove(ticket)
+            ended.append(ticket)
+        if not self._active:
+            self._decoder = None
+
+    def _start_over(self, error: BaseException) -> None:
+        """A failed step cannot say whose fault it was. Half as many jobs try again, until one fails alone.
+
+        A row's draws follow from its seed, so starting again changes nothing for the others.
+        """
+        active, decoder, self._active, self._decoder = self._active, self._decoder, [], None
+        if isinstance(error, Exception) and len(active) == 1:
+            active[0].abort(error)
+            self._most_active = math.inf
+        elif isinstance(error, Exception):
+            self._most_active = max(1, len(active) // 2)
+            logger.warning(
+                "A step failed with %d calls open, so they start again, at most %d at a time. %s: %s",
+                len(active), self._most_active, type(error).__name__, str(error),
+            )  # fmt: skip
+        with self._changed:
+            self._waiting.extendleft(reversed(active))
+        try:
+            if decoder:
+                decoder.reset()
+        except Exception as failure:
+            # What broke the step has most likely broken this too, so it is the cause that callers need.
+            error.add_note(f"The decoder could not be reset afterwards. {type(failure).__name__}: {failure}")
+            self.abort_all(error if isinstance(error, Exception) else failure)
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[list[int]]:
+    """Amid the batch's bookkeeping it could leave a lock held, or a job in no list. A second press is not deferred."""
+    presses: list[int] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield presses
+        return
+
+    def note(number: int, _: object) -> None:
+        presses.append(number)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield presses
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,68 @@
+"""A row while one of our own decoders is extending it."""
+
+from array import array
+from collections.abc import Sequence
+
+from rollout.batching.groups import Group, Job, Member, Progress, Sample
+from rollout.batching.stops import StopStrings
+from rollout.completion import FinishReason
+from rollout.config import Sampling, is_filtered
+from rollout.errors import check_matcher
+from rollout.support import Support
+
+
+class Row:
+    def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings) -> None:
+        self.job, self.index, self.seed, self._stops = job, member.row, member.seed, stops
+        self.tokens = group.prompt[:]
+        self.prompt_length = len(group.prompt)
+        self.max_length = len(group.prompt) + member.max_tokens
+        self.logprobs = array("f")
+        self.supports: list[Support] = []
+        self._accepted_drafts = member.progress.accepted_drafts if member.progress else 0
+        self.matcher = group.grammar.start.deep_copy() if group.grammar else None
+        """Follows the row through its constraint. The decoder advances it."""
+        self.finish_reason: FinishReason | None = None
+        self.salt, job.live[member.row] = job.salt_of(member), self.progress
+        if drawn := member.progress:
+            self.tokens.extend(drawn.token_ids)
+            self.logprobs.extend(drawn.logprobs)
+            self.supports += [drawn.support] if drawn.support else []
+            if self.matcher:
+                self.matcher.consume_tokens(drawn.token_ids)
+
+    def extend(
+        self, tokens: Sequence[int], logprobs: Sequence[float], support: Support | None, stopped: bool,
+        drafted: bytes = b"",
+    ) -> None:  # fmt: skip
+        """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token.
+
+        `drafted` has a 1 for each draw that a right draft brought forward, and a 0 for the others.
+        """
+        check_matcher(self.index, self.matcher)
+        checked = len(self.tokens)
+        self.tokens.extend(tokens)
+        self.logprobs.extend(logprobs)
+        if support is not None:
+            self.supports.append(support)
+        if (end := self._stops.find(self.tokens, self.prompt_length, checked)) is not None:
+            del self.tokens[end:]
+            stopped = True
+        self._accepted_drafts += drafted.count(1, 0, len(self.tokens) - checked)
+        if stopped or len(self.tokens) == self.max_length:
+            self.finish_reason = "stop" if stopped else "length"
+            self.job.finish(self.index, self.sample())
+
+    def share_of(self, support: Support | None, start: int, count: int, sampling: Sampling) -> Support | None:
+        """This row's draws of a batch's support. A free row among constrained ones has none."""
+        return support[start : start + count] if support and (self.matcher or is_filtered(sampling)) else None
+
+    def sample(self) -> Sample:
+        assert self.finish_reason is not None
+        drawn = self.progress()
+        return Sample(drawn.token_ids, drawn.logprobs, self.finish_reason, drawn.support, drawn.accepted_drafts)
+
+    def progress(self) -> Progress:
+        tokens = self.tokens[self.prompt_length :].tolist()
+        support = Support.join(self.supports)[: len(tokens)] if self.supports else None
+        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.salt, self._accepted_drafts)

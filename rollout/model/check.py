@@ -1,0 +1,125 @@
+"""Checking that a rollout came from the current policy, by scoring a few of its rows again."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rollout.completion import Completion
+from rollout.config import Sampling
+from rollout.draw import adjust_logits
+from rollout.errors import LogprobsDiffer
+from rollout.model import rounding
+from rollout.model.policy import Policy
+from rollout.prompts import Request
+from rollout.support import Support
+
+# How many rows are scored. The second round runs only if the first is over the limit, as a few tokens can be by chance.
+_ROUNDS = (2, 16)
+_LAST_TOKENS = 128
+_APPROXIMATE_LIMIT = 0.5  # nats a token, where sampler and policy do not compute quite the same model
+
+
+class Draw(NamedTuple):
+    """A completion, with all that it was drawn under."""
+
+    completion: Completion
+    request: Request
+    sampling: Sampling
+
+
+class PolicyCheck:
+    def __init__(
+        self, policy: Policy, processing_class: Any, dtypes: Sequence[Any], engine_kwargs: Mapping[str, Any]
+    ) -> None:
+        """`dtypes` are those that sampler and policy compute in. Rounding to the coarsest sets the limit."""
+        self._policy, self._processor = policy, processing_class
+        self._is_quantized = bool(
+            getattr(policy.base, "is_quantized", False)
+            or engine_kwargs.get("quantization")
+            or engine_kwargs.get("kv_cache_dtype", "auto") != "auto"
+        )
+        self.dtype = rounding.coarsest(list(dtypes), policy.device)
+        self.rounding: float | None = None if self.dtype in rounding.CEILINGS and not self._is_quantized else 0.0
+        """Measured on the first rows that are checked, and again before any rollout is refused."""
+
+    def run(self, draws: list[Draw], is_collective: bool = True) -> torch.Tensor:
+        """Returns, for the tokens of all ranks, how far the sampler's logprob is from the policy's.
+
+        Raises `RolloutError` on every rank if any is over the limit. Dropout is off, and no random state changes.
+        """
+        for count in _ROUNDS:
+            chosen = [draws[at] for at in sorted({*np.linspace(0, len(draws) - 1, count, dtype=int)})] if draws else []
+            spare = count - len(chosen) if self._policy.is_sharded else 0  # each pass is then a collective
+            if self.rounding is None or (self.rounding and count == _ROUNDS[-1]):
+                self._measure_rounding(chosen, spare)
+            logprobs = torch.cat([torch.zeros(0), *map(self._logprobs, chosen)])
+            for _ in range(spare):
+                self._logits([0], 1, ())
+            sampled = [value for draw in chosen for value in draw.completion.logprobs[-_LAST_TOKENS:]]
+            ranks = [((logprobs - torch.tensor(sampled)).abs(), self.limit(chosen, logprobs))]
+            if is_collective and dist.is_initialized():
+                own, ranks = ranks[0], ranks * dist.get_world_size()
+                dist.all_gather_object(ranks, own)
+            over = [(float(gap.mean()), most) for gap, most in ranks if len(gap) and not gap.mean() <= most]
+            if not over:
+                return torch.cat([gap for gap, _ in ranks])
+        raise LogprobsDiffer(*over[0])
+
+    def limit(self, draws: list[Draw], logprobs: torch.Tensor) -> float:
+        """On the mean gap of the tokens of `draws`, to which the policy gives `logprobs`."""
+        if not draws:
+            return 0.0
+        longest = max(len(one.request.tokens) + one.request.max_tokens for one in draws)
+        coldest = min(1, *(draw.sampling.temperature or 1 for draw in draws))  # it magnifies rounding
+        if self._is_quantized or self._policy.changes_rotary_within(longest):
+            return _APPROXIMATE_LIMIT / coldest
+        return rounding.limit(self.dtype, self.rounding or 0.0, logprobs) / coldest
+
+    def _measure_rounding(self, draws: list[Draw], spare_passes: int) -> None:
+        moves = [rounding.measure(self._policy, self.dtype, partial(self._last_logits, draw)) for draw in draws]
+        for _ in range(2 * spare_passes):
+            self._logits([0], 1, ())
+        # It is never left unset, as ranks that share a model must make the same passes.
+        self.rounding = max(float(torch.cat(moves).mean()) if moves else 0.0, torch.finfo().tiny)
+
+    def _last_logits(self, draw: Draw) -> torch.Tensor:
+        completion, pictures = draw.completion, draw.request.pictures
+        ids = [*completion.prompt_token_ids, *completion.token_ids[:-1]]
+        return self._logits(ids, min(len(completion.token_ids), _LAST_TOKENS), pictures.images if pictures else ())
+
+    def _logprobs(self, draw: Draw) -> torch.Tensor:
+        """The policy's, of the completion's last tokens, under the settings that they were drawn with."""
+        completion, sampling, logits = draw.completion, draw.sampling, self._last_logits(draw)
+        ids, count = [*completion.prompt_token_ids, *completion.token_ids], len(logits)
+        tokens, masks, seen = torch.tensor(ids, device=logits.device), None, None
+        if isinstance(completion.support, Support):
+            masks = completion.support.bitmasks(np.arange(-count, 0), logits.size(1), logits.device)
+        if sampling.repetition_penalty != 1:
+            places = torch.arange(len(ids), device=logits.device)
+            first_seen = places.new_full(logits.shape[1:], len(ids)).scatter_reduce(0, tokens, places, "amin")
+            seen = first_seen < places[-count:, None]
+        logprobs = adjust_logits(logits, sampling, seen, masks).log_softmax(-1).gather(1, tokens[-count:, None])
+        return logprobs[:, 0].cpu()
+
+    @torch.no_grad()
+    def _logits(self, ids: list[int], count: int, images: Sequence[Any]) -> torch.Tensor:
+        """Of the last `count` positions."""
+        policy = self._policy
+        inputs: dict[str, Any] = {"input_ids": torch.tensor([ids], device=policy.device), "use_cache": False}
+        if images:
+            text = self._processor.image_token * len(images)
+            made = self._processor(text=[text], images=[list(images)], return_tensors="pt")
+            # Gemma 3's processor has the token before an image as its `image_token`.
+            is_image = inputs["input_ids"] == getattr(policy.config, "image_token_id", -1)
+            for name, value in made.to(policy.device, dtype=policy.dtype).items():
+                if name not in ("input_ids", "attention_mask"):
+                    inputs[name] = is_image.long() if name.endswith("token_type_ids") else value
+        if "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters:
+            inputs["logits_to_keep"] = count
+        with policy.evaluating():
+            return policy.module(**inputs).logits[0, -count:]

@@ -1,0 +1,50 @@
+"""Telling whether a policy is still what it was when its weights were copied."""
+
+from typing import Any
+
+import torch
+
+from rollout.model.policy import Policy, is_a
+
+
+class Fingerprint:
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._tensors = policy, _tensors(policy)
+        self._versions, self._state = self._read_versions(), self._read_state()
+
+    def was_written_to(self) -> bool:
+        """It reads nothing from the device, so it misses writes that PyTorch does not count, as through `.data`."""
+        return self._read_versions() != self._versions
+
+    def differs(self) -> bool:
+        """It reads every weight once."""
+        return self._read_state() != self._state
+
+    def _read_versions(self) -> list[int]:
+        return [one._version for one in self._tensors if not one.is_inference()]
+
+    def _read_state(self) -> list[Any]:
+        layers = [module for module in self._policy.module.modules() if hasattr(type(module), "active_adapters")]
+        adapters = [_adapter_state(layer) for layer in layers if not is_a(layer, "PreTrainedModel")]
+        sums = [_checksum(one) for one in _tensors(self._policy) if not one.is_meta]
+        return [adapters, torch.stack([one.to(sums[0].device) for one in sums]).tolist()]
+
+
+def _tensors(policy: Policy) -> list[torch.Tensor]:
+    """Parameters and persistent buffers, which are what a sync copies."""
+    modules = policy.module.modules()
+    buffers = [one._buffers[name] for one in modules for name in one._buffers.keys() - one._non_persistent_buffers_set]
+    return [*policy.module.parameters(), *(buffer for buffer in buffers if buffer is not None)]
+
+
+def _adapter_state(layer: Any) -> tuple[Any, ...]:
+    own = vars(layer)
+    return own.get("_disable_adapters"), list(layer.active_adapters), dict(own.get("scaling", {}))
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of its bits sees the least change. That of its values sees a doubling, which the bits hide."""
+    raw = tensor.data.reshape(-1).view(torch.uint8)
+    is_aligned = raw.numel() % 4 == 0 and raw.storage_offset() % 4 == 0
+    bits = (raw.view(torch.int32) if is_aligned else raw).sum(dtype=torch.int32)
+    return bits + tensor.data.sum().float().view(torch.int32) if tensor.is_floating_point() else bits

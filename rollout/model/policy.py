@@ -1,0 +1,151 @@
+"""The live model, seen through its wrappers."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+
+from rollout.model.rotary import changes_with_length, longrope_switch
+from rollout.model.spec import ModelSpec
+
+# Wrappers that only hold a module, and the attribute that they hold it in.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def is_a(value: object, class_name: str) -> bool:
+    """`isinstance` for a class of an optional package, without importing that package."""
+    kind: type = type(value)
+    return class_name in _class_names(kind)
+
+
+@lru_cache(maxsize=1024)
+def _class_names(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__}
+
+
+def unwrap(module: Any) -> Any:
+    while inner := next((attribute for name, attribute in _WRAPPERS.items() if is_a(module, name)), None):
+        module = getattr(module, inner)
+    return module
+
+
+class Policy:
+    def __init__(self, model: Any) -> None:
+        self.module = unwrap(model)
+        """What to call for a forward pass, adapters included."""
+        self.base: Any = unwrap(self.module.get_base_model()) if is_a(self.module, "PeftModel") else self.module
+        """The Transformers model."""
+        if not hasattr(self.base, "get_output_embeddings"):
+            raise ValueError(f"`model` must be a loaded Transformers language model, not {type(model).__name__}.")
+        self.config: Any = self.base.config
+        if self.base.get_output_embeddings() is None or self.config.is_encoder_decoder:
+            raise ValueError(f"{type(self.base).__name__} is not a causal language model with an output layer.")
+
+    @property
+    def architecture(self) -> Any:
+        """The model's class, under any that FSDP or a user has derived from it."""
+        classes = type(self.base).__mro__
+        return next(base for base in classes if base.__module__.startswith(("transformers.", "transformers_modules.")))
+
+    @property
+    def device(self) -> torch.device:
+        return self.base.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the model's body is in. A tied output layer or the adapters may be in another."""
+        embeddings = {id(p) for p in self.base.get_input_embeddings().parameters()}
+        return next(p.dtype for p in self.base.parameters() if p.is_floating_point() and id(p) not in embeddings)
+
+    @property
+    def is_tied(self) -> bool:
+        return self.base.get_input_embeddings().weight is self.base.get_output_embeddings().weight
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether reading a weight, and so a sync or a forward pass, is collective."""
+        return any(is_a(module, "FSDPModule") for module in self.module.modules()) or any(
+            hasattr(parameter, "ds_id") for parameter in self.module.parameters()
+        )
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
+        return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())
+
+    @property
+    def rotary_depends_on_length(self) -> bool:
+        """Whether the rotary frequencies change with the length of the batch."""
+        rope = getattr(self.config.get_text_config(), "rope_parameters", None) or {}
+        forms = [rope, *rope.values()]  # one for the model, or one for each layer type
+        return any(isinstance(form, dict) and form.get("rope_type") in ("dynamic", "longrope") for form in forms)
+
+    def changes_rotary_within(self, length: int) -> bool:
+        """Under LongRoPE a row's logprobs then depend on the others in its batch, so no sampler can be exact."""
+        switch = longrope_switch(self.config)
+        return switch is not None and length > switch and changes_with_length(self.base)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """Bfloat16, the coarsest, if the forward pass may round to 16 bits whatever the weights' type."""
+        is_mixed = hasattr(self.module, "_original_forward") or torch.is_autocast_enabled(self.device.type)
+        is_mixed |= self._needs_autocast
+        return torch.bfloat16 if is_mixed or (self.is_sharded and self.device.type != "cpu") else None
+
+    @property
+    def _needs_autocast(self) -> bool:
+        """FlashAttention takes only 16 bits, so a float32 model that has it is trained under autocast."""
+        has_flash = "flash" in (self.config.get_text_config()._attn_implementation or "")
+        return has_flash and self.dtype == torch.float32 and not torch.is_autocast_enabled(self.device.type)
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        return ModelSpec.from_config(self.config)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Dropout and gradient checkpointing off, and afterwards each module back in the mode that it was in."""
+        modes = {module: module.training for module in self.module.modules()}
+        self.module.eval()
+        for module in modes:
+            if is_a(module, "Linear4bit"):  # in evaluation on a CPU, bitsandbytes repacks its weight for good
+                module.training = modes[module]
+        try:
+            with torch.autocast(self.device.type, torch.bfloat16) if self._needs_autocast else nullcontext():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def watch_weights(self) -> Callable[[], bool]:
+        """Returns whether the trained weights are still as they are now. It is cheap, and so it samples them.
+
+        PyTorch counts most writes in place, but not those of a fused optimizer, which change every weight.
+        """
+        trained = [one for one in self.module.parameters() if one.requires_grad]
+        trained = [one for one in trained if not one.is_meta and not one.is_inference()]
+
+        def state() -> list[Any]:
+            starts = [one.detach().flatten()[:256].float().nan_to_num() for one in trained[:: len(trained) // 8 + 1]]
+            return [(one._version, one.requires_grad) for one in trained] + [start.tolist() for start in starts]
+
+        before = state()
+        return lambda: state() == before
+
+    def context_length(self, requested: int | None) -> int:
+        """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""
+        text = self.config.get_text_config()
+        limit = getattr(text, "max_position_embeddings", None)
+        rope = getattr(text, "rope_parameters", None) or {}
+        if limit and rope.get("rope_type") == "yarn":
+            limit = max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope["factor"] or 1)))
+        if requested and limit and requested > limit:
+            raise ValueError(f"`max_model_len` is {requested}, but the model has only {limit} positions.")
+        return int(requested or limit or 32768)

@@ -1,0 +1,85 @@
+"""Making the weights that FSDP2 or ZeRO-3 has sharded whole again, many in each collective."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from rollout.model.policy import is_a
+
+BUCKET_BYTES = 256 << 20  # of whole weights. A larger one goes alone.
+_ALIGNMENT = 16
+
+
+class Shard(NamedTuple):
+    """Both cut a weight's elements into runs of one `size`, in the order of the ranks. The last may be shorter."""
+
+    local: torch.Tensor  # flat. It may be waiting on the host.
+    size: int
+    shape: torch.Size
+    dtype: torch.dtype  # in which it is sent
+    group: Any
+    device: torch.device
+
+    @property
+    def sent_bytes(self) -> int:
+        return math.ceil(self.size * self.dtype.itemsize / _ALIGNMENT) * _ALIGNMENT
+
+
+def shard_of(weight: Any, dtype: torch.dtype | None = None) -> Shard | None:
+    """None for a weight that is whole, or held in a form of its own: quantised, on a disk, or cut along two axes."""
+    if is_a(weight, "DTensor"):
+        mesh, cuts = weight.device_mesh, [one for one in weight.placements if not one.is_replicate()]
+        if len(cuts) != 1 or type(cuts[0]) is not dist.tensor.Shard or cuts[0].dim:
+            return None
+        local, shape, group = weight.detach().to_local(), weight.shape, mesh.get_group(weight.placements.index(cuts[0]))
+        size, device = math.ceil(shape[0] / group.size()) * shape[1:].numel(), torch.device(mesh.device_type)
+    elif hasattr(weight, "ds_id"):
+        local, shape, group, device = weight.ds_tensor, weight.ds_shape, weight.ds_process_group, weight.device
+        if is_a(weight, "Params4bit") or local.dtype != weight.dtype or local.final_location == "nvme":
+            return None
+        size, group = local.ds_numel, group or dist.group.WORLD
+    else:
+        return None
+    dtype = dtype if dtype and local.is_floating_point() else local.dtype
+    return Shard(local.detach().flatten(), size, shape, dtype, group, device)
+
+
+def gathered(shards: Iterable[Shard]) -> Iterator[torch.Tensor]:
+    """Collective. The whole weights, in order. A bucket is gathered when its first weight is asked for."""
+    bucket: list[Shard] = []
+    size = 0
+    for shard in shards:
+        size += (whole := shard.sent_bytes * shard.group.size())
+        if bucket and (size > BUCKET_BYTES or shard.group is not bucket[0].group):
+            yield from _gather(bucket)
+            bucket, size = [], whole
+        bucket.append(shard)
+    if bucket:
+        yield from _gather(bucket)
+
+
+def _gather(bucket: list[Shard]) -> Iterator[torch.Tensor]:
+    """As bytes, so that weights of several types can go together."""
+    group, sizes = bucket[0].group, [shard.sent_bytes for shard in bucket]
+    own = torch.empty(sum(sizes), dtype=torch.uint8, device=bucket[0].device)
+    for shard, room in zip(bucket, own.split(sizes), strict=True):
+        room.view(shard.dtype)[: len(shard.local)] = shard.local
+    dist.all_gather_into_tensor(ranks := own.new_empty(group.size() * len(own)), own, group)
+    for shard, runs in zip(bucket, ranks.view(group.size(), -1).split(sizes, 1), strict=True):
+        yield runs.view(shard.dtype)[:, : shard.size].flatten()[: shard.shape.numel()].view(shard.shape)
+
+
+def have_changed(pairs: Sequence[tuple[Shard, torch.Tensor]]) -> list[bool]:
+    """Collective. For each weight, whether any rank's shard differs from a whole copy that was made earlier."""
+
+    def differs(shard: Shard, whole: torch.Tensor) -> torch.Tensor:
+        kept = whole.flatten()[shard.group.rank() * shard.size :][: shard.size]
+        return (shard.local[: len(kept)].to(kept.device, shard.dtype) != kept).any()
+
+    if not pairs:
+        return []
+    dist.all_reduce(ranks := torch.stack([differs(*pair) for pair in pairs]).int())
+    return ranks.bool().tolist()

@@ -1,0 +1,182 @@
+"""Finding what a user has changed in a model's code. A fast path computes the stock model, so it would bypass that.
+
+Only code from a known library counts as stock. Each function returns the first change that it finds, as a clause for a
+message, or None.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from rollout.model.policy import Policy, is_a, unwrap
+
+# `transformers_modules` holds a checkpoint's own code, which defines its architecture.
+_MODEL_CODE = ("transformers.models.", "transformers_modules.")
+_KNOWN_PACKAGES = {
+    "torch", "transformers", "transformers_modules", "accelerate", "deepspeed", "peft", "trl", "bitsandbytes",
+    # Kernels that compute the same function, and what model code imports.
+    "kernels", "liger_kernel", "flash_attn", "fla", "causal_conv1d", "mamba_ssm", "einops", "numpy",
+    "wandb",  # whose hooks only watch
+    *sys.stdlib_module_names,
+}  # fmt: skip
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+_OUR_HOOKS: set[Callable[..., None]] = set()
+
+
+def is_known(function: Any) -> bool:
+    """Whether a function, and all that it wraps, comes from a known library."""
+    return all(home.partition(".")[0] in _KNOWN_PACKAGES for home in homes(function))
+
+
+def homes(function: Any) -> Iterator[str]:
+    """The module that defines a function, and that of each one that it wraps.
+
+    A wrapper may take on the `__module__` of what it wraps, but it keeps its own globals.
+    """
+    while function is not None:
+        if isinstance(function, partial):
+            yield from (home for bound in function.args if isinstance(bound, FunctionType) for home in homes(bound))
+            function = function.func
+            continue
+        function = getattr(function, "__func__", function)
+        is_python = isinstance(function, FunctionType)
+        yield function.__globals__.get("__name__", "") if is_python else type(function).__module__
+        function = getattr(function, "__wrapped__", None)
+
+
+def changes_no_value(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a hook of our own, so that it is not taken for a user's."""
+    _OUR_HOOKS.add(hook)
+    return hook
+
+
+def users_hooks(module: Any, kinds: tuple[str, ...]) -> list[Any]:
+    """Libraries have hooks too, by which they gather weights or capture outputs."""
+    own = vars(module)
+    return [hook for kind in kinds if own[kind] for hook in own[kind].values() if _is_users(hook)]
+
+
+def find_hook(policy: Policy, kinds: tuple[str, ...]) -> str | None:
+    for kind in kinds:
+        if any(map(_is_users, getattr(torch.nn.modules.module, f"_global{kind}").values())):
+            return "a hook is registered for all modules"
+    for name, module in policy.module.named_modules():
+        if users_hooks(module, kinds):
+            return f"{_label(name)} has a {'backward' if kinds == BACKWARD_HOOKS else 'forward'} hook"
+    return None
+
+
+def find_own_code(policy: Policy) -> str | None:
+    """Looks for a module of a user's class, a replaced method or function, and a user's attention function."""
+    methods: dict[type, set[str]] = {}
+    has_hub_kernels = getattr(policy.base, "use_kernels", False)
+    for name, module in policy.module.named_modules():
+        if (kind := type(module)) not in methods:
+            reached = list(_reached(kind, {"forward": kind.forward, "__call__": kind.__call__}))
+            if own := next((called for called, function in reached if not is_known(function)), None):
+                return f"{_label(name)} ({kind.__name__}) runs a `{own}` that is not the library's"
+            methods[kind] = {called for called, _ in reached}
+        if has_hub_kernels and hasattr(kind, "kernel_layer_name"):
+            continue
+        # Accelerate's wrappers keep what they have replaced under names of their own.
+        for method in vars(module).keys() & {*methods[kind], "_old_forward", "_original_forward"}:
+            if not _is_stock_method(vars(module)[method]):
+                return f"{_label(name)} has its `{method}` replaced"
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig) and _has_own_attention(config):
+            return f"the attention function `{config._attn_implementation}` is not Transformers' own"
+    return None
+
+
+def find_other_module(policy: Policy, stock: Any) -> str | None:
+    """Looks for a module or a constant that is not as in `stock`, the model that the policy's config builds."""
+    for name, live, built in _pairs("", policy.base, stock):
+        if not isinstance(live, type(built)) and not _is_equivalent(live, built):
+            return f"{_label(name)} is a {type(live).__name__}, where the config builds a {type(built).__name__}"
+        for constant, value in vars(built).items():
+            is_constant = isinstance(value, float) and constant != "p" and "dropout" not in constant
+            if (is_constant or constant == "sliding_window") and getattr(live, constant, value) != value:
+                return f"{_label(name)} has `{constant}={getattr(live, constant)}`, where the config gives {value}"
+    return None
+
+
+def _label(name: str) -> str:
+    return f"module `{name.removeprefix('base_model.model.')}`" if name else "the model"
+
+
+def _is_users(hook: Any) -> bool:
+    """Many LoRA scripts have a hook that only calls `requires_grad_`, which changes no value."""
+    if is_known(hook) or any(hook is ours for ours in _OUR_HOOKS):
+        return False
+    return getattr(getattr(hook, "__code__", None), "co_names", None) != ("requires_grad_",)
+
+
+def _is_stock_method(method: Any) -> bool:
+    return all(is_known(function) for _, function in _reached(type(None), {"": method}))
+
+
+def _reached(kind: type, start: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """These functions, and those that they may call: the methods of `kind` and the globals that model code names.
+
+    A library's stand-in, such as TRL's fused output layer, holds the function that it has replaced in its closure.
+    """
+    waiting, seen = list(start.items()), {}
+    while waiting:
+        name, function = waiting.pop()
+        if id(function) in seen:
+            continue
+        seen[id(function)] = function
+        yield name, function
+        # The `kernels` package turns some functions into modules.
+        function = type(function).forward if isinstance(function, torch.nn.Module) else function
+        waiting += [(name, held) for held in _held_by(getattr(function, "__func__", function))]
+        if isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(_MODEL_CODE):
+            for used in _names(function.__code__):
+                found = getattr(kind, used, None), function.__globals__.get(used)
+                waiting += [(used, one) for one in found if isinstance(one, FunctionType | partial | torch.nn.Module)]
+
+
+def _held_by(function: Any) -> list[Any]:
+    held = [getattr(function, "__wrapped__", None)]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # the cell is empty
+            held.append(cell.cell_contents)
+    return [one for one in held if isinstance(one, FunctionType | MethodType | partial)]
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:  # such as a comprehension
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _has_own_attention(config: Any) -> bool:
+    name = config._attn_implementation
+    functions = [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
+    return not all(map(is_known, functions))
+
+
+def _pairs(name: str, live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each module of `built`, with the one that the policy has in its place, inside any adapters and wrappers."""
+    live = unwrap(live)
+    while is_a(live, "BaseTunerLayer") or is_a(live, "AuxiliaryTrainingWrapper"):
+        live = unwrap(live.base_layer if is_a(live, "BaseTunerLayer") else live.original_module)
+    yield name, live, built
+    for key, child in built.named_children():
+        if (own := getattr(live, key, None)) is not None:  # a sync names the weights of one that is missing
+            yield from _pairs(f"{name}.{key}".removeprefix("."), own, child)
+
+
+def _is_equivalent(live: Any, built: Any) -> bool:
+    """Transformers puts a kernel's or a quantiser's class in place of its own, and a dropout does nothing here."""
+    is_kernel = type(live).__module__.startswith(("liger_kernel.", "bitsandbytes."))
+    return is_kernel or all(isinstance(one, torch.nn.Dropout | torch.nn.Identity) for one in (live, built))

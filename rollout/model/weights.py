@@ -1,0 +1,199 @@
+"""Any wrapped policy -> a stream of named tensors, as a plain model of its architecture would hold them."""
+
+import copy
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import set_zero3_state
+
+from rollout.errors import ModelNotServed, RolloutError
+from rollout.model.merging import Merge, merged
+from rollout.model.policy import Policy, is_a, unwrap
+from rollout.model.shards import Shard, gathered, have_changed, shard_of
+from rollout.ranks.activity import activity
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
+
+
+class WeightStream:
+    """Parameters and persistent buffers, one at a time, whole and with adapters merged. The policy is only read.
+
+    Iterating is collective under sharding. A tied tensor comes once, under its first name.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        if problem := why_not_streamed(policy):
+            raise ValueError(problem)
+        self._policy = policy
+        self.config = copy.deepcopy(policy.config)
+        """The config of the plain model that the stream describes."""
+        self.config.architectures = [policy.architecture.__name__]
+        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = policy.is_tied
+        vars(self.config).pop("quantization_config", None)
+        self.config._attn_implementation = "eager"
+        try:
+            with torch.device("meta"), set_zero3_state():  # or ZeRO-3 would try to shard the parts of a composite model
+                plain = policy.architecture(copy.deepcopy(self.config))
+        except Exception as error:
+            raise ModelNotServed(f"The model cannot be built again from its config: {error!r}.") from error
+        self.outline = plain
+        """That model, on the meta device."""
+        self.classes = {type(module) for module in plain.modules()}
+        self._names = set(plain.state_dict())
+        unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
+        self._shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
+        self.numel = sum(shape.numel() for shape in self._shapes.values())
+        self.rounds_to: torch.dtype | None = None
+        """Set it if every tensor will be cast to this type. Shards are then cast before they are sent."""
+        self.merges_into = torch.float32
+        """The type in which the receiver will hold a weight that has an adapter."""
+        self.keeps_frozen = False
+        """Set it if there is room for a whole copy of the frozen weights. They are then gathered only once."""
+        self._kept: dict[str, torch.Tensor] = {}
+
+    def __iter__(self) -> NamedTensors:
+        found = list(_walk(self._policy.base, ""))
+        for name, tensor, _ in found:
+            if name not in self._names and isinstance(tensor, nn.Parameter):
+                raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
+        weights = [weight for weight in found if weight.name in self._shapes]
+        # vLLM reports a fused weight as loaded when any one of its parts came, so completeness is checked here.
+        if missing := self._shapes.keys() - {weight.name for weight in weights}:
+            raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
+        parts = self._whole_parts(weights)
+        for name, _, merges in weights:
+            tensor = next(parts)
+            if merges:
+                adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
+                tensor = merged(tensor, merges, adapters, self.merges_into, seed=zlib.crc32(name.encode()))
+            if tensor.shape != self._shapes[name] or tensor.is_meta:
+                has = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
+                raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self._shapes[name])}.")
+            activity.tick()
+            yield name, tensor.detach()
+
+    def as_checkpoint(self) -> NamedTensors:
+        """As the family's published checkpoints hold them."""
+        self.outline._weight_conversions = get_model_conversion_mapping(self.outline, add_legacy=False)
+        for name, tensor in self:
+            yield from revert_weight_conversion(self.outline, {name: tensor}).items()
+
+    def _whole_parts(self, weights: list["_Weight"]) -> Iterator[torch.Tensor]:
+        """Each weight, and after it its adapters' own."""
+        parts: list[tuple[str | None, torch.Tensor, Shard | None]] = []  # with the name under which it is kept
+        for name, tensor, merges in weights:
+            key = name if self.keeps_frozen and not tensor.requires_grad else None
+            parts.append((key, tensor, shard_of(tensor, None if merges else self.rounds_to)))
+            parts += [(None, one, shard_of(one)) for merge in merges for one in merge.adapters.values()]
+        kept = {key: (shard, self._kept[key]) for key, _, shard in parts if shard and key and key in self._kept}
+        changed = have_changed(list(kept.values()))  # by a checkpoint, say, or by merging an adapter
+        self._kept = {key: kept.pop(key)[1] for key, is_stale in zip(list(kept), changed, strict=True) if not is_stale}
+        kept.clear()
+        fresh = gathered([shard for key, _, shard in parts if shard and key not in self._kept])
+        for key, tensor, shard in parts:
+            if not shard:
+                yield _whole(tensor)
+            elif not key:
+                yield next(fresh)
+            else:
+                if key not in self._kept:
+                    self._kept[key] = next(fresh).clone()  # or it could hold on to its bucket
+                yield self._kept[key]
+
+
+def name_some(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
+
+
+class _Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    merges: list[Merge]
+
+
+def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
+    module = unwrap(module)
+    if is_a(module, "ModulesToSaveWrapper"):
+        active = [name for name in module.active_adapters if name in module.modules_to_save]
+        trained = active and not module.disable_adapters
+        yield from _walk(module.modules_to_save[active[0]] if trained else module.original_module, prefix)
+        return
+    adapters = []
+    while is_a(module, "LoraLayer"):  # they nest when several parameters of one module are adapted
+        adapters += [] if module.disable_adapters or module.merged else [module]
+        module = unwrap(module.base_layer)
+    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+        layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
+        yield _Weight(prefix + name, parameter, list(map(Merge, layers)))
+    for name, buffer in module.named_buffers(recurse=False):
+        yield _Weight(prefix + name, buffer, [])
+    for name, child in module._modules.items():  # `named_children` would skip a module's second name
+        if child is not None:
+            yield from _walk(child, f"{prefix}{name}.")
+
+
+def _whole(parameter: Any) -> torch.Tensor:
+    """For what cannot go in a bucket."""
+    if is_a(parameter, "DTensor"):
+        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
+    if hasattr(parameter, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return _dequantised(parameter).detach().clone()  # the storage goes when the gather ends
+    return _dequantised(parameter)
+
+
+def _dequantised(parameter: Any) -> torch.Tensor:
+    if is_a(parameter, "Params4bit"):
+        import bitsandbytes
+
+        state = parameter.quant_state
+        if getattr(state, "packing_format_for_cpu", False):
+            raise RolloutError(
+                "bitsandbytes has repacked a 4-bit weight for this CPU, and cannot dequantise it any more. "
+                "Set `support_avx512bf16_for_cpu = False` on each `Linear4bit` before the first forward pass."
+            )
+        return bitsandbytes.functional.dequantize_4bit(parameter.data.to(state.absmax.device), state)
+    return parameter
+
+
+def why_not_streamed(policy: Policy) -> str | None:
+    for name, config in getattr(policy.module, "peft_config", {}).items():
+        if not is_a(config, "LoraConfig"):
+            return (
+                f"Adapter {name!r} is a {type(config).__name__}, and only LoRA can be merged for the engine. "
+                'Use `LoraConfig`, or `decoder="transformers"`.'
+            )
+        for option in ("lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"):
+            if getattr(config, option, None):
+                return f'LoRA with `{option}` cannot be merged. Unset it, or use `decoder="transformers"`.'
+    if (method := getattr(policy.base, "quantization_method", None)) not in (None, "bitsandbytes"):
+        name = getattr(method, "value", method)
+        return f"Weights quantised with {name} cannot be sent to the engine. Use 16 bits, or bitsandbytes."
+    ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
+    first, last = (getattr(end, "original_module", end).weight for end in ends)
+    if first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends)):
+        return (
+            "The model ties its embeddings to its output layer, but PEFT trains them apart. Take them out of "
+            "`target_modules`; for `modules_to_save`, set `ensure_weight_tying=True` or take them out too."
+        )
+    for module in policy.module.modules():
+        if is_a(module, "FullyShardedDataParallel"):
+            return "FSDP1 is not supported. Set `fsdp_version: 2`."
+        if variants := is_a(module, "LoraLayer") and module.lora_variant:
+            is_dora = all(type(variant).__name__ == "DoraLinearVariant" for variant in variants.values())
+            if not is_dora or module.fan_in_fan_out or len(module.active_adapters) > 1:
+                return (
+                    "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one "
+                    'active adapter. Use that or plain LoRA, or `decoder="transformers"`.'
+                )
+        if is_a(module, "Linear8bitLt"):
+            return "8-bit weights cannot be sent to the engine. Load the model in 4 or 16 bits."
+    return None

@@ -1,0 +1,135 @@
+"""The packed update in bf16, where attention and a Gated DeltaNet's scan run in kernels."""
+
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from datasets import Dataset
+from torch._dynamo.utils import counters
+
+from tests.helpers.families import FAMILIES, family_model
+from tests.helpers.models import DEVICE, random_text, tiny_model
+from tests.helpers.parity import half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
+from tests.helpers.training import GAP, logged
+from tests.update import test_update_images as images
+from tests.update.test_compiled_update import CountsGraphs
+from tests.update.test_update import MOE, by_row
+from tests.update.test_update_delta_net import TREES, errors_from_the_plain_scan
+from trainers.packed import attention
+from trainers.packed.attention import Segments, attend, has_flash
+
+pytestmark = pytest.mark.gpu
+SHAPE = {"hidden_size": 256, "head_dim": 128, "max_position_embeddings": 1024}
+ON_GPU = {"use_cpu": False, "max_steps": 1, "gradient_checkpointing": True}
+ROTARY = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
+DELTA_NET = FAMILIES["qwen3_5_text"] | {"head_dim": 256, "rope_parameters": ROTARY}
+DELTA_NET |= {"linear_num_key_heads": 8, "linear_num_value_heads": 16}
+REAL_HEADS = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5": DELTA_NET,
+    "gemma3_text": {"head_dim": 256, "sliding_window": 100},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "sliding_window": 100},
+}
+
+
+@pytest.mark.parametrize("size", [128, 256, 512])
+@pytest.mark.parametrize("window", [0, 50])
+@pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
+def test_flash_attention_matches_the_plain_one(monkeypatch, window, query_counts, size):
+    """It has no heads of 512, so there the plain one runs in both types."""
+    monkeypatch.setattr(attention, "triton_works", lambda: False)
+    starts = np.cumsum([0, *query_counts])
+    keys = [np.r_[: query_counts[0] * (0 < at < 3), start:end] for at, (start, end) in enumerate(pairwise(starts))]
+    segments = Segments(query_counts, keys, DEVICE)  # the second and third see the first
+    torch.manual_seed(0)
+    *inputs, weights = (torch.randn(starts[-1], heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2, 6))
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
+        assert has_flash(leaves[0]) == (dtype == torch.bfloat16 and size <= 256)
+        output, _ = attend(*leaves, segments.keys, segments.starts, segments.host_starts, size**-0.5, window)
+        results.append([output, *torch.autograd.grad(output, leaves, weights.to(dtype))])
+    for found, expected in zip(*results, strict=True):
+        assert (found.float() - expected).norm() / expected.norm() < 0.01
+
+
+@pytest.mark.parametrize("tree", [*TREES, "long"])
+def test_the_delta_nets_kernels_match_the_plain_scan(tree):
+    rows = TREES.get(tree, [(500, 500), (500, 129), (193, 400), (193, 64)])
+    errors = errors_from_the_plain_scan(rows, torch.bfloat16, 8, 16, 128)
+    print(f"errors of the output, and of the gradients of the input, the taps, beta and the decay: {errors}")
+    assert max(errors) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def assert_within_trls_own_rounding(folder, build, compiles, dtype=torch.bfloat16, adapt=None, **settings):
+    """Both are measured from TRL's result in float32, on the same weights."""
+    dataset = Dataset.from_dict({"prompt": [random_text(length) for length in (1, 64, 131, 301)]})
+    text = {"rollout": scripted(tools=True, longest=150), "trainer_options": {"train_dataset": dataset}}
+    train = partial(run, folder, **text | {"reward": half_flat} | settings, **ON_GPU)
+
+    def model(dtype):
+        return lambda: (adapt or torch.nn.Module.train)(build().bfloat16().to(dtype))
+
+    exact = train(model=model(torch.float32), stock=True)
+    stock = train(model=model(dtype), stock=True, bf16=True)
+    ours = train(model=model(dtype), bf16=True, torch_compile=compiles, room=(700, 1))
+    assert ours._update.budget.compiler.is_on == ours._update._head.is_on == compiles
+    assert is_packed(ours)
+    assert not ours._update._why_plain
+    errors = [worst_error(trainer.gradients, exact.gradients) for trainer in (ours, stock)]
+    losses = [logged(trainer, "loss")[0] for trainer in (ours, stock, exact)]
+    print(f"gradient error, ours and TRL's: {errors}; loss, ours, TRL's and exact: {losses}")
+    assert 0 < errors[0] < 1.5 * errors[1] < 0.3
+    assert losses[0] == pytest.approx(losses[2], rel=0.02, abs=1e-3)
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("dtype", "beta", "adapt"),
+    [(torch.bfloat16, 0, None), (torch.float32, 0.1, None), (torch.bfloat16, 0, with_lora)],
+    ids=["bf16", "autocast-kl", "lora"],
+)
+def test_loss_and_gradients_are_within_trls_own_rounding(tmp_path, dtype, beta, adapt, compiles):
+    assert_within_trls_own_rounding(tmp_path, partial(tiny_model, "qwen2", **SHAPE), compiles, dtype, adapt, beta=beta)
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("family", REAL_HEADS)
+def test_newer_families_are_within_trls_own_rounding(tmp_path, family, compiles):
+    """`qwen3_5` is given images, and trains its encoder."""
+
+    def build():
+        model = family_model(family, **REAL_HEADS[family]).requires_grad_()
+        for name, weight in model.named_parameters():
+            if family == "gemma4_text" and "q_norm" in name:  # it does not scale its scores, so rounding would rule
+                weight.data *= len(weight) ** -0.5
+        return model
+
+    shown = {"trainer_options": images.with_images(), "rollout": images.rollout, "reward": by_row}
+    assert_within_trls_own_rounding(tmp_path, build, compiles, **shown if family == "qwen3_5" else {})
+
+
+def test_top_p_is_scored_over_its_support_in_a_packed_row(tmp_path):
+    model = partial(tiny_model, "qwen2", dtype=torch.bfloat16, **SHAPE)
+    settings = {"top_p": 0.7, "bf16": True, "vllm_importance_sampling_correction": True, "torch_compile": True}
+    trainer = run(tmp_path, model, trainer_options={"rollout_func": None}, **settings, **ON_GPU)
+    assert logged(trainer, "step/prompt_tokens_saved")[0] > 0.3
+    assert logged(trainer, GAP.replace("max", "mean"))[0] < 0.1  # over the whole vocabulary it is -log(0.7) = 0.36
+
+
+@pytest.mark.parametrize(("family", "shape"), [("qwen3", {}), ("qwen3_moe", MOE), ("qwen3_5_text", DELTA_NET)])
+def test_nothing_compiles_again_from_short_passes_to_long_ones(tmp_path, family, shape):
+    def rollout(prompts, trainer):
+        return scripted(longest=[100, 1, 900, 7][trainer.state.global_step])(prompts, trainer)
+
+    before, counting = counters["stats"]["unique_graphs"], CountsGraphs()
+    settings = ON_GPU | {"max_steps": 4, "max_completion_length": 900, "per_device_train_batch_size": 16, "bf16": True}
+    trainer = run(
+        tmp_path, partial(tiny_model, family, dtype=torch.bfloat16, **SHAPE | shape), rollout=rollout, reward=by_row,
+        torch_compile=True, router_aux_loss_coef=0.0, prepare=lambda t: t.add_callback(counting), **settings,
+    )  # fmt: skip
+    assert trainer._update.budget.compiler.is_on
+    assert largest_pass(trainer) > 5000
+    assert before < counting.counts[0] == counting.counts[-1]

@@ -1,0 +1,62 @@
+"""Compile every kernel for a GPU that need not be present: `python -m tests.helpers.compile_kernels 86`.
+
+Prints the shared memory that each needs.
+"""
+
+import os
+import sys
+
+os.environ.pop("TRITON_INTERPRET", None)
+
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from rollout import Sampling
+from rollout.backends.resident.batch import DrawInputs, ForwardBatch
+from rollout.backends.resident.cache import PENDING, TAPS, State
+from rollout.backends.resident.layers import Attention, DeltaNet, Join
+from rollout.backends.resident.ops import kernels
+
+
+def launch_everything():
+    def half(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    ints, floats = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256)
+    batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16, slots=ints, shifts=ints)
+    for rows in (16, 32, 64, 128, 256):
+        kernels.gate(half(rows, 256), half(128, 256), is_gelu=rows == 64)
+        kernels.project(half(rows, 256), half(128, 256))
+    kernels.add_norm(half(4, 16, 256), floats, Join(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1)))
+    for size, rotated, window in ((128, 128, 0), (256, 64, 512), (512, 512, 0)):
+        cache, norms = half(1, 2, 64, 2 * size), (half(size), half(size))
+        layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, window, half(1), *norms, 1.0, size == 512, size == 256)
+        queries = kernels.rotate_and_store(half(1, 16, 1), layer, half(1, rotated), batch)
+        for partials in (ints, None):
+            kernels.attend(queries, cache, batch._replace(partials=partials), 1.0, window)
+    state = State(torch.zeros(1, 16, 128, 128), torch.zeros(1, 16, PENDING, 260), half(1, TAPS, 6144))
+    layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6, None)
+    kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
+    kernels.best_match(ints, ints, ints.long())
+    kernels.squash(half(16, 4096), 1.0, 30.0)
+    kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))
+
+
+if __name__ == "__main__":
+    capability, real_run = int(sys.argv[1]), triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        compiled = real_run(kernel, *args, warmup=True, **kwargs)
+        print(compiled.name, compiled.metadata.shared)
+
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: 0)
+    triton.runtime.driver.set_active(driver)
+    properties = kernels.launch.Gpu(100, hopper=capability == 90, interpreted=False)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(kernels.launch, "_describe", return_value=properties),
+    ):
+        launch_everything()

@@ -1,0 +1,334 @@
+"""The update and dynamic sampling on two real ranks over gloo, launched as two machines."""
+
+import copy
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import trl
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate.state import AcceleratorState
+from accelerate.utils import gather_object
+from datasets import Dataset
+from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
+
+import trainers
+from rollout.backends.referee import Referee
+from rollout.errors import ModelNotServed, RolloutError
+from rollout.ranks import agreement
+from tests.helpers.families import family_model
+from tests.helpers.models import random_prompt, random_text, tiny_model, tiny_tokenizer
+from tests.helpers.parity import (
+    Gradients,
+    assert_same_training,
+    compare,
+    half_flat,
+    is_packed,
+    largest_pass,
+    leave_room,
+    run,
+    scripted,
+    with_lora,
+    worst_error,
+)
+from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
+from tests.ranks.launch import launch
+from tests.ranks.verdicts import assert_passed
+from tests.trainers.test_distillation import build as build_distillation
+from tests.trainers.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
+from tests.trainers.test_staleness import ranks_carry_groups_over
+from tests.update.test_planner import LONG_PROMPTS
+from tests.update.test_update import by_row
+from tests.update.test_update_images import rollout as image_rollout
+from tests.update.test_update_images import with_images
+
+pytestmark = pytest.mark.cpu
+SPLIT_GROUPS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}  # six rows a rank, in fours
+
+
+def flat_on_rank_one(completion_ids, **_):
+    return [0.0] * len(completion_ids) if dist.get_rank() else low_ids(completion_ids)
+
+
+def ddp(folder):
+    for settings in (
+        SPLIT_GROUPS,
+        {"loss_type": "grpo", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 8},
+    ):
+        ours, _ = compare(folder, reward=half_flat, gradient_checkpointing=True, **settings)
+        assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert is_packed(ours)
+    assert max(logged(ours, "step/rows_skipped")) > 0
+
+
+def ddp_with_passes_that_fill_sooner_on_one_rank(folder):
+    def rollout(prompts, trainer):
+        return scripted(longest=16 if dist.get_rank() else 2)(prompts, trainer)
+
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "loss_type": "grpo"}
+    ours, stock = compare(folder, rollout=rollout, room=(60, 0), **settings)
+    assert 1 < len(ours.tokens) / 2 < len(stock.tokens) / 2
+    assert largest_pass(ours) <= 60
+
+
+def ddp_with_several_passes_in_a_micro_batch(folder):
+    ours, stock = compare(folder, room=(20, 0), loss_type="grpo")
+    assert len(ours.tokens) > len(stock.tokens)
+
+
+def ddp_with_a_static_graph_and_sampling_masks(folder):
+    settings = {"ddp_static_graph": True, "gradient_accumulation_steps": 1, "top_k": 20, **RATIO}
+    own, other = gather_object([run(folder, trainer_options={"rollout_func": None}, **settings).gradients])
+    assert worst_error(own, other) == 0
+
+
+class StopsMidStep(TrainerCallback):
+    def on_substep_end(self, args, state, control, **_):
+        control.should_training_stop = not hasattr(self, "has_stopped")
+        self.has_stopped = True
+
+
+def ddp_trains_again_after_a_step_was_cut_short(folder):
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "trainer_options": LONG_PROMPTS}
+    trainer = run(folder, prepare=lambda trainer: trainer.add_callback(StopsMidStep()), **settings)
+    assert not trainer.gradients
+    trainer.train()
+    own, other = gather_object([trainer.gradients])
+    assert worst_error(own, other) == 0
+
+
+def ddp_with_an_idle_rank(folder):
+    ours, _ = compare(folder, reward=flat_on_rank_one)
+    assert max(logged(ours, "step/busiest_rank")) < 1.15
+    assert logged(ours, "step/rows_skipped") == [0.5, 0.5]
+    nothing = run(folder, reward=lambda prompts, **_: [1.0] * len(prompts))
+    assert not any(gradient.any() for step in nothing.gradients for gradient in step.values())
+
+
+def moved_rows_keep_their_logprobs_and_masks(folder):
+    """Those of the reference and the old policy, a tool's tokens, and the tokens that top-p allowed."""
+
+    def rollout(prompts, trainer):
+        return scripted(tools=True, longest=3 if dist.get_rank() else 24)(prompts, trainer)
+
+    settings = {"beta": 0.1, "num_iterations": 2, "loss_type": "dr_grpo", "trainer_options": LONG_PROMPTS}
+    ours, _ = compare(folder, rollout=rollout, per_device_train_batch_size=4, **settings)
+    assert max(logged(ours, "step/busiest_rank")) < 1.25
+    sampled = run(folder, reward=flat_on_rank_one, trainer_options={"rollout_func": None}, top_p=0.7, **RATIO)
+    assert max(logged(sampled, "step/busiest_rank")) < 1.15
+    assert max(logged(sampled, GAP)) < 1e-3
+
+
+def moved_rows_are_logged_once(folder):
+    """In RLOO, whose metrics are means over the gathered rows. One pass has them all, as TRL's micro-batch does."""
+    runs = []
+    for module, own in ((trainers, {"decoder": "transformers"}), (trl, {})):
+        settings = {"num_iterations": 2, "max_steps": 2, "optim": "sgd", "learning_rate": 0.05, "beta": 0} | own
+        data = Dataset.from_dict({"prompt": [random_text(length) for length in (4, 5, 60, 70)]})
+        args, gradients = arguments(folder, module.RLOOConfig, shuffle_dataset=False, **settings), Gradients()
+        trainer = module.RLOOTrainer(tiny_model(), low_ids, args, data, None, tiny_tokenizer(), callbacks=[gradients])
+        trainer._generate_single_turn = lambda ids, *_, **__: [random_prompt(6, row) for row in range(len(ids))]
+        trainer.train()
+        trainer.gradients = gradients.steps
+        runs.append(trainer)
+    ours, stock = runs
+    assert_same_training(ours, stock)
+    assert len(set(ours._update.planner._planned[0][1][0].sizes)) == 2
+    assert 0 < logged(ours, "clip_ratio/region_mean")[1] == logged(stock, "clip_ratio/region_mean")[1]
+
+
+def rows_stay_where_ranks_weigh_them_differently(folder):
+    def with_own_normaliser(trainer):
+        def make(inputs):
+            return make_batch(inputs) | {"num_items_in_batch": torch.tensor(40 + 30 * dist.get_rank())}
+
+        make_batch, trainer._generate_and_score_completions = trainer._generate_and_score_completions, make
+
+    compare(folder, reward=half_flat, prepare=with_own_normaliser)
+
+
+def groups_are_whole_wherever_the_shape_allows(folder):
+    def reward(**rows):
+        sizes.update(Counter(rows["prompts"]).values())
+        return every_fourth(**rows)
+
+    whole = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "dynamic_sampling": 1}
+    for data, settings in (prompts(64), whole), (prompts(64).to_iterable_dataset(), whole), (prompts(), SPLIT_GROUPS):
+        sizes, options = set(), {"train_dataset": data}
+        trainer = build_trainer(folder, None, reward, False, options, decoder="transformers", max_steps=1, **settings)
+        trainer.train()
+        assert (sizes == {4}) == (settings is whole) == ("split over" not in trainer._describe_update())
+
+
+def a_model_that_ddp_has_not_wrapped_is_refused(folder):
+    trainer = build_trainer(folder, decoder="transformers")
+    trainer.accelerator.prepare_model = partial(trainer.accelerator.prepare_model, evaluation_mode=True)
+    with pytest.raises(ValueError, match="not wrapped in DDP"):
+        trainer.train()
+
+
+def dynamic_sampling(folder):
+    assert_trains_as_trl_does_on_the_chosen_rows(folder, **SPLIT_GROUPS)
+
+
+def dynamic_sampling_resumes(folder):
+    settings = {"dynamic_sampling": 30, "top_p": 0.8, "save_strategy": "steps", "save_steps": 1, "max_steps": 2} | RATIO
+    options = {"train_dataset": prompts(200)}
+    build = partial(build_trainer, folder, reward=every_fourth, trainer_options=options, decoder="transformers")
+    whole, resumed = build(**settings, **SPLIT_GROUPS), build(**settings, **SPLIT_GROUPS)
+    whole.train()
+    assert max(logged(whole, GAP)) < 1e-3
+    assert logged(whole, "frac_reward_zero_std") == [0, 0]
+    resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-1")
+    assert resumed._logs["completion"] == whole._logs["completion"]
+
+
+def ranks_fall_back_together_or_not_at_all(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Referee, "objection", lambda *_: "it is wrong here" if dist.get_rank() == 1 else None)
+        trainer = build_trainer(folder, decoder="transformers", max_steps=1)
+        trainer.train()
+        assert trainer.sampler is None
+
+        patch.setattr(agreement, "WAIT_SECONDS", 5)
+        with pytest.raises(ModelNotServed), agreement.failing_together():
+            raise ModelNotServed("everywhere")
+        alone = pytest.raises(RolloutError, match="rank 1, but not on all") if dist.get_rank() else nullcontext()
+        with alone, agreement.failing_together():
+            if dist.get_rank():
+                raise ModelNotServed("here")
+
+
+def keep_batches(drawn, trainer):
+    generate = trainer._generate
+
+    def keeping(prompts):
+        drawn.append((generate(prompts), copy.deepcopy(trainer._update.masks)))
+        return drawn[-1][0]
+
+    trainer._generate = keeping
+
+
+def replay_batches(drawn, trainer):
+    def replaying(_):
+        generated, trainer._update.masks = drawn.pop(0)
+        return generated
+
+    trainer._generate = replaying
+
+
+class WatchesGradients(TrainerCallback):
+    def __init__(self):
+        self.has_shards = []
+
+    def on_substep_end(self, args, state, control, model, **_):
+        self.has_shards.append(all(isinstance(one.grad, DTensor) for one in model.parameters() if one.requires_grad))
+
+
+def shard(trainer):
+    """Accelerate ignores FSDP on a CPU, unless its state says otherwise."""
+    state = trainer.accelerator.state
+    state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+    trainer.is_fsdp_enabled = True
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap", activation_checkpointing=True
+    )
+
+
+@contextmanager
+def then_unsharded():
+    try:
+        yield
+    finally:
+        AcceleratorState._reset_state()
+        PartialState().distributed_type = DistributedType.MULTI_CPU
+
+
+def images_on_one_rank_alone(folder):
+    settings = {"model": partial(family_model, "qwen3_vl"), "rollout": image_rollout, "reward": by_row, "max_steps": 1}
+    settings |= {
+        "trainer_options": with_images(but=(2, 3)),
+        "shuffle_dataset": False,
+        "cache_implementation": "dynamic",
+    }
+    settings |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    assert_same_training(run(folder, **settings), run(folder, stock=True, log_multimodal=False, **settings))
+    with then_unsharded(), pytest.raises(ValueError, match="images on some ranks and none on others"):
+        run(folder, prepare=shard, **settings)
+
+
+def fsdp2_with_an_output_layer_that_is_a_unit_of_its_own(folder):
+    """There stock TRL leaves each shard of it with one rank's gradient, so the reference is under DDP."""
+
+    def model():
+        return with_lora(tiny_model(tie_word_embeddings=False), modules_to_save=["lm_head"])
+
+    def distil(prepare):
+        options = {"model": model(), "callbacks": [gradients := Gradients()]}
+        trainer = build_distillation(folder, options=options, cache_implementation="dynamic", max_steps=1)
+        trainer._generate_single_turn = lambda ids, *_, **__: [random_prompt(5, sum(one)) for one in ids]
+        prepare(trainer)
+        trainer.train()
+        return gradients.steps
+
+    settings = {"reward": half_flat, "cache_implementation": "dynamic"}
+    stock, distilled = run(folder, model, stock=True, **settings), distil(lambda _: None)
+    for share_prompts in (True, False):
+        with then_unsharded():
+            assert_same_training(run(folder, model, prepare=shard, share_prompts=share_prompts, **settings), stock)
+    with then_unsharded():
+        assert worst_error(distil(shard), distilled) < 1e-4
+
+
+def fsdp2(folder):
+    def shard_with_small_passes(trainer):
+        shard(trainer)
+        leave_room(trainer, 30, 3)
+        trainer.add_callback(watch := WatchesGradients())
+        trainer.has_shards = watch.has_shards
+
+    # With `cache_implementation` there is no sampler, which would need an engine to serve a sharded model.
+    settings = {"reward": half_flat, "cache_implementation": "dynamic", "per_device_train_batch_size": 2}
+    settings |= {"gradient_accumulation_steps": 8, "num_iterations": 2}
+    models = (tiny_model, lambda: with_lora(tiny_model()))
+    filtered = {"top_p": 0.8, "vllm_importance_sampling_correction": True, "trainer_options": {"rollout_func": None}}
+    drawn = []
+    unsharded = run(folder, prepare=partial(keep_batches, drawn), **filtered)
+    for model, stock in [(model, run(folder, model, stock=True, **settings)) for model in models]:
+        ours = run(folder, model, prepare=shard_with_small_passes, **settings)
+        assert any(ours.has_shards)  # in the middle of a step, where whole gradients would be waiting to be reduced
+        assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
+        assert is_packed(ours)
+        assert max(logged(ours, "step/rows_skipped")) > 0
+        assert_same_training(ours, stock)
+    ours = run(folder, prepare=lambda trainer: (shard(trainer), replay_batches(drawn, trainer)), **filtered)
+    assert all(isinstance(parameter, DTensor) for parameter in ours.model.parameters())
+    assert_same_training(ours, unsharded)
+
+
+OWN = [
+    ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
+    ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
+    ddp_with_an_idle_rank, moved_rows_keep_their_logprobs_and_masks, moved_rows_are_logged_once,
+    rows_stay_where_ranks_weigh_them_differently, groups_are_whole_wherever_the_shape_allows,
+    a_model_that_ddp_has_not_wrapped_is_refused, dynamic_sampling, dynamic_sampling_resumes,
+    ranks_fall_back_together_or_not_at_all, images_on_one_rank_alone,
+    fsdp2_with_an_output_layer_that_is_a_unit_of_its_own, fsdp2, ranks_carry_groups_over,
+]  # fmt: skip
+CHECKS = [f"tests.ranks.test_update_ranks.{check.__name__}" for check in OWN] + [
+    "tests.ranks.training.a_rank_is_killed"
+]
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return launch("multi_node", CHECKS, tmp_path_factory.mktemp("ranks"))
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.rpartition(".")[2])
+def test_two_ranks(results, check):
+    assert_passed(check, results[check])

@@ -1,0 +1,143 @@
+"""The resident loop on a CPU, against Transformers. The kernels have their own tests."""
+
+import random
+
+import pytest
+import torch
+
+from rollout import RolloutError, Sampling
+from rollout.backends.referee import Referee
+from rollout.backends.resident.eligibility import why_not_this_model
+from rollout.backends.transformers import TransformersDecoder
+from rollout.model.families import FAMILIES
+from rollout.model.policy import Policy
+from tests.helpers.families import DELTA_NET, family_model
+from tests.helpers.models import completion_logits, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.helpers.resident import decode, resident_decoder
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}  # fmt: skip
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 128}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny_model()
+
+
+def assert_same(samples, expected):
+    for sample, reference in zip(samples, expected, strict=True):
+        assert sample.token_ids == reference.token_ids
+        assert sample.finish_reason == reference.finish_reason
+        assert sample.support == reference.support
+        assert sample.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
+
+
+def reference(model, prompts, sampling, limits=None):
+    return decode(TransformersDecoder(Policy(model), tiny_tokenizer()), prompts, sampling, limits)[0]
+
+
+VARIANTS = [
+    ("llama", {"rope_parameters": LLAMA3_ROPE, "sliding_window": 5}),  # which a Llama ignores
+    ("qwen2", {"rope_parameters": YARN_ROPE}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    ("qwen3", {"head_dim": 64, "tie_word_embeddings": False}),
+    ("mistral", {"num_key_value_heads": 1, "sliding_window": 6}),
+    ("phi3", {"sliding_window": 11}),
+    ("qwen3_5_text", {"num_hidden_layers": 3, "layer_types": [*DELTA_NET["layer_types"], "linear_attention"]}),
+]
+
+
+@pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in FAMILIES] + VARIANTS)
+def test_each_family_matches_the_policys_forward_pass(family, overrides):
+    model = family_model(family, **overrides)
+    assert why_not_this_model(model.config, torch.bfloat16, {}) is None
+    prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8), random_prompt(2)]
+    sampling = Sampling(max_tokens=12, temperature=0.6, logit_bias={77: -100})  # Gemma 4's image token
+    samples, _ = decode(resident_decoder(model), prompts, sampling)
+    for prompt, sample in zip(prompts, samples, strict=True):
+        logits = (completion_logits(model, prompt, sample.token_ids) - 100 * (torch.arange(260) == 77)) / 0.6
+        assert sample.logprobs == pytest.approx(logits.log_softmax(1)[range(12), sample.token_ids].tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("seed", "family"), list(enumerate(["llama"] * 10 + ["qwen3_5_text"] * 5 + ["gemma4_text"] * 3))
+)
+def test_any_batch_under_any_schedule_gives_the_reference_draws(seed, family):
+    rng, model = random.Random(seed), family_model(family)
+    system = random_prompt(rng.choice([0, 3, 13]), seed)
+    distinct = [system + random_prompt(rng.randint(1, 20), rng.random()) for _ in range(rng.randint(1, 4))]
+    prompts = rng.choices(distinct, k=rng.randint(1, 14))
+    limits = [rng.choice([1, 2, 9, 45]) for _ in prompts]
+    settings = [{}, {"top_k": 9}, {"top_p": 0.7, "temperature": 0.8}, {"repetition_penalty": 1.7, "min_p": 0.05}]
+    sampling = Sampling(stop_token_ids=rng.sample(range(260), 6), stop=["a", "Z!"], **settings[seed % 4])
+    decoder = resident_decoder(
+        model, max_rows=rng.choice([1, 5, 16]), prefill_tokens=rng.choice([5, 64]), pages=rng.choice([21, 30, 400])
+    )
+    expected = reference(model, prompts, sampling, limits)
+    for _ in ("cold", "with the first call's pages still cached"):
+        assert_same(decode(decoder, prompts, sampling, limits)[0], expected)
+
+
+def test_rows_that_give_way_are_recomputed_and_not_cut_short(model):
+    prompts, sampling = [random_prompt(10)] * 6, Sampling(max_tokens=100, repetition_penalty=1.3)
+    samples, prefilled = decode(resident_decoder(model, pages=45), prompts, sampling)
+    assert prefilled > 50
+    assert_same(samples, reference(model, prompts, sampling))
+
+
+def test_a_system_prompt_is_prefilled_once(model):
+    system = random_prompt(40)
+    prompts = [[*system, 10 + group, 5, 6] for group in range(4) for _ in range(3)]
+    _, prefilled = decode(resident_decoder(model), prompts, Sampling(max_tokens=2))
+    assert prefilled == 40 + 4 * 2 + 12
+
+
+def test_a_later_turn_does_not_prefill_its_history(model):
+    decoder, sampling = resident_decoder(model), Sampling(max_tokens=21)
+    prompts = [random_prompt(20)] * 4
+    first, _ = decode(decoder, prompts, sampling)
+    prompts = [prompt + sample.token_ids + [9, 9, 9] for prompt, sample in zip(prompts, first, strict=True)]
+    second, prefilled = decode(decoder, prompts, sampling)
+    assert prefilled == 4 * (1 + 3)  # each row's last draw, which was never fed in, and its tool output
+    assert_same(second, reference(model, prompts, sampling))
+
+
+def test_nan_names_the_row_and_leaves_the_decoder_usable():
+    model = tiny_model(tie_word_embeddings=False)
+    decoder, prompts = resident_decoder(model), [[5, 6, 7], [5, 200, 7]]
+    sampling = Sampling(max_tokens=3, logit_bias={200: -100})
+    with torch.no_grad():
+        model.model.embed_tokens.weight[200] = torch.nan
+    with pytest.raises(RolloutError, match=r"row 1 .* position 0"):
+        decode(decoder, prompts, sampling)
+    assert_same(decode(decoder, prompts[:1], sampling)[0], reference(model, prompts[:1], sampling))
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, wrong):
+    scorer = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0}) if wrong else model
+    randomise(scorer, 0)
+
+    referee = Referee(Policy(scorer), tiny_tokenizer(), {})
+    reason = referee.objection(referee.draw(resident_decoder(model), 512), torch.float32)
+    assert "from the policy's" in reason if wrong else reason is None
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "engine_kwargs", "reason"),
+    [
+        ("gemma2", {}, {}, "not gemma2"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping"),
+        ("llama", {"hidden_act": "relu"}, {}, "not relu"),
+        ("qwen3_5_text", {"linear_key_head_dim": 64}, {}, "heads of 128"),
+        ("llama", {"mlp_bias": True}, {}, "bias"),
+        ("llama", {"head_dim": 96}, {}, "head size"),
+        ("llama", {}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ("llama", {}, {"hf_overrides": {"rms_norm_eps": 1.0}}, "hf_overrides"),
+    ],
+)
+def test_what_does_not_qualify_gets_its_reason(family, overrides, engine_kwargs, reason):
+    assert reason in why_not_this_model(family_model(family, **overrides).config, torch.bfloat16, engine_kwargs)

@@ -1,0 +1,137 @@
+"""Paging and planning under seeded random loads. Each simulated KV slot holds the prefix that it was computed from."""
+
+import random
+from array import array
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from rollout import Sampling
+from rollout.backends.resident.cache import Cache, State
+from rollout.backends.resident.pages import PagePool
+from rollout.backends.resident.prefill import page_tables
+from rollout.backends.resident.scheduler import Scheduler, by_prompt, common_prefixes
+from rollout.backends.resident.segments import END, START, Tiling, plan_step
+from rollout.batching.groups import Job, group_rows
+from rollout.batching.stops import StopStrings
+from rollout.model.spec import LayerSpec, ModelSpec
+from rollout.prompts import Request
+
+PAGE, NO_STOPS = 4, StopStrings(None, ())
+
+
+def prefix(row, position):
+    return row.tokens[: position + 1].tobytes()
+
+
+def slot(pages, position):
+    return pages[position // PAGE], position % PAGE
+
+
+def assert_stored(memory, row, length):
+    assert all(memory[slot(row.pages, at)] == prefix(row, at) for at in range(length))
+
+
+def assert_plan_covers_each_key_once(memory, scheduler, tiling):
+    rows = by_prompt(scheduler.running)
+    pages, tables = page_tables(rows)
+    plan = plan_step(common_prefixes(rows), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
+    keys, partials = [[] for _ in rows], []
+    for first, count, table, start, end, piece in plan.segments.tolist():
+        assert count <= tiling.shared_rows
+        for at in range(first, first + count):
+            assert piece < plan.partials[at, 1]
+            partials.append(plan.partials[at, 0] + piece)
+            keys[at] += range(start, end)
+            stored = range(start, min(end, rows[at].stored))
+            assert all(memory[slot(pages[table:], key)] == prefix(rows[at], key) for key in stored)
+    assert [sorted(found) for found in keys] == [list(range(len(row.tokens))) for row in rows]
+    assert sorted(partials) == list(range(plan.partials[:, 1].sum()))
+    assert np.all(np.array([len(plan.segments), len(partials)]) <= tiling.capacity(len(rows)))
+
+
+def run_calls(rng, pool, memory, calls):
+    """Each call joins at a random step, and some are aborted."""
+    jobs, aborted = [], []
+    for prompts in calls:
+        requests = [Request(array("i", prompt), rng.randint(1, 60 - len(prompt))) for prompt in prompts]
+        jobs.append(Job(group_rows(requests, 0, False)[0], Sampling()))
+    max_rows, later = rng.choice([1, 3, 40]), jobs[:]
+    scheduler = Scheduler(pool, max_rows)
+    tiling = Tiling(rng.randint(2, 9), 8, rng.randint(1, 30), rng.randint(1, 30), rng.randint(1, 9), rng.randint(1, 5))
+    while later or not scheduler.done:
+        if later and (scheduler.done or rng.random() < 0.3):
+            scheduler.add(later.pop(), NO_STOPS)
+        steps = rng.randint(1, 12)
+        admission = scheduler.schedule(steps)
+        assert 0 < len({row.slot for row in scheduler.running}) == len(scheduler.running) <= max_rows
+        for row, start in admission.prefills:
+            assert_stored(memory, row, start)
+            memory.update({slot(row.pages, at): prefix(row, at) for at in range(start, row.stored)})
+        for source, target in admission.copies:
+            memory.update({(target, at): memory.get((source, at)) for at in range(PAGE)})
+        assert_plan_covers_each_key_once(memory, scheduler, tiling)
+        holders = Counter(page for row in scheduler.running for page in row.pages)
+        assert len(holders) + pool.free == pool.pages
+        for row in scheduler.running:
+            for _ in range(steps):
+                if not row.finish_reason:
+                    assert holders[slot(row.pages, row.stored)[0]] == 1, "a row writes only to a page of its own"
+                    memory[slot(row.pages, row.stored)] = prefix(row, row.stored)
+                    row.extend([rng.randrange(2)], [0.0], None, rng.random() < 0.02)
+        for row in scheduler.running:
+            assert_stored(memory, row, row.stored)
+        scheduler.retire()
+        if rng.random() < 0.03 and (job := rng.choice(jobs)) not in later:
+            scheduler.abort(job)
+            aborted.append(job)
+    assert pool.free == pool.pages
+    rows = [(job, group, one) for job in jobs if job not in aborted for group in job.groups for one in group.members]
+    for job, _, member in rows:
+        sample = job.samples[member.row]
+        assert sample.finish_reason == "stop" or len(sample.token_ids) == member.max_tokens
+    return [[*group.prompt, *job.samples[member.row].token_ids] for job, group, member in rows]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
+    rng = random.Random(seed)
+    pool, memory, history = PagePool(rng.choice([15, 16, 25, 60, 500]), PAGE), {}, []
+    for _ in range(3):
+        # With two token values, prefixes coincide all the time.
+        distinct = [[rng.randrange(2) for _ in range(rng.randint(1, 25))] for _ in range(rng.randint(1, 5))]
+        distinct += [[*tokens[:45], 1] for tokens in history[:6]]
+        calls = [rng.choices(distinct, k=rng.randint(1, 15)) for _ in range(rng.randint(1, 3))]
+        history = run_calls(rng, pool, memory, calls)
+
+
+def test_a_groups_prompt_is_stored_and_read_once():
+    groups, _ = group_rows([Request(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
+    pool = PagePool(100, PAGE)
+    scheduler = Scheduler(pool, 16)
+    scheduler.add(Job(groups, Sampling()), NO_STOPS)
+    scheduler.schedule(2)
+    assert pool.pages - pool.free == 2 * 10 + 16
+    _, tables = page_tables(scheduler.running)
+    plan = plan_step(common_prefixes(scheduler.running), np.full(16, 41), tables, Tiling(8, 8, 4, 4, 8, 4), PAGE)
+    assert (plan.segments[:, END] - plan.segments[:, START]).sum() == 2 * 40 + 16
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_layers_get_memory_of_their_own_however_the_engine_has_split_it(seed):
+    rng = random.Random(seed)
+    kinds = [
+        LayerSpec(mixer, 2, 1, size, 0, None, 0, 0) for mixer, size in [("full", 64), ("full", 32), ("linear", 16)]
+    ]
+    spec = ModelSpec(0, 0, (kinds[0], *rng.choices(kinds, k=24), kinds[0]._replace(kv_source=0)))
+    memory = [torch.zeros(1 << 19, dtype=torch.uint8) for _ in range(rng.randint(1, 5))]
+    cache = Cache(spec, memory, torch.float16, PAGE, rows=rng.choice([2, 1000]), length=100)
+    assert cache.of_layers[-1] is cache.of_layers[0]
+    assert cache.pages * PAGE >= 100
+    tensors = [part for one in cache.of_layers[:-1] for part in (one if isinstance(one, State) else [one])]
+    for tensor in tensors:
+        tensor.view(torch.uint8).add_(1)
+    assert torch.cat(memory).sum() == sum(tensor.nbytes for tensor in tensors) == torch.cat(memory).count_nonzero()
+    assert torch.cat(memory).float().mean() > 0.85

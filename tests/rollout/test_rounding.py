@@ -1,0 +1,139 @@
+"""Rounding to 16 bits: an adapter survives it, and the limit of the logprob checks is measured from it."""
+
+from array import array
+from functools import partial
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.model.check import Draw, PolicyCheck
+from rollout.model.merging import round_stochastically
+from rollout.model.policy import Policy
+from rollout.model.weights import WeightStream
+from rollout.prompts import Request
+from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
+
+SIXTEEN_BITS = [torch.bfloat16, torch.float16]
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+@pytest.mark.parametrize("value", [1.0, -0.0123, 3e-6, -1e-7])
+def test_a_value_becomes_one_of_its_neighbours_and_is_right_on_average(dtype, value):
+    below = torch.tensor(value, dtype=dtype)
+    above = below.nextafter(2 * below)
+    step = above.double() - below.double()
+    values = torch.full((1 << 18,), float(below.double() + step / 64), device=DEVICE)
+    rounded = round_stochastically(values, dtype, seed=0).cpu()
+    assert set(rounded.tolist()) == {float(below), float(above)}
+    assert float((rounded.double().mean() - below.double()) / step) == pytest.approx(1 / 64, rel=0.06)
+
+
+@pytest.mark.parametrize("dtype", SIXTEEN_BITS)
+def test_what_is_not_finite_stays_so(dtype):
+    values = torch.tensor([-1, 0x7FFFFFFF, 0x7F800000], dtype=torch.int32, device=DEVICE).view(torch.float32)
+    assert not round_stochastically(values.repeat(100), dtype, seed=0).isfinite().any()
+
+
+def adapted(dtype, size, **options):
+    """Its adapter changes a weight by about `size`."""
+    torch.manual_seed(0)
+    model = get_peft_model(
+        tiny_model(dtype=dtype), LoraConfig(r=4, lora_alpha=4, target_modules="all-linear", **options)
+    )
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=10 * size)
+    return model
+
+
+def streamed(model, dtype):
+    stream = WeightStream(Policy(model))
+    stream.merges_into = dtype
+    return torch.cat([tensor.to(dtype).double().flatten() for name, tensor in stream if "_proj" in name])
+
+
+@pytest.mark.parametrize("base", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_far_below_one_step_of_bf16_reaches_the_engine_whole(base, use_dora):
+    untrained, model = (adapted(base, size, use_dora=use_dora) for size in (0, 1e-5))
+    start, state = streamed(untrained, torch.bfloat16), torch.get_rng_state()
+    change = streamed(model, torch.float32) - streamed(untrained, torch.float32)
+    merged = streamed(model, torch.bfloat16)
+    assert float((merged - start) @ change / (change @ change)) == pytest.approx(1, abs=0.05)
+    assert merged.equal(streamed(model, torch.bfloat16))
+    assert torch.get_rng_state().equal(state)
+    # A zero adapter adds no noise. DoRA on bf16 is never zero, as PEFT rounds its first magnitudes.
+    assert start.equal(streamed(tiny_model(dtype=base), torch.bfloat16)) != (use_dora and base == torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    "decoder", [pytest.param("engine", marks=pytest.mark.cpu), pytest.param("resident", marks=pytest.mark.gpu)]
+)
+def test_the_engine_holds_the_stochastically_rounded_sum(decoder):
+    model, config = adapted(torch.bfloat16, 1e-5).to(DEVICE), RolloutConfig(decoder=decoder, max_model_len=64)
+    with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
+
+        def logprobs():
+            sampler.load_state_dict({"format": 1, "seed": 0, "calls": 0})
+            return [one.logprobs for one in sampler.generate([random_prompt(9)], Sampling(max_tokens=8), n=4)]
+
+        with_adapter = logprobs()
+        stream = WeightStream(Policy(model))
+        stream.merges_into = torch.bfloat16
+        merged = dict(stream)
+        with model.disable_adapter():
+            assert logprobs() != with_adapter
+            for name, layer in model.base_model.model.named_modules():
+                if hasattr(layer, "base_layer"):
+                    layer.base_layer.weight.data.copy_(merged[f"{name}.weight"])
+            assert logprobs() == with_adapter
+
+
+def draws_of(model, rows=4, tokens=48):
+    sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+    with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="transformers")) as sampler:
+        completions = sampler.generate([random_prompt(30, seed) for seed in range(rows)], sampling)
+    return [Draw(one, Request(array("i", one.prompt_token_ids), tokens), sampling) for one in completions]
+
+
+def shifted(draws, nats):
+    for draw in draws:
+        draw.completion.logprobs[:] = [value + nats for value in draw.completion.logprobs]
+    return draws
+
+
+@pytest.mark.parametrize(("dtype", "wrong_by"), [(torch.bfloat16, 0.12), (torch.float16, 0.012)])
+def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
+    model = tiny_model(dtype=dtype)
+    check, draws = PolicyCheck(Policy(model), None, [dtype], {}), draws_of(model)
+    state = torch.get_rng_state()
+    check.run(draws)
+    assert torch.get_rng_state().equal(state)
+    exact = PolicyCheck(Policy(tiny_model(dtype=dtype).float()), None, [], {})
+    true_rounding = torch.cat([exact._logprobs(draw) - check._logprobs(draw) for draw in draws]).abs().mean()
+    assert true_rounding < check.rounding < 4 * true_rounding
+    with pytest.raises(RolloutError, match="rounding explains at most"):
+        check.run(shifted(draws, wrong_by))
+
+
+def test_few_or_repeated_tokens_get_more_room_up_to_a_ceiling():
+    model = tiny_model(dtype=torch.bfloat16)
+    check, draws = PolicyCheck(Policy(model), None, [torch.bfloat16], {}), draws_of(model, 1, 4)
+    check.run(draws)
+    limit, unsure = partial(check.limit, draws), -torch.linspace(3, 4, 256)
+    assert limit(unsure / 1000) < limit(unsure) < limit(unsure[:4]) == pytest.approx(limit(unsure[:4].repeat(64)))
+    check.rounding = 1.0
+    assert limit(unsure) == 0.25
+    assert PolicyCheck(Policy(model), None, [torch.float32], {}).limit(draws, unsure) == 1e-3
+    assert PolicyCheck(Policy(model), None, [], {"kv_cache_dtype": "fp8"}).limit(draws, unsure) == 0.5
+
+
+def test_rotary_frequencies_in_16_bits_count_as_rounding():
+    def rounding(model):
+        check = PolicyCheck(Policy(model), None, [torch.bfloat16], {})
+        check.run(draws_of(model, 1, 400))
+        return check.rounding
+
+    assert rounding(tiny_model().bfloat16()) > 1.2 * rounding(tiny_model(dtype=torch.bfloat16))

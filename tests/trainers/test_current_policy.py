@@ -1,0 +1,147 @@
+"""A training rollout comes from the current policy, whatever a callback did, and that is checked at every step."""
+
+import pytest
+from datasets import Dataset
+from transformers import TrainerCallback
+
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from tests.helpers.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
+from tests.helpers.parity import with_lora
+from tests.helpers.training import build_trainer, logged
+from tests.trainers.test_rloo import build as build_rloo
+from tests.trainers.test_trainer import recorder
+
+pytestmark = pytest.mark.cpu
+EVENTS = ("on_train_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_evaluate", "on_prediction_step")
+
+
+def at(events, action):
+    def act(*_, **__):
+        action()
+
+    return type("Callback", (TrainerCallback,), dict.fromkeys(events, act))()
+
+
+def test_callbacks_that_sample_from_the_base_model_change_nothing(tmp_path):
+    def meddle():
+        with trainer.model.disable_adapter():
+            assert gaps(trainer.model, trainer.sampler.generate(["hi"], Sampling(max_tokens=4))).max() < 1e-4
+
+    runs = [[], []]
+    for seen, events in zip(runs, [(), EVENTS], strict=True):
+        settings = {"eval_strategy": "steps", "eval_steps": 1, "gradient_accumulation_steps": 2}
+        trainer = build_trainer(tmp_path, with_lora(tiny_model()), recorder(seen), **settings)
+        trainer.add_callback(at(events, meddle))
+        trainer.train()
+        assert max(logged(trainer, "rollout/logprob_gap") + logged(trainer, "eval_rollout/logprob_gap")) < 1e-4
+    trainer.sampler.close()
+    plain, meddled = ([batch for batch in seen if len(batch) == 16] for seen in runs)
+    assert len(plain) == 3
+    assert plain == meddled
+
+
+@pytest.mark.parametrize("build", [build_trainer, build_rloo])
+def test_changed_weights_are_followed_and_a_lost_sync_of_a_small_step_stops_training(tmp_path, monkeypatch, build):
+    trainer = build(tmp_path, steps_per_generation=1, gradient_accumulation_steps=2, learning_rate=1e-4)
+    seeds = iter(range(100))
+    trainer.add_callback(callback := at(["on_substep_end"], lambda: randomise(trainer.model, next(seeds))))
+    trainer.train()
+    assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
+    trainer.remove_callback(callback)
+    trainer.sampler.sync_weights()
+    monkeypatch.setattr(trainer.sampler._backend, "load_weights", lambda: None)
+    with pytest.raises(RolloutError, match=r"by 0\.0\d+ on average.* at most 0\.001\. The engine holds other weights"):
+        trainer.train()
+    trainer.sampler.close()
+    assert trainer.state.global_step == 1
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.5, "temperature": 0.3, "top_k": 7, "generation_kwargs": {"logit_bias": {9: 4}}},
+        {"generation_kwargs": {"presence_penalty": 1.0}},
+        {"neftune_noise_alpha": 20.0, "max_completion_length": 150, "generation_kwargs": {"ignore_eos": True}},
+    ],
+    ids=["penalties", "only vLLM's", "noise"],
+)
+def test_settings_and_training_noise_do_not_set_the_check_off(tmp_path, settings):
+    trainer = build_trainer(tmp_path, with_lora(tiny_model(), lora_dropout=0.5), max_steps=2, **settings)
+    trainer.train()
+    trainer.sampler.close()
+    assert trainer.sampler.stats.decoder == "engine"
+    assert logged(trainer, "rollout/rows") == [8, 8]
+    assert 0 < max(logged(trainer, "rollout/logprob_gap")) < 1e-4
+
+
+@pytest.mark.parametrize("place", ["generation_config", "vllm_generation", None])
+def test_a_callback_changes_the_completion_length_where_trl_keeps_it(tmp_path, caplog, place):
+    def lengthen():
+        trainer.max_completion_length = 16
+        if place:
+            name = "max_new_tokens" if place == "generation_config" else "max_completion_length"
+            setattr(getattr(trainer, place), name, 16)
+
+    trainer = build_trainer(tmp_path, max_completion_length=4, max_steps=2, decoder="transformers")
+    trainer.add_callback(at(["on_step_end"], lengthen))
+    trainer.train()
+    assert logged(trainer, "completions/max_length") == [4, 16 if place else 4]
+    assert ("max_new_tokens" in caplog.text) == (not place)
+
+
+@pytest.mark.usefixtures("real_freezing")
+def test_a_new_engine_takes_a_trainers_place_and_the_trainer_starts_again(tmp_path):
+    first = build_trainer(tmp_path, max_steps=1)
+    first.train()
+    second = build_trainer(tmp_path, first.model, max_steps=1, temperature=0.5)
+    second.train()
+    with RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig()), pytest.raises(RolloutError, match="live"):
+        first.evaluate()
+    first.train()
+    assert first.sampler.stats.decoder == second.sampler.stats.decoder == "engine"
+    assert max(logged(first, "rollout/logprob_gap") + logged(second, "rollout/logprob_gap")) < 1e-4
+    first.sampler.close()
+    second.sampler.close()
+    with pytest.raises(RolloutError, match="closed"):
+        second.sampler.generate(["hi"])
+
+
+def test_prompts_longer_together_than_one_prefill_step(tmp_path):
+    data = Dataset.from_dict({"prompt": [random_text(300, seed) for seed in range(24)]})
+    settings = {"num_generations": 2, "gradient_accumulation_steps": 6, "max_steps": 1, "max_completion_length": 2}
+    trainer = build_trainer(tmp_path, trainer_options={"train_dataset": data}, **settings)
+    trainer.train()
+    trainer.sampler.close()
+    assert logged(trainer, "rollout/prefill_tokens")[0] > 4096
+
+
+def test_harmless_generation_kwargs_change_nothing_and_eos_token_id_can_replace_the_stop_set(tmp_path):
+    def sample(**options):
+        model, seen = tiny_model(), []
+        model.generation_config.eos_token_id = list(range(EOS, 100))
+        settings = {"decoder": "transformers", "max_steps": 1, "generation_kwargs": {"top_k": 5} | options}
+        trainer = build_trainer(tmp_path, model, recorder(seen), **settings)
+        trainer.train()
+        assert trainer.sampler.stats.rows == 8
+        return seen[0]
+
+    assert sample() == sample(do_sample=True, pad_token_id=0, use_cache=True, num_beams=1, bad_words_ids=None)
+    ended = sample(eos_token_id=list(range(200, 260)), ignore_eos=True)
+    assert all(max(ids[:-1], default=0) < 200 and (ids[-1] >= 200 or len(ids) == 8) for ids in ended)
+    assert any(min(ids[:-1], default=100) < 100 for ids in ended)
+    assert sample(eos_token_id=list(range(200, 259)), stop_token_ids=259, ignore_eos=True) == ended
+
+
+def test_a_request_that_is_open_across_an_optimizer_step_leaves_later_calls_the_new_weights(tmp_path):
+    class Sampler(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            self.open = trainer.sampler.submit("ab", Sampling(max_tokens=400, ignore_eos=True))
+
+        def on_step_end(self, *_, **__):
+            self.gap = gaps(trainer.model, trainer.sampler.generate(["ab"])).max()
+
+    trainer = build_trainer(tmp_path, max_steps=1, learning_rate=1e-2, optim="adamw_torch_fused")
+    trainer.add_callback(callback := Sampler())
+    trainer.train()
+    assert len(callback.open.result()[0].token_ids) == 400
+    assert callback.gap < 1e-3

@@ -1,0 +1,1 @@
+"""Saving and resuming, so that a resumed run is the unbroken run."""

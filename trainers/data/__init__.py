@@ -1,0 +1,1 @@
+"""Reading the training data, so that no row is lost or repeated."""

@@ -1,0 +1,1 @@
+"""Making rollouts through the sampler: episodes, streamed rewards, dynamic sampling and carry-over."""

@@ -1,0 +1,222 @@
+"""The object that stands where TRL keeps its vLLM backend, and makes each rollout through the sampler."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollout import Completion, Constraint, Prompt, Sampling
+from rollout.completion import Stats
+from rollout.config import reorders_filters
+from rollout.errors import ModelNotServed
+from rollout.managed import ManagedSampler
+from rollout.model.check import Draw
+from trainers.compat.trl import LastToken, NoEngine
+from trainers.config import Settings
+from trainers.generation.sampling_masks import Span, find_spans
+from trainers.setup.sampling import (
+    CONFIG_FIELDS,
+    TRANSFORMERS_OPTIONS,
+    asked_options,
+    config_options,
+    to_sampling,
+    token_ids,
+    why_scoring_differs,
+)
+from trainers.setup.staleness import refuse
+
+
+class SettingNotServed(ModelNotServed):
+    """A generation config has come to hold something that only Transformers' `generate` can apply."""
+
+
+class Finished(NamedTuple):
+    """A batch that was sampled before TRL asked for it, partly by older weights."""
+
+    draws: list[Draw]
+    stats: Stats
+    checkable: list[Draw]
+    """What the latest weights drew, for this batch or later ones. The policy is checked against these instead."""
+
+
+class Generation:
+    """Answers the calls that TRL makes on `trainer.vllm_generation`.
+
+    As in TRL, a callback can change how the next rollout samples: through this object's attributes, such as
+    `max_completion_length`, or through `trainer.generation_config`.
+    """
+
+    def __init__(
+        self, sampler: ManagedSampler, args: Any, settings: Settings, generation_config: Callable[[], Any],
+        banned: dict[int, float], warn: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        """Raises `SettingNotServed` if a subclass has put into `generation_config` what the sampler cannot apply."""
+        assert settings.model is not None
+        vars(self).update({name: getattr(args, name) for name in CONFIG_FIELDS})
+        self.generation_kwargs = dict(args.generation_kwargs or {})
+        self.llm, self.sync_weights = NoEngine(sampler.max_model_len), sampler.sync_weights
+        self.settings, self._sampler, self._banned = settings, sampler, banned
+        self._model, self._like_vllm, self._warn = settings.model, bool(args.use_vllm), warn
+        self._generation_config = generation_config
+        self._first_options = config_options(args) | copy.deepcopy(self.generation_kwargs)
+        self._eos_token_ids = self._model.eos_token_ids()
+        self.constraints: list[Constraint | None] = []
+        """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
+        self.calls: list[tuple[list[Draw], Stats]] = []
+        """Of the latest rollout."""
+        self.turns: list[list[Completion]] = []
+        """Of the latest rollout, by row. Empty where turns are taken in lockstep, as TRL does not name their rows."""
+        self.episode_tokens = 0
+        """In tool turns, the most for all of a row's turns together. The sampling settings limit each one."""
+        self.on_row_end: Callable[[int, Completion], None] | None = None
+        self.finished: Finished | None = None
+        """If set, it is the answer to the next `generate`."""
+        self._probes: list[Draw] = []
+        self._checkable: list[Draw] | None = None
+        self.follow_settings()
+
+    @property
+    def draws(self) -> list[Draw]:
+        return [draw for draws, _ in self.calls for draw in draws]
+
+    @property
+    def has_new_stops(self) -> bool:
+        """Whether completions now end at other tokens or strings than when the trainer was built."""
+        now, first = self._sampler.default_sampling, self.settings.sampling
+        return (now.stop, now.stop_token_ids) != (first.stop, first.stop_token_ids)
+
+    def objection(self) -> SettingNotServed | None:
+        """Why the sampler cannot make the next rollout, if the settings have changed in such a way."""
+        try:
+            self._current_sampling()
+        except SettingNotServed as error:
+            return error
+        return None
+
+    def follow_settings(self) -> None:
+        """Makes the current settings the sampler's default, or raises `SettingNotServed`."""
+        if (sampling := self._current_sampling()) != self._sampler.default_sampling:
+            self._sampler.default_sampling = sampling
+
+    @contextmanager
+    def rollout(self, training: bool) -> Iterator[None]:
+        """Collective. Everything that is sampled inside makes one batch."""
+        self.follow_settings()
+        self.calls, self.turns, self._probes, self._checkable = [], [], [], None
+        try:
+            with self._sampler.rollout(training, self._record):
+                yield
+                unusual = [draw for draw in self.draws if draw.sampling.extra]
+                self._probes = [self._sampler.probe(draw) for draw in unusual[:1]]
+        finally:
+            self.constraints = []
+
+    def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
+        """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
+        if self.finished:
+            completions = self._replay(self.finished, prompts)
+        else:
+            self.follow_settings()  # a `rollout_func` may change them between its turns
+            rows = self.rows(prompts, images)
+            with profiler or nullcontext():
+                completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
+        self.turns = [[completion] for completion in completions]
+        token_ids = [completion.token_ids[:] for completion in completions]
+        return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
+
+    def sleep(self) -> None:
+        """TRL asks for this after its last turn. The engine sleeps by itself when the rollout ends."""
+
+    def rows(self, prompts: list[list[int]], images: Any) -> list[Prompt]:
+        """A batch as the sampler takes it."""
+        nothing = [None] * len(prompts)
+        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
+        return [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
+
+    def spans(self, prompts: list[list[int]], completions: list[list[int]], in_our_order: bool) -> list[list[Span]]:
+        """The draws that each row of the latest rollout holds. Only rows that others put together are searched."""
+        if not (in_our_order and self.turns):
+            return find_spans(self.draws, prompts, completions)
+        draws = {id(draw.completion): draw for draw in self.draws}
+        rows = zip(self.turns, prompts, strict=True)
+        return [[(len(turn.prompt_token_ids) - len(ids), draws[id(turn)]) for turn in turns] for turns, ids in rows]
+
+    def check(self, draws: list[Draw], autocast: Any) -> Any:
+        """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""
+        draws = draws if self._checkable is None else self._checkable
+        if self.settings.uses_importance_ratio:
+            for sampling in {id(draw.sampling): draw.sampling for draw in draws}.values():
+                problem = why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned)
+                if problem and sampling is not self._sampler.default_sampling:
+                    raise ValueError(f"This batch was sampled with other settings than the trainer's. {problem}.")
+                if problem:
+                    self._warn(f"The sampling settings have changed. {problem}.")
+        replayable = [draw for draw in draws if not draw.sampling.extra]
+        return self._sampler.check_against_policy(replayable + self._probes, autocast)
+
+    def _replay(self, finished: Finished, prompts: list[list[int]]) -> list[Completion]:
+        if [draw.completion.prompt_token_ids for draw in finished.draws] != [list(ids) for ids in prompts]:
+            refuse("A subclass has changed the prompts since their completions were started")
+        self.finished, self._checkable = None, finished.checkable
+        self._record(finished.draws, finished.stats)
+        return [draw.completion for draw in finished.draws]
+
+    def _stream(self, rows: list[Prompt], on_row_end: Callable[[int, Completion], None]) -> list[Completion]:
+        ended = {}
+        for row, (completion,) in self._sampler.stream(rows):
+            ended[row] = completion
+            on_row_end(row, completion)
+        return [ended[row] for row in range(len(rows))]
+
+    def _current_sampling(self) -> Sampling:
+        options = asked_options(self, self._like_vllm) | self._changed_options()
+        if not self._like_vllm:
+            options = self._model.merge(options)
+        first = self.settings.sampling
+        sampling, unapplied = to_sampling(options, first.constraint, self._like_vllm, self._model.banned)
+        if unapplied:
+            raise SettingNotServed(f"a generation config now sets `{unapplied[0]}`, which the sampler cannot apply")
+        if reorders_filters(sampling) and not reorders_filters(first) and self._sampler.plan:
+            raise SettingNotServed("`min_p` and `top_p` are now both set, and the engine was not started for that")
+        if sampling.temperature == 0 and self.settings.uses_importance_ratio:  # this way each ratio is 1
+            sampling = replace(sampling, temperature=first.temperature, top_k=1)
+        if self._model.eos_token_ids() != self._eos_token_ids and not (
+            sampling.ignore_eos or self.settings.constrained
+        ):
+            # TRL keeps to the ids that the model had when the trainer was built.
+            ends = sorted({*self._eos_token_ids, *sampling.stop_token_ids})
+            sampling = replace(sampling, stop_token_ids=ends, ignore_eos=True)
+        return replace(sampling, logit_bias={**self._banned, **sampling.logit_bias})
+
+    def _changed_options(self) -> dict[str, Any]:
+        """Where `trainer.generation_config` is no longer what TRL made of the trainer's arguments."""
+        now = {name: getattr(self._generation_config(), name, None) for name in sorted(TRANSFORMERS_OPTIONS)}
+        changed = {name: value for name, value in now.items() if _differ(value, self._first_options.get(name))}
+        if "eos_token_id" in changed and "eos_token_id" not in self._first_options:  # TRL put the model's own there
+            drawable = range(self._model.policy.spec.vocab_size)
+            ends = {token for token in token_ids(now["eos_token_id"]) if token in drawable}
+            changed["eos_token_id"] = sorted(ends - self._eos_token_ids)
+        return changed
+
+    def _record(self, draws: list[Draw], stats: Stats) -> None:
+        self.calls.append((draws, stats))
+        for completion, _, sampling in draws:
+            if completion.finish_reason == "stop" and (sampling.stop or sampling.stop_token_ids):
+                completion.token_ids[-1] = LastToken(completion.token_ids[-1])
+
+    def _limits(self, prompts: list[list[int]]) -> list[int]:
+        """In a tool turn, what is left of each row's budget. TRL would ask for all of it again, and cut the excess."""
+        most = self._sampler.default_sampling.max_tokens
+        if not self.episode_tokens:  # nothing cuts a turn outside the tool loop, such as one of a `rollout_func`
+            return [most] * len(prompts)
+        first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.calls[:1] for draw in draws}
+        starts = sorted(map(list, first_turn), key=len, reverse=True)
+        spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
+        return [max(1, min(most, self.episode_tokens - tokens)) for tokens in spent]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    return one is not other and bool(np.any(one != other))

@@ -1,0 +1,130 @@
+"""Dynamic sampling, as in DAPO: groups whose rewards are all equal are replaced with groups of fresh prompts."""
+
+import itertools
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from datasets import Dataset
+
+from trainers.compat.state import Writer
+from trainers.compat.trl import Generated
+from trainers.data.images import copied
+from trainers.data.streams import Examples, Feed
+
+_STATE_FILE, _STATE_FORMAT = "dynamic_sampling.json", 1
+
+
+class Round(NamedTuple):
+    """A whole batch, sampled and scored. `rewards` and `flat` cover all ranks, and the rest this rank's rows."""
+
+    inputs: Examples
+    prompts: list[Any]
+    generated: Generated
+    extra_logs: dict[str, list[Any]]
+    rewards: torch.Tensor
+    flat: list[bool]
+
+
+class DynamicSampling:
+    def __init__(self, args: Any) -> None:
+        self._args = args
+        self._fresh: Iterator[dict[str, Any]] | None = None
+        self._prompts_drawn = 0
+
+    def choose(
+        self, inputs: Examples, data: Dataset | Feed, sample: Callable[[Examples], Round]
+    ) -> tuple[Round, list[Round]]:
+        """Collective. Returns the chosen groups, as if one round had given them, and all the rounds.
+
+        Fresh prompts are a stream's next ones, since a second reader could take rows from the first.
+        """
+        args, columns = self._args, list(inputs[0])
+        rounds = [sample(inputs)]
+        while True:
+            sources = fill([sampled.flat for sampled in rounds], args.num_generations, len(inputs))
+            if len(rounds) > args.dynamic_sampling or not any(rounds[at].flat[group] for at, group in sources):
+                break
+            fresh = data.take_fresh() if isinstance(data, Feed) else self._fresh_rows(data, columns, len(inputs))
+            if not fresh:
+                break
+            rounds.append(sample(fresh))
+        return _combine(rounds, sources, args.num_generations, args.process_index), rounds
+
+    def writers(self) -> list[Writer]:
+        if not (self._prompts_drawn and self._args.should_save):
+            return []
+        state = json.dumps({"format": _STATE_FORMAT, "prompts_drawn": self._prompts_drawn})
+        return [lambda checkpoint: (checkpoint / _STATE_FILE).write_text(state)]
+
+    def load(self, checkpoint: str | None) -> None:
+        self._fresh, self._prompts_drawn = None, 0
+        if checkpoint and (file := Path(checkpoint, _STATE_FILE)).exists():
+            state = json.loads(file.read_text())
+            if state["format"] != _STATE_FORMAT:
+                raise ValueError(f"{file} has format {state['format']}, which needs a later release.")
+            self._prompts_drawn = state["prompts_drawn"]
+
+    def _fresh_rows(self, data: Dataset, columns: list[str], count: int) -> Examples:
+        """This rank's share of a batch. Every rank reads the same rows."""
+        self._fresh = self._fresh or itertools.islice(_shuffled(data, self._args.seed), self._prompts_drawn, None)
+        size, start = self._args.num_generations, count * self._args.process_index
+        prompts = list(itertools.islice(self._fresh, count * self._args.world_size // size))
+        self._prompts_drawn += len(prompts)
+        rows = (prompts[row // size] for row in range(start, start + count))
+        return [{name: copied(row.get(name)) for name in columns} for row in rows]
+
+
+def fill(flat: list[list[bool]], group_size: int, rows_per_rank: int) -> list[tuple[int, int]]:
+    """For each group of the first round, the round and group that take its place, from `flat[round][group]`.
+
+    A replacement has its rows on the same ranks as the group that it replaces, so that no row has to move.
+    """
+
+    def ranks(group: int) -> tuple[int, ...]:
+        return tuple(row // rows_per_rank for row in range(group * group_size, (group + 1) * group_size))
+
+    spare: dict[tuple[int, ...], deque[tuple[int, int]]] = defaultdict(deque)
+    for at, groups in enumerate(flat[1:], start=1):
+        for group, is_flat in enumerate(groups):
+            if not is_flat:
+                spare[ranks(group)].append((at, group))
+    return [
+        spare[ranks(group)].popleft() if is_flat and spare[ranks(group)] else (0, group)
+        for group, is_flat in enumerate(flat[0])
+    ]
+
+
+def _combine(rounds: list[Round], sources: list[tuple[int, int]], group_size: int, rank: int) -> Round:
+    count = len(rounds[0].inputs)
+    rows = [(at, group * group_size + member) for at, group in sources for member in range(group_size)]
+    own = [(at, row - rank * count) for at, row in rows[rank * count : (rank + 1) * count]]
+
+    def pick(columns: Sequence[Any]) -> Any:
+        values = [columns[at][row] if columns[at] else None for at, row in own]
+        return values if any(value is not None for value in values) else None
+
+    # The extra fields of a `rollout_func` are for the reward functions, which have run.
+    parts = zip(*(sampled.generated._replace(extra_fields=None) for sampled in rounds), strict=True)
+    chosen = Generated(*map(pick, parts))
+    chosen = chosen._replace(extra_fields={})
+    # A `rollout_func` may give either mask in only some rounds.
+    if chosen.tool_mask:
+        pairs = zip(chosen.tool_mask, chosen.completion_ids, strict=True)
+        chosen = chosen._replace(tool_mask=[mask or [1] * len(ids) for mask, ids in pairs])
+    if any(sampled.generated.sampling_mask for sampled in rounds):
+        chosen = chosen._replace(sampling_mask=[mask or [[-1]] for mask in chosen.sampling_mask or [None] * count])
+    names = {name for sampled in rounds for name in sampled.extra_logs}
+    logs = {name: values for name in names if (values := pick([sampled.extra_logs.get(name) for sampled in rounds]))}
+    inputs, prompts = pick([sampled.inputs for sampled in rounds]), pick([sampled.prompts for sampled in rounds])
+    rewards = torch.stack([rounds[at].rewards[row] for at, row in rows])
+    return Round(inputs, prompts, chosen, logs, rewards, [rounds[at].flat[group] for at, group in sources])
+
+
+def _shuffled(data: Dataset, seed: int) -> Iterator[dict[str, Any]]:
+    """The rows for ever, in other orders than the data loader's."""
+    for epoch in itertools.count(1):
+        yield from data.shuffle(seed=seed + (epoch << 32), keep_in_memory=True)

@@ -1,0 +1,1 @@
+"""Scoring completions in packed passes, which run each prompt once. It needs no trainer."""

@@ -1,0 +1,161 @@
+"""Attention over one packed row, in which each completion sees its prompt and itself.
+
+It is an operator of its own, which the compiler does not look into, so a layer compiles once for all lengths. Outside
+`kernels.py`, each completion needs a copy of its prompt's keys and values. Those exist only while the operator runs.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from trainers.replacing import replaced
+
+_NAME = "volley_packed"
+
+
+class Segments:
+    """A packed row, cut into runs of queries. Each attends to a list of positions that ends with its own.
+
+    It is not a dataclass or a tuple, which FSDP would take apart on its way to the layers.
+    """
+
+    def __init__(self, query_counts: list[int], keys: list[np.ndarray], device: torch.device) -> None:
+        self.host_keys, self.keys = keys, torch.from_numpy(np.concatenate(keys)).to(device)
+        counts = torch.tensor([[0, *query_counts], [0, *map(len, keys)]])
+        self.host_starts = counts.cumsum(1).int()
+        """`[2, segments + 1]`: where each one's queries start, and its keys. Reading it does not wait for the GPU."""
+        self.starts = self.host_starts.to(device, copy=True)
+
+    def parents(self) -> list[int]:
+        """The segment that each goes on from, or -1."""
+        numbers = {int(seen[-1]): number for number, seen in enumerate(self.host_keys)}
+        pairs = zip(self.host_keys, self.host_starts[0].diff().tolist(), strict=True)
+        return [numbers[int(seen[-count - 1])] if len(seen) > count else -1 for seen, count in pairs]
+
+
+def packed_attention(config: Any) -> AbstractContextManager[None]:
+    """Inside, a layer takes `Segments` as its `attention_mask`. Any other attention would fail on that."""
+    return replaced(vars(config), _attn_implementation_internal=_NAME)  # the public setter is slow
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments,
+    *, scaling: float, sliding_window: int | None = None, **_: Any,
+) -> tuple[Tensor, None]:  # fmt: skip
+    """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
+    device = query.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
+    states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
+    layout = segments.keys.to(device), segments.starts.to(device), segments.host_starts
+    return attend(*states, *layout, scaling, sliding_window or 0)[0][None], None
+
+
+@torch.library.custom_op("volley::attend", mutates_args=())
+def attend(
+    query: Tensor, key: Tensor, value: Tensor,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Tensors are `[tokens, heads, size]`. Returns the output, and the log-sum-exp that the backward pass needs."""
+    if kernels := _own_kernels(query, window):
+        return kernels.forward(query, key, value, keys, starts, host_starts, scale)
+    key, value = key.index_select(0, keys), value.index_select(0, keys)
+    if not has_flash(query):
+        return _plain(query, key, value, host_starts, scale, window), _empty_outputs(query)[1]
+    # PyTorch's own FlashAttention. `varlen_attn` wraps it, and takes grouped heads differently in each release.
+    layout, options = _flash_arguments(starts, host_starts, scale, window)
+    return torch.ops.aten._flash_attention_forward(query, key, value, *layout, False, **options)[:2]
+
+
+@torch.library.custom_op("volley::attend_backward", mutates_args=())
+def _attend_backward(
+    grad: Tensor, output: Tensor, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    if kernels := _own_kernels(query, window):
+        return kernels.backward(grad, output, log_sum_exp, query, key, value, keys, starts, host_starts, scale)
+    inputs = query, key.index_select(0, keys), value.index_select(0, keys)
+    if has_flash(query):
+        layout, options = _flash_arguments(starts, host_starts, scale, window)
+        no_dropout = [query.new_empty(2, dtype=torch.uint64)] * 2
+        grads = torch.ops.aten._flash_attention_backward(
+            grad, *inputs, output, log_sum_exp, *layout, *no_dropout, **options
+        )
+    else:
+        grads = torch.func.vjp(partial(_plain, host_starts=host_starts, scale=scale, window=window), *inputs)[1](grad)
+    # A prompt's gradient is summed over its completions in float32.
+    sums = [torch.zeros_like(key, dtype=torch.float32).index_add_(0, keys, copies.float()) for copies in grads[1:]]
+    return grads[0].contiguous(), sums[0].to(key.dtype), sums[1].to(key.dtype)
+
+
+def _own_kernels(query: Tensor, window: int) -> Any:
+    """Their module, where they have been measured to be faster. They need a C compiler, as all of Triton does."""
+    fits = has_flash(query) and not window and query.size(-1) in (64, 128) and query.numel() < 1 << 31
+    is_hopper = fits and gpu_generation(query.device) == 9
+    return import_module("trainers.packed.kernels") if is_hopper and triton_works() else None
+
+
+@cache
+def triton_works() -> bool:
+    try:
+        import_module("triton").runtime.driver.active.get_current_target()  # this builds its launcher
+    except Exception:  # the compiler's own message gives the cause
+        return False
+    return True
+
+
+def has_flash(query: Tensor) -> bool:
+    fits = query.dtype in (torch.bfloat16, torch.float16) and query.size(-1) in range(8, 257, 8)
+    return fits and query.is_cuda and gpu_generation(query.device) >= 8
+
+
+@cache
+def gpu_generation(device: torch.device) -> int:
+    return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+
+
+def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: int) -> tuple[tuple, dict[str, Any]]:
+    """The kernel aligns each segment's last query with its last key."""
+    most_queries, most_keys = host_starts.diff().amax(1).tolist()
+    is_windowed = 0 < window < most_keys
+    options = {"scale": scale, "window_size_left": window - 1 if is_windowed else -1, "window_size_right": 0}
+    return (starts[0], starts[1], most_queries, most_keys, 0.0, not is_windowed), options
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int) -> Tensor:
+    """The same, one segment at a time, for any device and type."""
+    query_counts, key_counts = host_starts.diff().tolist()
+    outputs = []
+    for q, k, v in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):
+        visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+        if window:
+            visible = visible.triu(len(k) - len(q) - window + 1)
+        k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
+        q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
+        outputs.append(scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1))
+    return torch.cat(outputs).contiguous()
+
+
+def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(query), query.new_empty(query.size(1), query.size(0), dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*output, *inputs[:-2])
+    ctx.options = inputs[-2:]
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
+    return *_attend_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+attend.register_fake(_empty_outputs)
+_attend_backward.register_fake(lambda *inputs: tuple(map(torch.empty_like, inputs[3:6])))
+attend.register_autograd(_backward, setup_context=_save)
+AttentionInterface.register(_NAME, _attention)

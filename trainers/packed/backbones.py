@@ -1,0 +1,241 @@
+"""What each family's backbone does around its layers, for a packed row. One like Llama needs only its name here."""
+
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.images import media_tokens
+from rollout.model.policy import Policy, unwrap
+from rollout.model.structure import BACKWARD_HOOKS, find_hook, find_own_code
+from trainers.packed import delta_tree
+from trainers.packed.compiler import CompileFailed
+from trainers.packed.delta_net import Buckets, packed_forward
+from trainers.packed.hooks import has_users_hooks
+from trainers.packed.packing import PackedBatch
+
+Run = Callable[[dict[str, Any], list[tuple[Tensor, int]]], Tensor]
+
+
+class LayerInputs(NamedTuple):
+    arguments: dict[str, Any]
+    """Beside the hidden states and the mask."""
+    forwards: dict[Any, Callable[..., Any]] | None = None
+    """Stand-ins for modules inside the layer."""
+
+
+def backbone_of(model: Any) -> Any:
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+class Llama:
+    """Tokens meet only in attention, which is causal, perhaps windowed, and sees positions only as rotary offsets."""
+
+    shares_between_layers = packs_images = False
+
+    def __init__(self, model: Any, batch: PackedBatch) -> None:
+        self.model, self.backbone, self.batch = model, backbone_of(model), batch
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        """What a model that also takes images passes on to its language model."""
+        return ids
+
+    @classmethod
+    def why_plain(cls, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why its layers would run without their kernels, in code that cannot be compiled."""
+        return None
+
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        return embeddings
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        angles = self.backbone.rotary_emb(hidden, self.batch.positions)
+        return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        """`run` takes the layer's arguments, and the family's own tensors whose length changes, with that dimension."""
+        return run(arguments, [])
+
+    def after_layer(self, index: int, hidden: Tensor) -> Tensor:
+        return hidden
+
+
+class Granite(Llama):
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        return embeddings * self.backbone.config.embedding_multiplier
+
+
+class Gemma3(Llama):
+    """Its windowed layers have other rotary frequencies."""
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        return ids.masked_fill(ids >= config.get_text_config().vocab_size, 0)
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        kinds = self.backbone.config.layer_types
+        angles = {kind: self.backbone.rotary_emb(hidden, self.batch.positions, kind) for kind in set(kinds)}
+        return [LayerInputs({"position_embeddings": angles[kind]}) for kind in kinds]
+
+
+class Gemma4(Gemma3):
+    """Each layer has an embedding of its own, and the last layers read earlier ones' keys and values."""
+
+    shares_between_layers = True
+
+    @classmethod
+    def text_ids(cls, config: Any, ids: Tensor) -> Tensor:
+        for token in media_tokens(config):
+            ids = ids.masked_fill(ids == token, config.get_text_config().pad_token_id)
+        return ids
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        backbone, shared = self.backbone, UserDict[str, Any]()  # FSDP would copy a dict on its way to each layer
+        own = [None] * len(backbone.layers)
+        if backbone.hidden_size_per_layer_input:
+            embeddings = backbone.project_per_layer_inputs(hidden, backbone.get_per_layer_inputs(ids, hidden))
+            own = [part.contiguous() for part in embeddings.unbind(2)]
+        return [
+            LayerInputs(inputs.arguments | {"per_layer_input": embedding, "shared_kv_states": shared})
+            for inputs, embedding in zip(super().layer_inputs(ids, hidden), own, strict=True)
+        ]
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        # The compiler notes a dict's keys, so a layer gets only the entry that it reads.
+        attention, shared, embedding = layer.self_attn, arguments["shared_kv_states"], arguments["per_layer_input"]
+        own = {attention.layer_type: shared[attention.layer_type]} if attention.is_kv_shared_layer else {}
+        varying = [(states, 2) for pair in own.values() for states in pair] + [(embedding, 1)] * (embedding is not None)
+        hidden = run(arguments | {"shared_kv_states": own}, varying)
+        shared.update(own)
+        return hidden
+
+
+class QwenVL(Llama):
+    """An image's features take the place of its tokens. A position has three parts, which are equal in text."""
+
+    packs_images = True
+
+    def __init__(self, model: Any, batch: PackedBatch) -> None:
+        super().__init__(model, batch)
+        self._positions, self._deep_features = batch.positions.repeat(3, 1, 1), list[Tensor]()
+        self._places = batch.ids.new_zeros(0)
+        for span, images in batch.images:
+            if span.stop:
+                self._place(span, images.grids)
+
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        if not (shown := [images for _, images in self.batch.images]):
+            return embeddings
+        pixels, grids = torch.cat([one.pixel_values for one in shown]), torch.cat([one.grids for one in shown])
+        encoded = self.model.base_model.get_image_features(pixels, grids, return_dict=True)
+        # A pass without image tokens encodes one all the same, and takes none of it.
+        count = None if len(self._places) else 0
+        self._deep_features = [_joined(one)[:count].to(embeddings) for one in encoded.get("deepstack_features") or []]
+        return embeddings.index_copy(1, self._places, _joined(encoded.pooler_output)[None, :count].to(embeddings))
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        angles = self.backbone.rotary_emb(hidden, self._positions)
+        return [LayerInputs({"position_embeddings": angles})] * len(self.backbone.layers)
+
+    def after_layer(self, index: int, hidden: Tensor) -> Tensor:
+        has_features = index < len(self._deep_features)
+        return hidden.index_add(1, self._places, self._deep_features[index][None]) if has_features else hidden
+
+    def _place(self, prompt: slice, grids: Tensor) -> None:
+        ids, segments = self.batch.ids[:, prompt], self.batch.segments
+        is_image = ids == self.model.config.image_token_id
+        positions, shift = self.model.base_model.get_rope_index(ids, is_image.int(), image_grid_thw=grids)
+        for keys, start in zip(segments.host_keys, segments.host_starts[0].tolist(), strict=False):
+            if keys[0] == prompt.start:  # the prompt itself, or one of its completions
+                self._positions[..., start : keys[-1] + 1] += shift
+        self._positions[..., prompt] = positions
+        self._places = torch.cat([self._places, prompt.start + is_image[0].nonzero()[:, 0]])
+
+
+def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
+    """Transformers gives some features whole and some by image, and which depends on its release."""
+    return features if isinstance(features, Tensor) else torch.cat(list(features))
+
+
+class Qwen35(QwenVL):
+    """Most of its layers are Gated DeltaNets."""
+
+    @classmethod
+    def why_plain(cls, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+        reason = delta_tree.why_no_kernels(config.get_text_config(), device, dtype)
+        return reason and f"the Gated DeltaNet runs in plain PyTorch, as {reason}"
+
+    def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
+        config, segments, device = self.backbone.config, self.batch.segments, hidden.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
+        row: delta_tree.Tree | Buckets
+        if self.why_plain(config, device, dtype):
+            row = Buckets(segments, config.linear_conv_kernel_dim)
+        else:
+            row = delta_tree.Tree(segments.host_starts[0], segments.parents(), config.linear_conv_kernel_dim, device)
+        inputs = super().layer_inputs(ids, hidden)[0]
+        mixers = (getattr(unwrap(layer), "linear_attn", None) for layer in self.backbone.layers)
+        arguments = inputs.arguments | {"row": row}
+        # The compiler knows a method by its code. It would know a `partial` by its identity, and compile each anew.
+        return [LayerInputs(arguments, {one: MethodType(packed_forward, one)}) if one else inputs for one in mixers]
+
+    def run_compiled(self, run: Run, layer: Any, arguments: dict[str, Any]) -> Tensor:
+        if isinstance(row := arguments.get("row"), Buckets):  # a reference model may be of another type
+            raise CompileFailed
+        return run(arguments, row.varying if row else [])
+
+
+_LLAMAS = "gemma", "glm4", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
+FAMILIES: dict[str, type[Llama]] = dict.fromkeys(_LLAMAS, Llama) | {
+    "granite": Granite, "olmo3": Gemma3, "gemma3": Gemma3, "gemma3_text": Gemma3, "gemma4": Gemma4,
+    "gemma4_text": Gemma4, "qwen2_5_vl": QwenVL, "qwen3_vl": QwenVL, "qwen3_5": Qwen35, "qwen3_5_text": Qwen35,
+}  # fmt: skip
+_MUST_BE_OFF = ("attn_logit_softcapping", "use_bidirectional_attention", "router_jitter_noise", "attention_dropout")
+
+
+def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_images: bool) -> str | None:
+    """The reason, and the cure where there is one."""
+    if policy.config.model_type not in FAMILIES or not policy.architecture.__module__.startswith("transformers."):
+        return f"it runs {', '.join(sorted(FAMILIES))} models, not {policy.architecture.__name__}"
+    if has_images and not FAMILIES[policy.config.model_type].packs_images:
+        return "of models that are given images, it runs Qwen's"
+    text = policy.config.get_text_config()
+    if name := next((name for name in _MUST_BE_OFF if getattr(text, name, None) not in (None, 0, "vision")), None):
+        return f"the model sets `{name}`" + ". Set it to 0 in the model's config" * name.endswith(("dropout", "noise"))
+    if policy.rotary_depends_on_length:
+        return "the model's rotary frequencies depend on the batch's length"
+    for adapter in getattr(policy.module, "peft_config", {}).values():
+        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
+            return "the adapter is not a plain LoRA. Use `LoraConfig`"
+    if policy.spec.state_bytes and not all(map(_is_plain_delta_net, policy.module.modules())):
+        return "a Gated DeltaNet is adapted as a whole, in its convolution, or sharded by ZeRO-3. Use FSDP2 and LoRA"
+    if change := why_bypassed(policy):
+        return change
+    if args.neftune_noise_alpha:
+        return "`neftune_noise_alpha` is set. Unset it"
+    if getattr(parallelism, "non_data_parallel_size", 1) > 1:
+        return "`parallelism_config` splits the model. Use FSDP2 or ZeRO-3 instead"
+    return None
+
+
+def why_bypassed(policy: Policy) -> str | None:
+    """A user's change to the model that a packed pass would leave out, or that a forward pass could not show."""
+    if change := find_own_code(policy) or find_hook(policy, BACKWARD_HOOKS):
+        return change
+    composite = policy.base.base_model
+    if composite is not backbone_of(policy.base) and has_users_hooks(composite):
+        return "the module around the language model has a hook"
+    return None
+
+
+def _is_plain_delta_net(module: Any) -> bool:
+    """Or holds none. Its convolution's weight is read, and the module is never called."""
+    if not (mixer := module._modules.get("linear_attn")):
+        return True
+    convolution = mixer._modules.get("conv1d")
+    is_whole = type(convolution) is torch.nn.Conv1d and not hasattr(convolution.weight, "ds_id")
+    return is_whole and not hasattr(convolution, "_hf_hook") and mixer.activation == "silu"

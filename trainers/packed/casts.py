@@ -1,0 +1,68 @@
+"""Float32 weights under autocast: casting them once a step, where autocast would in every pass."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rollout.model.policy import is_a
+from trainers.replacing import replaced
+
+
+class Casts:
+    def __init__(self) -> None:
+        self._copies: dict[Tensor, tuple[int, Tensor]] = {}
+        self.may_keep = False
+        """True only inside a training step, where the trainer sees each change to the weights and calls `clear`."""
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+    @contextmanager
+    def applied(self, layer: Any, keep: bool) -> Iterator[None]:
+        """Inside, the layer's linear modules hold their copies.
+
+        Pass `keep` for a layer that is not recomputed: its backward pass holds the copies in any case.
+        """
+        modules = list(layer.modules())
+        # DoRA needs the weights' own norms, and an adapter on a parameter takes it out of its module for each call.
+        reads_weights = any(vars(module).get("lora_variant") or is_a(module, "ParamWrapper") for module in modules)
+        linears = [] if reads_weights else list(filter(_needs_cast, modules))
+        copies = {linear.weight: self._copy(linear.weight, keep) for linear in linears}
+        if trained := [weight for weight in copies if weight.requires_grad]:
+            copies |= zip(trained, _StandIns.apply([copies[weight] for weight in trained], *trained), strict=True)
+        with ExitStack() as stack:
+            for linear in linears:
+                stack.enter_context(replaced(linear._parameters, weight=copies[linear.weight]))
+            yield
+
+    def _copy(self, weight: Tensor, keep: bool) -> Tensor:
+        version, copy = self._copies.pop(weight, (None, weight))
+        if version != weight._version:
+            copy = weight.detach().to(torch.get_autocast_dtype(weight.device.type))
+        if keep and self.may_keep:
+            self._copies[weight] = weight._version, copy
+        return copy
+
+
+def _needs_cast(module: Any) -> bool:
+    """Not where ZeRO-3, FSDP or a device map has yet to fetch the weight."""
+    if type(module) is not torch.nn.Linear or (weight := module.weight).dtype != torch.float32:
+        return False
+    is_here = type(weight) is torch.nn.Parameter and not hasattr(weight, "ds_id") and "forward" not in vars(module)
+    return is_here and torch.is_autocast_enabled(weight.device.type)
+
+
+class _StandIns(torch.autograd.Function):
+    """Gives the copies' values, and hands their gradients to the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, copies: list[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)  # an unused weight gets no gradient
+        return tuple(copy.detach() for copy in copies)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple:
+        return None, *grads

@@ -1,0 +1,179 @@
+"""A packed batch through the model's own layers, compiled, and recomputing only what the budget has no room for."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from rollout.model.policy import is_a, unwrap
+from trainers.packed.attention import Segments, packed_attention
+from trainers.packed.backbones import FAMILIES, Llama, backbone_of
+from trainers.packed.budget import Budget, Load
+from trainers.packed.casts import Casts
+from trainers.packed.compiler import CompileFailed, Compiler
+from trainers.packed.hooks import has_users_hooks
+from trainers.packed.packing import PackedBatch
+from trainers.replacing import replaced
+
+_PLAIN_NORMS = {
+    f"{family}RMSNorm"
+    for family in [
+        "Glm4",
+        "Granite",
+        "Llama",
+        "Mistral",
+        "Mixtral",
+        "Olmo2",
+        "Olmo3",
+        "Phi3",
+        "Qwen2",
+        "Qwen2_5_VL",
+        "Qwen3",
+        "Qwen3Moe",
+        "Qwen3VLText",
+        "SmolLM3",
+    ]
+}
+
+
+class States(NamedTuple):
+    hidden: Tensor  # [targets, hidden size]
+    router_logits: tuple[Tensor, ...]  # of each layer with experts, if the batch counts its tokens' copies
+    logits_fit: bool  # in the budget, until the backward pass
+
+
+def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> States:
+    """The forward pass of the model's backbone, without masks or a cache."""
+    backbone, kind = backbone_of(model), FAMILIES[model.config.model_type]
+    inner = (module for layer in backbone.layers for module in layer.modules() if module is not layer)
+    if budget.compiler.is_on and any(map(has_users_hooks, inner)):  # compiled code misses hooks that come and go
+        budget.compiler.turn_off("a module inside one has a hook")
+    routed: dict[Any, Tensor] | None = None if batch.copies is None else {}
+
+    def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
+        hidden = backbone.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        hidden = _through_layers(kind(model, batch), input_ids, hidden, routed, budget, casts, may_compile)
+        return BaseModelOutputWithPast(backbone.norm(hidden))
+
+    with replaced(vars(backbone), forward=forward):  # so that its hooks run
+        ids = batch.ids if backbone is model.base_model else kind.text_ids(model.config, batch.ids)
+        hidden = backbone(input_ids=ids).last_hidden_state[0, batch.predictors]
+    return States(hidden, tuple((routed or {}).values()), budget.level(Load.of(batch)) <= budget.layers)
+
+
+def _through_layers(
+    family: Llama, ids: Tensor, hidden: Tensor, routed: dict[Any, Tensor] | None,
+    budget: Budget, casts: Casts, may_compile: bool,
+) -> Tensor:  # fmt: skip
+    layers, batch, has_grad = family.backbone.layers, family.batch, torch.is_grad_enabled()
+    hidden = family.first_states(hidden)
+    # The first layer's input must look like the others', or it would be compiled apart from them.
+    if not has_grad:
+        hidden = hidden.detach()
+    elif any(parameter.requires_grad for parameter in layers[0].parameters()):
+        hidden.requires_grad_()
+    for index, (layer, inputs) in enumerate(zip(layers, family.layer_inputs(ids, hidden), strict=True)):
+        is_kept = index >= budget.level(Load.of(batch))  # which changes if compiling fails
+        compiler = budget.compiler if may_compile and budget.compiler.is_on else None
+        forwards = inputs.forwards or {}
+        if routed is not None:
+            forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
+        call = partial(_LayerCall(family, compiler, casts, is_kept, forwards), layer)
+        call = partial(call, attention_mask=batch.segments, **inputs.arguments)
+        if is_kept or not (has_grad and layer.training and layer.gradient_checkpointing):
+            hidden = call(hidden)
+        elif family.shares_between_layers or routed is not None:  # the reentrant form would cut those gradients
+            hidden = checkpoint(call, hidden, use_reentrant=False)
+        else:
+            hidden = layer._gradient_checkpointing_func(call, hidden)
+        hidden = family.after_layer(index, hidden)
+    return hidden
+
+
+@dataclass
+class _LayerCall:
+    """It sets up all that a packed call changes, because recomputation makes the same call again, later."""
+
+    family: Llama
+    compiler: Compiler | None
+    casts: Casts
+    is_kept: bool
+    forwards: dict[Any, Callable[..., Any]]
+
+    def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for module in layer.modules():
+                if isinstance(config := vars(module).get("config"), PreTrainedConfig):  # a copied layer has its own
+                    stack.enter_context(packed_attention(config))
+                if module in self.forwards:
+                    stack.enter_context(replaced(vars(module), forward=self.forwards[module]))
+                elif is_a(module, "CheckpointWrapper"):  # FSDP's own recomputation
+                    through = partial(self._through, module.checkpoint_fn)
+                    stack.enter_context(replaced(vars(module), checkpoint_fn=through))
+                elif is_a(module, "GradientCheckpointingLayer") and module is unwrap(module):
+                    forward = vars(module).get("forward", partial(self._forward, module))  # a library's own stays
+                    stack.enter_context(replaced(vars(module), gradient_checkpointing=False, forward=forward))
+                elif self.compiler and is_a(module, "LoraLayer"):  # the compiler notes which of them share one list
+                    stack.enter_context(replaced(vars(module), _active_adapter=[*module.active_adapters]))
+            return layer(*args, **kwargs)
+
+    def _through(self, checkpoint: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(partial(self, module), *args, **kwargs)
+
+    def _forward(self, layer: Any, hidden: Tensor, attention_mask: Segments, **arguments: Any) -> Any:
+        """Inside the layer's own call, where FSDP has gathered its weights."""
+        with self.casts.applied(layer, self.is_kept), ExitStack() as stack:
+            if self.compiler:
+                with suppress(CompileFailed):
+                    run = partial(_run_compiled, self.compiler, layer, hidden, attention_mask)
+                    return self.family.run_compiled(run, layer, arguments)
+                self.compiler = None
+            for norm in filter(_is_plain_norm, layer.modules()):
+                stack.enter_context(replaced(vars(norm), forward=partial(_fused_norm, norm)))
+            return _layer_forward(layer, hidden, attention_mask, arguments)
+
+
+def _run_compiled(
+    compiler: Compiler, layer: Any, hidden: Tensor, segments: Segments,
+    arguments: dict[str, Any], varying: list[tuple[Tensor, int]],
+) -> Any:  # fmt: skip
+    along_row = hidden, *arguments["position_embeddings"], segments.starts, segments.host_starts
+    varying = [*varying, *((one, 1) for one in along_row), (segments.keys, 0)]
+    return compiler.run(_layer_forward, varying, layer, hidden, segments, arguments)
+
+
+def _layer_forward(layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:
+    return type(layer).forward(layer, hidden, attention_mask=segments, **arguments)
+
+
+def _is_router(module: Any) -> bool:
+    return type(module).__name__.endswith("TopKRouter")
+
+
+def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], *args: Any) -> Any:
+    output = forward(*args)
+    routed[router] = output[0]
+    return output
+
+
+def _is_plain_norm(module: Any) -> bool:
+    """True for a norm that is known to be Llama's, unless a library has replaced its forward pass."""
+    kind = type(module)
+    return (
+        kind.__name__ in _PLAIN_NORMS and kind.__module__.startswith("transformers.") and "forward" not in vars(module)
+    )
+
+
+def _fused_norm(norm: Any, states: Tensor) -> Any:
+    """One kernel. Transformers spells it out in some twenty, counting the backward pass."""
+    if states.dtype != norm.weight.dtype:
+        return type(norm).forward(norm, states)
+    with torch.autocast(states.device.type, enabled=False):  # the kernel works in float32 by itself
+        return torch.nn.functional.rms_norm(states, states.shape[-1:], norm.weight, norm.variance_epsilon)

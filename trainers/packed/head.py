@@ -1,0 +1,139 @@
+"""The output layer: each target's logprob and entropy.
+
+Where memory allows, the logits are kept, and the backward pass writes their gradient over them. That makes three matrix
+products. Otherwise only a chunk's logits exist at a time, and a fourth product makes them again.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollout.support import Support, unpack
+from trainers.packed.compiler import CompileFailed, Compiler
+
+CHUNK_LOGITS = 1 << 27
+EAGER_CHUNK_LOGITS = 1 << 26  # eager operations hold several copies in float32
+_KEPT_CHUNK_LOGITS = (1 << 31) - 1  # past this, the compiler would compile anew, with 64-bit indices
+
+
+class Distribution(NamedTuple):
+    """How logits become one."""
+
+    scale: float
+    softcap: float | None
+    temperature: float
+    constrained: bool  # if so, entropy is over the support too
+
+
+@dataclass
+class Head:
+    distribution: Distribution
+    targets: Tensor
+    support: Support | None  # the tokens that each target was drawn among
+    keeps_logits: bool
+    compiler: Compiler
+
+    def __call__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """From `[tokens, hidden size]` to `[tokens, 2]`."""
+        self.keeps_logits &= torch.is_grad_enabled()
+        return _Function.apply(hidden, weight, bias, self)
+
+    def chunks(self, vocab: int) -> list[slice]:
+        most = _KEPT_CHUNK_LOGITS if self.keeps_logits and not self.support else CHUNK_LOGITS
+        step = max(1, (most if self.compiler.is_on else EAGER_CHUNK_LOGITS) // vocab)
+        return [slice(start, start + step) for start in range(0, len(self.targets), step)]
+
+    def run(self, function: Any, span: slice, logits: Tensor, *others: Tensor) -> Any:
+        draws = np.arange(len(self.targets))[span]
+        bitmasks = self.support.bitmasks(draws, logits.size(1), logits.device) if self.support else None
+        # A slice is copied, or the compiler would note its offset, and compile anew for the next.
+        tensors = [logits, bitmasks, *(one.clone() for one in (self.targets[span].to(logits.device), *others))]
+        if self.compiler.is_on:
+            with suppress(CompileFailed):
+                varying = [(tensor, 0) for tensor in tensors if tensor is not None]
+                return self.compiler.run(function, varying, self.distribution, *tensors)
+        return function(self.distribution, *tensors)
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
+        ctx.head, ctx.chunks, ctx.kept = head, head.chunks(len(weight)), {}
+        statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
+        with torch.autocast(hidden.device.type, enabled=False):
+            matrix = weight.to(hidden.dtype)
+            for span in ctx.chunks:
+                logits = _logits(hidden[span], matrix, bias)
+                statistics[span] = head.run(_statistics, span, logits)
+                if head.keeps_logits:
+                    ctx.kept[span.start] = logits
+        ctx.save_for_backward(hidden, weight, bias, statistics)
+        return statistics[:, :2].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        hidden, weight, bias, statistics = ctx.saved_tensors
+        matrix, grad_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
+        grad_weight = grad_bias = None
+        for span in ctx.chunks:
+            logits = ctx.kept.pop(span.start) if span.start in ctx.kept else _logits(hidden[span], matrix, bias)
+            ctx.head.run(_overwrite_with_gradient, span, logits, statistics[span], grad[span].contiguous())
+            torch.mm(logits, matrix, out=grad_hidden[span])
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add(grad_weight, logits.T @ hidden[span])
+            if ctx.needs_input_grad[2]:
+                grad_bias = _add(grad_bias, logits.sum(0))
+        if not ctx.chunks:  # every row is masked
+            return grad_hidden, *(None if one is None else torch.zeros_like(one) for one in (weight, bias)), None
+        return grad_hidden, grad_weight, grad_bias, None
+
+
+def _logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.nn.functional.linear(hidden, matrix, None if bias is None else bias.to(hidden.dtype))
+
+
+def _add(total: Tensor | None, part: Tensor) -> Tensor:
+    """In float32: rounding each partial sum to 16 bits would bias the gradient."""
+    return part if total is None else total.float().add_(part)
+
+
+def _scores(form: Distribution, logits: Tensor) -> Tensor:
+    scores = logits.float() * form.scale
+    return (torch.tanh(scores / form.softcap) * form.softcap if form.softcap else scores) / form.temperature
+
+
+def _statistics(form: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor) -> Tensor:
+    """`[tokens, 4]`: the logprob, the entropy, and the log-normaliser of each one's distribution."""
+    spread = within = _scores(form, logits)
+    if bitmasks is not None:
+        # Not -inf: a barred token's share of the entropy must be 0, and not NaN.
+        within = within.masked_fill(~unpack(bitmasks, logits.size(1)), -1e30)
+        spread = within if form.constrained else spread
+    top = spread.amax(1, keepdim=True)
+    weights = (spread - top).exp()
+    total = weights.sum(1)
+    entropy = total.log() - (weights * (spread - top)).sum(1) / total
+    spread_norm = total.log() + top[:, 0]
+    norm = spread_norm if within is spread else within.logsumexp(1)
+    logprob = _scores(form, logits.gather(1, targets[:, None]))[:, 0] - norm
+    return torch.stack([logprob, entropy, norm, spread_norm], 1)
+
+
+def _overwrite_with_gradient(
+    form: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor, statistics: Tensor, grad: Tensor
+) -> None:
+    _, entropy, norm, spread_norm = statistics[:, :, None].unbind(1)
+    scores = _scores(form, logits)
+    spread = probabilities = (scores - spread_norm).exp()
+    if bitmasks is not None:
+        probabilities = (scores - norm).exp().masked_fill(~unpack(bitmasks, logits.size(1)), 0.0)
+        spread = probabilities if form.constrained else spread
+    is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
+    slope = grad[:, :1] * (is_target.float() - probabilities) - grad[:, 1:] * spread * (scores - spread_norm + entropy)
+    if form.softcap:
+        slope = slope * (1 - (scores * form.temperature / form.softcap) ** 2)
+    logits.copy_(slope * (form.scale / form.temperature))

@@ -1,0 +1,1 @@
+"""What a trainer decides and checks before its first step."""

@@ -1,0 +1,73 @@
+"""Who generates for a trainer: the sampler on vLLM, the sampler on Transformers, or else TRL's own code."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from transformers import ProcessorMixin
+
+from rollout.errors import ModelNotServed
+from rollout.managed import ManagedSampler
+from rollout.model.policy import Policy
+from rollout.model.weights import why_not_streamed
+from trainers.config import Settings, requires_vllm, translate
+from trainers.generation.backend import SettingNotServed
+from trainers.setup.model_settings import ModelSettings
+from trainers.setup.sampling import check_trl_can_generate
+
+
+class Choice(NamedTuple):
+    settings: Settings
+    why_trl_generates: str | None
+
+
+def choose(args: Any, policy: Policy, processing_class: Any, state: Any, engine_problem: str | None = None) -> Choice:
+    """`state` is the accelerator's."""
+    settings = translate(args, engine_problem or why_not_streamed(policy), ModelSettings(policy, processing_class))
+    return _checked(args, settings, settings.needs_trl or _why_not_sampler(settings, policy, processing_class, state))
+
+
+def choose_again(
+    failed: Settings, error: ModelNotServed, args: Any, policy: Policy, processing_class: Any, state: Any
+) -> tuple[Choice, str]:
+    """The next choice, and the warning to give. Raises `error` if the user has asked for vLLM."""
+    if isinstance(error, SettingNotServed):
+        if requires_vllm(args):
+            raise ValueError(f"This job asks for vLLM, which cannot serve it, because {error}.")
+        return _checked(args, failed, str(error)), f"Going on with TRL's own generation, which is slower, as {error}."
+    if failed.config.decoder == "transformers":
+        choice = _checked(args, failed, "the sampler cannot run this model")
+        return choice, f"Going on with TRL's own generation, which is slower. {error}"
+    settings, reason = choose(args, policy, processing_class, state, str(error))
+    if settings.config.decoder != "transformers":
+        raise error
+    return Choice(replace(settings, notes=settings.notes[1:]), reason), settings.notes[0]
+
+
+def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str) -> str:
+    """What a job got, in the few lines that a trainer prints when it starts."""
+    reason = choice.why_trl_generates if choice else "it has a vLLM server or engine of its own"
+    lines = [sampler.describe() if sampler else f"Sampling with TRL's own code, because {reason}."]
+    lines += [*(choice.settings.notes if choice else []), update]
+    if sampler and choice and choice.settings.uses_importance_ratio:
+        lines.append("The loss has TRL's importance ratio for vLLM.")
+    lines.append(str(sampler.plan) if sampler and sampler.plan else "No engine, so no memory plan.")
+    return "\n".join(filter(None, lines))
+
+
+def _checked(args: Any, settings: Settings, why_trl_generates: str | None) -> Choice:
+    if why_trl_generates:
+        check_trl_can_generate(settings.constrained, args.generation_kwargs or {}, why_trl_generates)
+    return Choice(settings, why_trl_generates)
+
+
+def _why_not_sampler(settings: Settings, policy: Policy, processing_class: Any, state: Any) -> str | None:
+    fsdp, deepspeed = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
+    if settings.config.decoder != "transformers":
+        if fsdp and fsdp.fsdp_version != 2:
+            raise ValueError("FSDP1 is not supported. Set `fsdp_version: 2`.")
+        return None
+    if policy.has_virtual_tokens:
+        return "the adapter adds virtual tokens. LoRA does not"
+    if isinstance(processing_class, ProcessorMixin):
+        return "the model takes images and vLLM is not in use"
+    return "the model is sharded and vLLM is not in use" if fsdp or (deepspeed and deepspeed.zero_stage == 3) else None
