@@ -19,8 +19,9 @@ test: $(READY)
 
 # For the edit loop: the files that start no engine and no other process.
 FAST := planner resident_scheduler resident_loop scoring trl_compat constraints_language data recipes
+FILES = $(wildcard $(foreach name,$(1),tests/test_$(name).py tests/*/test_$(name).py))
 test-fast: $(READY)
-	$(BIN)/python -m pytest -q --exitfirst --failed-first $(FAST:%=tests/test_%.py)
+	$(BIN)/python -m pytest -q --exitfirst --failed-first $(call FILES,$(FAST))
 
 # What the README's `pip install` gives today. Without a GPU that vLLM cannot start, so these are the files that lean on
 # other libraries' insides and can do without an engine.
@@ -30,7 +31,7 @@ test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
 	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math]" --group dev
 	CUDA_VISIBLE_DEVICES= .newest/readme/bin/python -m pytest -q --numprocesses 2 --dist loadfile \
-		$(NEWEST:%=tests/test_%.py)
+		$(call FILES,$(NEWEST))
 
 # The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
 test-newest-engine: .newest/.venv/.ready-newest

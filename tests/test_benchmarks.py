@@ -11,11 +11,11 @@ from benchmarks.common import checkpoints, linear_attention
 from benchmarks.common.shapes import random_model, write_random_model
 from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import countdown
+from tests.helpers.compiling import compile_with
+from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
 from tests.helpers.launching import ROOT
 from tests.helpers.models import tiny_tokenizer
-from tests.update.test_compiled_update import compile_with
-from tests.update.test_update_delta_net import interpreted  # noqa: F401
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,10 @@ from recipes.config.build import build_config
 from recipes.config.settings import read_yaml
 from recipes.problems import Findings
 from recipes.train import main
+from tests.helpers.dynamic_sampling import every_fourth
 from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import tiny_model
 from tests.helpers.training import build_trainer, logged, prompts
-from tests.trainers.test_dynamic_sampling import every_fourth
 from trainers import GRPOConfig
 from trainers.checkpoints.files import find_damage
 from trainers.config import translate

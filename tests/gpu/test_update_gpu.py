@@ -9,14 +9,14 @@ import torch
 from datasets import Dataset
 from torch._dynamo.utils import counters
 
+from tests.helpers.compiling import CountsGraphs
+from tests.helpers.delta_net import TREES, errors_from_the_plain_scan
 from tests.helpers.families import FAMILIES, family_model
+from tests.helpers.images import rollout as image_rollout
+from tests.helpers.images import with_images
 from tests.helpers.models import DEVICE, random_text, tiny_model
-from tests.helpers.parity import half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
+from tests.helpers.parity import MOE, by_row, half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
 from tests.helpers.training import GAP, logged
-from tests.update import test_update_images as images
-from tests.update.test_compiled_update import CountsGraphs
-from tests.update.test_update import MOE, by_row
-from tests.update.test_update_delta_net import TREES, errors_from_the_plain_scan
 from trainers.packed import attention
 from trainers.packed.attention import Segments, attend, has_flash
 
@@ -107,7 +107,7 @@ def test_newer_families_are_within_trls_own_rounding(tmp_path, family, compiles)
                 weight.data *= len(weight) ** -0.5
         return model
 
-    shown = {"trainer_options": images.with_images(), "rollout": images.rollout, "reward": by_row}
+    shown = {"trainer_options": with_images(), "rollout": image_rollout, "reward": by_row}
     assert_within_trls_own_rounding(tmp_path, build, compiles, **shown if family == "qwen3_5" else {})
 
 

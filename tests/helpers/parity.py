@@ -4,11 +4,12 @@ import copy
 import random
 
 import torch
+from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
 from rollout.model.policy import Policy
-from tests.helpers.models import EOS, random_prompt, randomise, tiny_model
+from tests.helpers.models import EOS, random_prompt, random_text, randomise, tiny_model
 from tests.helpers.training import build_trainer, logged, low_ids
 from trainers.packed.budget import Load
 
@@ -131,3 +132,16 @@ def is_packed(trainer):
 
 def largest_pass(trainer):
     return max(shape.numel() for shape in trainer.tokens)
+
+
+LONG_PROMPTS = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in (40, 51, 62, 63)]})}
+
+
+LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
+
+
+MOE = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def by_row(prompts, **_):
+    return [float(row % 4) ** 2 for row in range(len(prompts))]

@@ -5,12 +5,16 @@ import sys
 from pathlib import Path
 
 import pytest
+import trl
+from transformers import Qwen2VLImageProcessor, Qwen3VLProcessor, Qwen3VLVideoProcessor
 
 from recipes import __main__ as commands
 from recipes.config.settings import read_flags, read_yaml
 from recipes.run.checks import prepare
 from recipes.train import main
+from tests.helpers.families import family_model
 from tests.helpers.launching import save_tiny_model
+from tests.helpers.models import tiny_tokenizer
 
 RECIPE = """\
 model_name_or_path: {model}
@@ -100,3 +104,22 @@ def evaluate(*flags):
     folder = max(Path("run").glob("eval-*"), key=lambda path: int(path.name.removeprefix("eval-")))
     samples = [json.loads(line) for line in (folder / "samples.jsonl").read_text().split("\n")[:-1]]
     return json.loads((folder / "report.json").read_text()), samples
+
+
+def save_model_that_says(folder, phrases, template=None, family="qwen2"):
+    """Each phrase is one token. Returns the flags that load the model and have it draw only among those."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(phrases)
+    if template:
+        tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / template).read_text()
+        tokenizer.eos_token = phrases[-1]
+    family_model(family, vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder / "model")
+    processor, ids = tokenizer, tokenizer.convert_tokens_to_ids(phrases)
+    bias = json.dumps({"logit_bias": dict.fromkeys(ids, 100)})
+    if family == "qwen3_5":  # with a processor and no vLLM, TRL generates
+        bias = json.dumps({"suppress_tokens": list(range(min(ids)))})
+        images, videos = Qwen2VLImageProcessor(patch_size=4), Qwen3VLVideoProcessor(patch_size=4)
+        processor = Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template)
+    processor.save_pretrained(folder / "model")
+    unweighted = ("--vllm_importance_sampling_correction", False)  # no scoring applies the bias
+    return "--model_name_or_path", folder / "model", "--generation_kwargs", bias, "--temperature", 5, *unweighted

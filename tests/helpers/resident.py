@@ -3,6 +3,7 @@
 from array import array
 from contextlib import contextmanager
 
+import pytest
 import torch
 
 from rollout import RolloutConfig, RolloutSampler
@@ -10,8 +11,10 @@ from rollout.backends.resident.cache import Cache
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.model import Loan, Model
 from rollout.backends.resident.ops import plain
+from rollout.backends.transformers import TransformersDecoder
 from rollout.batching.groups import group_rows
 from rollout.memory.needs import TrainingNeeds
+from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from rollout.prompts import Request
 from tests.helpers.models import DEVICE, tiny_tokenizer
@@ -85,3 +88,15 @@ def decode(decoder, prompts, sampling, limits=None, seed=0):
     job = decoder.decode(groups, sampling)
     assert sorted(job.samples) == list(range(len(prompts)))
     return [job.samples[row] for row in range(len(prompts))], job.prefill_tokens
+
+
+def assert_same(samples, expected):
+    for sample, reference in zip(samples, expected, strict=True):
+        assert sample.token_ids == reference.token_ids
+        assert sample.finish_reason == reference.finish_reason
+        assert sample.support == reference.support
+        assert sample.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
+
+
+def reference(model, prompts, sampling, limits=None):
+    return decode(TransformersDecoder(Policy(model), tiny_tokenizer()), prompts, sampling, limits)[0]

@@ -2,6 +2,7 @@
 
 import trl
 from datasets import Dataset
+from transformers import TrainerCallback
 
 from tests.helpers.models import random_text, tiny_model, tiny_tokenizer
 from trainers import GRPOConfig, GRPOTrainer
@@ -38,3 +39,18 @@ def build_trainer(folder, model=None, reward=low_ids, stock=False, trainer_optio
 
 def logged(trainer, key):
     return [entry[key] for entry in trainer.state.log_history if key in entry]
+
+
+def at(events, action):
+    def act(*_, **__):
+        action()
+
+    return type("Callback", (TrainerCallback,), dict.fromkeys(events, act))()
+
+
+def recorder(seen):
+    def reward(completion_ids, **_):
+        seen.append([list(ids) for ids in completion_ids])
+        return low_ids(completion_ids)
+
+    return reward

@@ -20,11 +20,17 @@ import trainers
 from rollout.backends.referee import Referee
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.ranks import agreement
+from tests.helpers.distillation import build as build_distillation
+from tests.helpers.dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.helpers.families import family_model
+from tests.helpers.images import rollout as image_rollout
+from tests.helpers.images import with_images
 from tests.helpers.models import random_prompt, random_text, tiny_model, tiny_tokenizer
 from tests.helpers.parity import (
+    LONG_PROMPTS,
     Gradients,
     assert_same_training,
+    by_row,
     compare,
     half_flat,
     is_packed,
@@ -35,16 +41,10 @@ from tests.helpers.parity import (
     with_lora,
     worst_error,
 )
+from tests.helpers.staleness import ranks_carry_groups_over
 from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from tests.ranks.launch import launch
 from tests.ranks.verdicts import assert_passed
-from tests.trainers.test_distillation import build as build_distillation
-from tests.trainers.test_dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
-from tests.trainers.test_staleness import ranks_carry_groups_over
-from tests.update.test_planner import LONG_PROMPTS
-from tests.update.test_update import by_row
-from tests.update.test_update_images import rollout as image_rollout
-from tests.update.test_update_images import with_images
 
 pytestmark = pytest.mark.cpu
 SPLIT_GROUPS = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}  # six rows a rank, in fours

@@ -9,8 +9,7 @@ import yaml
 
 from recipes import __main__ as commands
 from tests.helpers.launching import save_tiny_model
-from tests.helpers.recipes import checked, launch, metrics, refusal
-from tests.recipes.test_recipes_shipped import save_model_that_says
+from tests.helpers.recipes import checked, launch, metrics, refusal, save_model_that_says
 
 RECIPE = """\
 decoder: transformers

@@ -16,7 +16,7 @@ import yaml
 from datasets import Dataset
 
 from recipes.run.trainer import Trainer
-from tests.recipes.test_recipes import launch, metrics, model, project, refusal  # noqa: F401
+from tests.helpers.recipes import launch, metrics, model, project, refusal  # noqa: F401
 from trainers.checkpoints.files import find_damage, list_checkpoints
 
 # An epoch has four steps.

@@ -11,8 +11,7 @@ import pytest
 
 from recipes.run import scores
 from recipes.run.diagnosis import Diagnosis
-from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal  # noqa: F401
-from tests.recipes.test_recipes_shipped import save_model_that_says
+from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal, save_model_that_says  # noqa: F401
 
 KNOWN = """\
 def known(answer):

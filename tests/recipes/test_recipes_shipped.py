@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-import trl
 import yaml
 from datasets import Dataset
 from safetensors.torch import load_file
@@ -13,9 +12,6 @@ from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,
     AutoProcessor,
-    Qwen2VLImageProcessor,
-    Qwen3VLProcessor,
-    Qwen3VLVideoProcessor,
 )
 
 from recipes import loop
@@ -24,9 +20,8 @@ from recipes.config.settings import SHIPPED, read_yaml
 from recipes.problems import Findings
 from recipes.tasks import calculator, guessing, maths, orders, shapes
 from recipes.train import main
-from tests.helpers.families import family_model
 from tests.helpers.launching import save_tiny_model
-from tests.helpers.models import tiny_tokenizer
+from tests.helpers.recipes import save_model_that_says
 
 SMALL = (
     "--decoder transformers --max_steps 2 --per_device_train_batch_size 8 --gradient_accumulation_steps 1 "
@@ -46,25 +41,6 @@ def run(recipe, folder, *flags):
     main(["--config", recipe, *SMALL.split(), "--output_dir", str(folder / "run"), *map(str, flags)])
     entries = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
     return {key: [entry[key] for entry in entries if key in entry] for one in entries for key in one}
-
-
-def save_model_that_says(folder, phrases, template=None, family="qwen2"):
-    """Each phrase is one token. Returns the flags that load the model and have it draw only among those."""
-    tokenizer = tiny_tokenizer()
-    tokenizer.add_tokens(phrases)
-    if template:
-        tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / template).read_text()
-        tokenizer.eos_token = phrases[-1]
-    family_model(family, vocab_size=len(tokenizer), max_position_embeddings=2048).save_pretrained(folder / "model")
-    processor, ids = tokenizer, tokenizer.convert_tokens_to_ids(phrases)
-    bias = json.dumps({"logit_bias": dict.fromkeys(ids, 100)})
-    if family == "qwen3_5":  # with a processor and no vLLM, TRL generates
-        bias = json.dumps({"suppress_tokens": list(range(min(ids)))})
-        images, videos = Qwen2VLImageProcessor(patch_size=4), Qwen3VLVideoProcessor(patch_size=4)
-        processor = Qwen3VLProcessor(images, tokenizer, videos, chat_template=tokenizer.chat_template)
-    processor.save_pretrained(folder / "model")
-    unweighted = ("--vllm_importance_sampling_correction", False)  # no scoring applies the bias
-    return "--model_name_or_path", folder / "model", "--generation_kwargs", bias, "--temperature", 5, *unweighted
 
 
 def said(text):

@@ -8,9 +8,9 @@ import torch
 from rollout import Prompt, Sampling
 from rollout.backends.vllm import internals
 from tests.helpers.families import family_model, gemma_3_with_processor
+from tests.helpers.images import picture, processor
 from tests.helpers.models import DEVICE, gaps, random_prompt, randomise, tiny_tokenizer
 from tests.helpers.resident import resident_sampler
-from tests.update.test_update_images import picture, processor
 
 ON_GPU = DEVICE.type == "cuda"
 FREE = {"max_tokens": 20, "ignore_eos": True, "logit_bias": dict.fromkeys(range(4), -100)}  # no marks of images

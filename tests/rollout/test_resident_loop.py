@@ -8,12 +8,11 @@ import torch
 from rollout import RolloutError, Sampling
 from rollout.backends.referee import Referee
 from rollout.backends.resident.eligibility import why_not_this_model
-from rollout.backends.transformers import TransformersDecoder
 from rollout.model.families import FAMILIES
 from rollout.model.policy import Policy
 from tests.helpers.families import DELTA_NET, family_model
 from tests.helpers.models import completion_logits, random_prompt, randomise, tiny_model, tiny_tokenizer
-from tests.helpers.resident import decode, resident_decoder
+from tests.helpers.resident import assert_same, decode, reference, resident_decoder
 
 LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
@@ -25,18 +24,6 @@ YARN_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_ma
 @pytest.fixture(scope="module")
 def model():
     return tiny_model()
-
-
-def assert_same(samples, expected):
-    for sample, reference in zip(samples, expected, strict=True):
-        assert sample.token_ids == reference.token_ids
-        assert sample.finish_reason == reference.finish_reason
-        assert sample.support == reference.support
-        assert sample.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
-
-
-def reference(model, prompts, sampling, limits=None):
-    return decode(TransformersDecoder(Policy(model), tiny_tokenizer()), prompts, sampling, limits)[0]
 
 
 VARIANTS = [

@@ -19,8 +19,7 @@ from rollout.batching.groups import Group, Job, Member, group_rows
 from rollout.prompts import Request
 from tests.helpers.families import family_model
 from tests.helpers.models import policy_logprobs, random_prompt, tiny_model, tiny_tokenizer
-from tests.helpers.resident import decode, resident_decoder
-from tests.rollout.test_resident_loop import assert_same
+from tests.helpers.resident import assert_same, decode, resident_decoder
 from trainers import GRPOConfig
 from trainers.config import translate
 from trainers.generation.open_groups import OpenGroup

@@ -7,19 +7,11 @@ from transformers import TrainerCallback
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from tests.helpers.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora
-from tests.helpers.training import build_trainer, logged
-from tests.trainers.test_rloo import build as build_rloo
-from tests.trainers.test_trainer import recorder
+from tests.helpers.rloo import build as build_rloo
+from tests.helpers.training import at, build_trainer, logged, recorder
 
 pytestmark = pytest.mark.cpu
 EVENTS = ("on_train_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_evaluate", "on_prediction_step")
-
-
-def at(events, action):
-    def act(*_, **__):
-        action()
-
-    return type("Callback", (TrainerCallback,), dict.fromkeys(events, act))()
 
 
 def test_callbacks_that_sample_from_the_base_model_change_nothing(tmp_path):

@@ -10,14 +10,11 @@ from peft import LoraConfig, get_peft_model
 from trl.experimental.gmpo import GMPOConfig, GMPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
+from tests.helpers.compiling import compile_with
 from tests.helpers.models import tiny_model, tiny_tokenizer
-from tests.helpers.parity import assert_same_training, compare, half_flat, is_packed, run, scripted, worst_error
-from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
-from tests.trainers.test_current_policy import at
-from tests.trainers.test_same_loss import train_both
-from tests.trainers.test_trainer import recorder
-from tests.update.test_compiled_update import compile_with
-from tests.update.test_update import by_row
+from tests.helpers.parity import assert_same_training, by_row, compare, half_flat, is_packed, run, scripted, worst_error
+from tests.helpers.same_loss import train_both
+from tests.helpers.training import GAP, RATIO, arguments, at, build_trainer, logged, low_ids, prompts, recorder
 from trainers import GRPOConfig, GRPOTrainer
 
 MASKED = {"top_p": 0.8, "decoder": "transformers", "gradient_accumulation_steps": 2, **RATIO}

@@ -16,10 +16,10 @@ from rollout.model.check import PolicyCheck
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from tests.helpers.families import FAMILIES, family_model, gemma_3_with_processor
+from tests.helpers.images import picture
 from tests.helpers.mistral import save_tekken_model
 from tests.helpers.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.training import GAP, RATIO, build_trainer, logged
-from tests.update.test_update_images import picture
 
 pytestmark = pytest.mark.cpu
 _PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()

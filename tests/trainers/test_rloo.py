@@ -3,15 +3,11 @@
 import pytest
 import trl
 
-from tests.helpers.models import gaps, tiny_model, tiny_tokenizer
+from tests.helpers.models import gaps, tiny_model
 from tests.helpers.parity import Gradients, half_flat, leave_room, with_lora, worst_error
-from tests.helpers.training import arguments, logged, low_ids, prompts
-from trainers import RLOOConfig, RLOOTrainer
-
-
-def build(folder, model=None, reward=low_ids, base=RLOOTrainer, kind=RLOOConfig, **settings):
-    args = arguments(folder, kind, **{"beta": 0.0, "pad_to_multiple_of": 4} | settings)
-    return base(model or tiny_model(), reward, args, prompts(), prompts(4), tiny_tokenizer())
+from tests.helpers.rloo import build
+from tests.helpers.training import logged
+from trainers import RLOOTrainer
 
 
 @pytest.mark.cpu

@@ -9,9 +9,9 @@ import trl
 from datasets import Dataset
 
 from rollout import Sampling
+from tests.helpers.episodes import ROWS, WAIT, add, agent, any_calls, look
 from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.training import RATIO, arguments, build_trainer, logged, low_ids, prompts
-from tests.trainers.test_episodes import ROWS, WAIT, add, agent, any_calls, look
 from trainers import GRPOTrainer
 
 SETTINGS = {"decoder": "transformers", "max_steps": 2, "max_completion_length": 40}

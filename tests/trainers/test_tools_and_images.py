@@ -18,10 +18,10 @@ from transformers import (
 
 from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
 from rollout.images import ImageEncoder
+from tests.helpers.images import picture
 from tests.helpers.models import randomise, tiny_model, tiny_tokenizer
 from tests.helpers.tools import ToolUser
 from tests.helpers.training import GAP, build_trainer, logged
-from tests.update.test_update_images import picture
 
 pytestmark = pytest.mark.cpu
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

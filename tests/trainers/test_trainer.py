@@ -14,18 +14,10 @@ from transformers import TrainerCallback
 from rollout import Sampling
 from tests.helpers.models import END_OF_TURN, EOS, gaps, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora
-from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
+from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts, recorder
 from trainers import GRPOConfig, GRPOTrainer
 
 pytestmark = pytest.mark.cpu
-
-
-def recorder(seen):
-    def reward(completion_ids, **_):
-        seen.append([list(ids) for ids in completion_ids])
-        return low_ids(completion_ids)
-
-    return reward
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,15 @@ import torch
 from datasets import Dataset
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
-from transformers import TrainerCallback
 
 from benchmarks.common.shapes import random_model
 from rollout.model.policy import Policy
+from tests.helpers.compiling import CountsGraphs, compile_with
 from tests.helpers.families import family_model
 from tests.helpers.models import random_text, tiny_model
 from tests.helpers.parity import (
     assert_same_training,
+    by_row,
     half_flat,
     in_training,
     is_packed,
@@ -25,26 +26,12 @@ from tests.helpers.parity import (
     worst_error,
 )
 from tests.helpers.training import arguments, build_trainer
-from tests.update.test_update import by_row
 from trainers.packed import budget as budgets
 from trainers.packed import compiler
 from trainers.packed.budget import Load
 
 pytestmark = pytest.mark.cpu
 RAGGED = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in range(1, 49, 3)]})}
-
-
-class CountsGraphs(TrainerCallback):
-    def __init__(self):
-        self.counts = []
-
-    def on_step_end(self, *_, **__):
-        self.counts.append(counters["stats"]["unique_graphs"])
-
-
-def compile_with(monkeypatch, backend):
-    """Inductor takes most of a minute on a CPU. Other backends trace, guard and differentiate as it does."""
-    monkeypatch.setattr(compiler, "_compiled", partial(torch.compile, fullgraph=True, dynamic=False, backend=backend))
 
 
 def assert_compiles_once_and_matches_trl(folder, graphs, **settings):

@@ -5,19 +5,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from datasets import Dataset
 
-from tests.helpers.models import random_prompt, random_text, tiny_model
-from tests.helpers.parity import assert_same_training, compare, half_flat, largest_pass, run, scripted, with_lora
+from tests.helpers.models import random_prompt, tiny_model
+from tests.helpers.parity import (
+    LONG_PROMPTS,
+    LOSSES,
+    assert_same_training,
+    by_row,
+    compare,
+    half_flat,
+    largest_pass,
+    run,
+    scripted,
+    with_lora,
+)
 from tests.helpers.training import GAP, logged
-from tests.update.test_update import LOSSES, by_row
 from trainers import GRPOTrainer
 from trainers.packed.budget import Load
 from trainers.packed.packing import Rows
 from trainers.update.planner import Planner
 
 SMALL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
-LONG_PROMPTS = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in (40, 51, 62, 63)]})}
 
 
 @pytest.mark.parametrize("beta", [0, 0.1])

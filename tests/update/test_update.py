@@ -10,14 +10,22 @@ from transformers import HfArgumentParser
 
 from tests.helpers.families import WINDOWS, family_model
 from tests.helpers.models import random_text, tiny_model, tiny_tokenizer
-from tests.helpers.parity import compare, half_flat, is_packed, run, scripted, with_lora, worst_error
+from tests.helpers.parity import (
+    LOSSES,
+    by_row,
+    compare,
+    half_flat,
+    is_packed,
+    run,
+    scripted,
+    with_lora,
+    worst_error,
+)
 from tests.helpers.training import arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
 from trainers.packed.backbones import FAMILIES as PACKED_FAMILIES
 
-LOSSES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
-MOE = {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 @pytest.mark.parametrize("beta", [0, 0.1])
@@ -86,10 +94,6 @@ def test_each_prompt_runs_once_and_nothing_is_padding(tmp_path):
     ours, _ = compare(tmp_path, max_steps=1, rollout=scripted(longest=1), trainer_options=options, reward=by_row)
     assert ours.tokens == [(1, (0 + 3 + 8 + 8) + 16)]
     assert logged(ours, "step/prompt_tokens_saved") == [pytest.approx(1 - (19 + 16) / (4 * 23))]
-
-
-def by_row(prompts, **_):
-    return [float(row % 4) ** 2 for row in range(len(prompts))]
 
 
 def test_evaluation_matches_trl(tmp_path):
