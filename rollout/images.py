@@ -9,8 +9,8 @@ from transformers.image_transforms import to_pil_image
 from transformers.image_utils import is_pil_image
 
 
-class Pictures(NamedTuple):
-    images: tuple[Any, ...]
+class Images(NamedTuple):
+    pixels: tuple[Any, ...]  # a PIL image for each
     digest: bytes  # of their pixels
     placeholder_ids: list[int]  # the prompt with one token for each image
 

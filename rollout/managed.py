@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.backends.base import Backend, before_an_engine_starts
-from rollout.batching.batch import Ticket
+from rollout.batching.batch import Request
 from rollout.batching.calls import Call
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling, check_whole
@@ -49,9 +49,9 @@ class ManagedSampler(RolloutSampler):
         return self._backend.plan
 
     @property
-    def salt(self) -> bytes:
+    def cache_salt(self) -> bytes:
         """A paused row with another salt may hold cache from older weights."""
-        return self._backend.salt
+        return self._backend.cache_salt
 
     def describe(self) -> str:
         return self._backend.describe()
@@ -180,7 +180,7 @@ class ManagedSampler(RolloutSampler):
     def probe(self, draw: Draw) -> Draw:
         """A short, plain draw from the same prompt. It is checked in place of one that only vLLM could replay."""
         request = draw.request
-        content = Prompt(request.tokens.tolist(), images=request.pictures and request.pictures.images)
+        content = Prompt(request.tokens.tolist(), images=request.images and request.images.pixels)
         found: list[Draw] = []
         outer = self._is_training, self._record, self.stats
         self._batch.settle()
@@ -236,7 +236,7 @@ class ManagedSampler(RolloutSampler):
                 "Call `trainer.sampler.sync_weights()` on every rank first."
             )
 
-    def _open_call(self, *args: Any) -> tuple[Call, Ticket]:
+    def _open_call(self, *args: Any) -> tuple[Call, Request]:
         with self._lock:
             # A sync would wait for the calls that are open, so one that joins them makes none unless it must.
             if not self._record and (self._batch.is_idle or not self._is_as_synced()):

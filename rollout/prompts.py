@@ -11,7 +11,7 @@ from transformers import ProcessorMixin
 from rollout.config import Sampling, check_constraint, check_whole
 from rollout.constraints.constraint import Constraint
 from rollout.constraints.masks import GrammarCompiler
-from rollout.images import ImageEncoder, Pictures, are_equal, digest, images_in
+from rollout.images import ImageEncoder, Images, are_equal, digest, images_in
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokens = array  # of int32: one memcpy to copy, and its bytes are a cheap key
@@ -38,10 +38,10 @@ class Prompt:
             raise ValueError(f"`images` must be a list, not one {type(self.images).__name__}.")
 
 
-class Request(NamedTuple):
+class EncodedRow(NamedTuple):
     tokens: Tokens
     max_tokens: int
-    pictures: Pictures | None = None
+    images: Images | None = None
     constraint: Constraint | None = None
 
 
@@ -61,7 +61,7 @@ class PromptEncoder:
             if isinstance(processing_class, ProcessorMixin)
         }
 
-    def encode_rows(self, rows: Any, sampling: Sampling) -> list[Request]:
+    def encode_rows(self, rows: Any, sampling: Sampling) -> list[EncodedRow]:
         requests = []
         previous = None
         for index, row in enumerate(rows):
@@ -70,7 +70,7 @@ class PromptEncoder:
             try:
                 # Trainers repeat a row G times running, and comparing is far cheaper than tokenizing.
                 if not are_equal((content, prompt.images), previous):
-                    tokens, pictures = self._encode(content, prompt.images or ())
+                    tokens, shown = self._encode(content, prompt.images or ())
                 if constraint := prompt.constraint or sampling.constraint:
                     if sampling.stop or sampling.stop_token_ids or sampling.ignore_eos:
                         raise ValueError(
@@ -80,11 +80,11 @@ class PromptEncoder:
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
             max_tokens = min(int(prompt.max_tokens or sampling.max_tokens), self.max_model_len - len(tokens))
-            requests.append(Request(tokens, max_tokens, pictures, constraint))
+            requests.append(EncodedRow(tokens, max_tokens, shown, constraint))
             previous = content, prompt.images
         return requests
 
-    def _encode(self, content: Any, images: Sequence[Any]) -> tuple[Tokens, Pictures | None]:
+    def _encode(self, content: Any, images: Sequence[Any]) -> tuple[Tokens, Images | None]:
         if not isinstance(content, str | list | tuple | range):
             raise ValueError(f"a row is token ids, a string or a list of chat messages, not {type(content).__name__}.")
         is_chat = bool(content) and isinstance(content[0], Mapping)
@@ -107,7 +107,7 @@ class PromptEncoder:
             ids, placeholders = self._images.encode_text(content, images, add_special_tokens=adds_special)
         else:
             ids, placeholders = content, self._images.collapse(list(content), images)
-        return self._checked(ids, has_images=True), Pictures(tuple(images), digest(images), placeholders)
+        return self._checked(ids, has_images=True), Images(tuple(images), digest(images), placeholders)
 
     def _checked(self, ids: Any, has_images: bool) -> Tokens:
         if not ids:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from rollout.backends.base import Backend, open_backend
 from rollout.backends.referee import Referee
-from rollout.batching.batch import OpenBatch, Ticket
+from rollout.batching.batch import OpenBatch, Request
 from rollout.batching.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
 from rollout.batching.groups import Job, derive_seed, group_rows
 from rollout.batching.tensor_parallel import TensorParallelGroup
@@ -29,7 +29,7 @@ from rollout.memory.growth import GrowthWatch
 from rollout.model.fingerprint import Fingerprint
 from rollout.model.policy import Policy
 from rollout.model.tokenizers import with_text_tokenizer
-from rollout.prompts import Content, Prompt, PromptEncoder, Request
+from rollout.prompts import Content, EncodedRow, Prompt, PromptEncoder
 from rollout.ranks.activity import activity
 from rollout.ranks.watchdog import start_watchdog
 
@@ -225,9 +225,9 @@ class RolloutSampler:
         prompts: Any,
         sampling: Sampling,
         n: int,
-        then: Callable[[Call, Ticket], None] | None = None,
+        then: Callable[[Call, Request], None] | None = None,
         stream: tuple[int, ...] = (),
-    ) -> tuple[Call, Ticket]:
+    ) -> tuple[Call, Request]:
         """Check and group the rows, and put them in the batch. The engine stays awake until they have left it.
 
         `stream` names its random stream, in place of the number of the call.
@@ -249,13 +249,15 @@ class RolloutSampler:
                     self._deliver(call)
         return call, ticket
 
-    def _make_call(self, prompts: Any, sampling: Sampling, n: int, stream: Sequence[int]) -> tuple[Call, list[Request]]:
+    def _make_call(
+        self, prompts: Any, sampling: Sampling, n: int, stream: Sequence[int]
+    ) -> tuple[Call, list[EncodedRow]]:
         """It also returns the rows of the job, which under tensor parallelism are those of all the engine's ranks."""
         with self._phase("group", collective=self._tensor_parallel.size > 1):
             try:
                 resolved = resolved_for(self._policy, self._tokenizer, sampling)
                 self._encoder.grammars.stop_ids = resolved.stop_token_ids
-                own: list[Request] | ValueError = self._requests(prompts, sampling, n)
+                own: list[EncodedRow] | ValueError = self._requests(prompts, sampling, n)
             except ValueError as error:
                 own = error
             rows, mine = self._tensor_parallel.pool(own, sampling)
@@ -264,13 +266,13 @@ class RolloutSampler:
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
         return Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds), rows
 
-    def _ticket(self, call: Call, rows: list[Request], on_end: Callable[[Ticket], None]) -> Ticket:
+    def _ticket(self, call: Call, rows: list[EncodedRow], on_end: Callable[[Request], None]) -> Request:
         backend = self._backend
-        call.job.salt = backend.salt
+        call.job.cache_salt = backend.cache_salt
         open_decoder = partial(backend.decoder_for, call.sampling, rows)
-        return Ticket(call.job, open_decoder, backend.lane(call.sampling, rows), on_end)
+        return Request(call.job, open_decoder, backend.decoder_key(call.sampling, rows), on_end)
 
-    def _end_call(self, call: Call, began: float, then: Any, ticket: Ticket) -> None:
+    def _end_call(self, call: Call, began: float, then: Any, ticket: Request) -> None:
         try:
             with self._lock:
                 call.seconds["decode"] = time.perf_counter() - began
@@ -290,7 +292,7 @@ class RolloutSampler:
     def _deliver(self, call: Call) -> None:
         """A call has ended well, and `stats` is its own."""
 
-    def _leave(self, ticket: Ticket) -> None:
+    def _leave(self, ticket: Request) -> None:
         if not ticket.has_ended:
             ticket.abort(CancelledError())
             self._batch.run_until(lambda: ticket.has_ended)
@@ -304,7 +306,7 @@ class RolloutSampler:
         with torch.accelerator.device_index(device.index), activity.during("decode", False, self._stall_timeout):
             work()
 
-    def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[Request]:
+    def _requests(self, prompts: Any, sampling: Sampling, n: int) -> list[EncodedRow]:
         requests = self._encoder.encode_rows(checked_rows(prompts, n), sampling)
         self._backend.check(sampling, requests)
         return [request for request in requests for _ in range(n)]

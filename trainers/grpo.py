@@ -36,11 +36,11 @@ from trainers.setup.choice import Choice
 from trainers.trainer import Trainer
 
 _IN_LOCKSTEP = (
-    "`tool_workers` is set aside for tools, as turns are taken in lockstep. They are under tensor parallelism, "
+    "`tool_workers` is ignored for tools, as turns are taken in lockstep. They are under tensor parallelism, "
     "where TRL generates by itself, and where a subclass replaces the loop or `_generate_single_turn`."
 )
 _NOT_STREAMED = (
-    "`stream_rewards` is set aside, as a subclass may change what the reward functions get. "
+    "`stream_rewards` is ignored, as a subclass may change what the reward functions get. "
     "It overrides `_generate_and_score_completions` or `_calculate_rewards`."
 )
 

@@ -35,11 +35,11 @@ def with_one_placeholder(prompt: list[int], image_token: int) -> list[int]:
 
 
 def engine_form_of(config: Any, has_images: bool = False) -> Any:
-    from rollout.backends.vllm.forms import engine_form
+    from rollout.backends.vllm.model_config import vllm_config_for
 
     with torch.device("meta"):
         policy = Policy(getattr(transformers, config.architectures[0])._from_config(config))
-    return engine_form(config, policy, {"max_model_len": 0}, has_images, None, None)
+    return vllm_config_for(config, policy, {"max_model_len": 0}, has_images, None, None)
 
 
 def vllm_options(config: Any, has_images: bool) -> dict[str, Any]:

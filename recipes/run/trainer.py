@@ -17,7 +17,7 @@ from trainers import GRPOTrainer
 from trainers.checkpoints.files import STAGING, saving
 
 
-class Trainer(GRPOTrainer):
+class RecipeTrainer(GRPOTrainer):
     resolved: dict[str, Any]
     """The run's settings, of which each checkpoint gets a copy."""
 

@@ -14,7 +14,7 @@ from recipes.run.checks import Run
 from recipes.run.diagnosis import Diagnosis
 from recipes.run.functions import FunctionError
 from recipes.run.report import Report, last_text, series
-from recipes.run.trainer import StopOnSigterm, Trainer
+from recipes.run.trainer import RecipeTrainer, StopOnSigterm
 from trainers.checkpoints import files as checkpoints
 
 
@@ -25,7 +25,7 @@ def train(run: Run) -> None:
     args.eval_on_start |= run.test is not None and not run.checkpoint
     with runs.locked(Path(args.output_dir)) if args.process_index == 0 else nullcontext():
         trainer = build_trainer(
-            Trainer, run, model.model_name_or_path, eval_dataset=run.test,
+            RecipeTrainer, run, model.model_name_or_path, eval_dataset=run.test,
             quantization_config=get_quantization_config(model), peft_config=get_peft_config(model),
         )  # fmt: skip
         stop = StopOnSigterm(trainer.accelerator)
@@ -53,7 +53,7 @@ def train(run: Run) -> None:
         sys.exit(128 + signal.SIGTERM)
 
 
-def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
+def _train(trainer: RecipeTrainer, run: Run, stop: StopOnSigterm) -> None:
     args, folder = run.config.args, Path(run.config.args.output_dir)
     trainer.resolved = resolved = run.config.resolved
     if run.checkpoint:
@@ -77,7 +77,7 @@ def _train(trainer: Trainer, run: Run, stop: StopOnSigterm) -> None:
         trainer.evaluate()
 
 
-def _saved_step(trainer: Trainer) -> int:
+def _saved_step(trainer: RecipeTrainer) -> int:
     """The step whose weights the final model has."""
     is_best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
     return checkpoints.step_of(Path(trainer.state.best_model_checkpoint)) if is_best else trainer.state.global_step

@@ -15,7 +15,7 @@ from rollout.config import RolloutConfig, Sampling, needs_engine
 from rollout.errors import INSTALL_VLLM, ModelNotServed
 from rollout.memory.plan import Plan
 from rollout.model.policy import Policy
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from rollout.ranks.agreement import failing_together
 
 logger = logging.getLogger(__name__)
@@ -34,15 +34,15 @@ class Backend(Protocol):
     moves_policy: bool
     """Whether part of the policy is on the host from `load_weights` until `sleep`."""
     has_paused_rows: bool
-    """Set by the sampler. An engine that stays awake then keeps its cache through a load, and takes a new `salt`."""
-    salt: bytes
+    """Set by the sampler. An engine that stays awake then keeps its cache through a load, with a new `cache_salt`."""
+    cache_salt: bytes
     """For the jobs that start under the current weights."""
 
     @property
     def plan(self) -> Plan | None:
         """None without an engine."""
 
-    def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         """Raise `ValueError` for what this backend cannot honour."""
 
     def describe(self) -> str:
@@ -56,13 +56,13 @@ class Backend(Protocol):
 
     def load_weights(self) -> None: ...
 
-    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         """Raise `ValueError` if the decoder of this call could not go on with it after a pause."""
 
-    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+    def decoder_key(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> object:
         """Equal for calls that can be in one decoder together."""
 
-    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
         """The decoder for this call, ready to run. No other may have work."""
 
     def sleep(self) -> None:
@@ -93,7 +93,7 @@ class PolicyBackend:
     """Decodes with the policy's own forward pass, so there is nothing to sync or free."""
 
     has_weights, sleeps, moves_policy = True, False, False
-    has_paused_rows, salt = False, b""
+    has_paused_rows, cache_salt = False, b""
     plan: Plan | None = None
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
@@ -107,11 +107,11 @@ class PolicyBackend:
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         self._decoder = TransformersDecoder(policy, tokenizer, config.memory_budget)
 
-    def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         if sampling.extra:
             raise ValueError(f"`extra` ({', '.join(sampling.extra)}) needs vLLM, and this sampler uses Transformers.")
         for row, request in enumerate(requests):
-            if request.pictures:
+            if request.images:
                 raise ValueError(f"Row {row}: images need vLLM, and this sampler uses Transformers.")
 
     def describe(self) -> str:
@@ -128,16 +128,16 @@ class PolicyBackend:
         if reason:
             raise ModelNotServed(f"The Transformers decoder cannot run this model: {reason}.")
 
-    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+    def decoder_key(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> object:
         return None
 
-    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
         return self._decoder
 
     def load_weights(self) -> None:
         pass
 
-    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         pass
 
     def sleep(self) -> None:

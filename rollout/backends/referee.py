@@ -12,7 +12,7 @@ from rollout.errors import LogprobsDiffer, PolicyFails
 from rollout.images import media_bans
 from rollout.model.check import Draw, PolicyCheck
 from rollout.model.policy import Policy
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 
 # Repeating it makes a trained model lean on attention, where a fault is likeliest.
 TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
@@ -46,7 +46,7 @@ class Referee:
             groups.append(Group(array("i", (self._ids * length)[: min(length, max_length - drawn)]), members))
         samples = decoder.decode(groups, sampling).samples
         return [
-            Draw(samples[member.row].completion(group.prompt.tolist()), Request(group.prompt, drawn), sampling)
+            Draw(samples[member.row].completion(group.prompt.tolist()), EncodedRow(group.prompt, drawn), sampling)
             for group in groups
             for member in group.members
         ]

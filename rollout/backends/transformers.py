@@ -31,7 +31,7 @@ class _Wave(NamedTuple):
 
 
 class TransformersDecoder(Decoder):
-    name, stride = "transformers", 8
+    name, steps_per_burst = "transformers", 8
 
     def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
         self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
@@ -61,7 +61,7 @@ class TransformersDecoder(Decoder):
         live = [row for wave in self._waves for row in wave.rows if not row.finish_reason]
         with self._policy.evaluating():
             for wave in self._waves:
-                list(islice(wave.draws, self.stride))
+                list(islice(wave.draws, self.steps_per_burst))
         self._drop_finished()
         return any(row.finish_reason for row in live)
 

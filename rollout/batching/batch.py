@@ -15,12 +15,12 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Ticket:
+class Request:
     job: Job
     open_decoder: Callable[[], Decoder]
-    lane: object
-    """Jobs of different lanes take turns, as they may need different decoders."""
-    on_end: Callable[["Ticket"], None]
+    decoder_key: object
+    """Jobs with different keys take turns, as they may need different decoders."""
+    on_end: Callable[["Request"], None]
     """Called once, after the job has left its decoder, by a thread that is not in the middle of a step."""
     error: BaseException | None = None
     decoder_name: str = ""
@@ -41,32 +41,32 @@ class OpenBatch:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._driver: int | None = None  # the thread that is running steps
-        self._tickets: dict[Ticket, None] = {}  # those that are waiting or active
-        self._waiting: deque[Ticket] = deque()
-        self._active: list[Ticket] = []
+        self._requests: dict[Request, None] = {}  # those that are waiting or active
+        self._waiting: deque[Request] = deque()
+        self._active: list[Request] = []
         self._decoder: Decoder | None = None
         self._most_active = math.inf
-        self._ending: set[Ticket] = set()  # those whose `on_end` has yet to return
-        self._errands: deque[Callable[[], None]] = deque()
+        self._ending: set[Request] = set()  # those whose `on_end` has yet to return
+        self._callbacks: deque[Callable[[], None]] = deque()
         self._has_thread = False
         self.passes = 0
         """The forward passes so far: a clock that reads the same in every run."""
 
     @property
     def is_idle(self) -> bool:
-        return not self._tickets
+        return not self._requests
 
-    def add(self, ticket: Ticket) -> None:
+    def add(self, request: Request) -> None:
         with _ctrl_c_deferred(), self._changed:
             if self.is_idle:
                 self._most_active = math.inf
-            self._tickets[ticket] = None
-            self._waiting.append(ticket)
+            self._requests[request] = None
+            self._waiting.append(request)
 
     def abort_all(self, error: BaseException) -> None:
         with _ctrl_c_deferred(), self._changed:
-            for ticket in self._tickets:
-                ticket.abort(error)
+            for request in self._requests:
+                request.abort(error)
 
     def drain(self) -> None:
         self.run_until(lambda: self.is_idle)
@@ -81,7 +81,7 @@ class OpenBatch:
             return
         while not is_met():
             with _ctrl_c_deferred() as presses:
-                ended: list[Ticket] = []
+                ended: list[Request] = []
                 try:
                     if self._take_over(is_met):
                         self._step_until_news(is_met, ended, presses)
@@ -94,15 +94,15 @@ class OpenBatch:
         def work() -> None:
             while True:
                 try:
-                    self.run_until(lambda: bool(self._errands) or self._is_settled())
-                    while self._errands:
-                        self._errands.popleft()()
+                    self.run_until(lambda: bool(self._callbacks) or self._is_settled())
+                    while self._callbacks:
+                        self._callbacks.popleft()()
                 except BaseException as error:  # nobody is there to catch it
                     if self.is_idle:  # so no call will be given it
                         logger.exception("The thread that decodes in the background met an error.")
                     self.abort_all(error)
                 with self._changed:
-                    if self._is_settled() and not self._errands:
+                    if self._is_settled() and not self._callbacks:
                         self._has_thread = False
                         return
 
@@ -111,9 +111,9 @@ class OpenBatch:
                 threading.Thread(target=run, args=(work,), name="volley-decode").start()
                 self._has_thread = True
 
-    def call_in_background(self, errand: Callable[[], None]) -> None:
+    def call_in_background(self, callback: Callable[[], None]) -> None:
         """From an `on_end`, for a user's callbacks: the thread that runs `on_end` may hold locks that they need."""
-        self._errands.append(errand)
+        self._callbacks.append(callback)
 
     def _is_settled(self) -> bool:
         return self.is_idle and not self._ending
@@ -130,23 +130,23 @@ class OpenBatch:
                 self._driver = threading.get_ident()
             return takes
 
-    def _hand_over(self, ended: list[Ticket]) -> None:
+    def _hand_over(self, ended: list[Request]) -> None:
         with self._changed:
             if self._driver != threading.get_ident():
                 return
             self._driver = None
-            for ticket in ended:
-                self._ending.add(ticket)
-                del self._tickets[ticket]
+            for request in ended:
+                self._ending.add(request)
+                del self._requests[request]
             self._changed.notify_all()
         interruption = None
-        for ticket in ended:
+        for request in ended:
             try:
-                ticket.on_end(ticket)
+                request.on_end(request)
             except BaseException as error:
-                ticket.abort(error)
+                request.abort(error)
                 interruption = interruption if isinstance(error, Exception) else error
-            ticket.has_ended = True
+            request.has_ended = True
         if ended:
             with self._changed:
                 self._ending.difference_update(ended)
@@ -154,13 +154,13 @@ class OpenBatch:
         if interruption:
             raise interruption
 
-    def _step_until_news(self, is_met: Callable[[], bool], ended: list[Ticket], presses: list[int]) -> None:
+    def _step_until_news(self, is_met: Callable[[], bool], ended: list[Request], presses: list[int]) -> None:
         try:
             has_news = False
             while not (has_news or ended or presses or self.is_idle or is_met()):
                 self._admit(ended)
                 if self._decoder and not any(one.is_over for one in self._active):
-                    self.passes += self._decoder.stride
+                    self.passes += self._decoder.steps_per_burst
                     has_news = self._decoder.step()
                 self._retire(ended)
         except BaseException as error:
@@ -168,26 +168,26 @@ class OpenBatch:
             if not isinstance(error, Exception):
                 raise
 
-    def _admit(self, ended: list[Ticket]) -> None:
+    def _admit(self, ended: list[Request]) -> None:
         with self._changed:
-            for ticket in [one for one in self._waiting if one.error or one.is_paused]:
-                self._waiting.remove(ticket)
-                ended.append(ticket)
+            for request in [one for one in self._waiting if one.error or one.is_paused]:
+                self._waiting.remove(request)
+                ended.append(request)
         while self._waiting and len(self._active) < self._most_active:
-            if self._active and self._waiting[0].lane != self._active[0].lane:
+            if self._active and self._waiting[0].decoder_key != self._active[0].decoder_key:
                 return
             with self._changed:
-                self._active.append(ticket := self._waiting.popleft())
-            self._decoder = self._decoder or ticket.open_decoder()
-            ticket.decoder_name = self._decoder.name
-            self._decoder.add(ticket.job)
+                self._active.append(request := self._waiting.popleft())
+            self._decoder = self._decoder or request.open_decoder()
+            request.decoder_name = self._decoder.name
+            self._decoder.add(request.job)
 
-    def _retire(self, ended: list[Ticket]) -> None:
-        for ticket in [one for one in self._active if one.is_over]:
-            if self._decoder and not ticket.job.is_done:
-                (self._decoder.abort if ticket.error else self._decoder.pause)(ticket.job)
-            self._active.remove(ticket)
-            ended.append(ticket)
+    def _retire(self, ended: list[Request]) -> None:
+        for request in [one for one in self._active if one.is_over]:
+            if self._decoder and not request.job.is_done:
+                (self._decoder.abort if request.error else self._decoder.pause)(request.job)
+            self._active.remove(request)
+            ended.append(request)
         if not self._active:
             self._decoder = None
 

@@ -8,13 +8,13 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from rollout.batching.batch import Ticket
+from rollout.batching.batch import Request
 from rollout.batching.groups import Job
 from rollout.completion import Completion, Stats
 from rollout.config import Sampling, check_whole
 from rollout.model.check import Draw
 from rollout.model.policy import Policy
-from rollout.prompts import Prompt, Request
+from rollout.prompts import EncodedRow, Prompt
 
 MAX_COMPLETIONS = 1 << 20
 
@@ -58,7 +58,7 @@ def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling
 
 @dataclass(eq=False)
 class Call:
-    requests: list[Request]
+    requests: list[EncodedRow]
     """Its own rows. Under tensor parallelism the job also has the other ranks'."""
     sampling: Sampling
     job: Job
@@ -113,7 +113,7 @@ class Call:
         return self._made[row]
 
 
-def resolve(future: Future[list[Completion]], call: Call, ticket: Ticket) -> None:
+def resolve(future: Future[list[Completion]], call: Call, ticket: Request) -> None:
     with suppress(InvalidStateError):  # it was cancelled
         if ticket.error:
             future.set_exception(ticket.error)
@@ -123,7 +123,7 @@ def resolve(future: Future[list[Completion]], call: Call, ticket: Ticket) -> Non
         future.set_running_or_notify_cancel()  # or `concurrent.futures.wait` would never see it end
 
 
-def abort_if_cancelled(ticket_of: Callable[[], Ticket | None], future: Future[Any]) -> None:
+def abort_if_cancelled(ticket_of: Callable[[], Request | None], future: Future[Any]) -> None:
     """The ticket is held weakly, so that a future which is kept does not keep the engine."""
     if future.cancelled() and (ticket := ticket_of()):
         ticket.abort(CancelledError())

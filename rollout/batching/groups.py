@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from rollout.completion import Completion, FinishReason
 from rollout.config import Sampling
 from rollout.constraints.masks import Grammar, GrammarCompiler
-from rollout.images import Pictures
-from rollout.prompts import Request, Tokens
+from rollout.images import Images
+from rollout.prompts import EncodedRow, Tokens
 from rollout.support import Support
 
 
@@ -21,8 +21,8 @@ class Progress(NamedTuple):
     token_ids: list[int]
     logprobs: list[float]
     support: Support | None
-    salt: bytes
-    """That of the cache which the row has left behind. See `Job.salt`."""
+    cache_salt: bytes
+    """That of the cache which the row has left behind. See `Job.cache_salt`."""
     accepted_drafts: int = 0
 
 
@@ -39,7 +39,7 @@ class Member(NamedTuple):
 class Group:
     prompt: Tokens
     members: list[Member] = field(default_factory=list)
-    pictures: Pictures | None = None
+    images: Images | None = None
     grammar: Grammar | None = None
     ended: list[list[int]] = field(default_factory=list)
     """The completions of members that have left it, from which the others can still draft."""
@@ -70,7 +70,7 @@ class Job:
         self.finished: list[int] = []  # the rows, in the order in which they ended
         self.paused: dict[int, Progress] = {}  # by row, for the unfinished rows that have drawn something
         self.live: dict[int, Callable[[], Progress]] = {}  # by row, for those that our own decoders are extending
-        self.salt = b""
+        self.cache_salt = b""
         """Rows share cache only under one salt. Where the cache outlives a sync, each sync brings a new salt."""
         self.prefill_tokens = 0
         self._rows = sum(len(group.members) for group in groups)
@@ -99,9 +99,9 @@ class Job:
 
         return [replace(one, members=members, ended=ended(one)) for one in self.groups if (members := left(one))]
 
-    def salt_of(self, member: Member) -> bytes:
+    def cache_salt_of(self, member: Member) -> bytes:
         """A paused row keeps its salt, and so finds its cache again, unless that memory has been needed since."""
-        return member.progress.salt if member.progress else self.salt
+        return member.progress.cache_salt if member.progress else self.cache_salt
 
 
 class Decoder(ABC):
@@ -110,7 +110,7 @@ class Decoder(ABC):
     name: str
 
     @property
-    def stride(self) -> int:
+    def steps_per_burst(self) -> int:
         """How many forward passes its next step makes."""
         return 1
 
@@ -155,7 +155,7 @@ def derive_seed(*position: int) -> int:
 
 
 def group_rows(
-    rows: Sequence[Request], seed: int, greedy: bool, grammars: GrammarCompiler | None = None
+    rows: Sequence[EncodedRow], seed: int, greedy: bool, grammars: GrammarCompiler | None = None
 ) -> tuple[list[Group], list[int]]:
     """The groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
     # GRPO repeats every prompt G times. Sent as one group, a prompt is prefilled, stored and read once, not G times.
@@ -165,16 +165,16 @@ def group_rows(
     rows_under: Counter[Hashable] = Counter()
     sources = []
     previous, token_bytes = None, b""
-    for row, (prompt, max_tokens, pictures, constraint) in enumerate(rows):
+    for row, (prompt, max_tokens, images, constraint) in enumerate(rows):
         if prompt is not previous:
             previous, token_bytes = prompt, prompt.tobytes()
-        key = token_bytes, pictures and pictures.digest, constraint
+        key = token_bytes, images and images.digest, constraint
         # Greedy copies would all come out the same, and vLLM refuses n > 1 at temperature 0.
         sources.append(first_like.setdefault((key, max_tokens), row) if greedy else row)
         if sources[-1] == row:
             if key not in groups:
                 grammar = grammars.compile(constraint, rows_under[constraint]) if grammars and constraint else None
-                groups[key] = Group(prompt, [], pictures, grammar)
+                groups[key] = Group(prompt, [], images, grammar)
             rows_under[constraint] += 1
             groups[key].members.append(Member(row, max_tokens, derive_seed(seed, row)))
     return list(groups.values()), sources

@@ -23,7 +23,7 @@ class Row:
         self.matcher = group.grammar.start.deep_copy() if group.grammar else None
         """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
-        self.salt, job.live[member.row] = job.salt_of(member), self.progress
+        self.cache_salt, job.live[member.row] = job.cache_salt_of(member), self.progress
         if drawn := member.progress:
             self.tokens.extend(drawn.token_ids)
             self.logprobs.extend(drawn.logprobs)
@@ -65,4 +65,4 @@ class Row:
     def progress(self) -> Progress:
         tokens = self.tokens[self.prompt_length :].tolist()
         support = Support.join(self.supports)[: len(tokens)] if self.supports else None
-        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.salt, self._accepted_drafts)
+        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.cache_salt, self._accepted_drafts)

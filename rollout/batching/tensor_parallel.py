@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.config import Sampling
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 
 
 class TensorParallelGroup:
@@ -18,7 +18,7 @@ class TensorParallelGroup:
         self.size, self.index, self._place = size, rank // size, rank % size
         self._group = dist.new_subgroups(size, backend="gloo")[0] if size > 1 else None
 
-    def pool(self, rows: list[Request] | ValueError, sampling: Sampling) -> tuple[list[Request], slice]:
+    def pool(self, rows: list[EncodedRow] | ValueError, sampling: Sampling) -> tuple[list[EncodedRow], slice]:
         """Every member's rows, and which of them are this rank's. One member's bad input is raised on all."""
         calls: list[Any] = [(rows, sampling)] * self.size
         if self._group:

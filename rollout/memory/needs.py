@@ -22,7 +22,7 @@ class TrainingNeeds:
     has_images: bool = False
     gradients: int = 0
     activations: int = 0
-    ample_activations: int = 0
+    preferred_activations: int = 0
     """What the update would take to run at full speed. `activations` is the least that it can do with."""
     scoring: int = 0
     """The activations of evaluation, during which the engine stays awake."""
@@ -46,7 +46,7 @@ class TrainingNeeds:
 
     def with_spare(self, spare: int) -> "TrainingNeeds":
         """With as much of `spare` given to the activations as they can use. A part is left for fragmentation."""
-        more = min(int(0.85 * spare), self.ample_activations - self.activations)
+        more = min(int(0.85 * spare), self.preferred_activations - self.activations)
         return replace(self, activations=self.activations + max(0, more))
 
 

@@ -36,7 +36,7 @@ class Demand:
     engine_scratch: int  # activations of a prefill
     kv_least: int  # one row of the greatest length
     kv_batch: int
-    kv_ample: int  # worth having where memory is to spare
+    kv_preferred: int  # worth having where memory is to spare
 
 
 @dataclass(frozen=True)
@@ -96,18 +96,20 @@ class Plan:
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
     """The fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
     training = demand.training
-    if training.ample_activations <= training.activations:
+    if training.preferred_activations <= training.activations:
         return _place(demand, sleeps, kv_bytes)
-    roomy = replace(demand, training=replace(training, activations=training.ample_activations))
+    roomy = replace(demand, training=replace(training, activations=training.preferred_activations))
     room = Plan(roomy, PLACEMENTS[0], 0).kv_room - (kv_bytes or demand.kv_batch)
     if not sleeps and room >= 0:
         return _place(roomy, False, kv_bytes)
     # With a third of its ample memory, the update recomputes less than a sleep would make the carried rows do.
-    least = max(training.activations, training.ample_activations // 3)
-    if sleeps is None and training.keeps_cache and training.ample_activations + room >= least:
+    least = max(training.activations, training.preferred_activations // 3)
+    if sleeps is None and training.keeps_cache and training.preferred_activations + room >= least:
         sleeps = False
     # Sleeping costs less than recomputing does. An engine that must stay awake takes no more cache than a batch needs.
-    plan = _place(replace(demand, kv_ample=0), False, kv_bytes) if sleeps is False else _place(demand, True, kv_bytes)
+    plan = (
+        _place(replace(demand, kv_preferred=0), False, kv_bytes) if sleeps is False else _place(demand, True, kv_bytes)
+    )
     return replace(plan, demand=replace(demand, training=training.with_spare(demand.budget - plan.totals[1])))
 
 
@@ -119,7 +121,7 @@ def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
     if kv_bytes:
         return plan
     if plan.kv_room >= demand.kv_least:
-        wanted = max(demand.kv_batch, min(demand.kv_ample, plan.kv_room // 2))
+        wanted = max(demand.kv_batch, min(demand.kv_preferred, plan.kv_room // 2))
         return replace(plan, kv_bytes=min(plan.kv_room, wanted))
     if demand.training.is_guess:
         bare = TrainingNeeds(frozen_weights=demand.training.frozen_weights)

@@ -15,7 +15,7 @@ from rollout.draw import adjust_logits
 from rollout.errors import LogprobsDiffer
 from rollout.model import rounding
 from rollout.model.policy import Policy
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from rollout.support import Support
 
 # How many rows are scored. The second round runs only if the first is over the limit, as a few tokens can be by chance.
@@ -28,7 +28,7 @@ class Draw(NamedTuple):
     """A completion, with all that it was drawn under."""
 
     completion: Completion
-    request: Request
+    request: EncodedRow
     sampling: Sampling
 
 
@@ -88,9 +88,9 @@ class PolicyCheck:
         self.rounding = max(float(torch.cat(moves).mean()) if moves else 0.0, torch.finfo().tiny)
 
     def _last_logits(self, draw: Draw) -> torch.Tensor:
-        completion, pictures = draw.completion, draw.request.pictures
+        completion, images = draw.completion, draw.request.images
         ids = [*completion.prompt_token_ids, *completion.token_ids[:-1]]
-        return self._logits(ids, min(len(completion.token_ids), _LAST_TOKENS), pictures.images if pictures else ())
+        return self._logits(ids, min(len(completion.token_ids), _LAST_TOKENS), images.pixels if images else ())
 
     def _logprobs(self, draw: Draw) -> torch.Tensor:
         """The policy's, of the completion's last tokens, under the settings that they were drawn with."""

@@ -41,7 +41,7 @@ class WeightStream:
                 plain = policy.architecture(copy.deepcopy(self.config))
         except Exception as error:
             raise ModelNotServed(f"The model cannot be built again from its config: {error!r}.") from error
-        self.outline = plain
+        self.meta_model = plain
         """That model, on the meta device."""
         self.classes = {type(module) for module in plain.modules()}
         self._names = set(plain.state_dict())
@@ -79,9 +79,9 @@ class WeightStream:
 
     def as_checkpoint(self) -> NamedTensors:
         """As the family's published checkpoints hold them."""
-        self.outline._weight_conversions = get_model_conversion_mapping(self.outline, add_legacy=False)
+        self.meta_model._weight_conversions = get_model_conversion_mapping(self.meta_model, add_legacy=False)
         for name, tensor in self:
-            yield from revert_weight_conversion(self.outline, {name: tensor}).items()
+            yield from revert_weight_conversion(self.meta_model, {name: tensor}).items()
 
     def _whole_parts(self, weights: list["_Weight"]) -> Iterator[torch.Tensor]:
         """Each weight, and after it its adapters' own."""

@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from rollout import Sampling
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
-from rollout.backends.resident.layers import Attention, DeltaNet, Join
+from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels
 
 
@@ -30,7 +30,9 @@ def launch_everything():
     for rows in (16, 32, 64, 128, 256):
         kernels.gate(half(rows, 256), half(128, 256), is_gelu=rows == 64)
         kernels.project(half(rows, 256), half(128, 256))
-    kernels.add_norm(half(4, 16, 256), floats, Join(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1)))
+    kernels.add_norm(
+        half(4, 16, 256), floats, ResidualNorm(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1))
+    )
     for size, rotated, window in ((128, 128, 0), (256, 64, 512), (512, 512, 0)):
         cache, norms = half(1, 2, 64, 2 * size), (half(size), half(size))
         layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, window, half(1), *norms, 1.0, size == 512, size == 256)

@@ -9,14 +9,14 @@ import torch
 from rollout import RolloutConfig, RolloutSampler
 from rollout.backends.resident.cache import Cache
 from rollout.backends.resident.decoder import ResidentDecoder
-from rollout.backends.resident.model import Loan, Model
+from rollout.backends.resident.model import Model, Parts
 from rollout.backends.resident.ops import plain
 from rollout.backends.transformers import TransformersDecoder
 from rollout.batching.groups import group_rows
 from rollout.memory.needs import TrainingNeeds
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from tests.helpers.models import DEVICE, tiny_tokenizer
 
 FUSED = {
@@ -43,7 +43,7 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
     config, spec = model.config.get_text_config(), ModelSpec.from_config(model.config)
     size = pages * page_size * spec.kv_bytes(model.dtype) + 2 * max_rows * spec.state_bytes
     memory = torch.full((size,), 255, dtype=torch.uint8, device=model.device)  # NaN, so that a stray read shows
-    loan = Loan(
+    parts = Parts(
         config,
         fused_weights(model),
         Cache(spec, [memory], model.dtype, page_size, max_rows, pages * page_size),
@@ -51,7 +51,7 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
         model.dtype,
     )
     length = min(config.max_position_embeddings, pages * page_size)
-    resident = Model(ops, model, loan, length)
+    resident = Model(ops, model, parts, length)
     return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation)
 
 
@@ -74,7 +74,7 @@ def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler):
     with kind(model, processing_class, config) as sampler:
         backend = sampler._backend
         if DEVICE.type == "cpu":
-            parts = backend._engine.llm, backend._form, backend._weights.outline
+            parts = backend._engine.llm, backend._vllm_config, backend._weights.meta_model
             backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8), "auto")
         yield sampler
 
@@ -83,7 +83,7 @@ def decode(decoder, prompts, sampling, limits=None, seed=0):
     """The samples in row order, and the number of tokens prefilled."""
     limits = limits or [sampling.max_tokens] * len(prompts)
     groups, _ = group_rows(
-        [Request(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], seed, False
+        [EncodedRow(array("i", p), limit) for p, limit in zip(prompts, limits, strict=True)], seed, False
     )
     job = decoder.decode(groups, sampling)
     assert sorted(job.samples) == list(range(len(prompts)))

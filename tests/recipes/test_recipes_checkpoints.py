@@ -15,7 +15,7 @@ import pytest
 import yaml
 from datasets import Dataset
 
-from recipes.run.trainer import Trainer
+from recipes.run.trainer import RecipeTrainer
 from tests.helpers.recipes import launch, metrics, model, project, refusal  # noqa: F401
 from trainers.checkpoints.files import find_damage, list_checkpoints
 
@@ -41,7 +41,7 @@ def unbroken(finished):
 
 def stop_at(step, *flags):
     """Runs until SIGTERM comes in that step."""
-    log = Trainer.log
+    log = RecipeTrainer.log
 
     def log_and_signal(trainer, *args):
         log(trainer, *args)
@@ -49,7 +49,7 @@ def stop_at(step, *flags):
             os.kill(os.getpid(), signal.SIGTERM)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Trainer, "log", log_and_signal)
+        patch.setattr(RecipeTrainer, "log", log_and_signal)
         with pytest.raises(SystemExit, match="143"):
             launch(*flags)
 
@@ -92,7 +92,7 @@ def test_a_run_with_more_state_than_its_weights_resumes_in_a_later_epoch(options
 
 @pytest.mark.cpu
 def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, finished, monkeypatch, caplog):
-    save, seen = Trainer._save_checkpoint, []
+    save, seen = RecipeTrainer._save_checkpoint, []
 
     def save_and_die(trainer, *args, point):
         calls = itertools.count()
@@ -125,7 +125,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_only_whole_checkpoints(unbroken, f
 
     shutil.rmtree("run")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_save_checkpoint", save_many_times)
+        patch.setattr(RecipeTrainer, "_save_checkpoint", save_many_times)
         launch(*SAVING, "--save_total_limit", 1, RESUME, finished / "checkpoint-4")
     assert len(seen) > 12
     assert (seen[0], seen[-1], names()) == (["5"], ["6"], ["7"])

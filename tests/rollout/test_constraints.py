@@ -18,7 +18,7 @@ from rollout.backends.vllm.supports import replay
 from rollout.batching.groups import group_rows
 from rollout.constraints import masks
 from rollout.constraints.masks import GrammarCompiler
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from tests.helpers.models import END_OF_TURN, EOS, gaps, random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.resident import resident_decoder
 from tests.helpers.schemas import SCHEMAS, Pet
@@ -159,7 +159,7 @@ def test_many_rows_under_one_constraint_take_several_lanes(monkeypatch):
     monkeypatch.setattr(masks, "_MAX_LANES", 3)
     monkeypatch.setattr(masks, "_LANE_SECONDS", 1000)
     compiler, constraint = GrammarCompiler(tiny_tokenizer(), 260), Constraint(regex=TAGS)
-    rows = [Request(array("i", [4 + row // 8]), 5, None, constraint) for row in range(64)]
+    rows = [EncodedRow(array("i", [4 + row // 8]), 5, None, constraint) for row in range(64)]
     lanes = [[id(group.grammar) for group in group_rows(rows, call, False, compiler)[0]] for call in range(2)]
     assert lanes[0] == lanes[1]
     assert [lanes[0].index(lane) for lane in lanes[0]] == [0, 0, 2, 2, 4, 4, 0, 0]
@@ -196,7 +196,7 @@ def test_a_shortcut_changes_no_mask_and_the_bound_still_holds(rule):
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     model, constraint = tiny_model(vocab_size=len(tokenizer), hidden_size=32), Constraint(**rule)
     compiler, ends = GrammarCompiler(tokenizer, len(tokenizer)), [tokenizer.eos_token_id]
-    groups, _ = group_rows([Request(array("i", A), 130, None, constraint)] * 4, 0, False, compiler)
+    groups, _ = group_rows([EncodedRow(array("i", A), 130, None, constraint)] * 4, 0, False, compiler)
     assert groups[0].grammar.shortcut
     samples = resident_decoder(model).decode(groups, Sampling(stop_token_ids=ends)).samples
     plain = replay({row: (groups[0].grammar.start, s.token_ids) for row, s in samples.items()}, len(tokenizer))

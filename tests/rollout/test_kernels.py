@@ -10,7 +10,7 @@ import torch
 from rollout import Sampling
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
-from rollout.backends.resident.layers import Attention, DeltaNet, Join
+from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.backends.resident.stepper import settings_of
@@ -76,7 +76,9 @@ def test_logits_are_scaled_and_capped(scale, cap):
 )
 def test_add_norm(parts, weights, numbers):
     update, residual = normal(parts, 5, 96, dtype=torch.float32), normal(5, 96, dtype=torch.float32)
-    join = Join(None, 0.1, DTYPE, **numbers)._replace(**{name: normal(1 if name == "keep" else 96) for name in weights})
+    join = ResidualNorm(None, 0.1, DTYPE, **numbers)._replace(
+        **{name: normal(1 if name == "keep" else 96) for name in weights}
+    )
     expected_residual = residual.clone()
     assert_close(kernels.add_norm(update, residual, join), plain.add_norm(update, expected_residual, join))
     assert_close(residual, expected_residual, 1e-5)

@@ -26,7 +26,7 @@ KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = PLACEMENTS
 def demand(budget, **changes):
     training = TrainingNeeds(optimizer=6 * GIB, gradients=3 * GIB, activations=2 * GIB, optimizer_state=list)
     sizes = {"held": 8, "movable_frozen": 4, "engine_weights": 8, "engine_runtime": 1, "engine_scratch": 1}
-    sizes |= {"kv_least": 1, "kv_batch": 10, "kv_ample": 16, "budget": budget} | changes
+    sizes |= {"kv_least": 1, "kv_batch": 10, "kv_preferred": 16, "budget": budget} | changes
     return Demand(training=training, **{name: int(size * GIB) for name, size in sizes.items()})
 
 
@@ -53,7 +53,7 @@ def test_the_cheapest_plan_that_fits_is_taken(budget, placement, kv):
 )
 def test_the_engine_sleeps_before_the_update_goes_short_of_memory(budget, sleeps, placement, activations):
     asked = demand(budget)
-    plan = make_plan(replace(asked, training=replace(asked.training, ample_activations=22 * GIB)), sleeps)
+    plan = make_plan(replace(asked, training=replace(asked.training, preferred_activations=22 * GIB)), sleeps)
     assert (plan.placement, plan.demand.training.activations / GIB) == (placement, pytest.approx(activations))
     assert plan.peak <= asked.budget
 
@@ -67,7 +67,7 @@ def test_the_engine_stays_awake_for_carried_rows_unless_the_update_would_lose_mo
 ):
     asked = demand(budget)
     plan = make_plan(
-        replace(asked, training=replace(asked.training, ample_activations=22 * GIB, keeps_cache=True)), sleeps
+        replace(asked, training=replace(asked.training, preferred_activations=22 * GIB, keeps_cache=True)), sleeps
     )
     assert (plan.placement, plan.demand.training.activations / GIB) == (placement, pytest.approx(activations))
 
@@ -85,7 +85,7 @@ def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works
     for _ in range(500):
         sizes = {name: rng.uniform(0, 12) for name in ("engine_weights", "engine_scratch", "movable_frozen")}
         asked = demand(rng.uniform(1, 70), held=12 + rng.uniform(0, 9), **sizes)
-        needs = replace(asked.training, ample_activations=rng.randrange(30) * GIB, keeps_cache=rng.random() < 0.5)
+        needs = replace(asked.training, preferred_activations=rng.randrange(30) * GIB, keeps_cache=rng.random() < 0.5)
         asked = replace(asked, training=needs)
         try:
             plan = make_plan(asked)
@@ -156,8 +156,8 @@ def test_optimizer_state_and_gradients_are_counted_before_they_exist(tmp_path):
     trainer.train()
     assert needs.optimizer == bytes_of(needs.optimizer_state()) == 2 * needs.gradients
     assert needs.lasting == 0
-    assert 0 < needs.activations < needs.ample_activations
-    assert 0 < needs.scoring < needs.ample_activations
+    assert 0 < needs.activations < needs.preferred_activations
+    assert 0 < needs.scoring < needs.preferred_activations
 
 
 def test_what_deepspeed_or_fsdp_offloads_is_not_counted(tmp_path, monkeypatch):

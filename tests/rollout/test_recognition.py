@@ -20,7 +20,7 @@ CHANGES = OWN_CODE | ONLY_DECODERS_BYPASS
 
 def change_in(model):
     policy = Policy(model)
-    stock = WeightStream(policy).outline
+    stock = WeightStream(policy).meta_model
     return find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, stock)
 
 

@@ -17,7 +17,7 @@ from rollout.backends.resident.segments import END, START, Tiling, plan_step
 from rollout.batching.groups import Job, group_rows
 from rollout.batching.stops import StopStrings
 from rollout.model.spec import LayerSpec, ModelSpec
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 
 PAGE, NO_STOPS = 4, StopStrings(None, ())
 
@@ -56,7 +56,7 @@ def run_calls(rng, pool, memory, calls):
     """Each call joins at a random step, and some are aborted."""
     jobs, aborted = [], []
     for prompts in calls:
-        requests = [Request(array("i", prompt), rng.randint(1, 60 - len(prompt))) for prompt in prompts]
+        requests = [EncodedRow(array("i", prompt), rng.randint(1, 60 - len(prompt))) for prompt in prompts]
         jobs.append(Job(group_rows(requests, 0, False)[0], Sampling()))
     max_rows, later = rng.choice([1, 3, 40]), jobs[:]
     scheduler = Scheduler(pool, max_rows)
@@ -108,7 +108,7 @@ def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
 
 
 def test_a_groups_prompt_is_stored_and_read_once():
-    groups, _ = group_rows([Request(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
+    groups, _ = group_rows([EncodedRow(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
     pool = PagePool(100, PAGE)
     scheduler = Scheduler(pool, 16)
     scheduler.add(Job(groups, Sampling()), NO_STOPS)

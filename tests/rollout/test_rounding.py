@@ -12,7 +12,7 @@ from rollout.model.check import Draw, PolicyCheck
 from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -95,7 +95,7 @@ def draws_of(model, rows=4, tokens=48):
     sampling = Sampling(max_tokens=tokens, ignore_eos=True)
     with RolloutSampler(model, tiny_tokenizer(), RolloutConfig(decoder="transformers")) as sampler:
         completions = sampler.generate([random_prompt(30, seed) for seed in range(rows)], sampling)
-    return [Draw(one, Request(array("i", one.prompt_token_ids), tokens), sampling) for one in completions]
+    return [Draw(one, EncodedRow(array("i", one.prompt_token_ids), tokens), sampling) for one in completions]
 
 
 def shifted(draws, nats):

@@ -16,7 +16,7 @@ from rollout.backends.resident.ops import plain
 from rollout.backends.resident.speculation.depth import Speculation, StepCost
 from rollout.batching.calls import Call
 from rollout.batching.groups import Group, Job, Member, group_rows
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 from tests.helpers.families import family_model
 from tests.helpers.models import policy_logprobs, random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.resident import assert_same, decode, resident_decoder
@@ -38,7 +38,7 @@ SETTINGS = [
 
 
 def job_of(decoder, prompts, sampling, limits):
-    requests = [Request(array("i", prompt), limit) for prompt, limit in zip(prompts, limits, strict=True)]
+    requests = [EncodedRow(array("i", prompt), limit) for prompt, limit in zip(prompts, limits, strict=True)]
     return decoder.decode(group_rows(requests, 0, False)[0], sampling)
 
 
@@ -89,7 +89,7 @@ def test_drafts_past_a_stop_string_are_not_counted():
 
 
 def test_greedy_copies_count_the_drafts_of_their_tokens():
-    requests, sampling = [Request(array("i", [A] * 12), 20)] * 3, Sampling(temperature=0, logit_bias={A: 100})
+    requests, sampling = [EncodedRow(array("i", [A] * 12), 20)] * 3, Sampling(temperature=0, logit_bias={A: 100})
     groups, sources = group_rows(requests, 0, True)
     job = resident_decoder(tiny_model(), speculation=True).decode(groups, sampling)
     assert Call(requests, sampling, job, sources, str, {}).stats("", {}).accepted_drafts == 3 * accepted_in(job) > 0

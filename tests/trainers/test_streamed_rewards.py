@@ -153,7 +153,7 @@ def test_a_column_that_a_subclass_adds_reaches_the_functions(tmp_path, caplog, h
     trainer.train()
     assert logged(trainer, "reward") == [5]
     streams = base is GRPOTrainer and hook == "_generate_and_score_completions"  # its rows are final when we see them
-    assert ("`stream_rewards` is set aside" in caplog.text) != streams
+    assert ("`stream_rewards` is ignored" in caplog.text) != streams
 
 
 def test_a_group_is_scored_again_if_its_columns_have_changed(tmp_path):

@@ -245,8 +245,8 @@ GENERATION_SETTINGS = {
     "use_vllm": (True, lambda t: t.sampler.stats.decoder == "engine"),
     "vllm_mode": ("remote", "`vllm_mode`"),
     "vllm_model_impl": ("auto", lambda t: engine_of(t).model_impl == "auto"),
-    "vllm_enable_sleep_mode": (True, "set aside"),
-    "vllm_gpu_memory_utilization": (0.5, "set aside"),
+    "vllm_enable_sleep_mode": (True, "is ignored"),
+    "vllm_gpu_memory_utilization": (0.5, "is ignored"),
     "vllm_structured_outputs_regex": ("[ab]{3}", lambda t: logged(t, "completions/mean_length") == [4]),
     "vllm_max_model_length": (64, lambda t: engine_of(t).max_model_len == 64),
     "vllm_tensor_parallel_size": (2, "`tensor_parallel_size` is 2"),
@@ -268,7 +268,7 @@ def test_the_table_has_every_generation_setting():
 def test_each_generation_setting_is_honoured_or_refused_by_name(tmp_path, caplog, name):
     value, check = GENERATION_SETTINGS[name]
     settings = {name: value, "max_steps": 1} | ({} if name.startswith(ON_THE_ENGINE) else {"decoder": "transformers"})
-    if isinstance(check, str) and check != "set aside":
+    if isinstance(check, str) and check != "is ignored":
         with pytest.raises(ValueError, match=check):
             build_trainer(tmp_path, **settings)
         return

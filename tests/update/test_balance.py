@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import balance
-from trainers.update.balance import Group, Row, share_out
+from trainers.update.balance import GroupCost, RowCost, share_out
 
 
 def test_every_row_runs_once_in_passes_that_fit():
@@ -15,8 +15,8 @@ def test_every_row_runs_once_in_passes_that_fit():
         ranks, least, groups = rng.randint(2, 9), rng.randint(1, 3), []
         for group in range(rng.choice([0, 1, 3, 20])):
             costs = [rng.choice([0, 0.01, rng.random() * 0.7]) for _ in range(rng.randint(1, 8))]
-            rows = [Row(cost, rng.randrange(ranks), 8 * group + at) for at, cost in enumerate(costs)]
-            groups.append(Group(rng.random() * 0.3, rows))
+            rows = [RowCost(cost, rng.randrange(ranks), 8 * group + at) for at, cost in enumerate(costs)]
+            groups.append(GroupCost(rng.random() * 0.3, rows))
         most = rng.choice([None, least, least + 2])
         dealt = share_out(groups, ranks, least, most, 0.02)
         [passes], parts = set(map(len, dealt)), [part for own in dealt for part in own]
@@ -30,7 +30,7 @@ def test_every_row_runs_once_in_passes_that_fit():
 
 
 def test_a_batch_that_is_already_even_stays_where_it_is():
-    groups = [Group(0.1, [Row(0.1, rank, place) for place in range(4)]) for rank in range(8)]
+    groups = [GroupCost(0.1, [RowCost(0.1, rank, place) for place in range(4)]) for rank in range(8)]
     assert [sorted(part.rows) for [part] in share_out(groups, 8, 1, None, 0.02)] == [one.rows for one in groups]
 
 

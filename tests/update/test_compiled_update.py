@@ -115,7 +115,7 @@ def test_the_chosen_pass_fits_every_budget_from_the_least_on(tmp_path, seed):
     settings |= {"loss_type": rng.choice(["dapo", "bnpo"]), "entropy_coef": rng.choice([0.0, 0.1])}
     budget = build_trainer(tmp_path, tiny_model(num_hidden_layers=6), decoder="transformers", **settings)._update.budget
     for share in (0, 0.01, 0.1, 0.5, 1):
-        budget.size = int(budget.least + share * (budget.ample - budget.least))
+        budget.size = int(budget.least + share * (budget.preferred_bytes - budget.least))
         load, level = budget.best_pass()
         assert budget._peak(load, level) <= budget.size + 1
     assert level == 0
@@ -140,7 +140,7 @@ def test_on_a_fast_gpu_a_pass_lasts_as_long_as_its_launch(tmp_path, monkeypatch,
     budget = budgets.Budget(
         arguments(tmp_path, **settings), policy, lengths, "split", compiler.Compiler("", True), None
     )
-    budget.size = min(gib * 2**30, budget.ample)
+    budget.size = min(gib * 2**30, budget.preferred_bytes)
     load, level = budget.best_pass()
     assert (load.tokens // (192 + 16 * 512), level > 0) == (groups, recomputes)
 

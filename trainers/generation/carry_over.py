@@ -32,7 +32,7 @@ _NOT_SAVED = (
     "With `save_only_model`, a checkpoint lacks the groups that `max_staleness` carries over. "
     "A run that resumes from it may skip some prompts, and repeat others."
 )
-Group = tuple[Examples, list[Prompt]]
+GroupRows = tuple[Examples, list[Prompt]]
 """Its rows of the dataset, and of the sampler."""
 Batches = Callable[[int], Iterator[Examples | None]]
 """Reads the training batches from a number on. It gives None for as long as a stream is empty."""
@@ -50,7 +50,7 @@ class CarryOver:
     def clear(self) -> None:
         self._open: list[OpenGroup] = []  # oldest first
         self._taken: list[OpenGroup] = []  # the latest batch
-        self._coming: Iterator[Group | None] | None = None
+        self._coming: Iterator[GroupRows | None] | None = None
         self._groups_read = 0
         self._saved: dict[int, dict[str, Any]] = {}  # a checkpoint's groups, until their rows are read
         self._checkable: list[Draw] = []
@@ -75,7 +75,7 @@ class CarryOver:
                     break
                 inputs, rows = group
                 call = sampler.prepare(rows, stream := sampler.take_stream())
-                self._open.append(OpenGroup(self._groups_read, inputs, call, stream, now + schedule.patience))
+                self._open.append(OpenGroup(self._groups_read, inputs, call, stream, now + schedule.max_age))
                 self._groups_read += 1
 
     def finish_a_batch(self, sampler: ManagedSampler, step: int) -> None:
@@ -97,7 +97,7 @@ class CarryOver:
         self._checkable = []
         for group, earlier in zip(self._open, before, strict=True):
             self._drawn_tokens += group.count_new_tokens(step)
-            self._checkable += group.on_policy_draws(earlier, sampler.salt, sampler.default_sampling)
+            self._checkable += group.on_policy_draws(earlier, sampler.cache_salt, sampler.default_sampling)
 
     def hand_over(self, sampler: ManagedSampler, step: int, log: Metrics) -> tuple[Examples, Finished]:
         """Collective, after the rollout. Logs the batch, and returns its rows of the dataset and their completions."""
@@ -133,7 +133,7 @@ class CarryOver:
 
     def _start_reading(
         self, sampler: ManagedSampler, first_batch: int, batches: Batches, rows_of: Callable[[Examples], list[Prompt]]
-    ) -> Iterator[Group | None]:
+    ) -> Iterator[GroupRows | None]:
         """The coming groups. Reading them is collective.
 
         A checkpoint holds no prompts. They are read again, from the oldest batch that any rank has a group of.
@@ -149,7 +149,7 @@ class CarryOver:
             if state := self._saved.get(number):
                 call = sampler.prepare(rows, state["stream"])
                 restored[number] = OpenGroup(number, inputs, call, state["stream"], state["deadline"])
-                if not restored[number].restore(state, sampler.salt):
+                if not restored[number].restore(state, sampler.cache_salt):
                     self._warn(_STARTED_AGAIN)
         self._open, self._saved = [restored[number] for number in self._saved], {}
         return coming
@@ -165,7 +165,7 @@ def next_batch(groups: list[OpenGroup], size: int, now: int) -> list[OpenGroup]:
 
 def _groups(
     batches: Iterator[Examples | None], rows_of: Callable[[Examples], list[Prompt]], size: int
-) -> Iterator[Group | None]:
+) -> Iterator[GroupRows | None]:
     for inputs in batches:
         if inputs is None:
             yield None

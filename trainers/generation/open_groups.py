@@ -48,12 +48,14 @@ class OpenGroup:
         self.tokens_by_step += {step: new}  # type: ignore[arg-type]
         return new
 
-    def on_policy_draws(self, earlier: dict[int, Progress | Sample], salt: bytes, sampling: Sampling) -> Iterator[Draw]:
+    def on_policy_draws(
+        self, earlier: dict[int, Progress | Sample], cache_salt: bytes, sampling: Sampling
+    ) -> Iterator[Draw]:
         """What rows have added to `earlier` with no cache from older weights. Only that can be checked."""
         for row, now in self.drawn().items() if self.call.sampling == sampling else ():
             before, request = earlier.get(row), self.call.requests[row]
             start = len(before.token_ids) if before else 0
-            if start < len(now.token_ids) and getattr(before, "salt", salt) == salt:
+            if start < len(now.token_ids) and getattr(before, "cache_salt", cache_salt) == cache_salt:
                 prompt, support = [*request.tokens, *now.token_ids[:start]], now.support and now.support[start:]
                 new = Completion(prompt, now.token_ids[start:], now.logprobs[start:], "length", support)
                 yield Draw(new, request, sampling)
@@ -71,7 +73,7 @@ class OpenGroup:
 
         return state
 
-    def restore(self, state: dict[str, Any], salt: bytes) -> bool:
+    def restore(self, state: dict[str, Any], cache_salt: bytes) -> bool:
         """Returns whether the saved tokens were drawn for this very call. If not, they are left out."""
         if state["fingerprint"] != self._fingerprint():
             return False
@@ -81,13 +83,11 @@ class OpenGroup:
             if finish_reason:
                 self.call.job.finish(row, Sample(tokens, logprobs.tolist(), finish_reason, support, drafts))
             else:
-                self.call.job.paused[row] = Progress(tokens, logprobs.tolist(), support, salt, drafts)
+                self.call.job.paused[row] = Progress(tokens, logprobs.tolist(), support, cache_salt, drafts)
         return True
 
     def _fingerprint(self) -> int:
-        rows = [
-            (*request[:2], request.pictures and request.pictures.digest, request[3]) for request in self.call.requests
-        ]
+        rows = [(*request[:2], request.images and request.images.digest, request[3]) for request in self.call.requests]
         return zlib.crc32(repr((rows, self.call.job.sampling)).encode())
 
 

@@ -15,7 +15,9 @@ from trainers.packed.packing import PackedBatch
 _GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)
 PASS_COST = 400  # of the loss and of adding up gradients, in tokens
 _LAUNCH_SECONDS = 5e-3  # that a slow host takes to launch one layer's kernels, forward and backward
-Layout = Literal["padded", "packed", "split"]  # TRL's own passes, ours, or ours where they may be under a micro-batch
+PassLayout = Literal[
+    "padded", "packed", "split"
+]  # TRL's own passes, ours, or ours where they may be under a micro-batch
 
 
 class Lengths(NamedTuple):
@@ -114,10 +116,10 @@ def _flops(device: torch.device) -> float:
 
 
 class Budget:
-    """The memory plan sets `size`, between `least` and `ample`. All are bytes."""
+    """The memory plan sets `size`, between `least` and `preferred_bytes`. All are bytes."""
 
     def __init__(
-        self, args: Any, policy: Policy, lengths: Lengths, layout: Layout, compiler: Compiler, state: Any
+        self, args: Any, policy: Policy, lengths: Lengths, layout: PassLayout, compiler: Compiler, state: Any
     ) -> None:
         """`state` is the accelerator's."""
         self.compiler, self.lengths, self._group = compiler, lengths, args.num_generations
@@ -144,7 +146,7 @@ class Budget:
         rows = max(self._group * max(1, tokens / group), self.least_rows)
         self._full = Load(tokens, tokens + rows * lengths.longest_prompt)
         self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
-        self.ample = self._peak(self._full, 0) if 0 in self._levels else self.least
+        self.preferred_bytes = self._peak(self._full, 0) if 0 in self._levels else self.least
         tokens = args.per_device_eval_batch_size * row
         self.scoring = tokens * self._memory[False].layer + self._memory[False].chunk(tokens)
 
@@ -185,7 +187,7 @@ class Budget:
         load, level = self.best_pass()
         layers = self._recomputed(level)
         text = f"A pass holds about {int(load.tokens):,} tokens, and recomputes {layers} of {self.layers} layers."
-        is_slowed = self.size < self.ample and (layers > 0 or load.tokens < self._full.tokens / 2)
+        is_slowed = self.size < self.preferred_bytes and (layers > 0 or load.tokens < self._full.tokens / 2)
         return text + " More memory would make it faster." * is_slowed
 
     def _recomputed(self, level: int) -> int:

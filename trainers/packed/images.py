@@ -15,7 +15,7 @@ ImageInputs = Callable[[Sequence[RowImages], Tensor], dict[str, Tensor]]
 
 
 @dataclass(eq=False)
-class Images:
+class Pixels:
     """All of one row's. Rows with equal images hold the same object."""
 
     number: int
@@ -29,8 +29,8 @@ class ImageReader:
     def __init__(self, image_inputs: ImageInputs, image_token: int) -> None:
         self._image_inputs, self._image_token = image_inputs, image_token
         # Each entry holds its images too, so that no other object can get their ids.
-        self._by_identity: dict[tuple[int, ...], tuple[RowImages, Images | None]] = {}
-        self._by_sum: dict[int, list[Images]] = defaultdict(list)
+        self._by_identity: dict[tuple[int, ...], tuple[RowImages, Pixels | None]] = {}
+        self._by_sum: dict[int, list[Pixels]] = defaultdict(list)
 
     def can_read(self, rows: Sequence[RowImages], ids: Tensor, width: int) -> bool:
         """Whether all images are of Qwen's form, and before the prompts' last tokens. `width` is the completions'."""
@@ -38,7 +38,7 @@ class ImageReader:
             return False
         return all(self._read(images, ids) for images in rows if images)
 
-    def read(self, rows: Sequence[RowImages], ids: Tensor) -> list[Images | None]:
+    def read(self, rows: Sequence[RowImages], ids: Tensor) -> list[Pixels | None]:
         """None for a row without images."""
         return [self._read(images, ids) if images else None for images in rows]
 
@@ -46,7 +46,7 @@ class ImageReader:
         self._by_identity.clear()
         self._by_sum.clear()
 
-    def _read(self, images: Sequence[Any], ids: Tensor) -> Images | None:
+    def _read(self, images: Sequence[Any], ids: Tensor) -> Pixels | None:
         key = tuple(map(id, images))
         if key not in self._by_identity:
             inputs = self._image_inputs([images], ids[:1])
@@ -55,12 +55,12 @@ class ImageReader:
             self._by_identity[key] = images, found
         return self._by_identity[key][1]
 
-    def _shared(self, pixels: Tensor, grids: Tensor) -> Images:
+    def _shared(self, pixels: Tensor, grids: Tensor) -> Pixels:
         candidates = self._by_sum[round(float(pixels.sum(dtype=torch.float64)))]
         for one in candidates:
             if one.grids.equal(grids) and one.pixel_values.equal(pixels):
                 return one
-        candidates.append(Images(len(self._by_identity), pixels, grids))
+        candidates.append(Pixels(len(self._by_identity), pixels, grids))
         return candidates[-1]
 
 

@@ -16,7 +16,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 _VARYING = ["tokens", "segments"]  # Triton would compile again whenever one is a multiple of 16
 
 
-class Tiling(NamedTuple):
+class KernelTiles(NamedTuple):
     queries: int
     keys: int
     warps: int
@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
 
 # The fastest of those tried on an H200, with heads of 128.
-FORWARD, QUERY_GRADIENT, KEY_GRADIENT = Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 3)
+FORWARD, QUERY_GRADIENT, KEY_GRADIENT = KernelTiles(64, 64, 4, 3), KernelTiles(64, 64, 4, 2), KernelTiles(32, 64, 4, 3)
 _HEADS_TOGETHER = 8  # the most query heads that one program sums a key's gradient over
 
 
@@ -59,7 +59,9 @@ def _longest(host_starts: Tensor) -> list[int]:
     return np.diff(host_starts.numpy()).max(1).tolist()
 
 
-def _launch(kernel: triton.JITFunction, tiling: Tiling, blocks: int, together: int, *inputs: Tensor | float) -> None:
+def _launch(
+    kernel: triton.JITFunction, tiling: KernelTiles, blocks: int, together: int, *inputs: Tensor | float
+) -> None:
     query, key, _, _, starts = (tensor for tensor in inputs[:5] if isinstance(tensor, Tensor))
     (tokens, heads, size), segments = query.shape, starts.size(1) - 1
     with torch.cuda.device_of(query):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from trainers.packed.attention import Segments
-from trainers.packed.images import Images
+from trainers.packed.images import Pixels
 
 
 class Rows(NamedTuple):
@@ -21,10 +21,10 @@ class Rows(NamedTuple):
     ids: np.ndarray
     mask: np.ndarray
     width: int  # of the completions, which are the last columns
-    images: np.ndarray | None = None  # each row's `Images`, or None
+    images: np.ndarray | None = None  # each row's `Pixels`, or None
 
     @classmethod
-    def of(cls, ids: torch.Tensor, mask: torch.Tensor, width: int, images: list[Images | None] | None = None) -> "Rows":
+    def of(cls, ids: torch.Tensor, mask: torch.Tensor, width: int, images: list[Pixels | None] | None = None) -> "Rows":
         return cls(ids.cpu().numpy(), mask.cpu().numpy().astype(bool), width, np.array(images) if images else None)
 
     def select(self, rows: Any) -> "Rows":
@@ -62,7 +62,7 @@ class PackedBatch(NamedTuple):
     places: torch.Tensor  # of the targets, in the rows' flattened completions
     shared_tokens: int  # prompt tokens that did not have to be run again
     copies: torch.Tensor | None  # how many of the rows' tokens each stands for
-    images: list[tuple[slice, Images]]  # with the tokens of their prompt
+    images: list[tuple[slice, Pixels]]  # with the tokens of their prompt
 
 
 def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> PackedBatch | None:

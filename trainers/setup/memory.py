@@ -105,7 +105,7 @@ def training_needs(
         has_images=has_images,
         gradients=gradients,
         activations=budget.least,
-        ample_activations=budget.ample,
+        preferred_activations=budget.preferred_bytes,
         scoring=budget.scoring * evaluates,
         rows=rows,
         kv_tokens=(rows // args.num_generations + 1) * mean_prompt + rows * (completion + _PAGE_TOKENS),
@@ -134,7 +134,7 @@ def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], lengths:
     return replace(
         needs,
         activations=needs.activations + training,
-        ample_activations=needs.ample_activations + training,
+        preferred_activations=needs.preferred_activations + training,
         scoring=needs.scoring and needs.scoring + added(args.per_device_eval_batch_size),
     )
 

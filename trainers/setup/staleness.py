@@ -25,14 +25,14 @@ class Schedule(NamedTuple):
         return cls(max_staleness(args), steps, groups, args.num_generations, args.world_size)
 
     @property
-    def patience(self) -> int:
+    def max_age(self) -> int:
         """How many batches may be trained on between a group's start and its own batch."""
         return self.max_staleness // self.steps_per_batch
 
     @property
     def open_groups(self) -> int:
-        """More keep the GPU fuller. A little under the most that `patience` allows, quick groups can overtake."""
-        return self.groups_per_batch + math.ceil(5 * self.patience * self.groups_per_batch / 6)
+        """More keep the GPU fuller. A little under the most that `max_age` allows, quick groups can overtake."""
+        return self.groups_per_batch + math.ceil(5 * self.max_age * self.groups_per_batch / 6)
 
 
 def max_staleness(args: Any) -> int:

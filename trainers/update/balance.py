@@ -13,29 +13,29 @@ from typing import NamedTuple
 _PRECISION = 0.005  # to which the size of the parts is searched for
 
 
-class Row(NamedTuple):
+class RowCost(NamedTuple):
     cost: float  # without its prompt
     rank: int  # that sampled it
     place: int  # among that rank's rows
 
 
-class Group(NamedTuple):
+class GroupCost(NamedTuple):
     prompt: float  # which is paid in each part that has some of the rows
-    rows: list[Row]
+    rows: list[RowCost]
 
 
 @dataclass
 class Part:
     load: float = 0.0
-    rows: list[Row] = field(default_factory=list)
+    rows: list[RowCost] = field(default_factory=list)
 
 
-def share_out(groups: list[Group], ranks: int, least: int, most: int | None, overhead: float) -> list[list[Part]]:
+def share_out(groups: list[GroupCost], ranks: int, least: int, most: int | None, overhead: float) -> list[list[Part]]:
     """`[rank][pass]`. There are `least` to `most` passes, which cost `overhead` each. A part may be empty.
 
     Splitting groups evens the parts out, but runs prompts again. Both ways are tried, and the quicker one is taken.
     """
-    groups = [Group(prompt, sorted(rows)) for prompt, rows in groups]
+    groups = [GroupCost(prompt, sorted(rows)) for prompt, rows in groups]
 
     def plan(splits: bool) -> list[list[Part]]:
         passes = max(least, math.ceil(len(_fill(groups, 1, splits)) / ranks))
@@ -49,7 +49,7 @@ def share_out(groups: list[Group], ranks: int, least: int, most: int | None, ove
     return min(plan(splits=False), plan(splits=True), key=overflow_and_time)
 
 
-def _smallest_parts(groups: list[Group], count: int, splits: bool) -> list[Part]:
+def _smallest_parts(groups: list[GroupCost], count: int, splits: bool) -> list[Part]:
     """No more than `count`."""
     low, high = sum(group.prompt + sum(row.cost for row in group.rows) for group in groups) / count, 1.0
     while len(parts := _fill(groups, high, splits)) > count:
@@ -62,7 +62,7 @@ def _smallest_parts(groups: list[Group], count: int, splits: bool) -> list[Part]
     return parts
 
 
-def _fill(groups: list[Group], room: float, splits: bool) -> list[Part]:
+def _fill(groups: list[GroupCost], room: float, splits: bool) -> list[Part]:
     """One part after another. Unless it `splits`, only a group that is larger than the room is in several."""
     parts = [part := Part()]
     for prompt, rows in groups:

@@ -18,11 +18,11 @@ from trainers.compat.trl import MicroBatch
 from trainers.generation.sampling_masks import SamplingMasks
 from trainers.packed.budget import PASS_COST, Load
 from trainers.packed.packing import Rows
-from trainers.update.balance import Group, Part, Row, share_out
+from trainers.update.balance import GroupCost, Part, RowCost, share_out
 from trainers.update.batches import join, padded
 
 
-class Offer(NamedTuple):
+class RankLoad(NamedTuple):
     """What a rank tells the others of its batch."""
 
     form: Any  # rows move only if it is equal on all ranks, and not None
@@ -30,7 +30,7 @@ class Offer(NamedTuple):
     groups: dict[tuple[bytes, int], list[tuple[int, int]]]  # a prompt's digest and length: each row's place and length
 
 
-class Dealt(NamedTuple):
+class Assignment(NamedTuple):
     batch: MicroBatch  # this rank's rows, and then those that it has received
     parts: list[list[int]]  # for each pass, the rows that this rank runs. It may have none.
     sizes: list[list[int]]  # for each pass, how many each rank runs
@@ -38,24 +38,24 @@ class Dealt(NamedTuple):
 
 def exchange(
     link: Link, batch: MicroBatch, active: list[bool], masks: SamplingMasks, shares: Load, least: int, most: int | None
-) -> Dealt | None:
+) -> Assignment | None:
     """Collective. Shares the `active` rows out over `least` to `most` passes. None if the rows have to stay."""
     batch = {key: value for key, value in batch.items() if torch.is_tensor(value)}  # TRL's loss reads no others
-    offers = link.all_gather(_offer(batch, active, shares))
-    if any(offer.form is None or offer.form != offers[0].form for offer in offers):
+    loads = link.all_gather(_rank_load(batch, active, shares))
+    if any(load.form is None or load.form != loads[0].form for load in loads):
         return None
-    tightest = Load(*np.max([offer.shares for offer in offers], 0).tolist())
-    parts = share_out(_groups(offers, tightest), link.size, least, most, PASS_COST * sum(tightest))
+    tightest = Load(*np.max([load.shares for load in loads], 0).tolist())
+    parts = share_out(_groups(loads, tightest), link.size, least, most, PASS_COST * sum(tightest))
     places = {(link.rank, place): place for place in range(len(active))}
     if any(row.rank != rank for rank, own in enumerate(parts) for part in own for row in part.rows):
         leaving = [_places(own, link.rank) if rank != link.rank else [] for rank, own in enumerate(parts)]
-        parcels = link.all_to_all([_parcel(batch, rows, masks) if rows else None for rows in leaving])
-        senders = [rank for rank, parcel in enumerate(parcels) if parcel]
+        payloads = link.all_to_all([_payload(batch, rows, masks) if rows else None for rows in leaving])
+        senders = [rank for rank, payload in enumerate(payloads) if payload]
         arrived = [(rank, place) for rank in senders for place in _places(parts[link.rank], rank)]
         places |= zip(arrived, count(len(active)), strict=False)
-        batch = join([batch, *(_opened(parcels[rank], masks, batch["prompt_ids"].device) for rank in senders)])
+        batch = join([batch, *(_opened(payloads[rank], masks, batch["prompt_ids"].device) for rank in senders)])
     own = [[places[row.rank, row.place] for row in part.rows] for part in parts[link.rank]]
-    return Dealt(batch, own, [[len(part.rows) for part in one_pass] for one_pass in zip(*parts, strict=True)])
+    return Assignment(batch, own, [[len(part.rows) for part in one_pass] for one_pass in zip(*parts, strict=True)])
 
 
 def gather_uneven(gather: Callable[[Any], Any], sizes: list[int], rank: int, values: Any) -> Any:
@@ -66,7 +66,7 @@ def gather_uneven(gather: Callable[[Any], Any], sizes: list[int], rank: int, val
     return torch.cat([own[:size] for own, size in zip(ranks, sizes, strict=True)])
 
 
-def _offer(batch: MicroBatch, active: list[bool], shares: Load) -> Offer:
+def _rank_load(batch: MicroBatch, active: list[bool], shares: Load) -> RankLoad:
     rows, groups = Rows.of(*padded(batch)), dict[tuple[bytes, int], list[tuple[int, int]]]()
     for place, (prompt, length) in enumerate(zip(rows.prompts, rows.completion_lengths.tolist(), strict=True)):
         if active[place]:
@@ -75,16 +75,18 @@ def _offer(batch: MicroBatch, active: list[bool], shares: Load) -> Offer:
     # A subclass may have given each rank a normaliser of its own, or columns that cannot be padded.
     form = {key: (value.dtype, value.ndim, len(value)) if value.ndim else value.item() for key, value in batch.items()}
     widths = {value.size(1) for key, value in batch.items() if value.ndim > 1 and not key.startswith("prompt_")}
-    return Offer(form if rows.can_pack and len(widths) == 1 else None, shares, groups)
+    return RankLoad(form if rows.can_pack and len(widths) == 1 else None, shares, groups)
 
 
-def _groups(offers: list[Offer], shares: Load) -> list[Group]:
+def _groups(loads: list[RankLoad], shares: Load) -> list[GroupCost]:
     """A group that was sampled on several ranks is one again."""
-    groups: dict[tuple[bytes, int], Group] = {}
-    for rank, offer in enumerate(offers):
-        for (digest, prompt), rows in offer.groups.items():
-            group = groups.setdefault((digest, prompt), Group(prompt * sum(shares), []))
-            group.rows.extend(Row(length * sum(shares) + prompt * shares.keys, rank, place) for place, length in rows)
+    groups: dict[tuple[bytes, int], GroupCost] = {}
+    for rank, load in enumerate(loads):
+        for (digest, prompt), rows in load.groups.items():
+            group = groups.setdefault((digest, prompt), GroupCost(prompt * sum(shares), []))
+            group.rows.extend(
+                RowCost(length * sum(shares) + prompt * shares.keys, rank, place) for place, length in rows
+            )
     return list(groups.values())
 
 
@@ -93,13 +95,13 @@ def _places(parts: list[Part], rank: int) -> list[int]:
     return [row.place for part in parts for row in part.rows if row.rank == rank]
 
 
-def _parcel(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tuple[MicroBatch, Any]:
+def _payload(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tuple[MicroBatch, Any]:
     rows = {key: value.cpu() for key, value in permute_sequence_dict(batch, torch.tensor(places)).items()}
     return rows, masks.export(rows["sampling_mask"]) if "sampling_mask" in rows else None
 
 
-def _opened(parcel: tuple[MicroBatch, Any], masks: SamplingMasks, device: torch.device) -> MicroBatch:
-    rows, sets = parcel
+def _opened(payload: tuple[MicroBatch, Any], masks: SamplingMasks, device: torch.device) -> MicroBatch:
+    rows, sets = payload
     if sets:
         masks.adopt(rows["sampling_mask"], *sets)
     return {key: value.to(device) for key, value in rows.items()}

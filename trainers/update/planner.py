@@ -13,7 +13,7 @@ from rollout.ranks.link import Link
 from trainers.compat.trl import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
 from trainers.generation.sampling_masks import SamplingMasks
 from trainers.packed.budget import Budget
-from trainers.packed.images import ImageReader, Images
+from trainers.packed.images import ImageReader, Pixels
 from trainers.packed.packing import PackedBatch, Rows, pack
 from trainers.update.batches import join, padded
 from trainers.update.exchange import exchange
@@ -97,7 +97,7 @@ class Planner:
 
     def packable_images(
         self, images: list[Any], ids: torch.Tensor, mask: torch.Tensor, width: int
-    ) -> list[Images | None] | None:
+    ) -> list[Pixels | None] | None:
         """Each row's pixels, or None if these rows cannot be packed with their images."""
         reader = self._images
         if self.packs and reader and reader.can_read(images, ids, width) and Rows.of(ids, mask, width).can_pack:
@@ -143,14 +143,14 @@ class Planner:
             return None
         batch, limits = join(run), (1, None if loss.may_split else len(run))
         active = self._active(batch, loss).tolist()
-        if not (dealt := exchange(self._link, batch, active, masks, self.budget.shares(), *limits)):
+        if not (assignment := exchange(self._link, batch, active, masks, self.budget.shares(), *limits)):
             return None
-        rows, passes = Rows.of(*padded(dealt.batch)), []
+        rows, passes = Rows.of(*padded(assignment.batch)), []
         # A rank with no rows in a pass runs its shortest, at no weight, as the others wait for it.
         lengths = rows.mask.sum(1) + rows.mask.shape[1] * (rows.completion_lengths == 0)
-        for places, sizes in zip(dealt.parts, dealt.sizes, strict=True):
+        for places, sizes in zip(assignment.parts, assignment.sizes, strict=True):
             part = places or [int(lengths.argmin())]
-            own = permute_sequence_dict(dealt.batch, torch.tensor(part))
+            own = permute_sequence_dict(assignment.batch, torch.tensor(part))
             share = _share(loss, len(part), len(active) // len(run)) if places else 0
             packed = pack(rows.select(part), batch["prompt_ids"].device)
             passes.append(Pass(own, packed, share, [size or 1 for size in sizes]))

@@ -17,7 +17,7 @@ from trainers.compat.trl import Loss, MicroBatch
 from trainers.config import sharing_choice
 from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
 from trainers.packed.backbones import FAMILIES, why_bypassed
-from trainers.packed.budget import Budget, Layout, Lengths
+from trainers.packed.budget import Budget, Lengths, PassLayout
 from trainers.packed.casts import Casts
 from trainers.packed.check import Trial, compare
 from trainers.packed.compiler import Compiler, should_compile
@@ -74,7 +74,7 @@ class Update:
         why_plain = family.why_plain(policy.config, args.device, self._autocast or policy.dtype) if family else None
         self._why_plain = why_plain if args.device.type == "cuda" or args.torch_compile else None
         compiler = Compiler("its layers", self._head.is_on and not (why_not_packed or self._why_eager or why_plain))
-        layout: Layout = "padded" if not family else "split" if loss.may_split else "packed"
+        layout: PassLayout = "padded" if not family else "split" if loss.may_split else "packed"
         self.budget = Budget(args, policy, self._lengths, layout, compiler, self._accelerator.state)
         self._packs_images = bool(family and family.packs_images and hasattr(self._processor, "image_processor"))
         self._packs_images &= hasattr(policy.config, "vision_config")

@@ -50,7 +50,7 @@ class ResidentDecoder(Decoder):
         self.reset()
 
     @property
-    def stride(self) -> int:
+    def steps_per_burst(self) -> int:
         return self._steps
 
     def reset(self) -> None:

@@ -12,7 +12,7 @@ from rollout.backends.resident.batch import ForwardBatch, Spans
 from rollout.backends.resident.cache import State
 
 
-class Join(NamedTuple):
+class ResidualNorm(NamedTuple):
     """Between two parts: `residual = (residual + scale * after(update)) * keep`, and `before(residual)` goes on."""
 
     before: Tensor | None

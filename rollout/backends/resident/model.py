@@ -11,14 +11,14 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.cache import Cache, State
-from rollout.backends.resident.layers import Attention, DeltaNet, Join, LayerEmbedding, Mlp, WholeNormAttention
+from rollout.backends.resident.layers import Attention, DeltaNet, LayerEmbedding, Mlp, ResidualNorm, WholeNormAttention
 from rollout.backends.resident.speculation.depth import StepCost
 from rollout.memory.sizes import bytes_of
 from rollout.model.families import FAMILIES
 from rollout.model.spec import ModelSpec
 
 
-class Loan(NamedTuple):
+class Parts(NamedTuple):
     """What the engine lends."""
 
     config: Any  # of its language model, which says what rotary frequencies it has
@@ -31,30 +31,30 @@ class Loan(NamedTuple):
 class _Step(NamedTuple):
     """One part of a layer, and the join that leads into it."""
 
-    join: Join
+    join: ResidualNorm
     part: Any
     layer: int | None  # if it is that layer's first part
 
 
 class Model:
-    def __init__(self, ops: Any, outline: Any, loan: Loan, max_length: int) -> None:
-        """`outline` is the Transformers model. Its weights are not read, and may be on the meta device."""
-        self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, loan.cache, loan.logits_dtype
-        self._family, self._scan = FAMILIES[outline.config.model_type], loan.scan
-        self._config = config = outline.config.get_text_config()
-        self._backbone = backbone = getattr(outline.base_model, "language_model", outline.base_model)
+    def __init__(self, ops: Any, meta_model: Any, parts: Parts, max_length: int) -> None:
+        """`meta_model` is the Transformers model. Its weights are not read, and may be on the meta device."""
+        self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, parts.cache, parts.logits_dtype
+        self._family, self._scan = FAMILIES[meta_model.config.model_type], parts.scan
+        self._config = config = meta_model.config.get_text_config()
+        self._backbone = backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
         self._spec = spec = ModelSpec.from_config(config)
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.heads = [(one.heads, one.kv_heads, one.head_size) for one in spec.layers if one.mixer != "linear"]
 
-        prefix = "language_model." * ("model.norm.weight" not in loan.weights)
-        self._left = {n.removeprefix(prefix): w.detach() for n, w in loan.weights.items() if n.startswith(prefix)}
+        prefix = "language_model." * ("model.norm.weight" not in parts.weights)
+        self._left = {n.removeprefix(prefix): w.detach() for n, w in parts.weights.items() if n.startswith(prefix)}
         read = [weight for name, weight in self._left.items() if name.startswith("model.layers.")]
         self._embeddings = self._left.pop("model.embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)[: self.vocab_size]
         self.device, self.dtype = self._head.device, self._head.dtype
         self.step_cost = StepCost(len(spec.layers), bytes_of([*read, self._head]), spec.kv_bytes(self.dtype))
-        self._rotary = type(backbone.rotary_emb)(loan.config).to(self.device)
+        self._rotary = type(backbone.rotary_emb)(parts.config).to(self.device)
         self._table = cache(lambda *kind: self.angles_at(torch.arange(max_length, device=self.device), *kind))
 
         scale = getattr(backbone.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
@@ -101,10 +101,10 @@ class Model:
         normed = F.rms_norm(projected, norm.shape, norm, self._config.rms_norm_eps)
         return normed.add_(torch.embedding(table, tokens).view_as(normed), alpha=len(norm) ** 0.5).mul_(0.5**0.5)
 
-    def _take_layers(self) -> tuple[list[_Step], Join]:
+    def _take_layers(self) -> tuple[list[_Step], ResidualNorm]:
         config, family, steps = self._config, self._family, []
         is_gelu = activation(config) != "silu"
-        join = Join(None, config.rms_norm_eps, self.dtype, family.norm_offset)
+        join = ResidualNorm(None, config.rms_norm_eps, self.dtype, family.norm_offset)
         for index, memory in enumerate(self.cache.of_layers):
 
             def take(name: str | None, suffix: str = ".weight", index: int = index) -> Any:

@@ -11,7 +11,7 @@ from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.scheduler import Admission, PagedRow, Prefill
 from rollout.backends.resident.segments import Tiling, plan_prefill
-from rollout.backends.resident.vision import Layout, Vision
+from rollout.backends.resident.vision import ImageLayout, Vision
 
 _STATES_AT_ONCE = 64  # a chunk takes a copy of each of its rows' states
 
@@ -20,7 +20,7 @@ class _Span(NamedTuple):
     row: PagedRow
     start: int
     end: int
-    layout: Layout | None
+    layout: ImageLayout | None
 
 
 def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> None:
@@ -46,10 +46,10 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
 
     if admission.copies:
         cache.copy_pages(upload(np.array(admission.copies), device))
-    if cache.has_states and admission.twins:
-        cache.fork_states(upload(np.array([(first.slot, twin.slot) for first, twin in admission.twins]), device))
-    for first, twin in admission.twins:
-        twin.shift = first.shift
+    if cache.has_states and admission.forks:
+        cache.fork_states(upload(np.array([(first.slot, fork.slot) for first, fork in admission.forks]), device))
+    for first, fork in admission.forks:
+        fork.shift = first.shift
     for row, start in prefills:
         row.job.prefill_tokens += row.stored - start
     for row in admission.rows:
@@ -72,9 +72,9 @@ def _laid_out(prefills: Sequence[Prefill], vision: Vision | None) -> Iterator[_S
     """One by one, so that the host prepares the next images while the device works on the last."""
     for row, start in prefills:
         layout = None
-        if row.pictures:
+        if row.images:
             assert vision
-            layout = vision.lay_out(row.tokens[: row.prompt_length], row.pictures)
+            layout = vision.lay_out(row.tokens[: row.prompt_length], row.images)
             row.shift = layout.shift
         yield _Span(row, start, row.stored, layout)
 

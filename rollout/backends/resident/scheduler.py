@@ -21,8 +21,8 @@ class PagedRow(Row):
 
     def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings, key: tuple[bytes, bytes]) -> None:
         super().__init__(job, group, member, stops)
-        key = self.salt + key[0], key[1]  # like images, the salt keeps equal tokens from sharing KV
-        self.pictures, self.images, self.key = group.pictures, key[0], key
+        key = self.cache_salt + key[0], key[1]  # like images, the salt keeps equal tokens from sharing KV
+        self.images, self.image_digest, self.key = group.images, key[0], key
         self.shift = 0  # what its images leave of a token's rotary position, less the token's place
         self.pages: Pages = array("i")
         self.siblings: list[array] = []  # the tokens of each row of its group, ended or not
@@ -54,7 +54,7 @@ class Admission:
     rows: list[PagedRow] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
-    twins: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)  # (a row that is prefilled, its like)
+    forks: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)  # (a row that is prefilled, its like)
 
 
 class Scheduler:
@@ -71,7 +71,7 @@ class Scheduler:
 
     def add(self, job: Job, stops: StopStrings) -> None:
         for group in job.unfinished():
-            key = group.pictures.digest if group.pictures else b"", group.prompt.tobytes()
+            key = group.images.digest if group.images else b"", group.prompt.tobytes()
             rows = [PagedRow(job, group, member, stops, key) for member in group.members]
             siblings = [row.tokens for row in rows] + [group.prompt + array("i", tokens) for tokens in group.ended]
             for row in rows:
@@ -116,27 +116,27 @@ class Scheduler:
     def _admit(self, row: PagedRow, steps: int, admission: Admission) -> bool:
         pool, full_pages = self._pool, row.stored // self._pool.page_size
         last = admission.prefills[-1].row if admission.prefills else None
-        twin = last if last and (last.tokens, last.images) == (row.tokens, row.images) else None
-        shared = twin.pages[:full_pages] if twin else pool.find(row.tokens, row.stored, row.images)
+        source = last if last and (last.tokens, last.image_digest) == (row.tokens, row.image_digest) else None
+        shared = source.pages[:full_pages] if source else pool.find(row.tokens, row.stored, row.image_digest)
         fresh = self._lacking(row, steps) - len(shared)
         # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
-        if fresh + (0 if twin else pool.unheld(shared)) + len(self.running) > pool.free:
+        if fresh + (0 if source else pool.unheld(shared)) + len(self.running) > pool.free:
             assert self.running, "the cache holds one row of the greatest length"
             return False
         pool.hold(shared)
         row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
-        if twin:
-            admission.twins.append((twin, row))
+        if source:
+            admission.forks.append((source, row))
             if row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
-                admission.copies.append((twin.pages[full_pages], row.pages[full_pages]))
+                admission.copies.append((source.pages[full_pages], row.pages[full_pages]))
         else:  # prefills run in order, so later ones can build on it
             admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
-            pool.publish(row.pages, row.tokens, row.stored, row.images)
+            pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
         admission.rows.append(row)
         return True
 
     def _release(self, row: PagedRow) -> None:
-        self._pool.publish(row.pages, row.tokens, row.stored, row.images)
+        self._pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
         self._pool.release(row.pages)
         self._free_slots.append(row.slot)
         row.pages = array("i")

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.images import Pictures
+from rollout.images import Images
 from rollout.prompts import Tokens
 
 
-class Layout(NamedTuple):
+class ImageLayout(NamedTuple):
     """Of one prompt."""
 
     places: np.ndarray  # of its image tokens
@@ -22,20 +22,20 @@ class Layout(NamedTuple):
 
 
 class Vision:
-    def __init__(self, outline: Any, image_processor: Any, encode: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, meta_model: Any, image_processor: Any, encode: Callable[[Tensor, Tensor], Tensor]) -> None:
         """`encode` takes the processor's pixels and grids."""
-        self._base, self._processor, self._encode = outline.base_model, image_processor, encode
+        self._base, self._processor, self._encode = meta_model.base_model, image_processor, encode
         self.forget()
 
     def forget(self) -> None:
         self._last: tuple[bytes, Tensor, Callable[[], Tensor]] | None = None
 
-    def lay_out(self, prompt: Tokens, pictures: Pictures) -> Layout:
+    def lay_out(self, prompt: Tokens, images: Images) -> ImageLayout:
         # Prompts with the same images come one after another.
-        if not self._last or self._last[0] != pictures.digest:
-            made = self._processor(images=list(pictures.images), return_tensors="pt")
+        if not self._last or self._last[0] != images.digest:
+            made = self._processor(images=list(images.pixels), return_tensors="pt")
             pixels, grids = made["pixel_values"], made["image_grid_thw"]
-            self._last = pictures.digest, grids, cache(lambda: self._encode(pixels, grids))
+            self._last = images.digest, grids, cache(lambda: self._encode(pixels, grids))
         _, grids, features = self._last
         ids, config = torch.tensor([prompt]), self._base.config
         is_image = ids == config.image_token_id
@@ -43,4 +43,4 @@ class Vision:
         if (found := int(is_image.sum())) != wanted or is_image[0, -1]:
             raise ValueError(f"A prompt has {found} image tokens. Its images need {wanted}, and a token after them.")
         positions, shift = self._base.get_rope_index(ids, is_image.int(), image_grid_thw=grids)
-        return Layout(np.flatnonzero(is_image[0].numpy()), positions[:, 0].numpy(), int(shift), features)
+        return ImageLayout(np.flatnonzero(is_image[0].numpy()), positions[:, 0].numpy(), int(shift), features)

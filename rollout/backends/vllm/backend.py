@@ -13,10 +13,10 @@ from rollout.backends.resident.eligibility import why_not_resident
 from rollout.backends.vllm.decoder import EngineDecoder
 from rollout.backends.vllm.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.backends.vllm.estimate import plan_memory
-from rollout.backends.vllm.forms import engine_form
 from rollout.backends.vllm.internals import misreads_images
 from rollout.backends.vllm.lending import build_resident, cache_memory
 from rollout.backends.vllm.loading import IN_PLACE_FAMILIES, Weights, load_in_place, reload, reload_over_nans
+from rollout.backends.vllm.model_config import vllm_config_for
 from rollout.backends.vllm.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.backends.vllm.resources import pending_shutdown_bytes
 from rollout.batching.groups import Decoder
@@ -27,7 +27,7 @@ from rollout.model.check import Draw
 from rollout.model.policy import Policy
 from rollout.model.structure import FORWARD_HOOKS, find_hook, find_other_module, find_own_code
 from rollout.model.weights import WeightStream
-from rollout.prompts import Request
+from rollout.prompts import EncodedRow
 
 logger = logging.getLogger(__name__)
 # Older salts sort first, so the resident decoder lets their rows in first. A paused row may outlive its engine.
@@ -40,7 +40,7 @@ class EngineBackend:
     _decoder: EngineDecoder
     _resident: ResidentDecoder | None
     _cache_owner: Decoder | None
-    has_paused_rows, salt = False, b""
+    has_paused_rows, cache_salt = False, b""
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         check_engine_kwargs(config.engine_kwargs)
@@ -73,7 +73,7 @@ class EngineBackend:
         if self._expects_resident and (reason := why_not_resident(policy.config, device, dtype, options)):
             self._give_up_resident(reason, logging.INFO)
         defaults = default_options(device, self.max_model_len, self._expects_resident, has_images)
-        self._form = engine_form(
+        self._vllm_config = vllm_config_for(
             self._weights.config, policy, defaults | options | {"enable_sleep_mode": self.sleeps},
             has_images, self.plan.demand.training.long_factors, config.max_model_len,
         )  # fmt: skip
@@ -87,22 +87,24 @@ class EngineBackend:
         self._offload = HostOffload()
         self._start_engine()
 
-    def check(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         if need := self._need_of_engine(sampling, requests):
             if self._needs_resident:
                 raise ValueError(f"{need} cannot be honoured with `{self._needs_resident}`.")
             if self._why_not_engine:
                 raise ValueError(f"{need} needs vLLM's engine decoder, but {self._why_not_engine}.")
-        if any(request.pictures for request in requests) and misreads_images(self._engine.llm):
+        if any(request.images for request in requests) and misreads_images(self._engine.llm):
             raise ValueError(_CAUSAL_IMAGES)
         if sampling.extra:
             self._decoder.check(sampling)
-        if (switch := self._form.rotary_switch) and any(len(one.tokens) + one.max_tokens > switch for one in requests):
-            self._form.rotary_switch = None  # once is enough
+        if (switch := self._vllm_config.rotary_switch) and any(
+            len(one.tokens) + one.max_tokens > switch for one in requests
+        ):
+            self._vllm_config.rotary_switch = None  # once is enough
             logger.warning("Past %d tokens this model needs other rotary factors. Set `max_model_len` higher.", switch)
 
     def why_not_served(self) -> str | None:
-        policy, stock = self._policy, self._weights.outline
+        policy, stock = self._policy, self._weights.meta_model
         change = find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, stock)
         return change and f"vLLM and the resident decoder run the stock model, but {change}. Undo that to use them."
 
@@ -129,7 +131,7 @@ class EngineBackend:
         finally:
             self.has_weights = False  # the caller may change them before its first call
             self._offload.restore()
-        if not self._form.is_approximate:
+        if not self._vllm_config.is_approximate:
             objections |= {name: referee.objection(own, self.dtype) for name, own in draws.items()}
         if reason := objections.get("resident"):
             self._resident = None
@@ -144,20 +146,20 @@ class EngineBackend:
     def load_weights(self) -> None:
         self._load(load_in_place if self._in_place else reload, keeps_cache=self.has_paused_rows and not self.sleeps)
 
-    def check_can_pause(self, sampling: Sampling, requests: Sequence[Request]) -> None:
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         is_constrained = any(request.constraint for request in requests)
-        if self.lane(sampling, requests) != "resident" and (is_constrained or sampling.extra):
+        if self.decoder_key(sampling, requests) != "resident" and (is_constrained or sampling.extra):
             raise ValueError(
                 f"`max_staleness` cannot be honoured with {'a constraint' if is_constrained else '`extra`'} on vLLM's "
                 "engine decoder, which cannot go on with such a row after a pause."
             )
 
-    def lane(self, sampling: Sampling, requests: Sequence[Request]) -> object:
+    def decoder_key(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> object:
         if self._resident and not self._need_of_engine(sampling, requests):
             return "resident"
         return sampling.temperature == 0  # beside a greedy row, vLLM would not draw the others from their seeds alone
 
-    def decoder_for(self, sampling: Sampling, requests: Sequence[Request]) -> Decoder:
+    def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
         self._engine.wake("kv_cache")
         need = self._need_of_engine(sampling, requests)
         decoder = self._resident if self._resident and not need else self._decoder
@@ -198,7 +200,7 @@ class EngineBackend:
         self.has_weights = False
         try:
             self._make_room()
-            self._engine = Engine(self._form, self._processing_class, self.device, self._weights.classes)
+            self._engine = Engine(self._vllm_config, self._processing_class, self.device, self._weights.classes)
             self._is_broken = False
             self.sleep()
         finally:
@@ -213,12 +215,12 @@ class EngineBackend:
         self._make_room()
         self._engine.wake("weights")
         try:
-            load(self._engine.llm, self._form.tensors(self._weights))
+            load(self._engine.llm, self._vllm_config.tensors(self._weights))
         except KeyboardInterrupt:
             self._is_broken = not self._in_place  # a reload takes the layers apart
             raise
         if keeps_cache:
-            self.salt = next(_salts)
+            self.cache_salt = next(_salts)
             self._forget_images()
         else:
             self._clear_caches()
@@ -230,7 +232,7 @@ class EngineBackend:
         try:
             self._load(reload_over_nans)
         except RolloutError as error:
-            self._form.uses_checkpoint_names = not self._form.uses_checkpoint_names
+            self._vllm_config.uses_checkpoint_names = not self._vllm_config.uses_checkpoint_names
             try:
                 self._load(reload_over_nans)
             except Exception:
@@ -239,17 +241,17 @@ class EngineBackend:
     def _build_resident(self) -> ResidentDecoder:
         from rollout.backends.resident.ops import kernels
 
-        parts = self._engine.llm, self._form, self._weights.outline, self._processing_class
+        parts = self._engine.llm, self._vllm_config, self._weights.meta_model, self._processing_class
         needs = self.plan.demand.training
         needs = replace(needs, row_tokens=needs.row_tokens or self._asked_length)
         self._resident = build_resident(kernels, *parts, needs, self._speculation)
         return self._resident
 
-    def _need_of_engine(self, sampling: Sampling, requests: Sequence[Request]) -> str | None:
+    def _need_of_engine(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> str | None:
         """What in a call the resident decoder cannot serve."""
         if sampling.extra:
             return f"`extra` ({', '.join(sampling.extra)})"
-        if self._resident and not self._resident.vision and any(request.pictures for request in requests):
+        if self._resident and not self._resident.vision and any(request.images for request in requests):
             return "an image for this model"
         longest = max((len(request.tokens) + request.max_tokens for request in requests), default=0)
         if self._resident and longest > (room := self._resident.longest_row):

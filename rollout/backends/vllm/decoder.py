@@ -51,7 +51,7 @@ class EngineDecoder(Decoder):
             _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **_own_options(members))
             for group, members in requests
         ]
-        prompts = [_prompt(group, job.salt_of(first), _drawn_before(first)) for group, (first, *_) in requests]
+        prompts = [_prompt(group, job.cache_salt_of(first), _drawn_before(first)) for group, (first, *_) in requests]
         names = self._enqueue(prompts, params)
         self._open |= {name: (job, *request) for name, request in zip(names, requests, strict=True)}
 
@@ -98,18 +98,18 @@ class EngineDecoder(Decoder):
         guided = {row: (g.grammar.start, list(c.token_ids)) for row, (g, _, c) in drawn.items() if g.grammar}
         supports, samples = replay(guided, self._vocab_size), {}
         for row, (group, member, completion) in drawn.items():
-            tokens, support, salt = list(completion.token_ids), supports.get(row), job.salt_of(member)
+            tokens, support, cache_salt = list(completion.token_ids), supports.get(row), job.cache_salt_of(member)
             if self._width(job.sampling):
-                ask = partial(self._rank_next, group, salt, _drawn_before(member), tokens)
+                ask = partial(self._rank_next, group, cache_salt, _drawn_before(member), tokens)
                 support = filtered_support(rankings[row], job.sampling, self._vocab_size, support, ask)
             sample = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
-            samples[row] = self._joined(group, member.progress, sample, job.sampling), salt
+            samples[row] = self._joined(group, member.progress, sample, job.sampling), cache_salt
         job.prefill_tokens += sum(self._prefill_tokens(members[0], output) for _, members, output in requests)
-        for row, (sample, salt) in samples.items():  # all or none, as a request's rows share its seed
+        for row, (sample, cache_salt) in samples.items():  # all or none, as a request's rows share its seed
             if sample.finish_reason in _ENDS:
                 job.finish(row, sample)
             else:
-                job.paused[row] = Progress(sample.token_ids, sample.logprobs, sample.support, salt)
+                job.paused[row] = Progress(sample.token_ids, sample.logprobs, sample.support, cache_salt)
 
     def _joined(self, group: Group, before: Progress | None, rest: Sample, sampling: Sampling) -> Sample:
         """To vLLM, what a row drew before a pause is prompt. So it misses a stop string that began there."""
@@ -144,11 +144,11 @@ class EngineDecoder(Decoder):
         return [self._outputs.pop(name) for name in names]
 
     def _rank_next(
-        self, group: Group, salt: bytes, before: list[int], tokens: list[int],
+        self, group: Group, cache_salt: bytes, before: list[int], tokens: list[int],
         lengths: Sequence[int], sampling: Sampling, width: int,
     ) -> Ranking:  # fmt: skip
         params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
-        prompts = [_prompt(group, salt, before + tokens[:length]) for length in lengths]
+        prompts = [_prompt(group, cache_salt, before + tokens[:length]) for length in lengths]
         rankings = [
             Ranking.of(output.outputs[0])
             for start in range(0, len(prompts), step)
@@ -180,7 +180,7 @@ def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
     row, by_index = members[0].row, {completion.index: completion for completion in output.outputs}
     if sorted(by_index) != list(range(len(members))):
         raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {row}.")
-    if group.pictures and list(output.prompt_token_ids) != [*group.prompt, *_drawn_before(members[0])]:
+    if group.images and list(output.prompt_token_ids) != [*group.prompt, *_drawn_before(members[0])]:
         raise RolloutError(
             f"vLLM made {len(output.prompt_token_ids)} tokens of row {row} and its images, and they are not the "
             f"processor's {len(group.prompt)}. Check `mm_processor_kwargs` in `engine_kwargs`."
@@ -203,12 +203,12 @@ def _drawn_before(member: Member) -> list[int]:
     return member.progress.token_ids if member.progress else []
 
 
-def _prompt(group: Group, salt: bytes, drawn: Sequence[int]) -> dict[str, Any]:
-    salted = {"cache_salt": salt.hex()} if salt else {}
-    if group.pictures is None:
+def _prompt(group: Group, cache_salt: bytes, drawn: Sequence[int]) -> dict[str, Any]:
+    salted = {"cache_salt": cache_salt.hex()} if cache_salt else {}
+    if group.images is None:
         return {"prompt_token_ids": [*group.prompt, *drawn], **salted}
-    images = {"image": list(group.pictures.images)}
-    return {"prompt_token_ids": [*group.pictures.placeholder_ids, *drawn], "multi_modal_data": images, **salted}
+    data = {"image": list(group.images.pixels)}
+    return {"prompt_token_ids": [*group.images.placeholder_ids, *drawn], "multi_modal_data": data, **salted}
 
 
 def _own_options(members: list[Member]) -> dict[str, int]:

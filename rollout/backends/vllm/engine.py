@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from rollout.backends.vllm import internals
-from rollout.backends.vllm.forms import Form
+from rollout.backends.vllm.model_config import VllmConfig
 from rollout.backends.vllm.process import quiet_logs, starting_engine
 from rollout.backends.vllm.resources import EngineResources, finish_pending_shutdowns
 from rollout.errors import ModelNotServed, RolloutError
@@ -71,7 +71,7 @@ def check_no_live_engine() -> None:
 
 
 class Engine:
-    def __init__(self, form: Form, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
+    def __init__(self, form: VllmConfig, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
         """`classes` are those of the policy's modules."""
         self.device, self._kv_bytes = device, form.options["kv_cache_memory_bytes"]
         finish_pending_shutdowns()

@@ -98,5 +98,5 @@ def _demand(
         engine_scratch=prefill // config.tensor_parallel_size,
         kv_least=least * token_bytes,
         kv_batch=max(least, batch) * token_bytes,
-        kv_ample=ample * token_bytes,
+        kv_preferred=ample * token_bytes,
     )

@@ -8,34 +8,40 @@ from torch import Tensor
 
 from rollout.backends.resident.cache import Cache
 from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
-from rollout.backends.resident.model import Loan, Model
+from rollout.backends.resident.model import Model, Parts
 from rollout.backends.resident.vision import Vision
 from rollout.backends.vllm import internals
 from rollout.backends.vllm.estimate import step_rows
-from rollout.backends.vllm.forms import Form
+from rollout.backends.vllm.model_config import VllmConfig
 from rollout.memory.needs import TrainingNeeds
 from rollout.model.families import FAMILIES
 from rollout.model.spec import ModelSpec
 
 
 def build_resident(
-    ops: Any, llm: Any, form: Form, outline: Any, processing_class: Any, needs: TrainingNeeds, speculation: bool | str
+    ops: Any,
+    llm: Any,
+    vllm_config: VllmConfig,
+    meta_model: Any,
+    processing_class: Any,
+    needs: TrainingNeeds,
+    speculation: bool | str,
 ) -> ResidentDecoder:
-    """`outline` is the policy's architecture, without weights."""
-    model, options = internals.model_of(llm), form.options
+    """`meta_model` is the policy's architecture, without weights."""
+    model, options = internals.model_of(llm), vllm_config.options
     weights = dict(model.named_parameters())
     weights |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".layer_scalar")}
     logits_dtype = internals.config_of(llm).model_config.head_dtype
     vision = None
-    has_encoder = FAMILIES[outline.config.model_type].takes_images and any("visual." in name for name in weights)
+    has_encoder = FAMILIES[meta_model.config.model_type].takes_images and any("visual." in name for name in weights)
     prepares_otherwise = options.get("mm_processor_kwargs") or options.get("mm_device_do_normalize")
     if has_encoder and hasattr(processing_class, "image_processor") and not prepares_otherwise:
-        vision = Vision(outline, processing_class.image_processor, partial(internals.encode_images, llm))
-    spec, memory = ModelSpec.from_config(outline.config), cache_memory(llm)
+        vision = Vision(meta_model, processing_class.image_processor, partial(internals.encode_images, llm))
+    spec, memory = ModelSpec.from_config(meta_model.config), cache_memory(llm)
     with torch.inference_mode(False):
         cache = Cache(spec, memory, options["dtype"], PAGE_SIZE, step_rows(needs), needs.row_tokens)
-        loan = Loan(form.config.get_text_config(), weights, cache, internals.delta_rule, logits_dtype)
-        resident = Model(ops, outline, loan, options["max_model_len"])
+        parts = Parts(vllm_config.config.get_text_config(), weights, cache, internals.delta_rule, logits_dtype)
+        resident = Model(ops, meta_model, parts, options["max_model_len"])
         tokenizer = getattr(processing_class, "tokenizer", processing_class)
         return ResidentDecoder(resident, tokenizer, vision, speculation=speculation)
 

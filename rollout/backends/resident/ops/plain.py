@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from rollout import draw as reference
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import TAPS
-from rollout.backends.resident.layers import Attention, DeltaNet, Join
+from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.match import best_match as best_match
 from rollout.support import pack, unpack
@@ -40,7 +40,7 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
     logits.copy_(torch.tanh(scaled / cap) * cap if cap else scaled)
 
 
-def add_norm(update: torch.Tensor, residual: torch.Tensor, join: Join) -> torch.Tensor:
+def add_norm(update: torch.Tensor, residual: torch.Tensor, join: ResidualNorm) -> torch.Tensor:
     """`residual` changes in place."""
     residual += join.scale * _norm(update.float().sum(0), join.after, join.offset, join.eps)
     residual *= 1 if join.keep is None else join.keep

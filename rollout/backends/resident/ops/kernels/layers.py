@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 
 from rollout.backends.resident.batch import ForwardBatch
-from rollout.backends.resident.layers import Attention, Join
+from rollout.backends.resident.layers import Attention, ResidualNorm
 from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_inputs
 
 MAX_PARTS = 8
 
 
-def add_norm(update: torch.Tensor, residual: torch.Tensor, join: Join) -> torch.Tensor:
+def add_norm(update: torch.Tensor, residual: torch.Tensor, join: ResidualNorm) -> torch.Tensor:
     parts, rows, width = update.shape
     normed = update.new_empty(rows, width, dtype=join.dtype)
     _add_norm[(rows,)](

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Form:
+class VllmConfig:
     config: Any
     options: dict[str, Any]
     backbone_name: str = "model."
@@ -37,16 +37,16 @@ class Form:
         yield from ((name, tensor.new_zeros(shape)) for name, shape in self.fillers.items())
 
 
-def engine_form(
+def vllm_config_for(
     config: Any,
     policy: Policy,
     options: Mapping[str, Any],
     has_images: bool,
     long_factors: bool | None,
     own_length: int | None,
-) -> Form:
+) -> VllmConfig:
     """`long_factors` is a trainer's choice under LongRoPE, and `own_length` the user's `max_model_len`."""
-    form = Form(copy.deepcopy(config), dict(options))
+    form = VllmConfig(copy.deepcopy(config), dict(options))
     text = form.config.get_text_config()
     _match_rotary(form, text, long_factors, own_length)
     form.is_approximate &= changes_with_length(policy.base)
@@ -69,7 +69,7 @@ def engine_form(
     return form
 
 
-def _flatten_gemma_4(form: Form, text: Any, spec: ModelSpec) -> None:
+def _flatten_gemma_4(form: VllmConfig, text: Any, spec: ModelSpec) -> None:
     full = spec.layers[-1]
     flat = {"per_layer_config": None, "global_head_dim": full.head_size, "num_global_key_value_heads": full.kv_heads}
     overrides, backbone = (flat, "model") if text is form.config else ({"text_config": flat}, "model.language_model")
@@ -81,7 +81,7 @@ def _flatten_gemma_4(form: Form, text: Any, spec: ModelSpec) -> None:
             form.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
 
 
-def _match_rotary(form: Form, text: Any, long_factors: bool | None, own_length: int | None) -> None:
+def _match_rotary(form: VllmConfig, text: Any, long_factors: bool | None, own_length: int | None) -> None:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":  # Transformers scales only past the context, and vLLM at every position
         rope["rope_type"] = "default"
