@@ -9,14 +9,14 @@ _SHOWN_ROWS = 10
 
 
 class Problems(ValueError):
-    """Each argument is one message that names a cause and, where there is one, its cure."""
+    """Several mistakes at once. Each argument is a message that names a cause and, if there is one, its fix."""
 
     def __str__(self) -> str:
         return "\n".join(self.args)
 
 
 class Findings(list[str]):
-    """The messages so far."""
+    """The error messages that have been collected so far."""
 
     @contextmanager
     def catching(self, subject: str = "", kind: type[Exception] = ValueError) -> Iterator[None]:
@@ -29,7 +29,7 @@ class Findings(list[str]):
             self.append(f"{subject}: {cause}" if subject else cause)
 
     def add_row(self, message: str) -> None:
-        """A file may be wrong in every row, so reading ends after a screenful."""
+        """Adds the message for a bad row. Every row may be bad, so it raises `Problems` after a screenful."""
         if len(self) == _SHOWN_ROWS:
             raise Problems(*self, "More rows have problems. These are the first.")
         self.append(message)
@@ -44,7 +44,7 @@ def describe(error: BaseException) -> str:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that no text from a model or a file can drive the terminal."""
+    """Escapes control characters, so that text from a model or a file cannot drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 

@@ -16,7 +16,7 @@ class Completion:
     token_ids: list[int]
     """Never empty. The token that stopped the completion is kept."""
     logprobs: list[float]
-    """One for each token, under the distribution that it was drawn from."""
+    """The logprob of each token, under the distribution that it was drawn from."""
     finish_reason: FinishReason
     support: Sequence[list[int]] | None = None
     """Under top-k, top-p, min-p or a constraint, the token ids that each token was drawn among. Otherwise None."""
@@ -36,14 +36,14 @@ class Stats:
     unique_prompts: int = 0
     decoder: str = ""
     prompt_tokens: int = 0
-    """Summed over all rows, as if nothing were shared."""
+    """The prompt tokens of all rows, counted as if nothing were shared."""
     prefill_tokens: int = 0
     """The prompt tokens that really went through the model."""
     completion_tokens: int = 0
     cut_short: int = 0
-    """Completions that ended by length."""
+    """The number of completions that ended by length."""
     seconds: dict[str, float] = field(default_factory=dict)
-    """By phase. A sync made since the call before counts here."""
+    """The time of each phase. It includes any sync made since the previous call."""
     memory: dict[str, int] = field(default_factory=dict)
     """Bytes that the process has allocated afterwards, on the "host" and on the "device"."""
     accepted_drafts: int = 0

@@ -66,24 +66,24 @@ class Sampling:
     """0 is greedy, and reports logprobs at temperature 1."""
     top_p: float = 1.0
     top_k: int = 0
-    """0 or -1 is off."""
+    """0 or -1 turns top-k off."""
     min_p: float = 0.0
-    # A checkpoint knows its open groups by the `repr` of their settings, which therefore takes no new field.
+    # A checkpoint identifies its open groups by the `repr` of their settings, so no new field may appear in it.
     min_p_last: bool = field(default=False, repr=False)
     """Apply min-p after top-k and top-p, as Transformers does. That differs only where `top_p` is set too."""
     repetition_penalty: float = 1.0
-    """Falls on every token that is in the prompt or the completion so far."""
+    """Applies to every token that is in the prompt or the completion so far."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
     """A completion ends with the token that completes one of these strings."""
     stop_token_ids: Sequence[int] = ()
-    """Added to the model's own end-of-sequence ids."""
+    """Tokens that end a completion, in addition to the model's own end-of-sequence ids."""
     ignore_eos: bool = False
     """Go on past the model's own end-of-sequence ids. `stop` and `stop_token_ids` still hold."""
     constraint: Constraint | None = None
-    """For every row that has none of its own. It comes before all the other settings."""
+    """The constraint for every row that has none of its own. It is applied before all the other settings."""
     extra: Mapping[str, Any] = field(default_factory=dict)
-    """Any other vLLM sampling option. A call that has one takes the engine decoder."""
+    """Any other vLLM sampling options. A call that has one runs on the engine decoder."""
 
     def __post_init__(self) -> None:
         for name in ("stop", "stop_token_ids"):
@@ -143,7 +143,7 @@ class RolloutConfig:
     max_model_len: int | None = None
     """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
     memory_budget: str | float = "auto"
-    """For trainer and engine together on one device: "auto", a fraction of the device, or a size such as "40GiB"."""
+    """The memory of trainer and engine together on one device: "auto", a fraction of it, or a size such as "40GiB"."""
     reserve: int | TrainingNeeds | None = None
     """Bytes that training will need beyond what is allocated now. By default, four times the trained weights."""
     tensor_parallel_size: int = 1
@@ -151,7 +151,7 @@ class RolloutConfig:
     """Seconds without progress in generation or sync after which a job of several ranks is ended."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments for `vllm.LLM`, laid over the sampler's own."""
+    """Arguments for `vllm.LLM`, which override the sampler's own."""
 
     def __post_init__(self) -> None:
         for name in ("chat_template_kwargs", "engine_kwargs"):
@@ -175,14 +175,14 @@ class RolloutConfig:
 
 
 def needs_engine(config: RolloutConfig) -> str | None:
-    """A setting that means nothing without vLLM, if there is one."""
+    """Returns the name of a setting that needs vLLM, if one is set."""
     settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
     settings["speculation=True"] = config.speculation is True
     return next((name for name, is_set in settings.items() if is_set), None)
 
 
 def needs_resident(config: RolloutConfig) -> str | None:
-    """A setting that only the resident decoder can honour, if there is one."""
+    """Returns a setting that only the resident decoder can honour, if one is set."""
     if config.decoder == "resident":
         return 'decoder="resident"'
     return "speculation=True" if config.speculation is True else None

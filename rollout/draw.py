@@ -9,7 +9,7 @@ from rollout.config import Sampling, is_filtered
 from rollout.support import pack, unpack
 
 # A draw first picks a block of the vocabulary by its mass, then a token inside it. That is exact, and needs
-# about two thousand random numbers where a race between all tokens needs one for each.
+# about two thousand random numbers, where Gumbel-max over the whole vocabulary needs one for each token.
 BLOCK = 2048
 
 # The constants of the SplitMix64 generator, as signed integers.
@@ -30,9 +30,9 @@ def draw(
     seen: torch.Tensor | None,
     masks: torch.Tensor | None = None,
 ) -> Draws:
-    """One token for each row. Its noise depends on the row's seed and position alone.
+    """Draws one token for each row. The noise depends on the row's seed and position alone.
 
-    `seen` marks the tokens that the repetition penalty falls on, and `masks` has a bitmask of allowed tokens.
+    `seen` marks the tokens that the repetition penalty applies to, and `masks` has a bitmask of allowed tokens.
     """
     scores, support = adjust_logits(logits, sampling, seen, masks), masks
     if sampling.temperature == 0:
@@ -54,7 +54,7 @@ def draw(
 def adjust_logits(
     logits: torch.Tensor, sampling: Sampling, seen: torch.Tensor | None, masks: torch.Tensor | None
 ) -> torch.Tensor:
-    """The scores that a draw is made from, before top-k, top-p and min-p."""
+    """Applies the masks, bias, penalty and temperature. Returns float32 scores, before top-k, top-p and min-p."""
     scores = logits.to(torch.float32, copy=True)
     if masks is not None:
         scores.masked_fill_(~unpack(masks, scores.shape[1]), -math.inf)
@@ -67,7 +67,7 @@ def adjust_logits(
 
 
 def apply_filters(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """Each filter is a cutoff on the score, so tokens that tie with the last one kept are kept too."""
+    """Applies top-k, top-p and min-p. Each is a cutoff on the score, so ties with the last token kept are kept too."""
 
     def cut(cutoff: torch.Tensor) -> torch.Tensor:
         return scores.masked_fill(scores < cutoff, -math.inf)

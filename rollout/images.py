@@ -11,7 +11,7 @@ from transformers.image_utils import is_pil_image
 
 class Images(NamedTuple):
     pixels: tuple[Any, ...]  # a PIL image for each
-    digest: bytes  # of their pixels
+    digest: bytes  # a hash of their pixels
     placeholder_ids: list[int]  # the prompt with one token for each image
 
 
@@ -21,18 +21,18 @@ def images_in(messages: Sequence[Mapping[str, Any]]) -> list[Any]:
 
 
 def media_tokens(config: Any) -> list[int]:
-    """The tokens that stand for an image, a video or audio. They may lie outside the vocabulary."""
+    """Returns the tokens that stand for an image, a video or audio. They may lie outside the vocabulary."""
     tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
     return [token for token in tokens if token is not None]
 
 
 def media_bans(config: Any) -> dict[int, float]:
-    """A `logit_bias` against those tokens. Drawn as text, one would have nothing to stand for."""
+    """Returns a `logit_bias` that bans the media tokens. If one were drawn, it would have no media to stand for."""
     return {token: -100.0 for token in media_tokens(config) if 0 <= token < config.get_text_config().vocab_size}
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """For rows that may hold images as arrays, which count as equal only to themselves."""
+    """Compares rows that may hold images as arrays. An array counts as equal only to itself."""
     try:
         return bool(one == other)
     except (ValueError, RuntimeError):
@@ -49,10 +49,14 @@ def digest(images: Sequence[Any]) -> bytes:
 @dataclass
 class ImageEncoder:
     processor: Any
-    _runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)  # by image size, which alone decides them
+    # An image's tokens, which depend only on its size.
+    _runs: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
     def pixels_of(self, image: Any) -> Any:
-        """A copy in RGB, as the processor reads it. vLLM would rotate it by its tags, and whiten transparent parts."""
+        """Returns an RGB copy, as the processor reads it.
+
+        vLLM would rotate it by its tags, and whiten transparent parts.
+        """
         reader = self.processor.image_processor
         if isinstance(image, str):
             image = reader.fetch_images(image)
@@ -65,14 +69,14 @@ class ImageEncoder:
         return to_pil_image(pixels, do_rescale=False, input_data_format="channels_first")
 
     def encode_text(self, text: str, images: Sequence[Any], add_special_tokens: bool) -> tuple[list[int], list[int]]:
-        """The ids as the policy sees them, and with placeholders."""
+        """Returns the token ids as the policy sees them, and the ids with one placeholder for each image."""
         placeholders = self.processor.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"]
         if (found := text.count(self._placeholder)) != len(images):
             raise ValueError(f"the prompt has places for {found} images, but {len(images)} were given.")
         return self._process(text, images, add_special_tokens), placeholders
 
     def collapse(self, ids: list[int], images: Sequence[Any]) -> list[int]:
-        """Ids that a processor has already expanded, with a placeholder for each image again."""
+        """Turns ids that a processor has already expanded back into ids with one placeholder for each image."""
         collapsed: list[int] = []
         for number, image in enumerate(images):
             if image.size not in self._runs:

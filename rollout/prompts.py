@@ -1,4 +1,4 @@
-"""Rows as callers give them -> checked requests."""
+"""Tokenizes and checks the rows that callers give."""
 
 from array import array
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Prompt:
     """PIL images, paths or arrays, in the order of their places in `content`. Token ids are the processor's."""
     constraint: Constraint | None = None
     max_tokens: int | None = None
-    """Each takes the place of the `Sampling` field of its name."""
+    """`constraint` and `max_tokens` each override the `Sampling` field of the same name."""
 
     def __post_init__(self) -> None:
         check_constraint(self.constraint)
@@ -128,7 +128,7 @@ class PromptEncoder:
         return tokens
 
     def _check_media(self, tokens: np.ndarray, has_images: bool) -> None:
-        """Without what they stand for, the processor's tokens would make rows with different media into one prompt."""
+        """Refuses media tokens that come without their media. Rows with different media would look like one prompt."""
         for kind, ids in self._media_tokens.items():
             found = np.isin(tokens, ids)
             if kind != "image" and found.any():

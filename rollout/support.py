@@ -10,7 +10,7 @@ import torch
 
 
 def pack(allowed: torch.Tensor) -> torch.Tensor:
-    """Booleans `[..., vocab]` as an int32 bitmask: token `t` is bit `t % 32` of word `t // 32`."""
+    """Packs booleans `[..., vocab]` into an int32 bitmask: token `t` is bit `t % 32` of word `t // 32`."""
     bits = torch.nn.functional.pad(allowed, (0, -allowed.shape[-1] % 32)).unflatten(-1, (-1, 32))
     return (bits.int() << torch.arange(32, dtype=torch.int32, device=bits.device)).sum(-1, dtype=torch.int32)
 
@@ -47,7 +47,7 @@ class Support(Sequence[list[int]]):
         return f"<support of {len(self)} draws>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As one array. Pickling one for each draw takes many times longer."""
+        """Pickles the sets as one array, which is many times faster than one array for each draw."""
         distinct = {id(found): found for found in self._sets}
         order = {key: at for at, key in enumerate(distinct)}
         entries = np.concatenate([np.zeros((2, 0), np.int32), *distinct.values()], 1)
@@ -65,7 +65,7 @@ class Support(Sequence[list[int]]):
 
     @classmethod
     def everything(cls, draws: int, vocab: int) -> Self:
-        """For tokens that no filter applied to."""
+        """Returns a support of the whole vocabulary, for draws that no filter applied to."""
         words = np.arange(-(-vocab // 32), dtype=np.int32)
         return cls([np.stack([words, np.full_like(words, -1)])] * draws)
 
@@ -74,7 +74,7 @@ class Support(Sequence[list[int]]):
         return cls(chain.from_iterable(part._sets for part in parts))
 
     def to_tensors(self) -> list[torch.Tensor]:
-        """For saving: the distinct sets end to end, the size of each, and which of them each draw has."""
+        """Returns tensors for saving: the distinct sets end to end, their sizes, and each draw's set."""
         _, first, which = np.unique([id(found) for found in self._sets], return_index=True, return_inverse=True)
         sets = [self._sets[at] for at in first]
         return [torch.as_tensor(part) for part in (np.concatenate(sets, 1), [one.shape[1] for one in sets], which)]
@@ -84,7 +84,7 @@ class Support(Sequence[list[int]]):
         return cls(map(_split(entries.numpy(), sizes.numpy()).__getitem__, which.tolist()))
 
     def bitmasks(self, draws: np.ndarray, vocab: int, device: torch.device) -> torch.Tensor:
-        """The dense `[len(draws), words]` bitmasks of some draws."""
+        """Returns the dense `[len(draws), words]` bitmasks of some draws."""
         sets = [self._sets[draw] for draw in draws]
         _, first, which = np.unique([id(found) for found in sets], return_index=True, return_inverse=True)
         dense = np.zeros((len(first), -(-vocab // 32)), np.int32)
@@ -94,13 +94,13 @@ class Support(Sequence[list[int]]):
 
 
 class SupportTable:
-    """The distinct sets of one call. Only a set that is new leaves the device."""
+    """Keeps the distinct sets of one call, so that only a new set is copied from the device."""
 
     def __init__(self) -> None:
         self._sets: dict[int, np.ndarray] = {}
 
     def from_bitmasks(self, bitmasks: torch.Tensor) -> Support:
-        """From `[draws, words]`, on any device."""
+        """Converts `[draws, words]` bitmasks, on any device, to a `Support`."""
         factors = _hash_factors(bitmasks.shape[1], bitmasks.device)
         keys = torch.cat([(part * factors).sum(1) for part in bitmasks.split(2048)]).tolist()
         new = [pair for pair in dict(zip(keys, range(len(keys)), strict=True)).items() if pair[0] not in self._sets]
@@ -115,7 +115,7 @@ class SupportTable:
 
 @cache
 def _hash_factors(words: int, device: torch.device) -> torch.Tensor:
-    """For a 64-bit multilinear hash."""
+    """Returns the fixed odd factors of a 64-bit multilinear hash."""
     return torch.from_numpy(np.random.default_rng(0).integers(-(1 << 63), 1 << 63, words) | 1).to(device)
 
 

@@ -1,4 +1,4 @@
-"""Settings -> the arguments of a run. The keys are those of TRL's GRPO script, our config's, and a few more."""
+"""Turns settings into the arguments of a run. The keys are those of TRL's GRPO script, our config's, and a few more."""
 
 import logging
 import os
@@ -72,14 +72,14 @@ _SET_ASIDE = {"overwrite_output_dir": "an earlier run's files are always moved t
 
 @dataclass(frozen=True)
 class Config:
-    """A part is None where its keys were refused."""
+    """The parsed arguments of a run. `recipe`, `args`, `model` or `mixture` is None if its keys were refused."""
 
     recipe: Any
     args: Any
     model: Any
     mixture: Any
     resolved: dict[str, Any]
-    """Every key with its value, as a recipe that repeats the run. Once the data is read, its `Split` is here too."""
+    """Every key with its value, as a recipe that repeats the run. Once the data is read, it also holds the `Split`."""
     context_is_derived: bool
     """Whether `vllm_max_model_length` was worked out from an older key, and so may be cut to the model's."""
 
@@ -93,7 +93,7 @@ class Config:
 
 
 def build_config(settings: dict[str, Setting], folder: Path, problems: Findings) -> Config:
-    """Goes on past a mistake, to find the others. `folder` is the recipe's own."""
+    """Builds the config, adding each mistake to `problems` instead of stopping. `folder` is the recipe's folder."""
     values = _typed(settings, problems)
     context_is_derived = not values.get("vllm_max_model_length")
     _translate_older_keys(values)
@@ -136,7 +136,7 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
                 setting = replace(setting, value="group" if convert(setting, bool) else "none")
         if key not in _FIELDS and key not in ("max_prompt_length", "warmup_ratio"):
             problems.append(f"{setting.place}: there is no key {key!r:.80}.{suggest(key, _FIELDS)}")
-            # Going on with the likely key keeps its default from raising false alarms.
+            # Check the value under the likely key, so that its default does not cause further, misleading errors.
             if not (key := nearest(key, _FIELDS) or "") or key in settings:
                 continue
             report = Findings()
@@ -157,7 +157,7 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
 
 
 def _check_value(key: str, value: Any) -> None:
-    """Raises `ValueError` with the rest of a sentence that starts with the key."""
+    """Raises `ValueError` for a value that is out of range. The caller puts the key in front of the message."""
     if key in _LEAST and value < _LEAST[key]:
         raise ValueError(f"must be at least {_LEAST[key]}, not {value}.")
     if key in _MOST and value > _MOST[key]:
@@ -170,10 +170,10 @@ def _check_value(key: str, value: Any) -> None:
 
 
 def _asks_for_training(settings: dict[str, Setting], values: dict[str, Any]) -> bool:
-    """Transformers' default for `do_train` is false, and TRL's script ignores the key.
+    """Returns whether to train. Transformers' default for `do_train` is false, and TRL's script ignores the key.
 
-    So a file that a program wrote out with every default says false, and is meant to train. The launcher writes the key
-    truly, and its files have keys that TRL's have not.
+    So a file that a program wrote out with every default says false, but is meant to train. In the launcher's own
+    `resolved_config.yaml` the key is accurate, and such a file is recognised by keys that TRL lacks.
     """
     if values.get("do_train", True):
         return True
@@ -209,7 +209,7 @@ def _translate_older_keys(values: dict[str, Any]) -> None:
 
 
 def _beside_recipe(name: Any, folder: Path) -> Any:
-    """A file that is not in the working folder is looked for in the recipe's."""
+    """Resolves file names in a setting: against the working folder first, and then against the recipe's folder."""
     if isinstance(name, dict):
         return {str(key): _beside_recipe(one, folder) for key, one in name.items()}
     if not isinstance(name, str):
@@ -219,7 +219,7 @@ def _beside_recipe(name: Any, folder: Path) -> Any:
 
 
 def _entry_beside_recipe(entry: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """An entry of `datasets` names either a loader and its files, or the place that its files are relative to."""
+    """Resolves the files of a `datasets` entry. Its `path` is either a loader's name or the place of its files."""
     is_loader = entry.get("path") in ("csv", "json", "parquet")
     key = "path" if not is_loader else "data_dir" if entry.get("data_dir") else "data_files"
     return entry | {key: _beside_recipe(entry[key], folder)} if key in entry else entry

@@ -11,9 +11,9 @@ from recipes.problems import Problems, printable
 
 
 def run_command(argv: list[str], usage: str | None, command: Callable[[dict[str, Setting], Path, bool], None]) -> None:
-    """`command` gets the settings, the recipe's folder, and whether `--check` was given.
+    """Parses `argv`, then calls `command` with the settings, the recipe's folder, and whether `--check` was given.
 
-    It should import what is slow only then. Some of that reads the environment, which the recipe may set.
+    `command` should make its slow imports itself, because some read environment variables that the recipe may set.
     """
     if not argv or {"-h", "--help"} & set(argv):
         print(usage)
@@ -54,5 +54,5 @@ def _set_up_logging() -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """On a machine without a GPU, these libraries say so when they are imported."""
+    """Filters out the notices that these libraries print on import when there is no GPU."""
     return not str(record.msg).startswith(("No CUDA runtime", "Setting accelerator to CPU"))

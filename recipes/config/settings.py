@@ -1,4 +1,4 @@
-"""A recipe's YAML file and the command line -> keys and values, not yet typed. Imports nothing slow."""
+"""Reads a recipe's YAML file and the command line into keys and untyped values. It imports nothing slow."""
 
 import logging
 import re
@@ -23,17 +23,20 @@ _WORD = re.compile(r"yes|no|on|off|0\d+|\d+(:\d+)+", re.IGNORECASE)
 @dataclass(frozen=True)
 class Setting:
     value: Any
-    """A scalar is the text as it was typed, since only its field can tell `no` from False and `007` from 7."""
+    """A scalar stays the text that was typed, since only its field's type can tell `no` from False and `007` from 7."""
     place: str
     words: tuple[str, ...] | None = None
-    """From the command line: the words after the flag."""
+    """The words after the flag, or None if the setting is not from the command line."""
 
 
 class _Loader(yaml.SafeLoader):
     """Reads `1e-5` as a number, and dates and the items of `[yes, no, 007, 12:30]` as text, much as YAML 1.2 does."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """`index` is an item's place in a list, a value's key, or None for a key."""
+        """Keeps word-like scalars as text, and enforces the size limits.
+
+        `index` is an item's index in a list, a value's key, or None for a key.
+        """
         node: Any = super().compose_node(parent, index)
         if isinstance(node, yaml.ScalarNode):
             is_word = not isinstance(index, yaml.Node) or index.value == "const"
@@ -42,7 +45,8 @@ class _Loader(yaml.SafeLoader):
             parts: list[Any] = []
         else:
             parts = node.value if isinstance(node, yaml.SequenceNode) else [*chain(*node.value)]
-        # An alias counts as all that it stands for. One inside what it names, which has not ended yet, is endless.
+        # An alias counts as everything that it expands to. An alias inside its own anchor, which has no end mark yet,
+        # would expand for ever.
         vars(node).update(
             size=1 + sum(part.size for part in parts), depth=max((part.depth + 1 for part in parts), default=0)
         )

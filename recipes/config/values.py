@@ -1,4 +1,4 @@
-"""A setting as it was typed -> a value of its field's type. Pydantic converts, and this says what was wrong."""
+"""Converts a setting to its field's type. Pydantic does the conversion, and this module words the errors."""
 
 import json
 from contextlib import suppress
@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from recipes.config.settings import Setting
 from recipes.problems import suggest
 
-# In the order in which they are tried. Text fits anything, but a lone word stays text where a list would do too.
+# Types are tried in this order. Text would accept any scalar so it comes late, but before a list of one word.
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -23,7 +23,7 @@ _KINDS = {
 
 
 def convert(setting: Setting, hint: Any, choices: Any = None) -> Any:
-    """Raises `ValueError` with the rest of a sentence that starts with the key."""
+    """Returns the value as the type `hint`, or raises `ValueError`. The caller puts the key in front of the message."""
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kinds: dict[Any, Any] = {bool if get_origin(one) is Literal else get_origin(one) or one: one for one in options}
     value = setting.value
@@ -41,7 +41,7 @@ def convert(setting: Setting, hint: Any, choices: Any = None) -> Any:
             typed = TypeAdapter(kinds[kind] if kind is list else kind).validate_python(_shaped(value, kind))
         except ValidationError:
             continue
-        if all(one == one for one in (typed if kind is list else [typed])):  # NaN is no number
+        if all(one == one for one in (typed if kind is list else [typed])):  # rejects NaN
             return typed
     expected = " or ".join(_KINDS[kind] for kind in kinds if kind in _KINDS) or "set from Python"
     quote = " Put a value with spaces in quotes." * (len(setting.words or ()) > 1)

@@ -1,1 +1,1 @@
-"""Users' data -> checked datasets."""
+"""Loads users' data into checked datasets."""

@@ -16,13 +16,16 @@ from recipes.problems import Findings
 logger = logging.getLogger(__name__)
 
 _HEADER_WITHIN = 100  # lines
-_CLEAR_PER_DOUBTFUL = 5  # cells of several lines, from which on a file evidently has such cells on purpose
+_CLEAR_PER_DOUBTFUL = 5  # this many plainly multi-line cells excuse one that could be rows joined by a stray quote
 _TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"\|? *:?-{3,}:? *(\| *:?-{3,}:? *)*\|?\s*")
 
 
 def read_delimited(path: Path, prompt_column: str, encoding: str | None) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row, with the line it starts on. The header is the row that names `prompt_column`."""
+    """Yields each row with the number of the line that it starts on.
+
+    The header is the row that names `prompt_column`.
+    """
     csv.field_size_limit(MAX_LINE)
     lines = read_lines(path, encoding)
     head = list(islice(lines, _HEADER_WITHIN))
@@ -56,7 +59,10 @@ def read_delimited(path: Path, prompt_column: str, encoding: str | None) -> Iter
 
 
 def _quotes_are_text(path: Path, encoding: str | None, start: int) -> bool:
-    """Spreadsheets quote the cells of a TSV file as in CSV. Many programs do not, and write a quote like any letter."""
+    """Returns whether the quotes in a TSV file are plain characters.
+
+    Spreadsheets quote its cells as in CSV, but many programs do not.
+    """
 
     def lines() -> Iterator[str]:
         return islice(read_lines(path, encoding), start, None)
@@ -73,7 +79,7 @@ def _quotes_are_text(path: Path, encoding: str | None, start: int) -> bool:
 def _split(
     path: Path, lines: Iterable[str], number: int, delimiter: str, quoting: Any
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything. Spaces around a cell are kept only inside quotes.
+    """Yields each non-blank row with its line number. Spaces around a cell are kept only inside quotes.
 
     A stray quote at the start of a cell swallows every row up to the next quote that ends one, and the result is valid
     CSV. So a cell is refused if its lines could be rows, unless the file has many other cells of several lines.
@@ -111,7 +117,7 @@ def _split(
 
 
 def _cell_of_rows(cells: list[str], raw: str, delimiter: str) -> str | None:
-    """The cell, if any, without whose quotes each of its lines would be a row as wide as this one."""
+    """Returns the multi-line cell, if any, whose lines would each be a full row if its quotes were removed."""
     are_all_quoted = raw.rstrip() == delimiter.join(map(_quoted, cells))
     for column, cell in enumerate(cells):
         if "\n" not in cell or (are_all_quoted and not _is_between_ditto_marks(cell, delimiter)):
@@ -153,7 +159,7 @@ def _quoted(cell: str) -> str:
 
 
 def _names(place: str, header: list[str]) -> list[str]:
-    """In lower case, unless that is all that tells two columns apart."""
+    """Returns the column names, in lower case unless only their case tells two columns apart."""
     names = [name or f"column_{at}" for at, name in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{place}: the header has two columns named {repeated[0]!r}. Rename one.")

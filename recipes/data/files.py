@@ -1,4 +1,4 @@
-"""Text files -> a `Dataset` whose values are exactly the files' own.
+"""Reads text files into a `Dataset` whose values are exactly those in the files.
 
 The loaders of `datasets` infer types: `007` becomes 7, `NA` becomes null, a date becomes a timestamp, and nested rows
 are padded to one shape. Here Arrow holds only columns of one plain type, and any other column as JSON text.
@@ -32,7 +32,7 @@ _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa
 
 @dataclass(frozen=True)
 class Source:
-    """One split, as it was stored."""
+    """The rows of one split as they were stored, before they are decoded and checked."""
 
     rows: Any  # a `Dataset` or an `IterableDataset`
     name: str
@@ -40,7 +40,7 @@ class Source:
     encoded: frozenset[str] = frozenset()
     """The columns that hold their values as JSON text."""
     folder: Path = Path()
-    """What the paths of images are relative to."""
+    """The folder that image paths are relative to."""
 
 
 def extension(path: Path) -> str:
@@ -48,7 +48,7 @@ def extension(path: Path) -> str:
 
 
 def read_files(paths: Sequence[Path], prompt_column: str, encoding: str | None, kind: str | None = None) -> Source:
-    """`kind` is a key of `READERS`, for the files whose own extension is not one."""
+    """Reads the files as one split. `kind` is the key of `READERS` to use for a file with an unknown extension."""
     columns: dict[str, _Column] = defaultdict(_Column)
     places, starts = array("q"), []
     for path in paths:
@@ -92,7 +92,7 @@ def _place(place: int) -> str:
 
 
 class _Column:
-    """Moves its values into Arrow a chunk at a time, where they take a fraction of the memory."""
+    """Collects one column, and moves its values in chunks into Arrow, where they take a fraction of the memory."""
 
     def __init__(self) -> None:
         self.encoded = False

@@ -11,7 +11,7 @@ _NAME = re.compile(r"[^\W\d].*(?<!:)")  # unlike `Exported:` or `2024-01-02`, wh
 def find_header(path: Path, head: list[str], prompt_column: str) -> tuple[str, int]:
     """Returns the separator, and the index in `head` of the line that names `prompt_column`.
 
-    Where no line names it, that is the first line of the usual width, whose cells the error will list.
+    If no line names it, the index is that of the first line of the usual width, so that the error lists its cells.
     """
     delimiters = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
     best, choice = (False, False, 0), (delimiters[0], 0)
@@ -35,7 +35,7 @@ def find_header(path: Path, head: list[str], prompt_column: str) -> tuple[str, i
 
 
 def _rows(head: list[str], delimiter: str) -> dict[int, list[str]]:
-    """Each row's cells, by the index of its first line."""
+    """Returns each row's cells, keyed by the index of its first line."""
     reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
     rows, start = {}, 0
     for cells in reader:
@@ -45,7 +45,7 @@ def _rows(head: list[str], delimiter: str) -> dict[int, list[str]]:
 
 
 def _earlier_header(head: list[str], delimiter: str, start: int) -> int | None:
-    """Where the table begins, if the lines above `start` are its rows rather than a title."""
+    """Returns the real header's index if the lines above `start` are a table's rows, or None if they are a title."""
     rows = _rows(head, delimiter)
     above = [at for at in rows if at < start]
     written = [at for at in above if any(rows[at])]

@@ -16,7 +16,7 @@ MAX_DOCUMENT = 1 << 31  # characters, in a file that has to be parsed whole
 
 
 def read_json(path: Path, prompt_column: str, encoding: str | None) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row, with its line. In a list, where lines say nothing, with the negative of its place."""
+    """Yields each row with its line number or, for an item of a JSON list, with minus its position in the list."""
     lines = partial(read_lines, path, encoding, MAX_DOCUMENT)
     is_document = _is_one_document(*islice(filter(None, map(str.strip, lines())), 2))
     rows = _document_rows(path, lines(), prompt_column) if is_document else lines()
@@ -33,7 +33,10 @@ def read_json(path: Path, prompt_column: str, encoding: str | None) -> Iterator[
 
 
 def _is_one_document(first: str = "", second: str = "") -> bool:
-    """From the first two lines that hold anything, since either kind of file is saved under either extension."""
+    """Tells one JSON document from JSON Lines by the first two non-blank lines.
+
+    Either is saved under either extension.
+    """
     if not second or first[0] == "[":
         return bool(first) and not (second and first[-1] == "]")
     return first[0] == "{" and (first[-1] in "{[" or second[0] == '"')

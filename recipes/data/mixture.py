@@ -1,4 +1,4 @@
-"""TRL's `datasets` key -> one source. Its local text files are read as they are under `dataset_name`."""
+"""Reads TRL's `datasets` key into one source. Its local text files are read as they are under `dataset_name`."""
 
 import json
 from bisect import bisect_right
@@ -67,7 +67,7 @@ def _read_text(entry: Any, files: dict[str, list[Path]], recipe: Any) -> Source:
 
 
 def _text_files(entry: Any) -> dict[str, list[Path]] | None:
-    """Each split's files, if they are all text files on this machine."""
+    """Returns the files of each split if they are all local text files, and otherwise None."""
     path = Path(entry.path).expanduser()
     if entry.path in TEXT_LOADERS:
         folder = str(Path(entry.data_dir or "").expanduser().resolve())
@@ -88,7 +88,7 @@ def _text_files(entry: Any) -> dict[str, list[Path]] | None:
 
 
 def _slice(files: dict[str, list[Path]], spec: str, read: Callable[[list[Path]], Source]) -> Source:
-    """`spec` names a split or, as `load_dataset` allows, pieces of several: `train[:10%]+test`."""
+    """Reads the rows that `spec` selects: a split or, as in `load_dataset`, slices such as `train[:10%]+test`."""
     names = list(dict.fromkeys(piece.partition("[")[0].strip() for piece in spec.split("+")))
     for name in names:
         if name not in files:
@@ -107,7 +107,7 @@ def _slice(files: dict[str, list[Path]], spec: str, read: Callable[[list[Path]],
 
 
 def _with_whole_image_paths(part: Source) -> Source:
-    """An image's path is relative to its own file, and a mixture has several."""
+    """Makes image paths absolute, since each is relative to its own data file and a mixture has several files."""
 
     def whole(value: Any) -> Any:
         if isinstance(value, list):
@@ -156,7 +156,7 @@ def _as_json(part: Source, names: set[str]) -> Source:
 
 
 def _map_column(rows: Any, name: str, change: Callable[[Any], Any], feature: Any) -> Any:
-    """Nulls stay as they are."""
+    """Applies `change` to each value of a column, except nulls."""
 
     def batch(values: list[Any]) -> dict[str, list[Any]]:
         return {name: [None if value is None else change(value) for value in values]}
@@ -168,7 +168,7 @@ def _map_column(rows: Any, name: str, change: Callable[[Any], Any], feature: Any
 
 
 def _by_fraction(tables: list[Any], mixture: Any) -> list[Any]:
-    """The first rows of each, in the shares that are asked for, and as many as there can be without repeating any."""
+    """Takes the first rows of each table, in the requested shares and as many as possible without repeating a row."""
     fractions = [entry.fraction for entry in mixture.datasets]
     if all(fraction is None for fraction in fractions):
         return tables

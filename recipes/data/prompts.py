@@ -1,4 +1,4 @@
-"""A stored prompt -> text, or well-formed chat messages."""
+"""Parses a stored prompt into text or well-formed chat messages."""
 
 import ast
 import json
@@ -13,7 +13,10 @@ Messages = list[dict[str, Any]]
 
 
 def read_prompt(prompt: Any) -> str | Messages:
-    """Raises `ValueError` with the rest of a sentence that starts with the row."""
+    """Returns the checked prompt, or raises `ValueError`.
+
+    The caller puts the row's location in front of the message.
+    """
     if isinstance(prompt, str) and _WRITTEN_CHAT.match(prompt):
         prompt = _read_chat(prompt)
     if not (prompt.strip() if isinstance(prompt, str) else prompt) and not isinstance(prompt, int | float):
@@ -43,7 +46,7 @@ def without_answer(messages: Messages) -> Messages:
 
 
 def _read_chat(text: str) -> Any:
-    """A table's cell holds messages as JSON or, from pandas, as Python writes them."""
+    """Parses chat messages that a cell holds as JSON or, as pandas saves them, as a Python literal."""
     _check_size([text])
     for read in (json.loads, ast.literal_eval):
         try:
@@ -71,7 +74,7 @@ def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
 
 
 def _texts(message: dict[str, Any]) -> list[str]:
-    """All that a template may write of the message. Images are not text."""
+    """Returns every text that a chat template may render from the message. Images do not count."""
     content = message["content"]
     texts = [content] if isinstance(content, str) else [str(part.get("text", "")) for part in content]
     return texts + [str(value) for key, value in message.items() if key != "content"]

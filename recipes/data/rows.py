@@ -1,4 +1,4 @@
-"""Stored rows -> the rows that the trainer takes: named as it expects, decoded, and checked."""
+"""Turns stored rows into the rows that the trainer takes: named as it expects, decoded and checked."""
 
 import json
 import logging
@@ -27,18 +27,18 @@ _RESERVED = ("prompts", "completions")  # TRL passes these beside the columns
 
 @dataclass(frozen=True)
 class Layout:
-    """What the run asks of its data."""
+    """The columns and the form of prompt that a run needs from its data."""
 
     prompt_column: str
     needed: Mapping[str, str]
-    """Other columns that must exist, each with who needs it."""
+    """The other columns that must exist, each with the reason to give if it is missing."""
     optional: tuple[str, ...] = ()
     system_prompt: str | None = None
     as_chat: bool = False
     """Whether a plain prompt becomes a user's message."""
     schema_column: str | None = None
     environments: tuple[str, ...] = ()
-    """If there are any, each row's `environment` names one."""
+    """The names that a row's `environment` column may hold. If this is empty, the column is not needed."""
     template_drops: Callable[[Messages, int], bool] | None = None
     """Whether the chat template silently leaves out the message at that index."""
     reset_columns: tuple[tuple[str, ...], ...] = ()
@@ -46,7 +46,7 @@ class Layout:
 
 
 def prepare_rows(source: Source, layout: Layout, keys: MutableSequence[int] | None = None) -> Any:
-    """Raises `ValueError` for the rows that could not be trained on. Of a stream, only the start is checked.
+    """Returns the trainer's rows, or raises `ValueError` for bad ones. Only the start of a stream is checked.
 
     The key of each checked row's prompt is appended to `keys`.
     """
@@ -97,7 +97,7 @@ def _name_columns(source: Source, layout: Layout) -> Source:
 
 @dataclass(frozen=True)
 class _Decoder:
-    """Runs as each row is taken, so that Arrow never holds, and never reshapes, its result."""
+    """Decodes rows as they are read, so that Arrow never stores the result and cannot reshape it."""
 
     layout: Layout
     encoded: frozenset[str]
@@ -205,7 +205,7 @@ def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequen
 
 
 def _episode_columns(source: Source, layout: Layout) -> set[str]:
-    """The columns from which environments make the rest of a prompt. A `reset` that names none may read any."""
+    """Returns the columns that environments build prompts from. A `reset` that names no column may read any."""
     others = set(_columns(source)) - {"prompt", layout.prompt_column, *IMAGES}
     columns = {"environment"} if layout.environments else set()
     for named in layout.reset_columns:

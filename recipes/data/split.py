@@ -1,4 +1,4 @@
-"""Which prompts are trained on and which are held out. A prompt is known by a key, wherever its rows stand."""
+"""Records which prompts are trained on and which are held out. A prompt is identified by a hash, not by its row."""
 
 import json
 import math
@@ -48,7 +48,7 @@ def _as_keys(text: str) -> np.ndarray:
 
 
 def prompt_key(prompt: str | Messages, images: list[Any], columns: dict[str, Any]) -> int:
-    """The same for plain text as for a user's message of that text. Runs store these, so they must never change.
+    """Returns a prompt's hash, equal for plain text and a user's message of it. Runs store it, so it must never change.
 
     `columns` are those from which an environment makes the rest of the prompt.
     """
@@ -65,21 +65,21 @@ def _parts(content: Any) -> list[Any]:
 
 
 def _describe(value: Any) -> Any:
-    """An image is its pixels, whatever its file is called."""
+    """Returns a JSON form of the value for hashing. An image is identified by its pixels, not by its file name."""
     if isinstance(value, Image.Image):
         return [value.size, blake2b(value.convert("RGB").tobytes()).hexdigest()]
     return value.tolist() if isinstance(value, np.ndarray) else str(value)
 
 
 def rows_for(size: float, total: int) -> int:
-    """`size` is a number of rows, or a share of them."""
+    """Returns how many rows `size` stands for. From 1 on it is a count, and below that a share of `total`."""
     return int(size) if size >= 1 else math.ceil(size * total)
 
 
 def draw(keys: np.ndarray, count: int, earlier: Split) -> np.ndarray:
     """Returns whether each row is held out: whole prompts, at random, until they have `count` rows.
 
-    None is one that `earlier` trained on, and those that it held out come first.
+    No prompt that `earlier` trained on is chosen, and those that it held out are chosen first.
     """
     prompts, first_rows, sizes = np.unique(keys, return_index=True, return_counts=True)
     order = np.argsort(first_rows)[np.random.default_rng(0).permutation(len(prompts))]

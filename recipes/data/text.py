@@ -1,4 +1,4 @@
-"""A text file's lines."""
+"""Reads a text file line by line, whatever its encoding, and also if it is gzipped."""
 
 import codecs
 import gzip
@@ -22,7 +22,7 @@ class EncodingError(ValueError):
 
 
 def read_lines(path: Path, encoding: str | None = None, limit: int = MAX_LINE) -> Iterator[str]:
-    """Decodes the Unicode that a byte-order mark names, or else `encoding`, or else UTF-8."""
+    """Yields the lines. The encoding is the one that a byte-order mark names, or else `encoding`, or else UTF-8."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as file:

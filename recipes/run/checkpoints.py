@@ -15,7 +15,7 @@ from trainers.checkpoints.files import (
 
 
 def choose_checkpoint(args: Any) -> Path | None:
-    """The one that `resume_from_checkpoint` asks for. Raises `ValueError` if that cannot be resumed."""
+    """Returns the checkpoint that `resume_from_checkpoint` asks for. Raises `ValueError` if it cannot be resumed."""
     if not (resume := args.resume_from_checkpoint):
         return None
     needs_optimizer, folder = not args.save_only_model, Path(args.output_dir)
@@ -34,7 +34,7 @@ def choose_checkpoint(args: Any) -> Path | None:
 
 
 def publish_model(folder: Path) -> None:
-    """Without its config a folder does not load as a model, so that comes last."""
+    """Moves the staged model into `folder`. Its config comes last, so that a half-moved model does not load."""
     for staged in sorted(
         (folder / STAGING).iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")
     ):

@@ -45,27 +45,27 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Run:
-    """All that the trainer is built from, but for the model's weights."""
+    """Everything that the trainer is built from, except the model's weights."""
 
     config: Config
     trains: bool = True
-    """An evaluation does not, and needs neither a whole batch of prompts nor a number of steps."""
+    """False for an evaluation, which needs neither a whole batch of prompts nor a number of steps."""
     adapter: str | None = None
-    """To evaluate on top of the config's model."""
+    """The adapter to evaluate on top of the config's model."""
     baseline: str | None = None
-    """To evaluate on the same prompts."""
+    """A second model to evaluate on the same prompts."""
     checkpoint: Path | None = None
     rewards: list[Any] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
     environments: dict[str | None, Environment] = field(default_factory=dict)
-    """By the name that a row gives. One that serves every row is under None."""
+    """The environments, by the name that a row gives. One that serves every row has the key None."""
     rollout_func: Any = None
     processor: Any = None
     context: int | None = None
     train: Any = None
     test: Any = None
     is_split_certain: bool = True
-    """False if the test rows are held out only provided that the data is what an earlier run read."""
+    """False if the test rows are unseen only as long as the data is the same as in an earlier run."""
 
     @property
     def all_tools(self) -> list[Any]:
@@ -79,7 +79,7 @@ def prepare(
     adapter: str | None = None,
     baseline: str | None = None,
 ) -> Run:
-    """Raises `Problems` with every mistake that it finds. `folder` is the recipe's own."""
+    """Checks and loads a run, or raises `Problems` with every mistake found. `folder` is the recipe's folder."""
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
@@ -249,7 +249,7 @@ def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRo
 
 
 def _models_of(run: Run) -> list[str]:
-    """The models whose runs say what may be held out."""
+    """Returns the models whose earlier runs limit which prompts may be held out."""
     models = [name for name in (run.adapter or run.config.resolved["model_name_or_path"], run.baseline) if name]
     if run.trains or not run.config.args or any(has_record(Path(name)) for name in models):
         return models
@@ -261,7 +261,7 @@ def _models_of(run: Run) -> list[str]:
 
 
 def _leave_prompts_to_environment(run: Run) -> None:
-    """One batch of empty prompts, to which each `reset` adds its text."""
+    """Sets the training data to one batch of empty prompts, to which each environment's `reset` adds its text."""
     recipe, args, problems = run.config.recipe, run.config.args, Findings()
     if args.max_steps < 0 and run.trains:
         problems.append("Without data there are no epochs, so `max_steps` must be set.")
@@ -306,7 +306,7 @@ def _layout(run: Run) -> Layout:
 
 
 def _check_fit(run: Run, no_test_split: str) -> None:
-    """Whether data, settings, rewards and model go together."""
+    """Raises `Problems` unless the data, settings, rewards and model go together."""
     recipe, args, problems = run.config.recipe, run.config.args, Findings()
     prompts = args.generation_batch_size // args.num_generations
     if run.trains and isinstance(run.train, Dataset) and len(run.train) < prompts:

@@ -35,7 +35,10 @@ def _values(history: History, key: str) -> list[float]:
 
 
 def _recent(history: History, key: str) -> float:
-    """The mean over the last few steps. NaN, which passes no comparison, if it was not logged."""
+    """Returns a metric's mean over the last few steps.
+
+    If it was not logged that is NaN, which fails every comparison.
+    """
     since = history[-1]["step"] - RECENT_STEPS
     return fmean(_values([entry for entry in history[-RECENT_STEPS:] if entry["step"] > since], key) or [math.nan])
 
@@ -87,7 +90,7 @@ def _collapsed_entropy(history: History, args: Any) -> str | None:
 
 
 def _waiting(history: History, key: str) -> float:
-    """The share of a step that `key` takes, if that is most of it and over a second."""
+    """Returns the share of a step that `key` takes, or 0 unless that is over half of the step and over a second."""
     seconds, step = _recent(history, key), sum(_recent(history, f"step/{phase}_seconds") for phase in PHASES)
     return seconds / step if seconds > max(1, step / 2) else 0
 

@@ -17,7 +17,7 @@ class Environment:
     tools: list[Callable[..., Any]]
     reset: inspect.Signature
     reward_name: str | None
-    """TRL names the reward of a `get_reward` method after its class."""
+    """The name that TRL gives the reward of `get_reward`, which is the class's name. None without that method."""
 
     @property
     def columns(self) -> dict[str, bool]:
@@ -39,7 +39,7 @@ def find_environment(name: Any) -> Environment:
     check_call(factory, 0, "it is called with no arguments, so give each of its own a default.")
     with named_faults("making one"):
         instance = factory()
-    # As TRL finds them: on the class, so that no property is evaluated.
+    # Look methods up on the class, as TRL does, so that no property is evaluated.
     methods = {key: getattr(instance, key) for key, _ in inspect.getmembers(type(instance), inspect.isfunction)}
     if not (reset := methods.pop("reset", None)):
         raise ValueError(f"it makes a `{type(instance).__name__}`, which has no `reset` method.")

@@ -1,4 +1,4 @@
-"""A checked run and one or two models -> saved samples, and a report."""
+"""Samples one or two models on a checked run's prompts, and saves the samples and a report."""
 
 import gc
 import json
@@ -34,7 +34,7 @@ _FOR_TRAINING = (
     "vllm_tensor_parallel_size", "dynamic_sampling", "max_staleness", "log_completions",
 )  # fmt: skip
 _STREAMED_PROMPTS = 1000
-MAX_SAMPLES, MAX_TOTAL_SAMPLES = 1 << 14, 1 << 24  # of one prompt, which are one batch, and of all together
+MAX_SAMPLES, MAX_TOTAL_SAMPLES = 1 << 14, 1 << 24  # for one prompt, whose samples are one batch, and for all prompts
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def _take_options(settings: dict[str, Setting]) -> Options:
 
 
 def _choose_model(settings: dict[str, Setting], name: str) -> str | None:
-    """Puts the base in the settings. Returns the name if it is an adapter's."""
+    """Sets the base model of `name` in the settings. Returns `name` if it is an adapter, and otherwise None."""
     if (base := base_of(name)) != getattr(settings.get("model_name_or_path"), "value", None):
         settings.pop("model_revision", None)  # it is the recipe's model's
     settings["model_name_or_path"] = Setting(base, "`--model`")
@@ -117,7 +117,7 @@ def _name_of(run: Run) -> str:
 
 
 def _prompts(run: Run, options: Options) -> tuple[Any, int, str]:
-    """The rows, their number, and what they are. A limit takes the same random rows every time."""
+    """Returns the rows to evaluate, their number and a description. `--limit` takes the same random rows every time."""
     rows, source = (run.train, "training prompts") if run.test is None else (run.test, "held-out prompts")
     if not run.is_split_certain:
         source = "prompts that are held out only if the data has not changed since the model's run"
@@ -150,7 +150,7 @@ def _load(run: Run) -> Any:
 
 
 def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sample]]:
-    """Writes each sample as it comes. Returns them without their text."""
+    """Writes each sample to `path` as it arrives, and returns each prompt's samples without their text."""
     evaluator, groups = build_trainer(Evaluator, run, _load(run)), []
     try:
         sampled = evaluator.sample_groups(islice(run.train, count), options.samples)
@@ -174,14 +174,14 @@ def _as_text(value: Any) -> str:
 
 
 def _reward_names(run: Run) -> list[str]:
-    """As TRL will name them, once it has loaded the model."""
+    """Returns the names that TRL will give the rewards once it has loaded the model."""
     given = [one.split("/")[-1] if isinstance(one, str) else one.__name__ for one in run.rewards]
     classes = dict.fromkeys(one.reward_name for one in run.environments.values())
     return numbered([*given, *filter(None, classes)])
 
 
 def _judge(known: list[str], options: Options) -> str:
-    """The reward that says whether a sample passes."""
+    """Returns the name of the reward that decides whether a sample passes."""
     if (name := options.pass_reward or known[0]) not in known:
         raise ValueError(f"`--pass_reward` must be one of {', '.join(known)}, not {name!r}.{suggest(name, known)}")
     return name
@@ -230,7 +230,7 @@ def _cell(name: str, role: str, estimate: Estimate) -> str:
 
 
 def _advice(figures: dict[str, Estimate], samples: int) -> list[str]:
-    """Whether the data can teach this model anything."""
+    """Returns lines of advice on whether the data can teach this model anything."""
     lines, differ = [], figures["rewards differ"].value
     if samples > 1 and differ >= 0.2:
         lines.append(f"This model can learn from {differ:.0%} of these prompts: their samples' rewards differ.")

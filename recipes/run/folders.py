@@ -71,12 +71,12 @@ def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
 
 
 def _as_read(value: Any) -> Any:
-    """A default of "no" is saved as that, and read back as False where its key also takes true or false."""
+    """Treats "no" as False. A default of "no" is read back as False where its key also takes true or false."""
     return False if value == "no" else value
 
 
 def model_of_run(checkpoint: Path, model: str) -> str:
-    """Where `model` is now. If it was an earlier run's in the same folder, this run has set it aside."""
+    """Returns the present path of `model`. If an earlier run left it in this folder, it is now under `previous-N`."""
     recorded, folder = str(settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
     places = (_moved(model, folder, aside).resolve() for aside in folder.glob("previous-*"))
     return recorded if Path(recorded).resolve() in places else model
@@ -88,7 +88,7 @@ def settings_of(checkpoint: Path) -> dict[str, Any]:
 
 
 def save_config(folder: Path, resolved: dict[str, Any]) -> None:
-    """Writes the settings and, in a file of its own, the split that `resolved` holds under that file's name."""
+    """Writes the settings and, to a file of its own, the prompt split that `resolved` holds under `split.FILE`."""
     if prompts := resolved.get(split.FILE):
         with replacing(folder / split.FILE) as draft:
             prompts.write(draft)
@@ -105,7 +105,7 @@ def _plain(resolved: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def replacing(file: Path) -> Iterator[Path]:
-    """A draft to write to, so that a reader of `file` never sees half of it."""
+    """Yields a temporary path that then replaces `file`, so that a reader never sees it half written."""
     yield (draft := file.with_name(f".{file.name}"))
     draft.replace(file)
 
@@ -125,7 +125,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str:
-    """Moves whatever is not this run's own past into `previous-N`. Returns where `model` is afterwards."""
+    """Moves the files of any other run into `previous-N`. Returns the path of `model` afterwards."""
     shutil.rmtree(folder / STAGING, ignore_errors=True)
     others = list_checkpoints(folder)
     if resumed and resumed.resolve().parent == folder.resolve():
@@ -152,14 +152,20 @@ def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str
 
 
 def _has_weights_of(folder: Path, checkpoint: Path) -> bool:
-    """False for a model that went on past its last checkpoint, and for one that another script saved."""
+    """Returns whether the folder's weights equal the checkpoint's.
+
+    They differ if training went on past it, or if another script saved them.
+    """
     names = [file.name for file in matching(folder, WEIGHTS)]
     same, _, _ = filecmp.cmpfiles(folder, checkpoint, names, shallow=False)
     return same == names
 
 
 def _is_empty_log(path: Path) -> bool:
-    """TRL makes the folder for `log_completions` as its trainer is built, and expects to find it later."""
+    """Returns whether this is the empty `log_completions` folder.
+
+    TRL makes it as its trainer is built, and needs it later.
+    """
     return path.name == "completions" and path.is_dir() and not any(path.iterdir())
 
 

@@ -1,4 +1,4 @@
-"""Finding a user's functions by name, and calling a reward or a rollout so that its faults are named."""
+"""Finds a user's functions by name, and wraps rewards and rollout functions so that their errors name them."""
 
 import importlib.util
 import inspect
@@ -33,7 +33,7 @@ def find_function(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
 
 
 def find_callable(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
-    """By a shipped name, a dotted path or `file.py:function`."""
+    """Imports a callable that is given by a shipped name, a dotted path or `file.py:function`."""
     file, _, attribute = (target := shipped.get(name, name)).rpartition(":")
     if target.endswith(".py"):
         raise ValueError(f"name the function too, as `{name}:function`.")
@@ -65,7 +65,7 @@ def check_call(function: Callable[..., Any], arguments: int, problem: str) -> No
 
 
 def _import_file(path: Path) -> Any:
-    """Once, and under a name of its own, so that a file called `math.py` or `rewards.py` replaces no module."""
+    """Imports a file once, under a private name, so that a file called `math.py` or `rewards.py` replaces no module."""
     name = f"_recipe_{path.stem}_{abs(hash(path))}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -81,7 +81,7 @@ def _import_file(path: Path) -> Any:
 
 
 def _where(error: BaseException) -> str:
-    """The innermost line that is the user's own, or else the innermost of all."""
+    """Formats the innermost traceback line of the user's own code. Returns "" if there is none."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)]
     own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix))]
     return "".join(f"\n    {frame.filename}, line {frame.lineno}: {frame.line}" for frame in own[-1:])
@@ -124,7 +124,7 @@ def guard(function: Callable[..., Any]) -> "Reward":
 
 
 class Reward:
-    """Gives the function only the arguments that it takes, calls it once, and checks what it returns."""
+    """Wraps a reward function: passes only the arguments that it takes, calls it once, and checks what it returns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function, self.__name__ = function, get_callable_name(function)
@@ -133,7 +133,7 @@ class Reward:
         named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
         self._takes = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else {one.name for one in named}
         self.columns = {one.name: one.default is one.empty for one in named if one.name not in _FROM_TRAINER}
-        """The columns that it names, each with whether it is required."""
+        """The dataset columns that the function names, each with whether it is required."""
         if self.columns.get("prompt") or self.columns.get("completion"):
             raise ValueError("a reward scores a whole batch: name its arguments `prompts` and `completions`.")
 

@@ -18,13 +18,16 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class KeyedRows:
     rows: Dataset
-    """Without those that were dropped as overlong."""
+    """The rows, without those that were dropped as overlong."""
     keys: np.ndarray
-    """Of every stored row's prompt. Dropped rows count, because another context would drop others."""
+    """The key of every stored row's prompt.
+
+    It includes dropped rows, since another context length would drop others.
+    """
     dropped: list[int]
 
     def select(self, chosen: np.ndarray) -> Dataset:
-        """`chosen` has an entry for each key."""
+        """Returns the chosen rows that were not dropped. `chosen` is a mask over `keys`."""
         return self.rows.select(np.flatnonzero(np.delete(chosen, self.dropped)), keep_in_memory=True)
 
 
@@ -33,14 +36,14 @@ class Division:
     train: Dataset
     test: Dataset | None
     split: Split | None
-    """For the run to store. None where that would pass a guess off as a record."""
+    """The split for the run to store. None if it was only inferred, and so must not be stored as a record."""
     is_certain: bool = True
-    """False if it rests on the data being what an earlier run read."""
+    """False if the division is right only as long as the data is the same as in an earlier run."""
 
 
 @dataclass(frozen=True)
 class History:
-    """What the runs behind some models were trained on."""
+    """The prompts that the earlier runs of some models trained on and held out."""
 
     split: Split
     folders: list[Path]
@@ -48,7 +51,7 @@ class History:
 
     @classmethod
     def of(cls, models: list[str], data: KeyedRows, settings: dict[str, Any]) -> Self:
-        """`settings` are the present run's."""
+        """Reads the split of each model's run, or infers it. `settings` are those of the present run."""
         splits, is_certain = {}, True
         for folder in map(Path, models):
             if has_record(folder):
@@ -126,7 +129,7 @@ def _choose(keys: np.ndarray, size: float, history: History, resumes: bool) -> n
 
 
 def leave_out_trained(test: KeyedRows, trained: np.ndarray, name: str) -> Dataset:
-    """For a test split that the data brings along. One made of training prompts alone is taken to be meant so."""
+    """Drops training prompts from the data's own test split. If it has no others, that is taken as intended."""
     is_trained = np.isin(test.keys, trained)
     unseen = test.select(~is_trained)
     if not len(unseen):
@@ -138,7 +141,7 @@ def leave_out_trained(test: KeyedRows, trained: np.ndarray, name: str) -> Datase
 
 
 def _infer_split(folder: Path, data: KeyedRows, settings: dict[str, Any]) -> Split:
-    """For a run that stored its settings but not its split."""
+    """Works out the split of a run that stored its settings but not its split."""
     before = settings_of(folder)
     size = before.get("test_split_size")
     if size:
@@ -151,20 +154,26 @@ def _infer_split(folder: Path, data: KeyedRows, settings: dict[str, Any]) -> Spl
 
 
 def _data_of(settings: dict[str, Any]) -> list[Any]:
-    """A file's folder is left out, since a relative path depends on where the command was given."""
+    """Returns the settings that identify the data.
+
+    A file's folder is left out, since a relative path depends on the working folder.
+    """
     others = [settings.get(key) or None for key in ("datasets", "dataset_config", "dataset_train_split")]
     return [Path(settings.get("dataset_name") or "").name, *others]
 
 
 def _resume_without_record(data: KeyedRows, settings: dict[str, Any], checkpoint: Path) -> Division:
-    """The training rows stay as they were, since the run goes on from a place among them."""
+    """Divides the data for a checkpoint without a stored split.
+
+    The training rows must stay as they were, since the run resumes from a position among them.
+    """
     is_held = _held_by_place(checkpoint, data, settings["test_split_size"])
     test = KeyedRows(data.select(is_held), np.delete(data.keys, data.dropped)[np.delete(is_held, data.dropped)], [])
     return Division(data.select(~is_held), leave_out_trained(test, data.keys[~is_held], "held out"), None, False)
 
 
 def _held_by_place(folder: Path, data: KeyedRows, size: float) -> np.ndarray:
-    """A run with no record held rows out by their place in the data, whatever their prompts."""
+    """Returns the mask of rows that a run without a stored split held out. It chose them by position, not by prompt."""
     logger.warning(
         "warning: %s has no record of its held-out prompts, so they are worked out again from the rows' places. If a "
         "row was added, removed or moved since that run, some of them were trained on. Then restore the data, or "

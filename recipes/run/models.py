@@ -1,4 +1,4 @@
-"""The name of a model or an adapter -> its config and its tokenizer, or why there are none."""
+"""Loads the config and the tokenizer of a model or an adapter, or says why it cannot."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from trainers.checkpoints.files import find_broken_file
 
 
 def base_of(name: str) -> str:
-    """The model that an adapter was trained on. Any other model is its own base."""
+    """Returns the model that an adapter was trained on. Any other model is its own base."""
     if _is_missing_folder(name):
         return name  # `read_config` says that there is no such folder
     if Path(name, "adapter_config.json").exists() or Path(name, "config.json").exists():
@@ -39,12 +39,12 @@ def read_config(name: str, options: dict[str, Any]) -> Any:
     except OSError as error:
         if path.is_dir() or not path.parent.is_dir():
             raise
-        # A name such as `runs/mine` could be of either kind.
+        # A name such as `runs/mine` could be a folder or a model on the hub.
         raise ValueError(f"there is no such folder.{_suggest_folder(path)} As a model on the hub: {error}") from error
 
 
 def read_processor(name: str, adapter: str | None, config: Any, options: dict[str, Any]) -> Any:
-    """An adapter's own comes first, as it holds the chat template that the adapter was trained with."""
+    """Loads the tokenizer or processor. An adapter's own is preferred, as it has the chat template used in training."""
     has_images = "vision_config" in config.sub_configs
     files = ("processor_config.json", "preprocessor_config.json") if has_images else ("tokenizer_config.json",)
     if adapter and any(has_file(adapter, file) for file in files):
@@ -66,7 +66,7 @@ def template_drops(processor: Any, messages: list[dict[str, Any]], at: int) -> b
 
 
 def _is_missing_folder(name: str) -> bool:
-    """Other names may be those of models on the hub."""
+    """Returns whether the name is clearly a local path, and no such folder exists. Other names may be on the hub."""
     return bool(looks_like_path(name) or re.search(r"(^|/)checkpoint-\d+$", name)) and not Path(name).is_dir()
 
 

@@ -45,7 +45,7 @@ class Report(TrainerCallback):
             print(f"{step}  held-out reward {_number(logs['eval_reward']):.3f}", flush=True)
 
     def _time_left(self, state: Any) -> str:
-        """At the pace since the first step, which also compiles. Evaluations and saves count."""
+        """Formats the time left, at the pace after the first step, which also compiles. Evaluations and saves count."""
         if not self._first or not (steps := state.global_step - self._first[0]):
             return ""
         pace = (time.monotonic() - self._first[1]) / steps
@@ -62,7 +62,7 @@ def _describe(logs: dict[str, Any]) -> str:
 
 
 class Chart:
-    """The figure is built once, as it is drawn after every logged step."""
+    """The reward plot. Its figure is built only once, because it is redrawn after every logged step."""
 
     def __init__(self) -> None:
         self._figure = Figure(figsize=(7, 4), dpi=100)

@@ -1,4 +1,4 @@
-"""Scored samples -> means, pass@k and their 95% intervals. The unit is the prompt, as its samples are alike."""
+"""Computes means, pass@k and their 95% intervals. The unit is the prompt, because its samples are correlated."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ class Estimate(NamedTuple):
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that `k` of the samples, drawn without replacement, hold a pass. That is unbiased for pass@k."""
+    """Returns the unbiased pass@k: the chance that `k` of the samples, drawn without replacement, include a pass."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k) if k <= samples else math.nan
 
 
 def by_prompt(groups: list[list[Sample]]) -> dict[str, np.ndarray]:
-    """Each figure's value for each prompt. NaN where a reward gave the prompt no score."""
+    """Returns each metric's value for each prompt. It is NaN where a reward gave the prompt no score."""
     size, rows = len(groups[0]), []
     ks = sorted({2**power for power in range(size.bit_length())} | {size})
     for group in groups:
@@ -49,7 +49,7 @@ def is_share(name: str) -> bool:
 
 
 def estimate_mean(values: np.ndarray) -> Estimate:
-    """With Student's t interval."""
+    """Returns the mean, with Student's t interval."""
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return Estimate(_mean(list(values)), math.nan, math.nan)
@@ -58,7 +58,7 @@ def estimate_mean(values: np.ndarray) -> Estimate:
 
 
 def estimate_share(values: np.ndarray) -> Estimate:
-    """With Wilson's interval, which stays between 0 and 1 and keeps a width at either end.
+    """Returns the mean with Wilson's interval, which stays between 0 and 1 and keeps a width at either end.
 
     It is for independent trials. So the prompts count as that number of trials which would have the same variance.
     A few prompts may miss the rare very easy or very hard one, so that variance is taken with one of each added.
@@ -79,7 +79,7 @@ def summarise(figures: dict[str, np.ndarray]) -> dict[str, Estimate]:
 
 
 def compare(figures: dict[str, np.ndarray], baseline: dict[str, np.ndarray]) -> dict[str, Estimate]:
-    """Prompt by prompt, so that how hard each is does not widen the interval."""
+    """Estimates the differences prompt by prompt, so that their varying difficulty does not widen the interval."""
     return {
         name: (_estimate_change if is_share(name) else estimate_mean)(values - baseline[name])
         for name, values in figures.items()
@@ -87,6 +87,6 @@ def compare(figures: dict[str, np.ndarray], baseline: dict[str, np.ndarray]) -> 
 
 
 def _estimate_change(values: np.ndarray) -> Estimate:
-    """A difference of two shares lies between -1 and 1. Moved to between 0 and 1, it can take a share's interval."""
+    """Estimates a difference of two shares. It lies in [-1, 1], so it is rescaled to [0, 1] for a share's interval."""
     _, low, high = estimate_share((values + 1) / 2)
     return Estimate(estimate_mean(values).value, 2 * low - 1, 2 * high - 1)

@@ -27,7 +27,7 @@ def load() -> DatasetDict:
 
 
 def product_reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    """Half for a tool call that gave the product, and half for ending the reply with it."""
+    """Gives half for a tool call that returned the product, and half for ending the reply with it."""
     rewards = []
     for turns, expected in zip(completions, answer, strict=True):
         computed = any(turn["role"] == "tool" and turn["content"] == expected for turn in turns)

@@ -14,7 +14,10 @@ def ask(question: str) -> list[dict[str, str]]:
 
 
 def reply(completion: Any) -> str:
-    """What the model said last. After a plain prompt a completion is text, and after chat a list of messages."""
+    """Returns what the model said last.
+
+    A completion is text after a plain prompt, and a list of messages after chat.
+    """
     if isinstance(completion, str):
         return completion
     return completion[-1].get("content") or "" if completion[-1]["role"] == "assistant" else ""

@@ -11,7 +11,7 @@ NUMBERS, GUESSES = 30, 6  # halving the range each time needs five guesses at mo
 
 
 def load() -> DatasetDict:
-    """The secret is in the data, so that the episodes of a group play the same game."""
+    """Puts the secret in the data, so that the episodes of a group play the same game."""
     rng = random.Random(0)
     rows = [
         {"prompt": ask("Find my secret number with the tool."), "low": low, "secret": low + rng.randrange(NUMBERS)}
@@ -37,5 +37,5 @@ class GuessingGame:
         return "Right!" if self._is_found else "Too low." if int(number) < self._secret else "Too high."
 
     def get_reward(self) -> float:
-        """1 for finding it, less a little for each wrong guess."""
+        """Gives 1 for finding the number, less a little for each wrong guess."""
         return 1 - 0.05 * (self._guesses - 1) if self._is_found else 0.0

@@ -33,7 +33,10 @@ def load() -> DatasetDict:
 
 
 def fields_reward(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    """The share of the answer's fields that the completion has right. An answer is an object, or its JSON text."""
+    """Gives the share of the answer's fields that the completion has right.
+
+    An answer is an object, or its JSON text.
+    """
     rewards = []
     for completion, expected in zip(completions, answer, strict=True):
         fields = json.loads(expected) if isinstance(expected, str) else expected

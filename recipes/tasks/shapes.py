@@ -27,7 +27,7 @@ def load() -> DatasetDict:
 
 
 def colour_reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    """Half for naming the right colour and no other, and up to half for using few words."""
+    """Gives half for naming the right colour and no other, and up to half for using few words."""
     rewards = []
     for completion, expected in zip(completions, answer, strict=True):
         words = re.findall(r"[a-z]+", reply(completion).lower())

@@ -17,7 +17,7 @@ def load() -> DatasetDict:
 
 
 def sums_reward(completions: list[Any], answer: list[Any], **_: Any) -> list[float]:
-    """Half for giving the sum as the last number, and up to half for being brief."""
+    """Gives half if the last number is the sum, and up to half for being brief."""
     rewards = []
     for completion, expected in zip(completions, map(str, answer), strict=True):
         text = reply(completion).strip()

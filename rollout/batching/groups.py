@@ -1,4 +1,4 @@
-"""Rows -> groups with limits and seeds, and back."""
+"""Groups the rows of a call by prompt, with their limits and seeds, and defines what a decoder does with them."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ class Progress(NamedTuple):
     logprobs: list[float]
     support: Support | None
     cache_salt: bytes
-    """That of the cache which the row has left behind. See `Job.cache_salt`."""
+    """The salt under which the row's KV was cached. See `Job.cache_salt`."""
     accepted_drafts: int = 0
 
 
@@ -42,7 +42,7 @@ class Group:
     images: Images | None = None
     grammar: Grammar | None = None
     ended: list[list[int]] = field(default_factory=list)
-    """The completions of members that have left it, from which the others can still draft."""
+    """The completions of members that have finished, from which the others can still draft."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Sample:
     accepted_drafts: int = 0
 
     def completion(self, prompt: list[int], decode: Callable[[list[int]], Any] = str) -> Completion:
-        """With lists of its own, since greedy copies share a sample."""
+        """Returns a `Completion` with copies of the lists, since equal greedy rows share one sample."""
         return Completion(prompt[:], self.token_ids[:], self.logprobs[:], self.finish_reason, self.support, decode)
 
 
@@ -64,7 +64,7 @@ class Job:
     """The groups of one call. A decoder fills in their samples."""
 
     def __init__(self, groups: Sequence[Group], sampling: Sampling) -> None:
-        """`sampling.stop_token_ids` is the whole set: a decoder adds no EOS."""
+        """`sampling.stop_token_ids` must hold every stop token, because a decoder adds no EOS of its own."""
         self.groups, self.sampling = groups, sampling
         self.samples: dict[int, Sample] = {}  # by row
         self.finished: list[int] = []  # the rows, in the order in which they ended
@@ -76,7 +76,7 @@ class Job:
         self._rows = sum(len(group.members) for group in groups)
         shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}
         self.draws = repr([getattr(sampling, name) for name in sorted(shared)])
-        """Equal for jobs whose tokens can be drawn together."""
+        """A key that is equal for jobs whose tokens can be drawn in the same step."""
 
     @property
     def is_done(self) -> bool:
@@ -100,23 +100,26 @@ class Job:
         return [replace(one, members=members, ended=ended(one)) for one in self.groups if (members := left(one))]
 
     def cache_salt_of(self, member: Member) -> bytes:
-        """A paused row keeps its salt, and so finds its cache again, unless that memory has been needed since."""
+        """Returns a row's cache salt.
+
+        A paused row keeps its own, and so finds its KV again unless that has been evicted.
+        """
         return member.progress.cache_salt if member.progress else self.cache_salt
 
 
 class Decoder(ABC):
-    """Jobs come and go between steps. One thread at a time calls it."""
+    """Decodes jobs, which are added and removed between steps. Only one thread at a time may call it."""
 
     name: str
 
     @property
     def steps_per_burst(self) -> int:
-        """How many forward passes its next step makes."""
+        """The number of forward passes that the next `step` makes."""
         return 1
 
     @abstractmethod
     def add(self, job: Job) -> None:
-        """Its unfinished rows. Those that were paused go on from where they were."""
+        """Adds the job's unfinished rows. Paused rows resume where they stopped."""
 
     @abstractmethod
     def step(self) -> bool:
@@ -126,7 +129,7 @@ class Decoder(ABC):
     def abort(self, job: Job) -> None: ...
 
     def pause(self, job: Job) -> None:
-        """Abort, and leave in `job.paused` what the rows have drawn. Any decoder can then go on with the job."""
+        """Aborts the job, and saves what its rows have drawn in `job.paused`. Any decoder can then resume it."""
         job.paused = {row: progress for row, so_far in job.live.items() if (progress := so_far()).token_ids}
         job.live.clear()
         self.abort(job)
@@ -136,7 +139,7 @@ class Decoder(ABC):
         """Drop every job, in whatever state a failed step has left them."""
 
     def decode(self, groups: Sequence[Group], sampling: Sampling) -> Job:
-        """One job from start to end, on an idle decoder."""
+        """Runs one job from start to end. The decoder must be idle."""
         job = Job(groups, sampling)
         try:
             self.add(job)
@@ -149,7 +152,10 @@ class Decoder(ABC):
 
 
 def derive_seed(*position: int) -> int:
-    """A hash, because vLLM gives the i-th sample of a request `seed + i`, so nearby seeds would share streams."""
+    """Hashes integers into a seed.
+
+    vLLM gives a request's i-th sample `seed + i`, so nearby seeds would share streams.
+    """
     digest = hashlib.blake2b(",".join(map(str, position)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 2
 
@@ -157,7 +163,7 @@ def derive_seed(*position: int) -> int:
 def group_rows(
     rows: Sequence[EncodedRow], seed: int, greedy: bool, grammars: GrammarCompiler | None = None
 ) -> tuple[list[Group], list[int]]:
-    """The groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
+    """Returns the groups in first-seen order, and for each row the row whose sample it takes: itself, unless greedy."""
     # GRPO repeats every prompt G times. Sent as one group, a prompt is prefilled, stored and read once, not G times.
     # Rows are matched by content, never by stride: ranks split groups, and tool turns make copies diverge.
     groups: dict[Hashable, Group] = {}

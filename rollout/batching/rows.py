@@ -37,7 +37,7 @@ class Row:
     ) -> None:  # fmt: skip
         """Take new draws, and finish if they end the row. `stopped` says that the last is a stop token.
 
-        `drafted` has a 1 for each draw that a right draft brought forward, and a 0 for the others.
+        `drafted` has a 1 for each draw that an accepted draft saved a step for, and a 0 for the others.
         """
         check_matcher(self.index, self.matcher)
         checked = len(self.tokens)
@@ -54,7 +54,7 @@ class Row:
             self.job.finish(self.index, self.sample())
 
     def share_of(self, support: Support | None, start: int, count: int, sampling: Sampling) -> Support | None:
-        """This row's draws of a batch's support. A free row among constrained ones has none."""
+        """Returns this row's slice of a batch's support. An unconstrained, unfiltered row has none."""
         return support[start : start + count] if support and (self.matcher or is_filtered(sampling)) else None
 
     def sample(self) -> Sample:

@@ -14,7 +14,10 @@ class StopStrings:
         self._reach = max((len(stop.encode()) for stop in stops), default=0) + _CHARACTER_BYTES
 
     def find(self, tokens: Sequence[int], prompt_length: int, checked: int) -> int | None:
-        """The length of `tokens` at which the completion first holds a stop string. `tokens[:checked]` holds none."""
+        """Returns the length of `tokens` at which the completion first holds a stop string, or None.
+
+        `tokens[:checked]` is known to hold none.
+        """
 
         def text(start: int, end: int) -> str:
             start = max(0, start)

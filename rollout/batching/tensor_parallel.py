@@ -1,4 +1,4 @@
-"""The ranks that hold one engine between them. All of them must give it the same requests."""
+"""The tensor-parallel ranks that share one engine. All of them must give it the same requests."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from rollout.prompts import EncodedRow
 
 class TensorParallelGroup:
     def __init__(self, size: int) -> None:
-        """Collective over all ranks."""
+        """Creates the groups. It is collective over all ranks."""
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if world % size:
             raise ValueError(f"`tensor_parallel_size` is {size}, which does not divide the {world} processes.")
@@ -19,7 +19,10 @@ class TensorParallelGroup:
         self._group = dist.new_subgroups(size, backend="gloo")[0] if size > 1 else None
 
     def pool(self, rows: list[EncodedRow] | ValueError, sampling: Sampling) -> tuple[list[EncodedRow], slice]:
-        """Every member's rows, and which of them are this rank's. One member's bad input is raised on all."""
+        """Gathers the rows of the group's ranks, and returns them with this rank's slice.
+
+        Bad input on one raises on all.
+        """
         calls: list[Any] = [(rows, sampling)] * self.size
         if self._group:
             if torch.cuda.is_initialized():

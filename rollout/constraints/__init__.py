@@ -1,1 +1,1 @@
-"""Schema, regex, choice or grammar -> the tokens that may come next."""
+"""Works out which tokens may come next under a JSON schema, a regex, a list of choices or a grammar."""

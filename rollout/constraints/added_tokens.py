@@ -1,4 +1,4 @@
-"""To llguidance, an added token such as Qwen3's `<think>` is not text. So a grammar has to name it by its id."""
+"""Rewrites grammars to name added tokens, such as Qwen3's `<think>`, by id. llguidance does not match them as text."""
 
 import json
 import re
@@ -19,7 +19,7 @@ Branch = list[str | int]  # pieces of a regex, and token ids
 
 
 def name_tokens(lark: str, tokens: Mapping[str, int]) -> str:
-    """With each token's id in place of its text, wherever Lark allows one: in a rule, but not in a terminal."""
+    """Replaces each token's text with its id wherever Lark allows that: in a rule, but not in a terminal."""
     if "%ignore" in lark or "%json" in lark or "%regex" in lark:
         return lark
     in_plain_rule = False
@@ -56,7 +56,7 @@ def _any_of(tokens: Mapping[str, int]) -> str:
 
 
 def _split_regex(regex: str, tokens: Mapping[str, int]) -> str:
-    """Raises `ValueError` for one that is not a choice among a few sequences of regexes and tokens."""
+    """Rewrites a regex as a choice among a few sequences of regexes and token ids, or raises `ValueError`."""
     atoms: list[str] = _ATOM.findall(regex)
     flags = atoms.pop(0) if re.fullmatch(r"\(\?[sm]+\)", atoms[0]) else ""
     if any(re.fullmatch(r"\(\?[a-zA-Z-]*\)", atom) for atom in atoms):
@@ -70,7 +70,7 @@ def _split_regex(regex: str, tokens: Mapping[str, int]) -> str:
 
 
 def _with_tokens(atoms: list[str], tokens: Mapping[str, int]) -> Iterator[str | int]:
-    """Each run of atoms that spells a token becomes its id, unless a quantifier applies to its last letter."""
+    """Replaces each run of atoms that spells a token with its id, unless a quantifier applies to its last letter."""
     letters = "".join(one[-1] if re.fullmatch(r"\\\W|[^.^$*+?{}()|\\]", one) else "\0" for one in atoms)
     at = 0
     for found in re.finditer(_any_of(tokens), letters):
@@ -82,7 +82,10 @@ def _with_tokens(atoms: list[str], tokens: Mapping[str, int]) -> Iterator[str | 
 
 
 def _branches(atoms: Iterator[str | int]) -> list[Branch]:
-    """Up to the end of the group. A group that holds a token is multiplied out, and any other stays one piece."""
+    """Returns the alternatives up to the end of the current group.
+
+    An inner group is expanded only if it holds a token.
+    """
     options: list[list[list[Branch]]] = [[]]  # for each side of a `|`, the branches of each of its parts
     for atom in atoms:
         parts = options[-1]

@@ -21,19 +21,19 @@ KINDS = ("json", "regex", "choice", "grammar")
 
 @dataclass(frozen=True, kw_only=True)
 class Constraint:
-    """Exactly one of `json`, `regex`, `choice` and `grammar`. It is checked here, before any model sees it."""
+    """Takes exactly one of `json`, `regex`, `choice` and `grammar`, and checks it before any model sees it."""
 
     json: Any = field(default=None, compare=False)
     """A JSON schema: a dict, JSON text, or a Pydantic model."""
     regex: str | None = field(default=None, compare=False)
     choice: Sequence[str] | None = field(default=None, compare=False)
     grammar: str | None = field(default=None, compare=False)
-    """In Lark or GBNF syntax."""
+    """A grammar in Lark or GBNF syntax."""
     after: str | None = None
     """The model writes freely up to and including this text, such as "</think>", and is constrained from there."""
     _lark: str = field(init=False, repr=False)
     _loose: tuple[str, int] | None = field(default=None, init=False, repr=False, compare=False)
-    """A simpler grammar, and the number of bytes up to which it allows the same."""
+    """A simpler grammar, and the number of bytes up to which it allows the same texts."""
 
     def __post_init__(self) -> None:
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
@@ -64,7 +64,10 @@ def _problem_with(lark: str) -> str | None:
 
 
 def within_time(function: Any, *args: Any) -> Any:
-    """llguidance bounds its own work, and this bounds the wait for it. It runs without the GIL."""
+    """Calls into llguidance, and waits at most `COMPILE_SECONDS`.
+
+    The call bounds its own work, and runs without the GIL.
+    """
     result: Future[Any] = Future()
 
     def run() -> None:
@@ -72,7 +75,7 @@ def within_time(function: Any, *args: Any) -> Any:
             result.set_result(function(*args))
         except Exception as error:
             result.set_exception(error)
-        except BaseException as panic:  # Rust's
+        except BaseException as panic:  # a Rust panic
             result.set_exception(ValueError(f"llguidance cannot compile it ({first_lines(str(panic))})."))
 
     Thread(target=run, daemon=True).start()
@@ -83,7 +86,7 @@ def within_time(function: Any, *args: Any) -> Any:
 
 
 def first_lines(message: str) -> str:
-    """llguidance goes on to quote the whole grammar."""
+    """Returns the start of an llguidance error, without the whole grammar that it goes on to quote."""
     return " ".join(message.split("\n   1 |")[0].split())[:500]
 
 
@@ -93,7 +96,7 @@ def _check_size(source: Any) -> None:
 
 
 def _to_lark(kind: str, source: Any) -> str:
-    """Every kind becomes one Lark grammar, which each decoder is given, so all accept the same language."""
+    """Converts any kind of constraint to Lark. Every decoder gets this one grammar, so all accept the same language."""
     if kind == "json":
         return f"start: %json {json.dumps(for_llguidance(source))}"
     if kind == "choice":

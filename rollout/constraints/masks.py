@@ -17,14 +17,14 @@ from rollout.constraints.constraint import Constraint, first_lines, within_time
 _CACHED_GRAMMARS = 1024
 _LANE_ROWS = 16
 _MAX_LANES = min(16, os.cpu_count() or 1)
-_LANE_SECONDS = 0.5  # for compiling all of a grammar's lanes
+_LANE_SECONDS = 0.5  # the time allowed for compiling all lanes of a grammar
 # llguidance allows a whole slice of the vocabulary at once where it can, and tries the other tokens one by one. Its
 # own slices suit JSON strings. This one, of tokens without ASCII punctuation, suits text up to a mark, as in `[^<]*`.
 _SLICES = [*llguidance.LLTokenizer.general_slices(), r"[^\x00-\x1F!-/:-@\[-`{-\x7F]{1,30}"]
 
 
 class Shortcut(NamedTuple):
-    """A grammar that gives the same masks until a row has drawn `room` bytes, and gives them ten times as fast.
+    """A simpler grammar that gives the same masks, ten times as fast, until a row has drawn `room` bytes.
 
     llguidance keeps a row's mask while its state stays the same, as it does inside a string unless that has a bound.
     """
@@ -47,17 +47,21 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Any, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self.stop_ids: Sequence[int] = ()
-        """Each may end a whole match, as the tokenizer's end-of-sequence token does."""
+        """Tokens that may end a complete match, as the tokenizer's end-of-sequence token does."""
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
     def compile(self, constraint: Constraint, rows_before: int = 0) -> Grammar:
-        """Copies of a matcher share one lexer, behind a lock. So that cores need not queue, rows take several lanes."""
+        """Returns the grammar for the next rows, after `rows_before` others with the same constraint.
+
+        Copies of a matcher share one lexer behind a lock. So that cores need not queue for it, the rows are spread over
+        several separately compiled copies of the grammar, called lanes.
+        """
         first = self._compiled(constraint, stop_ids := tuple(self.stop_ids), 0)
         return self._compiled(constraint, stop_ids, rows_before // _LANE_ROWS % first.lanes)
 
     @cached_property
     def _vocabulary(self) -> llguidance.LLTokenizer:
-        """Without the added tokens that the model has no logit for, such as Gemma 3 1B's token for images."""
+        """llguidance's tokenizer, without added tokens that have no logit, such as Gemma 3 1B's image token."""
         if not getattr(self._tokenizer, "is_fast", False):
             raise ValueError("a constraint needs a fast tokenizer.")
         layout = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
@@ -74,7 +78,7 @@ class GrammarCompiler:
 
     @cached_property
     def _symbols(self) -> dict[str, int]:
-        """The added tokens that llguidance does not take for text."""
+        """The added tokens that llguidance does not treat as text."""
         added = {text: token for text, token in self._tokenizer.get_added_vocab().items() if token < self._vocab_size}
         return {text: token for text, token in added.items() if self._vocabulary.is_special_token(token)}
 
@@ -85,7 +89,7 @@ class GrammarCompiler:
 
     @cached_property
     def _written_symbols(self) -> dict[str, int]:
-        """Those that stay in a completion's text, as `<think>` does. Decoding leaves out special tokens."""
+        """The added tokens that stay in a completion's text, as `<think>` does. Decoding leaves out special tokens."""
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
         return {text: token for text, token in self._symbols.items() if decode([token])}
 
@@ -104,7 +108,10 @@ class GrammarCompiler:
         return Grammar(lark, start, shortcut, lanes)
 
     def _for_this_model(self, lark: str, after: str | None, stop_ids: tuple[int, ...]) -> str:
-        """All of it is said in the grammar, since vLLM builds its own vocabulary for llguidance."""
+        """Adds the model's added tokens, `after` and the stop tokens to a grammar.
+
+        They must be in the grammar itself, since vLLM builds its own vocabulary for llguidance.
+        """
         lark = name_tokens(lark, self._written_symbols)
         # Where only one text can follow, llguidance tokenizes it, and would then refuse the added token that it got.
         # vLLM's vocabulary also has the added tokens without a logit, and could force one of those.
@@ -142,7 +149,7 @@ def fill_masks(matchers: Sequence[tuple[llguidance.LLMatcher, int]], masks: np.n
 
 
 def advance(matchers: Sequence[tuple[llguidance.LLMatcher, int]]) -> None:
-    """Give each matcher its token. One that cannot take it is left in error."""
+    """Feeds each matcher its token. A matcher that cannot accept it is left in its error state."""
     if matchers:
         _executor().consume_token_par(list(matchers))
 

@@ -1,4 +1,4 @@
-"""Mending llguidance's number ranges, and refusing the numbers that it would write wrongly."""
+"""Corrects llguidance's number ranges, and refuses the numbers that it would write wrongly."""
 
 from decimal import ROUND_DOWN, Decimal
 from typing import Any
@@ -9,7 +9,7 @@ _LOWER, _UPPER = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"
 
 
 def check_numbers(schema: dict[str, Any], path: str) -> None:
-    """One level of a schema."""
+    """Raises `ValueError` if this level of a schema needs a number that a double cannot hold exactly."""
     inexact = [key for key in ("const", "enum", "multipleOf") if _holds_inexact(schema.get(key))]
     inexact += [key for key, bound in _bounds(schema) if _outward(key) * bound <= -MAX_EXACT]
     if inexact:
@@ -17,7 +17,10 @@ def check_numbers(schema: dict[str, Any], path: str) -> None:
 
 
 def mend_range(schema: dict[str, Any]) -> None:
-    """In place, for one level of a schema. Valid numbers that llguidance would bar are listed beside its range."""
+    """Corrects one level of a schema in place.
+
+    Valid numbers that llguidance would reject are listed beside the range.
+    """
     for inclusive, exclusive in (_LOWER, _UPPER):
         if schema.get(exclusive) is True and inclusive in schema:  # as in draft 4 and OpenAPI 3.0
             schema[exclusive] = schema.pop(inclusive)
@@ -38,7 +41,7 @@ def mend_range(schema: dict[str, Any]) -> None:
 
 
 def _negative_multiples(schema: dict[str, Any]) -> list[Decimal]:
-    """llguidance writes none. These are the ones nearest to zero that the upper bound allows."""
+    """Returns the negative multiples nearest to zero that the upper bound allows. llguidance itself writes none."""
     if not (step := _step(schema)):
         return []
     first = max([1, *(int(-Decimal(str(bound)) / step) for key, bound in _bounds(schema) if key in _UPPER)])
@@ -46,7 +49,7 @@ def _negative_multiples(schema: dict[str, Any]) -> list[Decimal]:
 
 
 def _beginnings_of_bounds(schema: dict[str, Any]) -> list[Decimal]:
-    """Below a bound of 0.257, llguidance bars 0.25 and 0.2."""
+    """Returns each bound with its last digits cut off. Below a bound of 0.257, llguidance rejects 0.25 and 0.2."""
     outer = [Decimal(str(bound)) for key, bound in _bounds(schema) if _outward(key) * bound > 0]
     return [
         bound.quantize(Decimal(10) ** -digits, ROUND_DOWN)
@@ -56,7 +59,10 @@ def _beginnings_of_bounds(schema: dict[str, Any]) -> list[Decimal]:
 
 
 def _make_inclusive(schema: dict[str, Any]) -> None:
-    """Above 0 and up to 0.5, llguidance gives 0. So such a bound becomes the next number of 15 digits."""
+    """Replaces an exclusive bound on the side of zero with the next number of 15 digits.
+
+    For the range above 0 and up to 0.5, llguidance would allow 0.
+    """
     for key, bound in _bounds(schema):
         if key.startswith("exclusive") and _outward(key) * bound <= 0:
             exact = Decimal(str(bound))
@@ -71,7 +77,7 @@ def _bounds(schema: dict[str, Any]) -> list[tuple[str, float]]:
 
 
 def _step(schema: dict[str, Any]) -> Decimal | None:
-    """None for a `multipleOf` that is no number, or of an extreme size."""
+    """Returns `multipleOf`, or None if it is missing, not a number, or of an extreme size."""
     step = schema.get("multipleOf")
     return Decimal(str(step)) if isinstance(step, int | float) and step is not True and 1e-9 < step < 2**32 else None
 

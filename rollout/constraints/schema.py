@@ -42,7 +42,7 @@ _REAL_DAY = f"^({_YEAR}-(1.|0[^2]|02-[01]|02-2[0-8])|{_LEAP_YEAR}-02-29)"
 
 
 def load_schema(source: Any) -> dict[str, Any]:
-    """A checked copy of a schema that is given as a dict, as JSON text or as a Pydantic model."""
+    """Returns a checked copy of a schema that is given as a dict, as JSON text or as a Pydantic model."""
     if hasattr(source, "model_json_schema"):
         source = source.model_json_schema()
     try:
@@ -70,7 +70,7 @@ def load_schema(source: Any) -> dict[str, Any]:
 
 
 def is_nested_deeper(value: dict[str, Any] | list[Any], limit: int) -> bool:
-    """Level by level, so that no depth can overflow the stack."""
+    """Returns whether the nesting exceeds `limit`. It goes level by level, so that no depth can overflow the stack."""
     level = [value]
     for _ in range(limit):
         children = (child for one in level for child in (one.values() if isinstance(one, dict) else one))
@@ -80,7 +80,7 @@ def is_nested_deeper(value: dict[str, Any] | list[Any], limit: int) -> bool:
 
 
 def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema with bounded whitespace, only real days as dates, and ranges that llguidance gets right."""
+    """Returns the schema with bounded whitespace, only real days as dates, and ranges that llguidance gets right."""
     tightened = copy.deepcopy(schema)
     for inner, _ in list(_schemas_in(tightened, "#")):
         mend_range(inner)
@@ -94,9 +94,9 @@ def for_llguidance(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_far_bounds(schema: dict[str, Any]) -> tuple[dict[str, Any], int] | None:
-    """The schema less its large `maxLength`s, and the least of them. The two allow the same up to that many bytes.
+    """Returns the schema without its large `maxLength`s, and the least of them, up to which both allow the same texts.
 
-    None unless each such string could end anywhere. One that must also match a pattern, say, may run out of room.
+    Returns None unless each such string could end anywhere. One that must also match a pattern may run out of room.
     """
     loose = copy.deepcopy(schema)
     parts, bounds = [part for part, _ in _schemas_in(loose, "#")], []
@@ -110,7 +110,7 @@ def without_far_bounds(schema: dict[str, Any]) -> tuple[dict[str, Any], int] | N
 
 
 def _schemas_in(schema: Any, path: str) -> Iterator[tuple[dict[str, Any], str]]:
-    """A schema and all those inside it, each with its path."""
+    """Yields a schema and all those inside it, each with its path."""
     if isinstance(schema, bool):
         return
     if not isinstance(schema, dict):
@@ -150,5 +150,5 @@ def _check_counts(schema: dict[str, Any], path: str) -> None:
 
 
 def _count(schema: dict[str, Any], keyword: str) -> float:
-    """llguidance refuses what is not a number."""
+    """Returns a keyword's number, or 0 if it has none. llguidance itself refuses a value that is not a number."""
     return schema[keyword] if isinstance(schema.get(keyword), int | float) else 0

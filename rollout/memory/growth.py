@@ -17,7 +17,7 @@ class GrowthWatch:
         self._usual = dict.fromkeys(self._places, 0)
 
     def measure(self) -> dict[str, int]:
-        """The bytes held now, by place. Warns each time that they have grown by another allowance."""
+        """Returns the bytes held on host and device. Warns each time that they have grown by another `allowance`."""
         self._calls += 1
         held = {name: held_bytes(place) for name, place in self._places.items()}
         for name, size in held.items():

@@ -12,11 +12,11 @@ Tensors = Callable[[], Iterable[torch.Tensor]]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingNeeds:
-    """The trainers work this out, and pass it as `RolloutConfig.reserve`. Sizes are in bytes, for one device."""
+    """The memory that training will need, in bytes on one device. Trainers pass it as `RolloutConfig.reserve`."""
 
     optimizer: int = 0
     lasting: int = 0
-    """Whatever else is still there during rollouts. Negative where sharding has yet to shrink the weights."""
+    """Any other memory that stays allocated during rollouts. Negative if sharding has yet to shrink the weights."""
     images: int = 0
     """The pixels that the update holds: each prompt's, or those of each row of a micro-batch."""
     has_images: bool = False
@@ -27,36 +27,36 @@ class TrainingNeeds:
     scoring: int = 0
     """The activations of evaluation, during which the engine stays awake."""
     rows: int | None = None
-    """The most in one call."""
+    """The most rows in one call."""
     kv_tokens: int | None = None
-    """What one call stores, with prompts shared."""
+    """The tokens that one call stores in the KV cache, with prompts shared."""
     row_tokens: int = 0
     """The longest prompt and completion together, where the trainer bounds them."""
     long_factors: bool | None = None
-    """Under LongRoPE, which factors the trainer keeps the policy to."""
+    """Under LongRoPE, whether the trainer fixes the policy to the long factors or to the short ones."""
     keeps_cache: bool = False
-    """Rows go on over several rollouts, and an engine that slept would have to compute their cache again."""
+    """True if rows span several rollouts, so that an engine that slept would have to recompute their KV cache."""
     optimizer_state: Tensors | None = None
-    """Given if it may wait on the host during rollouts. Likewise `frozen_weights`."""
+    """Returns the optimizer's state, if it may be offloaded to the host during rollouts. Likewise `frozen_weights`."""
     frozen_weights: Tensors | None = None
     sharded_frozen: int = 0
-    """The policy's frozen weights, whole, if they are sharded. Where there is room, a sync keeps what it gathers."""
+    """Unsharded size of the frozen weights, if they are sharded. Where there is room, a sync keeps what it gathers."""
     is_guess: bool = False
-    """A job is not refused on a guess."""
+    """True if these sizes are only a guess, in which case a job is not refused because of them."""
 
     def with_spare(self, spare: int) -> "TrainingNeeds":
-        """With as much of `spare` given to the activations as they can use. A part is left for fragmentation."""
+        """Returns a copy whose activations get as much of `spare` as they can use. A part is left for fragmentation."""
         more = min(int(0.85 * spare), self.preferred_activations - self.activations)
         return replace(self, activations=self.activations + max(0, more))
 
 
 def frozen_bytes(model: torch.nn.Module) -> int:
-    """Whole, be they sharded or not."""
+    """Returns the unsharded size of the frozen weights, in bytes."""
     return sum(getattr(p, "ds_numel", p.numel()) * p.element_size() for p in model.parameters() if not p.requires_grad)
 
 
 def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: bool) -> TrainingNeeds:
-    """For a loop that we know nothing about: AdamW's state, then gradients, and the rest of `reserve` activations."""
+    """Estimates the needs of a user's own loop. `reserve` goes to AdamW's state, then gradients, then activations."""
     local = [getattr(p, "ds_tensor", None) if hasattr(p, "ds_id") else p for p in model.parameters() if p.requires_grad]
     trained = bytes_of(p.to_local() if hasattr(p, "to_local") else p for p in local if p is not None)
     total = 4 * trained if reserve is None else reserve

@@ -1,4 +1,4 @@
-"""Parking a trainer's tensors on the host while the engine has the device."""
+"""Offloads a trainer's tensors to the host while the engine has the device."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,10 @@ class HostOffload:
 
     @torch.inference_mode(False)  # a copy made in that mode could never be trained with
     def park(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Each keeps its identity, so optimizers and modules still hold it. Torch caches the pinned buffers."""
+        """Moves tensors to pinned host memory, which torch caches.
+
+        Each keeps its identity, so optimizers and modules still hold it.
+        """
         moving = list({id(tensor): tensor for tensor in tensors if tensor.is_cuda}.values())
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in moving]
         slab, left = torch.empty(0, dtype=torch.uint8), sum(sizes)
@@ -36,7 +39,7 @@ class HostOffload:
 
 
 def repack_small(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
-    """An adapter's weights fill the spare ends of the base's blocks, which would stay taken once the base has left.
+    """Reallocates small tensors. An adapter's would otherwise pin the blocks that they share with the offloaded base.
 
     Only their storage moves. A parameter that changed its device would lose DDP's hook, and no longer be averaged.
     """

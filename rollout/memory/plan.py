@@ -1,4 +1,4 @@
-"""Budget -> plan. Plain arithmetic on bytes: nothing here touches a device."""
+"""Turns a memory budget into a plan. It is plain arithmetic on bytes, and touches no device."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class Demand:
     engine_scratch: int  # activations of a prefill
     kv_least: int  # one row of the greatest length
     kv_batch: int
-    kv_preferred: int  # worth having where memory is to spare
+    kv_preferred: int  # the cache that is worth having if memory is to spare
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,10 @@ class Plan:
     demand: Demand
     placement: Placement
     kv_bytes: int
-    kept_frozen: int = 0  # whole copies of sharded weights, which spare each sync from gathering them
+    kept_frozen: int = 0  # bytes of unsharded frozen weights, kept so that a sync need not gather them again
 
     def lines(self) -> list[tuple[str, int, int]]:
-        """Each item's bytes during a rollout, and during an update."""
+        """Returns each item's name, its bytes during a rollout, and its bytes during an update."""
         demand, training, placement = self.demand, self.demand.training, self.placement
         held, awake = demand.held + training.lasting, not placement.sleeps
         scoring = training.scoring * (not placement.moves_frozen)  # otherwise the engine sleeps after each batch
@@ -94,7 +94,7 @@ class Plan:
 
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
-    """The fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, which win."""
+    """Returns the fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, and are kept if given."""
     training = demand.training
     if training.preferred_activations <= training.activations:
         return _place(demand, sleeps, kv_bytes)
@@ -102,7 +102,7 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     room = Plan(roomy, PLACEMENTS[0], 0).kv_room - (kv_bytes or demand.kv_batch)
     if not sleeps and room >= 0:
         return _place(roomy, False, kv_bytes)
-    # With a third of its ample memory, the update recomputes less than a sleep would make the carried rows do.
+    # With a third of its preferred memory, the update recomputes less than carried-over rows would after a sleep.
     least = max(training.activations, training.preferred_activations // 3)
     if sleeps is None and training.keeps_cache and training.preferred_activations + room >= least:
         sleeps = False
@@ -114,7 +114,7 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
 
 
 def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
-    """The cheapest placement that fits."""
+    """Returns the plan with the cheapest placement that fits."""
     options = [Plan(demand, placement, kv_bytes or 0) for placement in PLACEMENTS if sleeps in (None, placement.sleeps)]
     roomiest = max(options, key=lambda plan: plan.kv_room)  # the first, of several that are equal
     plan = next((plan for plan in options if plan.kv_room >= (kv_bytes or demand.kv_batch)), roomiest)

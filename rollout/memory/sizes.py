@@ -16,7 +16,7 @@ _written_off: list[int] = []
 
 
 def parse_budget(value: Any) -> int | float | None:
-    """Bytes as an int, a fraction of the device as a float, or None for "auto"."""
+    """Returns bytes as an int, a fraction of the device as a float, or None for "auto"."""
     if isinstance(value, str):
         if value == "auto":
             return None
@@ -43,12 +43,12 @@ def total_bytes(device: torch.device) -> int:
 
 
 def write_off(size: int) -> None:
-    """Torch will count this much as cached from now on, though no memory is behind it."""
+    """Records bytes that torch will count as cached from now on, though no memory is behind them."""
     _written_off.append(size)
 
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate, counting what torch has cached."""
+    """Returns the bytes that this process could still allocate, counting what torch has cached."""
     if device.type != "cuda":
         return psutil.virtual_memory().available
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -56,14 +56,14 @@ def free_bytes(device: torch.device) -> int:
 
 
 def held_bytes(device: torch.device) -> int:
-    """What this process uses now."""
+    """Returns the bytes that this process uses now."""
     if device.type != "cuda":
         return psutil.Process().memory_info().rss
     return torch.cuda.memory_allocated(device) + _CUDA_CONTEXT
 
 
 def budget_bytes(setting: Any, device: torch.device, held: int) -> int:
-    """A `memory_budget`, cut down to what other processes leave."""
+    """Returns a `memory_budget` in bytes, capped at what other processes leave."""
     available = held + int(free_bytes(device) * (1 - _MARGIN))
     asked = parse_budget(setting) or available
     return min(available, int(asked * total_bytes(device)) if isinstance(asked, float) else asked)

@@ -1,4 +1,4 @@
-"""Making the weights that FSDP2 or ZeRO-3 has sharded whole again, many in each collective."""
+"""Gathers the weights that FSDP2 or ZeRO-3 has sharded, many in each collective."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,17 +9,20 @@ import torch.distributed as dist
 
 from rollout.model.policy import is_a
 
-BUCKET_BYTES = 256 << 20  # of whole weights. A larger one goes alone.
+BUCKET_BYTES = 256 << 20  # of gathered weights in one collective. A larger weight goes alone.
 _ALIGNMENT = 16
 
 
 class Shard(NamedTuple):
-    """Both cut a weight's elements into runs of one `size`, in the order of the ranks. The last may be shorter."""
+    """One rank's part of a weight.
 
-    local: torch.Tensor  # flat. It may be waiting on the host.
+    FSDP2 and ZeRO-3 both cut its elements into runs of one `size`, in rank order. The last run may be shorter.
+    """
+
+    local: torch.Tensor  # flat, and possibly offloaded to the host
     size: int
     shape: torch.Size
-    dtype: torch.dtype  # in which it is sent
+    dtype: torch.dtype  # the type in which it is sent
     group: Any
     device: torch.device
 
@@ -29,7 +32,10 @@ class Shard(NamedTuple):
 
 
 def shard_of(weight: Any, dtype: torch.dtype | None = None) -> Shard | None:
-    """None for a weight that is whole, or held in a form of its own: quantised, on a disk, or cut along two axes."""
+    """Returns this rank's shard of a weight.
+
+    Returns None if the weight is unsharded, quantised, on a disk, or cut along two axes.
+    """
     if is_a(weight, "DTensor"):
         mesh, cuts = weight.device_mesh, [one for one in weight.placements if not one.is_replicate()]
         if len(cuts) != 1 or type(cuts[0]) is not dist.tensor.Shard or cuts[0].dim:
@@ -48,7 +54,10 @@ def shard_of(weight: Any, dtype: torch.dtype | None = None) -> Shard | None:
 
 
 def gathered(shards: Iterable[Shard]) -> Iterator[torch.Tensor]:
-    """Collective. The whole weights, in order. A bucket is gathered when its first weight is asked for."""
+    """Yields the unsharded weights in order.
+
+    It is collective: a bucket is gathered when its first weight is asked for.
+    """
     bucket: list[Shard] = []
     size = 0
     for shard in shards:
@@ -62,7 +71,7 @@ def gathered(shards: Iterable[Shard]) -> Iterator[torch.Tensor]:
 
 
 def _gather(bucket: list[Shard]) -> Iterator[torch.Tensor]:
-    """As bytes, so that weights of several types can go together."""
+    """Gathers one bucket as bytes, so that weights of several types can go together."""
     group, sizes = bucket[0].group, [shard.sent_bytes for shard in bucket]
     own = torch.empty(sum(sizes), dtype=torch.uint8, device=bucket[0].device)
     for shard, room in zip(bucket, own.split(sizes), strict=True):
@@ -73,7 +82,7 @@ def _gather(bucket: list[Shard]) -> Iterator[torch.Tensor]:
 
 
 def have_changed(pairs: Sequence[tuple[Shard, torch.Tensor]]) -> list[bool]:
-    """Collective. For each weight, whether any rank's shard differs from a whole copy that was made earlier."""
+    """Returns, for each weight, whether any rank's shard differs from an earlier unsharded copy. It is collective."""
 
     def differs(shard: Shard, whole: torch.Tensor) -> torch.Tensor:
         kept = whole.flatten()[shard.group.rank() * shard.size :][: shard.size]

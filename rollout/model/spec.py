@@ -9,26 +9,26 @@ Mixer = Literal["full", "window", "linear"]
 
 class LayerSpec(NamedTuple):
     mixer: Mixer
-    """How tokens meet: attention to all keys or to the last `window`, or a Gated DeltaNet's recurrent state."""
+    """The kind of layer: attention to all keys, attention to the last `window` keys, or a Gated DeltaNet."""
     heads: int
     kv_heads: int
     head_size: int
     window: int
     kv_source: int | None
-    """The earlier layer whose keys and values it reads, in place of its own."""
+    """The earlier layer whose keys and values this one reads, if it has none of its own."""
     mlp_width: int
-    """Of the part that one token passes through."""
+    """The MLP width that one token passes through, summed over its active experts."""
     experts: int
-    """How many of them one token passes through."""
+    """The number of experts that one token passes through, or 0 in a dense layer."""
 
     @property
     def kv_size(self) -> int:
-        """How many numbers it stores for a token."""
+        """The number of elements that the layer stores in the KV cache for each token."""
         return 0 if self.mixer == "linear" or self.kv_source is not None else 2 * self.kv_heads * self.head_size
 
     @property
     def state_bytes(self) -> int:
-        """For a row, in float32."""
+        """The size of one row's recurrent state, which is in float32."""
         return 4 * self.heads * self.head_size**2 if self.mixer == "linear" else 0
 
 
@@ -39,7 +39,10 @@ class ModelSpec(NamedTuple):
 
     @classmethod
     def from_config(cls, config: Any) -> "ModelSpec":
-        """Any other kind of layer counts as full attention, which takes more memory than it does."""
+        """Reads the sizes from a config.
+
+        An unknown kind of layer counts as full attention, which overestimates its memory.
+        """
         text = config.get_text_config()
         kinds = getattr(text, "layer_types", None)
         layers = (_layer(text.per_layer_config[at], kinds, at) for at in range(text.num_hidden_layers))
@@ -47,7 +50,7 @@ class ModelSpec(NamedTuple):
 
     @property
     def attention_width(self) -> int:
-        """Of the queries of an average layer."""
+        """The width of the queries, averaged over the layers."""
         return sum(layer.heads * layer.head_size for layer in self.layers) // len(self.layers)
 
     @property
@@ -59,7 +62,10 @@ class ModelSpec(NamedTuple):
         return sum(layer.state_bytes for layer in self.layers)
 
     def kv_bytes(self, dtype: torch.dtype, ranks: int = 1) -> int:
-        """Of one token, on each of so many ranks. Those beyond the number of KV heads hold copies."""
+        """Returns one token's KV size on each of `ranks` tensor-parallel ranks.
+
+        Ranks beyond the number of KV heads hold copies.
+        """
         return max(1, sum(layer.kv_size // min(ranks, layer.kv_heads) for layer in self.layers)) * dtype.itemsize
 
 

@@ -1,4 +1,4 @@
-"""Any wrapped policy -> a stream of named tensors, as a plain model of its architecture would hold them."""
+"""Streams the weights of any wrapped policy, named as a plain model of its architecture would hold them."""
 
 import copy
 import zlib
@@ -21,7 +21,7 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
 class WeightStream:
-    """Parameters and persistent buffers, one at a time, whole and with adapters merged. The policy is only read.
+    """Yields parameters and persistent buffers one by one, unsharded and with adapters merged. It changes nothing.
 
     Iterating is collective under sharding. A tied tensor comes once, under its first name.
     """
@@ -42,7 +42,7 @@ class WeightStream:
         except Exception as error:
             raise ModelNotServed(f"The model cannot be built again from its config: {error!r}.") from error
         self.meta_model = plain
-        """That model, on the meta device."""
+        """The plain model, on the meta device."""
         self.classes = {type(module) for module in plain.modules()}
         self._names = set(plain.state_dict())
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
@@ -78,13 +78,13 @@ class WeightStream:
             yield name, tensor.detach()
 
     def as_checkpoint(self) -> NamedTensors:
-        """As the family's published checkpoints hold them."""
+        """Yields the weights with the names and layout of the family's published checkpoints."""
         self.meta_model._weight_conversions = get_model_conversion_mapping(self.meta_model, add_legacy=False)
         for name, tensor in self:
             yield from revert_weight_conversion(self.meta_model, {name: tensor}).items()
 
     def _whole_parts(self, weights: list["_Weight"]) -> Iterator[torch.Tensor]:
-        """Each weight, and after it its adapters' own."""
+        """Yields each weight unsharded, followed by the weights of its adapters."""
         parts: list[tuple[str | None, torch.Tensor, Shard | None]] = []  # with the name under which it is kept
         for name, tensor, merges in weights:
             key = name if self.keeps_frozen and not tensor.requires_grad else None
@@ -102,7 +102,7 @@ class WeightStream:
                 yield next(fresh)
             else:
                 if key not in self._kept:
-                    self._kept[key] = next(fresh).clone()  # or it could hold on to its bucket
+                    self._kept[key] = next(fresh).clone()  # a view could keep its whole bucket alive
                 yield self._kept[key]
 
 
@@ -139,7 +139,7 @@ def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
 
 
 def _whole(parameter: Any) -> torch.Tensor:
-    """For what cannot go in a bucket."""
+    """Gathers and dequantises a weight that cannot go in a bucket."""
     if is_a(parameter, "DTensor"):
         return parameter.detach().to(parameter.device_mesh.device_type).full_tensor()
     if hasattr(parameter, "ds_id"):

@@ -18,7 +18,7 @@ class Activity:
 
     @contextmanager
     def during(self, phase: str, collective: bool, timeout: float) -> Iterator[None]:
-        """`collective` says whether the phase can wait for other ranks."""
+        """Records that this thread is in `phase`. `collective` says whether the phase can wait for other ranks."""
         self._phases[key := object()] = {"phase": phase, "collective": collective, "timeout": timeout}
         self.tick()
         try:
@@ -31,7 +31,7 @@ class Activity:
                 self.report()
 
     def state(self) -> dict[str, Any]:
-        """Outside the sampler there is no phase, and a rank may take as long as it likes."""
+        """Returns the current phase and tick count. Outside the sampler there is no phase, and so no time limit."""
         phases = [{"phase": None, "collective": False, "timeout": 0.0}, *self._phases.copy().values()]
         return phases[-1] | {"ticks": self.ticks}
 

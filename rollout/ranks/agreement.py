@@ -1,4 +1,4 @@
-"""Ranks may go on without an engine only if none of them could start one."""
+"""Makes the ranks agree: they may fall back to running without an engine only if none of them could start one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,10 @@ _starts = count()
 
 @contextmanager
 def failing_together() -> Iterator[None]:
-    """The others may be waiting inside one of vLLM's collectives, so a rank that fails asks through the store."""
+    """Lets `ModelNotServed` through only if every rank raises it.
+
+    The other ranks may be waiting inside one of vLLM's collectives, so a rank that fails asks through the store.
+    """
     start = next(_starts)
     try:
         yield

@@ -9,7 +9,10 @@ import torch.distributed as dist
 
 
 class Link:
-    """Its methods are collective. They go through the hosts: NCCL would take device memory for each pair of ranks."""
+    """Collectives for Python objects.
+
+    They go through the hosts, as NCCL would take device memory for each pair of ranks.
+    """
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()

@@ -28,7 +28,7 @@ _started = False
 
 
 def start_watchdog() -> None:
-    """Collective. One watchdog serves the process for the rest of its life."""
+    """Starts the watchdog, which then serves the process for the rest of its life. The first call is collective."""
     global _started
     if not _started and dist.is_initialized() and dist.get_world_size() > 1:
         _started = True
@@ -36,7 +36,7 @@ def start_watchdog() -> None:
 
 
 def _connect() -> dict[int, socket.socket]:
-    """Rank 0's connections to all others, or another rank's to rank 0. The listener lasts only until all have come."""
+    """Connects rank 0 to every other rank, and returns this rank's sockets. Rank 0 listens only until all have come."""
     invitation: list[Any] = [None]
     addresses: list[Any] = [None] * dist.get_world_size()
     is_one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(len(addresses))
@@ -64,9 +64,10 @@ def _connect() -> dict[int, socket.socket]:
 
 
 def _address_for(addresses: list[str]) -> str:
-    """Rank 0's address, from those through which the ranks reach the launcher's master.
+    """Chooses rank 0's address, from the addresses through which the ranks reach the launcher's master.
 
-    A machine's own name often stands for loopback, so there rank 0 takes the one through which it reaches another.
+    A machine's own name often resolves to loopback. Rank 0 then takes the address through which it reaches another
+    node.
     """
     outside = [address for address in addresses if not ipaddress.ip_address(address).is_loopback]
     return _address_towards(outside[0]) if outside and addresses[0] not in outside else addresses[0]
@@ -97,7 +98,7 @@ class Watchdog:
         threading.Thread(target=self._watch, name="volley-watchdog", daemon=True).start()
 
     def _close_links(self) -> None:
-        """A forked worker, such as a data loader's, must not keep the connection of a dead rank open."""
+        """Closes the sockets in a forked worker, such as a data loader's, so that a rank's death still shows."""
         for link in self._links.values():
             link.close()
 
@@ -180,13 +181,14 @@ class Watchdog:
 
     def _leave(self) -> None:
         uncaught = getattr(sys, "last_value", None) or sys.exception()  # in a forked rank it is still on its way up
-        if isinstance(uncaught, SystemExit):  # as which torch's launcher passes an error on
+        if isinstance(uncaught, SystemExit):  # torch's launcher passes an error on as a `SystemExit`
             uncaught = uncaught.__context__ if uncaught.code else None
         with self._lock:
             if cause := describe(uncaught) if uncaught else activity.error:
                 self._fail(f"rank {self._rank} raised {cause}")
             self._send({"left": True})
             for link in self._links.values():
-                with suppress(OSError):  # closing with unread data would reset the connection, and lose the farewell
+                # Closing with unread data would reset the connection, and lose the last message.
+                with suppress(OSError):
                     link.recv(1 << 20)
             self._links = {}

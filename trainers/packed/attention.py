@@ -30,18 +30,21 @@ class Segments:
         self.host_keys, self.keys = keys, torch.from_numpy(np.concatenate(keys)).to(device)
         counts = torch.tensor([[0, *query_counts], [0, *map(len, keys)]])
         self.host_starts = counts.cumsum(1).int()
-        """`[2, segments + 1]`: where each one's queries start, and its keys. Reading it does not wait for the GPU."""
+        """`[2, segments + 1]`: where each segment's queries and keys start. Reading it does not wait for the GPU."""
         self.starts = self.host_starts.to(device, copy=True)
 
     def parents(self) -> list[int]:
-        """The segment that each goes on from, or -1."""
+        """Returns the index of the segment that each segment continues, or -1."""
         numbers = {int(seen[-1]): number for number, seen in enumerate(self.host_keys)}
         pairs = zip(self.host_keys, self.host_starts[0].diff().tolist(), strict=True)
         return [numbers[int(seen[-count - 1])] if len(seen) > count else -1 for seen, count in pairs]
 
 
 def packed_attention(config: Any) -> AbstractContextManager[None]:
-    """Inside, a layer takes `Segments` as its `attention_mask`. Any other attention would fail on that."""
+    """Switches the model to packed attention, in which a layer takes `Segments` as its `attention_mask`.
+
+    Any other attention would fail on that.
+    """
     return replaced(vars(config), _attn_implementation_internal=_NAME)  # the public setter is slow
 
 
@@ -49,7 +52,7 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments,
     *, scaling: float, sliding_window: int | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
-    """From `[1, heads, tokens, size]` to `[1, tokens, heads, size]`."""
+    """Runs `attend` for Transformers. It takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]`."""
     device = query.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
     states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
@@ -62,7 +65,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor,
     keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Tensors are `[tokens, heads, size]`. Returns the output, and the log-sum-exp that the backward pass needs."""
+    """Returns the attention output, and the log-sum-exp for the backward pass. Inputs are `[tokens, heads, size]`."""
     if kernels := _own_kernels(query, window):
         return kernels.forward(query, key, value, keys, starts, host_starts, scale)
     key, value = key.index_select(0, keys), value.index_select(0, keys)
@@ -95,7 +98,10 @@ def _attend_backward(
 
 
 def _own_kernels(query: Tensor, window: int) -> Any:
-    """Their module, where they have been measured to be faster. They need a C compiler, as all of Triton does."""
+    """Returns our Triton kernels' module where they were measured to be faster, or else None.
+
+    Like all of Triton, they need a C compiler.
+    """
     fits = has_flash(query) and not window and query.size(-1) in (64, 128) and query.numel() < 1 << 31
     is_hopper = fits and gpu_generation(query.device) == 9
     return import_module("trainers.packed.kernels") if is_hopper and triton_works() else None
@@ -121,7 +127,7 @@ def gpu_generation(device: torch.device) -> int:
 
 
 def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: int) -> tuple[tuple, dict[str, Any]]:
-    """The kernel aligns each segment's last query with its last key."""
+    """Returns FlashAttention's positional and keyword arguments. It aligns a segment's last query with its last key."""
     most_queries, most_keys = host_starts.diff().amax(1).tolist()
     is_windowed = 0 < window < most_keys
     options = {"scale": scale, "window_size_left": window - 1 if is_windowed else -1, "window_size_right": 0}
@@ -129,7 +135,7 @@ def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: 
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int) -> Tensor:
-    """The same, one segment at a time, for any device and type."""
+    """Computes the attention one segment at a time in plain PyTorch, on any device and in any type."""
     query_counts, key_counts = host_starts.diff().tolist()
     outputs = []
     for q, k, v in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):

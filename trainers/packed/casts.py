@@ -1,4 +1,4 @@
-"""Float32 weights under autocast: casting them once a step, where autocast would in every pass."""
+"""Casts float32 weights once a step under autocast, which by itself would cast them in every pass."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ class Casts:
 
     @contextmanager
     def applied(self, layer: Any, keep: bool) -> Iterator[None]:
-        """Inside, the layer's linear modules hold their copies.
+        """Temporarily replaces the weights of the layer's linear modules with their cast copies.
 
         Pass `keep` for a layer that is not recomputed: its backward pass holds the copies in any case.
         """
@@ -48,7 +48,10 @@ class Casts:
 
 
 def _needs_cast(module: Any) -> bool:
-    """Not where ZeRO-3, FSDP or a device map has yet to fetch the weight."""
+    """Returns whether this is a float32 `Linear` under autocast.
+
+    One whose weight ZeRO-3, FSDP or a device map has yet to fetch does not count.
+    """
     if type(module) is not torch.nn.Linear or (weight := module.weight).dtype != torch.float32:
         return False
     is_here = type(weight) is torch.nn.Parameter and not hasattr(weight, "ds_id") and "forward" not in vars(module)
@@ -56,7 +59,7 @@ def _needs_cast(module: Any) -> bool:
 
 
 class _StandIns(torch.autograd.Function):
-    """Gives the copies' values, and hands their gradients to the weights."""
+    """Returns the cast copies in the forward pass, and hands their gradients to the original weights."""
 
     @staticmethod
     def forward(ctx: Any, copies: list[Tensor], *weights: Tensor) -> tuple[Tensor, ...]:

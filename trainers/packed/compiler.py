@@ -24,7 +24,7 @@ def should_compile(args: Any, model: torch.nn.Module) -> bool:
 
 
 class CompileFailed(Exception):
-    """The caller runs the function eagerly."""
+    """The function was not run compiled, so the caller must run it eagerly."""
 
 
 class Compiler:
@@ -36,7 +36,10 @@ class Compiler:
         logger.warning("The update runs %s eagerly, which is slower, because %s.", self._name, reason)
 
     def run(self, function: Callable[..., Any], varying: list[tuple[torch.Tensor, int]], *args: Any) -> Any:
-        """`varying` lists the tensors among the arguments whose length changes, each with that dimension."""
+        """Runs `function` compiled, or raises `CompileFailed`.
+
+        `varying` lists the tensors among the arguments whose length changes, each with that dimension.
+        """
         if any(tensor.size(dim) < 2 for tensor, dim in varying):  # torch would compile anew for such a length
             raise CompileFailed
         for tensor, dim in varying:

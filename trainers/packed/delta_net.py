@@ -18,7 +18,7 @@ _recompute = partial(checkpoint, use_reentrant=False)
 
 
 def packed_forward(module: Any, hidden_states: Tensor, row: "Tree | Buckets", **_: Any) -> Tensor:
-    """Stands in for the forward pass of Transformers' `Qwen3_5GatedDeltaNet`."""
+    """Replaces the forward pass of Transformers' `Qwen3_5GatedDeltaNet`."""
     mixed = row.convolve(module.in_proj_qkv(hidden_states), module.conv1d.weight)
     query, key, value = mixed.split([module.key_dim, module.key_dim, module.value_dim], 2)
     query, key = (one.unflatten(2, (module.num_k_heads, -1)) for one in (query, key))
@@ -30,14 +30,14 @@ def packed_forward(module: Any, hidden_states: Tensor, row: "Tree | Buckets", **
 
 
 class _Bucket(NamedTuple):
-    """Segments of like length, which are scanned side by side."""
+    """Segments of similar length, which are scanned as one batch."""
 
-    places: Tensor  # [segments, longest]: of their tokens in the row, padded with -1
-    parents: Tensor | None  # for each, the number of its prompt's state
+    places: Tensor  # [segments, longest]: their tokens' indices in the row, padded with -1
+    parents: Tensor | None  # for each segment, the index of its prompt's state
 
 
 class Buckets:
-    """What `Tree` does, in plain PyTorch, for any device and type. It cannot be compiled."""
+    """Does what `Tree` does, in plain PyTorch, on any device and in any type. It cannot be compiled."""
 
     def __init__(self, segments: Segments, taps: int) -> None:
         device, keys, parents = segments.keys.device, segments.host_keys, segments.parents()
@@ -45,7 +45,7 @@ class Buckets:
         windows = [np.lib.stride_tricks.sliding_window_view(np.r_[[-1] * (taps - 1), seen], taps) for seen in keys]
         own = [window[-count:] for window, count in zip(windows, counts, strict=True)]
         self._windows = torch.from_numpy(np.concatenate(own)).to(device)
-        """`[tokens, taps]`: each token's predecessors in its own text, then itself."""
+        """`[tokens, taps]`: the indices of each token's predecessors in its own sequence, and then its own index."""
         self._buckets: list[_Bucket] = []
         states: dict[int, int] = {}  # by a prompt's segment
         scanned = []
@@ -59,7 +59,7 @@ class Buckets:
             self._buckets.append(_Bucket(torch.from_numpy(places).long().to(device), sources))
             scanned.append(places.ravel())
         self._order = torch.from_numpy(np.concatenate(scanned).argsort()[-sum(counts) :]).to(device)
-        """Where each token is among the buckets' outputs."""
+        """The index of each token among the buckets' outputs."""
 
     def convolve(self, mixed: Tensor, weight: Tensor) -> Tensor:
         return _recompute(_convolve, mixed[0], weight, self._windows)[None]
@@ -84,7 +84,7 @@ def _convolve(mixed: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
 def _scan(places: Tensor, states: Tensor | None, *inputs: Tensor) -> Any:
     query, key, value, decay, beta = (one[places] for one in inputs)
     query, key = (one.repeat_interleave(value.size(2) // one.size(2), 2) for one in (query, key))
-    # Without its wrappers, which would turn to flash-linear-attention on any device.
+    # Unwrap it, because its wrappers would call flash-linear-attention on any device.
     rule = inspect.unwrap(import_module("transformers.models.qwen3_5.modeling_qwen3_5").torch_chunk_gated_delta_rule)
     options = {"initial_state": states, "output_final_state": states is None}
     return rule(query, key, value, g=decay, beta=beta, use_qk_l2norm_in_kernel=True, **options)

@@ -16,7 +16,7 @@ from trainers.packed.attention import gpu_generation, triton_works
 
 
 def why_no_kernels(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    """With the cure, where there is one."""
+    """Returns why the kernels cannot run, with the fix if there is one. Returns None if they can."""
     if device.type != "cuda" or gpu_generation(device) < 8:
         return "its kernels need an NVIDIA GPU from Ampere on"
     if dtype not in (torch.bfloat16, torch.float16):
@@ -39,9 +39,9 @@ class Tree:
         places = firsts[:, None] + torch.arange(TREE_CHUNK)
         self.indices, self.sources = on_device(indices), on_device(sources)
         self.places = on_device(places.minimum(ends[:, None] - 1))
-        """`[chunks, 64]`: of their tokens in the row. A short chunk repeats its last."""
+        """`[chunks, 64]`: the indices of each chunk's tokens in the row. A short chunk repeats its last index."""
         self.order = on_device((places < ends[:, None]).flatten().nonzero()[:, 0])
-        """Where each token is among those places."""
+        """The index of each token in the flattened `places`."""
 
     @property
     def varying(self) -> list[tuple[Tensor, int]]:
@@ -57,7 +57,7 @@ class Tree:
 
 
 def _normalised(heads: Tensor) -> Tensor:
-    """TRL's kernel for this is compiled and tuned again as rows grow."""
+    """L2-normalises each head. TRL's kernel for this would be compiled and tuned again as rows grow."""
     exact = heads.float()
     return (exact * (exact.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).to(heads.dtype)
 
@@ -83,7 +83,7 @@ class _Scan(torch.autograd.Function):
 def _chunks_backward(
     by_token: tuple[Tensor, ...], state: Tensor, d_state: Tensor, places: Tensor, order: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Back through what a chunk computes from the state before it, where `d` is the decay since its start:
+    """Backpropagates through what a chunk computes from the state before it. With `d` the decay since its start:
 
     writes = updates - readers @ state
     output = scale * (d * query @ state + tril(query @ key.T * d / d.T) @ writes)

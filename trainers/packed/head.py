@@ -21,7 +21,7 @@ _KEPT_CHUNK_LOGITS = (1 << 31) - 1  # past this, the compiler would compile anew
 
 
 class Distribution(NamedTuple):
-    """How logits become one."""
+    """The settings that turn logits into a distribution."""
 
     scale: float
     softcap: float | None
@@ -38,7 +38,7 @@ class Head:
     compiler: Compiler
 
     def __call__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """From `[tokens, hidden size]` to `[tokens, 2]`."""
+        """Maps `[tokens, hidden size]` to `[tokens, 2]`: each target's logprob, and the entropy."""
         self.keeps_logits &= torch.is_grad_enabled()
         return _Function.apply(hidden, weight, bias, self)
 
@@ -97,7 +97,7 @@ def _logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _add(total: Tensor | None, part: Tensor) -> Tensor:
-    """In float32: rounding each partial sum to 16 bits would bias the gradient."""
+    """Adds in float32, because rounding each partial sum to 16 bits would bias the gradient."""
     return part if total is None else total.float().add_(part)
 
 
@@ -107,7 +107,7 @@ def _scores(form: Distribution, logits: Tensor) -> Tensor:
 
 
 def _statistics(form: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor) -> Tensor:
-    """`[tokens, 4]`: the logprob, the entropy, and the log-normaliser of each one's distribution."""
+    """Returns `[tokens, 4]`: the logprob, the entropy, and the log-normaliser behind each of the two."""
     spread = within = _scores(form, logits)
     if bitmasks is not None:
         # Not -inf: a barred token's share of the entropy must be 0, and not NaN.

@@ -55,7 +55,7 @@ def backward(
 
 
 def _longest(host_starts: Tensor) -> list[int]:
-    """The most queries of a segment, and the most keys."""
+    """Returns the most queries and the most keys that any segment has."""
     return np.diff(host_starts.numpy()).max(1).tolist()
 
 
@@ -73,7 +73,7 @@ def _launch(
 
 @triton.jit
 def _segment(keys, starts, segments, PROGRAMS: tl.constexpr):
-    """Which of its segment's programs this is, and where the segment's prefix and own tokens start and end."""
+    """Returns this program's index within its segment, and where the segment's prefix and own tokens start and end."""
     segment = tl.program_id(0) // PROGRAMS
     start, end = tl.load(starts + segment), tl.load(starts + segment + 1)
     first_key, last_key = tl.load(starts + segments + 1 + segment), tl.load(starts + segments + 2 + segment)
@@ -88,7 +88,7 @@ def _tile(tensor, rows, head, HEADS: tl.constexpr, SIZE: tl.constexpr):
 
 @triton.jit
 def _key_blocks(prefix_start, prefix_end, start, end, first, EDGE: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
-    """For the queries from `first`: the blocks of keys that all of them see whole, or else those at an `EDGE`.
+    """Finds the blocks of keys that all queries from `first` see in full or, with `EDGE`, those that need a mask.
 
     Returns how many lie in the prefix and how many in all, and where the prefix's and the segment's own start.
     """
@@ -136,7 +136,7 @@ def _query_gradient(
     query, key, value, keys, starts, scale, grad, log_sums, dots, output, grad_query, tokens, segments,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, _: tl.constexpr, SIZE: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """It also stores `dots`, of each output with its gradient."""
+    """Computes the queries' gradient. It also stores `dots`, the dot product of each output with its gradient."""
     head, prefix_start, prefix_end, start, end = _segment(keys, starts, segments, HEADS)
     first = start + (tl.num_programs(1) - 1 - tl.program_id(1)) * M
     if first >= end:
@@ -168,7 +168,7 @@ def _key_gradient(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TOGETHER: tl.constexpr,
     SIZE: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """What one segment's queries, of a few heads, add to the gradient of one block of keys and values."""
+    """Adds what one segment's queries, of a few heads, contribute to the gradient of one block of keys and values."""
     part, prefix_start, prefix_end, start, end = _segment(keys, starts, segments, HEADS // TOGETHER)
     block = tl.program_id(1) - tl.cdiv(prefix_end - prefix_start, N)  # negative in the prefix
     first = tl.where(block < 0, prefix_start + tl.program_id(1) * N, start + block * N)

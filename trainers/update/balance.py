@@ -1,7 +1,7 @@
-"""Shares a step's rows out among the ranks. Plain arithmetic, which every rank does alike.
+"""Balances a step's rows over the ranks. It is plain arithmetic, so every rank gets the same result.
 
 Ranks wait for one another in each pass, so a pass lasts as long as its largest *part*: what one rank runs of it.
-Costs are shares of the room that a rank has for a pass.
+A cost is a fraction of the memory that a rank has for one pass.
 """
 
 import math
@@ -10,17 +10,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_PRECISION = 0.005  # to which the size of the parts is searched for
+_PRECISION = 0.005  # the relative precision of the search for the parts' size
 
 
 class RowCost(NamedTuple):
     cost: float  # without its prompt
-    rank: int  # that sampled it
-    place: int  # among that rank's rows
+    rank: int  # the rank that sampled it
+    place: int  # its index among that rank's rows
 
 
 class GroupCost(NamedTuple):
-    prompt: float  # which is paid in each part that has some of the rows
+    prompt: float  # the prompt's cost, paid in each part that has some of the rows
     rows: list[RowCost]
 
 
@@ -31,7 +31,7 @@ class Part:
 
 
 def share_out(groups: list[GroupCost], ranks: int, least: int, most: int | None, overhead: float) -> list[list[Part]]:
-    """`[rank][pass]`. There are `least` to `most` passes, which cost `overhead` each. A part may be empty.
+    """Returns the parts by `[rank][pass]`, in `least` to `most` passes that cost `overhead` each. A part may be empty.
 
     Splitting groups evens the parts out, but runs prompts again. Both ways are tried, and the quicker one is taken.
     """
@@ -50,7 +50,7 @@ def share_out(groups: list[GroupCost], ranks: int, least: int, most: int | None,
 
 
 def _smallest_parts(groups: list[GroupCost], count: int, splits: bool) -> list[Part]:
-    """No more than `count`."""
+    """Returns at most `count` parts, of which the largest is as small as a bisection finds."""
     low, high = sum(group.prompt + sum(row.cost for row in group.rows) for group in groups) / count, 1.0
     while len(parts := _fill(groups, high, splits)) > count:
         low, high = high, 2 * high
@@ -63,7 +63,7 @@ def _smallest_parts(groups: list[GroupCost], count: int, splits: bool) -> list[P
 
 
 def _fill(groups: list[GroupCost], room: float, splits: bool) -> list[Part]:
-    """One part after another. Unless it `splits`, only a group that is larger than the room is in several."""
+    """Fills one part after another, up to `room`. Without `splits`, only a group that is larger than that is split."""
     parts = [part := Part()]
     for prompt, rows in groups:
         if not splits and part.rows and part.load + prompt + sum(row.cost for row in rows) > room:
@@ -81,7 +81,7 @@ def _fill(groups: list[GroupCost], room: float, splits: bool) -> list[Part]:
 
 
 def _place(parts: list[Part], ranks: int, passes: int) -> list[list[Part]]:
-    """A part goes to the rank that has most of its rows, if that has a pass free. Large parts share a pass."""
+    """Gives each part to the rank that has most of its rows, if that rank has a pass free. Large parts share a pass."""
     placed: list[list[Part]] = [[] for _ in range(ranks)]
     moving: list[Part] = []
     for part in filter(lambda part: part.rows, parts):

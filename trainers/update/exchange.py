@@ -39,7 +39,10 @@ class Assignment(NamedTuple):
 def exchange(
     link: Link, batch: MicroBatch, active: list[bool], masks: SamplingMasks, shares: Load, least: int, most: int | None
 ) -> Assignment | None:
-    """Collective. Shares the `active` rows out over `least` to `most` passes. None if the rows have to stay."""
+    """Balances the `active` rows over the ranks, in `least` to `most` passes.
+
+    It is collective, and returns None if the rows cannot move.
+    """
     batch = {key: value for key, value in batch.items() if torch.is_tensor(value)}  # TRL's loss reads no others
     loads = link.all_gather(_rank_load(batch, active, shares))
     if any(load.form is None or load.form != loads[0].form for load in loads):
@@ -59,7 +62,10 @@ def exchange(
 
 
 def gather_uneven(gather: Callable[[Any], Any], sizes: list[int], rank: int, values: Any) -> Any:
-    """For its metrics TRL's loss gathers a value from each row, and would need as many rows on all ranks."""
+    """Gathers per-row values from ranks with different numbers of rows.
+
+    TRL's loss gathers such values for its metrics, and would need as many rows on every rank.
+    """
     if getattr(values, "shape", None) != (sizes[rank],):
         return gather(values)
     ranks = gather(torch.nn.functional.pad(values, (0, max(sizes) - len(values)))).view(len(sizes), -1)
@@ -79,7 +85,7 @@ def _rank_load(batch: MicroBatch, active: list[bool], shares: Load) -> RankLoad:
 
 
 def _groups(loads: list[RankLoad], shares: Load) -> list[GroupCost]:
-    """A group that was sampled on several ranks is one again."""
+    """Returns the costs of all ranks' groups. A group that was sampled on several ranks is merged into one."""
     groups: dict[tuple[bytes, int], GroupCost] = {}
     for rank, load in enumerate(loads):
         for (digest, prompt), rows in load.groups.items():
@@ -91,7 +97,7 @@ def _groups(loads: list[RankLoad], shares: Load) -> list[GroupCost]:
 
 
 def _places(parts: list[Part], rank: int) -> list[int]:
-    """Of the rows in `parts` that `rank` has sampled."""
+    """Returns the indices of the rows in `parts` that `rank` has sampled."""
     return [row.place for part in parts for row in part.rows if row.rank == rank]
 
 

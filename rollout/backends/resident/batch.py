@@ -8,12 +8,15 @@ from rollout.config import Sampling
 
 
 class Spans(NamedTuple):
-    """A prefill's rows, for a recurrent layer. Its inputs are numbered: those that the rows kept, then the tokens'."""
+    """The rows of a prefill, for a recurrent layer.
+
+    Inputs are indexed with the rows' stored ones first, then the new tokens'.
+    """
 
     slots: torch.Tensor
     bounds: torch.Tensor  # where each row's tokens start, and the last one's end
-    taps: torch.Tensor  # [taps, tokens]: the inputs of each token's convolution
-    last_inputs: torch.Tensor  # [rows, taps]: those that each row keeps
+    taps: torch.Tensor  # [taps, tokens]: the index of each input to each token's convolution
+    last_inputs: torch.Tensor  # [rows, taps]: the indices of the inputs that each row stores for later
 
 
 class ForwardBatch(NamedTuple):
@@ -26,9 +29,10 @@ class ForwardBatch(NamedTuple):
     partial_count: int = 0
     slots: torch.Tensor | None = None  # in a decode step: where each row's recurrent state is
     spans: Spans | None = None
-    shifts: torch.Tensor | None = None  # added to `positions`, they give each token's row in the table of angles
-    angles: torch.Tensor | None = None  # in place of the model's table
-    images: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None  # their tokens' places, and features by level
+    shifts: torch.Tensor | None = None  # rotary position minus cache index: added to `positions`, it indexes the angles
+    angles: torch.Tensor | None = None  # rotary cosines and sines that replace the model's table
+    # The image tokens' indices, and features by level.
+    images: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None
     layer_embeddings: torch.Tensor | None = None
 
 

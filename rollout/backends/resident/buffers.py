@@ -9,9 +9,9 @@ from rollout.backends.resident.segments import COLUMNS, Tiling
 
 
 class StepInputs(NamedTuple):
-    """The first seven have an entry for each query. A row has one query, and one more for each drafted token."""
+    """The inputs of a step. The first seven have an entry for each query: a row's last token, or one of its drafts."""
 
-    seeds: Any  # of 64 bits
+    seeds: Any  # int64
     tokens: Any
     positions: Any  # -1 for a finished row, and for padding
     last: Any  # the last position that the row may feed in
@@ -24,7 +24,10 @@ class StepInputs(NamedTuple):
 
 
 def padded(queries: int) -> int:
-    """The batch size whose graph serves so many queries. Matrix products cost nearly the same within each band."""
+    """Rounds a number of queries up to a CUDA graph's batch size.
+
+    Matrix products cost nearly the same within a band.
+    """
     # There is none of 96, at which a 7B model's step on an H200 takes a third longer than at 128.
     band = 16 if queries <= 32 else 32 if 128 < queries <= 256 else 64
     return -(-queries // band) * band
@@ -41,7 +44,7 @@ class StepBuffer:
         return flat._replace(seeds=flat.seeds.view(torch.long), partials=partials, segments=segments)
 
     def load(self, size: int, inputs: StepInputs) -> None:
-        """From NumPy arrays, which are padded to `size` queries."""
+        """Copies NumPy arrays to the device, padded to `size` queries."""
         *parts, pages = inputs._replace(seeds=inputs.seeds.view(np.int32))
         rooms = [np.zeros(entries, np.int32) for entries in self._layout(size)]
         for room, part in zip(rooms, parts, strict=True):
@@ -50,6 +53,6 @@ class StepBuffer:
         self._whole[: len(whole)].copy_(torch.from_numpy(whole))
 
     def _layout(self, size: int) -> list[int]:
-        """The size of each part but the page numbers, which take the rest."""
+        """Returns the size of each field except `pages`, which takes the rest of the buffer."""
         segments = -(-self._tiling.capacity(size)[0] // 2) * 2  # even, so that every part starts on 16 bytes
         return [2 * size, *[size] * 6, 2 * size, COLUMNS * segments]

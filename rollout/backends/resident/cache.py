@@ -1,4 +1,4 @@
-"""The layers' KV pages and recurrent states, cut from bare memory."""
+"""The layers' KV pages and recurrent states, as views of raw memory."""
 
 import math
 from bisect import bisect_left
@@ -10,28 +10,38 @@ from torch import Tensor
 
 from rollout.model.spec import LayerSpec, ModelSpec
 
-PENDING = 8  # a state is written once in so many tokens. Writing it costs as much as reading it, which each token must.
-TAPS = 4  # of a Gated DeltaNet's convolution
+PENDING = 8  # tokens between two writes of a state. A write costs as much as the read that every token needs.
+TAPS = 4  # the kernel size of a Gated DeltaNet's convolution
 _ALIGNMENT = 256
 _FORKS_AT_ONCE = 64  # each takes a temporary copy
 _Piece = tuple[tuple[int, ...], torch.dtype]
 
 
 class State(NamedTuple):
-    """A Gated DeltaNet's, for each slot. The last two are rings, indexed by position."""
+    """A Gated DeltaNet's recurrent state, for each slot.
+
+    `pending` and `inputs` are ring buffers, indexed by position.
+    """
 
     matrix: Tensor  # [slots, heads, key size, value size]
-    pending: Tensor  # [slots, heads, PENDING, key + correction + 4]: not yet in the matrix. Then the log of its decay.
-    inputs: Tensor  # [slots, TAPS, channels]: of the convolution
+    # [slots, heads, PENDING, key + correction + 4]: updates not yet in the matrix, each with its log decay.
+    pending: Tensor
+    inputs: Tensor  # [slots, TAPS, channels]: the convolution's latest inputs
 
 
 class Cache:
-    """A layer has a `State`, or pages: `[pages, kv_heads, page_size, 2 * head_size]`, a key and then its value."""
+    """Holds each layer's `State` or KV pages.
+
+    Pages are `[pages, kv_heads, page_size, 2 * head_size]`, key then value.
+    """
 
     def __init__(
         self, spec: ModelSpec, memory: Sequence[Tensor], dtype: torch.dtype, page_size: int, rows: int, length: int
     ) -> None:
-        """`memory` is flat tensors of bytes. It holds a row of `length` tokens, and up to `rows` states, if it can."""
+        """Divides up `memory`, which is flat byte tensors.
+
+        It fits up to `rows` states beside one row of `length` tokens, if it can, and gives the rest to pages.
+        """
 
         def pieces(pages: int, slots: int) -> list[_Piece]:
             return [one for layer in spec.layers for one in _pieces(layer, dtype, pages, page_size, slots)]
@@ -67,7 +77,7 @@ class Cache:
         return bool(self._states)
 
     def copy_pages(self, copies: Tensor) -> None:
-        """`copies` is `[count, 2]`: from, to."""
+        """Copies pages in every layer. `copies` is `[count, 2]`: source page, target page."""
         for pages in self._paged:
             pages[copies[:, 1]] = pages[copies[:, 0]]
 
@@ -94,7 +104,10 @@ def _pieces(layer: LayerSpec, dtype: torch.dtype, pages: int, page_size: int, sl
 
 
 def _place(pieces: list[_Piece], memory: Sequence[Tensor]) -> list[tuple[int, int]] | None:
-    """Each piece's tensor and offset. The largest goes first, each to where there is most room."""
+    """Returns each piece's tensor and offset, or None if they do not fit.
+
+    The largest goes first, each to the tensor with most room.
+    """
     sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in pieces]
     room, places = [len(flat) for flat in memory], [(0, 0)] * len(pieces)
     for piece in sorted(range(len(pieces)), key=sizes.__getitem__, reverse=True):

@@ -43,7 +43,7 @@ class ResidentDecoder(Decoder):
         self._tiling = model.ops.tiling(model.heads, model.device)
         # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
         self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
-        speculation = not model.cache.has_states and speculation  # a state cannot take a wrong draft back
+        speculation = not model.cache.has_states and speculation  # a recurrent state cannot undo a wrong draft
         self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
             self._stepper = Stepper(model, self._tiling, self._max_rows, drafts=bool(speculation))
@@ -54,7 +54,7 @@ class ResidentDecoder(Decoder):
         return self._steps
 
     def reset(self) -> None:
-        """It also forgets the prefixes that it had cached."""
+        """Drops every job, and clears the prefix cache."""
         self._pool.clear()
         self._scheduler, self._steps, self._bursts = Scheduler(self._pool, self._max_rows), _FIRST_STEPS, 0
         if self.vision:
@@ -90,7 +90,7 @@ class ResidentDecoder(Decoder):
         activity.tick()
         if self.vision and scheduler.done:
             self.vision.forget()
-        # The host's look costs time for each row, and a long burst keeps finished rows in the batch.
+        # Each return to the host costs time for each row, but a long burst keeps finished rows in the batch.
         self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         return any(row.finish_reason for row in rows)
 

@@ -6,7 +6,7 @@ import torch
 
 
 class Graphs:
-    """On a CPU, functions are simply called."""
+    """Captures and replays CUDA graphs by key. On a CPU, it simply calls the functions."""
 
     def __init__(self, device: torch.device) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -14,7 +14,11 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
 
     def run(self, key: Hashable, function: Callable[[], None], times: int) -> None:
-        """`key` must tell apart functions that launch different work. They may keep state only in older tensors."""
+        """Runs `function` so many times.
+
+        Functions that launch different work need different keys, and may keep state only in tensors made before the
+        capture.
+        """
         if self._stream and key not in self._graphs:
             self._graphs[key] = self._run_and_capture(function, self._stream)
             times -= 1

@@ -26,7 +26,10 @@ class Guide:
         forward: Callable[[], None],
         draw: Callable[[int], torch.Tensor],
     ) -> None:
-        """`forward` and `draw` only queue work. `draw` takes the step's number and returns its tokens."""
+        """Runs `steps` masked steps.
+
+        `forward` and `draw` only queue work. `draw` takes the step's number and returns its tokens.
+        """
         staged, masks, drawn = (tensor[: len(rows)] for tensor in (self._staged, self.masks, self._drawn))
         words, history = staged.numpy(), []
         words[[at for at, row in enumerate(rows) if row.matcher is None]] = -1
@@ -36,7 +39,8 @@ class Guide:
         forward()
         fill_masks(live, words)
         for step in range(1, steps + 1):
-            # Beside the forward pass, not behind it. The last draw has ended, so nothing reads the old masks.
+            # Upload on another stream, while the forward pass runs. The last draw has ended, so nothing reads the old
+            # masks.
             with self._uploads or nullcontext():
                 masks.copy_(staged, non_blocking=True)
             if stream and self._uploads:

@@ -14,7 +14,7 @@ _not_launching.set()
 
 @contextmanager
 def launching() -> Iterator[None]:
-    """For the decoder. It never waits."""
+    """Marks the decoder as launching kernels, which holds back `between_launches`. It never waits itself."""
     _not_launching.clear()
     try:
         yield
@@ -24,7 +24,7 @@ def launching() -> Iterator[None]:
 
 @contextmanager
 def between_launches() -> Iterator[None]:
-    """For a short piece of Python that many threads may want to run at once."""
+    """Runs a short piece of Python in one thread at a time, once the decoder is not launching kernels."""
     with _one_at_a_time:
         _not_launching.wait()
         yield

@@ -13,7 +13,10 @@ from rollout.backends.resident.cache import State
 
 
 class ResidualNorm(NamedTuple):
-    """Between two parts: `residual = (residual + scale * after(update)) * keep`, and `before(residual)` goes on."""
+    """The residual add and norms between two sublayers.
+
+    It computes `residual = (residual + scale * after(update)) * keep`, and the next sublayer gets `before(residual)`.
+    """
 
     before: Tensor | None
     eps: float
@@ -31,7 +34,7 @@ class Attention:
     cache: Tensor
     heads: int
     scale: float
-    angles: Tensor | None  # [positions, rotated lanes]: cosines, then sines
+    angles: Tensor | None  # [positions, rotary dimensions]: cosines, then sines
     eps: float
     window: int = 0
     bias: Tensor | None = None
@@ -60,7 +63,7 @@ class Attention:
 
 @dataclass
 class WholeNormAttention(Attention):
-    """OLMo norms all of a token's queries together, and all of its keys."""
+    """Attention as in OLMo, which normalises a token's queries over all heads together, and likewise its keys."""
 
     whole_norms: tuple[Tensor, ...] = ()
 
@@ -77,7 +80,7 @@ class DeltaNet:
     """A Gated DeltaNet: a short convolution, then for each head a matrix that decays and learns to map key to value."""
 
     qkvz: Tensor  # z gates the result
-    rates: Tensor  # for each head, how much it learns, and then how much it decays
+    rates: Tensor  # projects to each head's beta, and then to the input of its decay
     convolution: Tensor  # [channels, 1, TAPS]
     log_decay: Tensor
     decay_bias: Tensor
@@ -85,7 +88,7 @@ class DeltaNet:
     output: Tensor
     state: State
     eps: float
-    scan: Callable[..., tuple[Tensor, Tensor]]  # as `plain.scan`
+    scan: Callable[..., tuple[Tensor, Tensor]]  # has the signature of `plain.scan`
     stores = True
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
@@ -99,13 +102,13 @@ class DeltaNet:
         return self._prefill(qkvz.to(hidden.dtype), rates.sum(0, dtype=torch.float32), batch.spans)
 
     def split(self, convolved: Tensor) -> tuple[Tensor, ...]:
-        """Queries, keys and values: `[tokens, heads, size]`."""
+        """Applies SiLU, and returns the queries, keys and values, each `[tokens, heads, size]`."""
         _, heads, size, _ = self.state.matrix.shape
         key_heads = (convolved.size(1) // size - heads) // 2
         return F.silu(convolved, inplace=True).unflatten(1, (-1, size)).split([key_heads, key_heads, heads], 1)
 
     def decays_and_rates(self, rates: Tensor) -> tuple[Tensor, Tensor]:
-        """The first are logs."""
+        """Returns the log decay and beta of each head."""
         learning, decay = rates.chunk(2, 1)
         return -self.log_decay.float().exp() * F.softplus(decay + self.decay_bias), learning.sigmoid()
 
@@ -114,7 +117,7 @@ class DeltaNet:
         return normed.flatten(1).mul_(F.silu(gates.float())).to(self.norm.dtype)
 
     def _prefill(self, qkvz: Tensor, rates: Tensor, spans: Spans) -> Tensor:
-        """Nothing is pending before it, or after."""
+        """Runs whole spans of tokens. The state has no pending updates before this or after it."""
         (matrix, _, inputs), channels = self.state, len(self.convolution)
         known = torch.cat([inputs[spans.slots].flatten(0, 1), qkvz[:, :channels]])
         inputs[spans.slots] = known[spans.last_inputs]

@@ -1,4 +1,4 @@
-"""The pages of the KV cache: who holds each, and which prefix each is known to contain."""
+"""The pages of the KV cache, with their reference counts and the prefix cache."""
 
 from array import array
 from collections import OrderedDict
@@ -7,13 +7,13 @@ from itertools import count
 from rollout.prompts import Tokens
 
 Pages = array  # of int32 page numbers; page `i` of a row holds its positions from `i * page_size`
-_Key = tuple[int | bytes, bytes]  # the name of the prefix before a page, or else the images, and the page's tokens
+_Key = tuple[int | bytes, bytes]  # the id of the prefix before a page (or the images' digest), and the page's tokens
 
 
 class PagePool:
-    """A full page stays findable by its content after its last holder lets go, until the memory is needed.
+    """Allocates KV pages. A full page stays in the prefix cache after its last row releases it, until it is needed.
 
-    That content includes the prompt's `images`, as a digest. With `remembers` off, no page is findable.
+    Pages are looked up by their tokens and by the digest of the prompt's `images`. `remembers=False` caches nothing.
     """
 
     def __init__(self, pages: int, page_size: int, remembers: bool = True) -> None:
@@ -23,7 +23,7 @@ class PagePool:
     def clear(self) -> None:
         self._ref_counts = [0] * self.pages
         self._blank = list(range(self.pages - 1, -1, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # findable but unheld, oldest first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached pages that no row holds, oldest first
         # A prefix is named by a number that is never used again, so a recycled page cannot pass for its parent.
         self._names = count(1)
         self._found: dict[_Key, int] = {}
@@ -34,7 +34,7 @@ class PagePool:
         return len(self._blank) + len(self._idle)
 
     def find(self, tokens: Tokens, length: int, images: bytes) -> Pages:
-        """The longest run of full pages that holds a prefix of `tokens[:length]`."""
+        """Returns the longest run of cached full pages that holds a prefix of `tokens[:length]`."""
         pages = array("i")
         name: int | bytes = images
         for index in range(length // self.page_size):
@@ -67,7 +67,7 @@ class PagePool:
         return pages
 
     def publish(self, pages: Pages, tokens: Tokens, length: int, images: bytes) -> None:
-        """Make the full pages of `tokens[:length]` findable. Where another page has the same content, it stays."""
+        """Adds the full pages of `tokens[:length]` to the prefix cache. A cached page with the same content is kept."""
         full = length // self.page_size * self._remembers
         start = next((index for index in reversed(range(full)) if pages[index] in self._known), 0)
         name: int | bytes = images

@@ -1,4 +1,4 @@
-"""Readying newly admitted rows: their KV and recurrent state, computed in chunks of bounded size."""
+"""Prefills newly admitted rows: computes their KV and recurrent state, in chunks of bounded size."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +24,10 @@ class _Span(NamedTuple):
 
 
 def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> None:
-    """No logits are needed: a row's last token goes in with its first step."""
+    """Runs an admission's prefills and copies.
+
+    It needs no logits, as a row's last token goes in with its first step.
+    """
     cache, device, prefills = model.cache, model.device, admission.prefills
     if cache.has_states and prefills:
         cache.clear_states(upload(np.array([row.slot for row, _ in prefills]), device))
@@ -57,19 +60,22 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
 
 
 def page_tables(rows: Sequence[PagedRow]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' page numbers end to end, and where each row's begin."""
+    """Returns the rows' page numbers end to end, and the index at which each row's begin."""
     counts = np.array([len(row.pages) for row in rows])
     return np.frombuffer(b"".join(row.pages for row in rows), np.int32), counts.cumsum() - counts
 
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """As int32, without waiting for the device."""
+    """Copies an array to the device as int32, without waiting for the device."""
     tensor = torch.from_numpy(values.astype(np.int32, order="C"))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _laid_out(prefills: Sequence[Prefill], vision: Vision | None) -> Iterator[_Span]:
-    """One by one, so that the host prepares the next images while the device works on the last."""
+    """Yields each prefill with its images' layout.
+
+    It is lazy, so that the host prepares the next images while the device works on the last.
+    """
     for row, start in prefills:
         layout = None
         if row.images:
@@ -95,7 +101,7 @@ def _chunks(wholes: Iterable[_Span], chunk_tokens: int, most_spans: int) -> Iter
 
 
 def _scan_plan(slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, positions: np.ndarray) -> list[np.ndarray]:
-    """The fields of `Spans`."""
+    """Returns the fields of `Spans`, as NumPy arrays."""
     spans, bounds = np.arange(len(slots)), np.append(0, (ends - starts).cumsum())
 
     def source(span: np.ndarray, position: np.ndarray) -> np.ndarray:
@@ -108,7 +114,7 @@ def _scan_plan(slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, position
 
 
 def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model) -> ForwardBatch:
-    """Each token gets angles of its own, and a shift that leads from its position to them."""
+    """Adds image features to a batch. Each token gets its own rotary angles, and a shift from its position to them."""
     turns, places, features, offset = [], [], [], 0
     for row, start, end, layout in spans:
         turns.append(np.tile(np.arange(start, end) + row.shift, (3, 1)))

@@ -17,13 +17,16 @@ from rollout.batching.stops import StopStrings
 
 
 class PagedRow(Row):
-    """While it runs, its pages hold the KV of every token but the last, which the next step feeds in."""
+    """A row in the paged cache.
+
+    While it runs, its pages hold the KV of every token but the last, which the next step feeds in.
+    """
 
     def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings, key: tuple[bytes, bytes]) -> None:
         super().__init__(job, group, member, stops)
         key = self.cache_salt + key[0], key[1]  # like images, the salt keeps equal tokens from sharing KV
         self.images, self.image_digest, self.key = group.images, key[0], key
-        self.shift = 0  # what its images leave of a token's rotary position, less the token's place
+        self.shift = 0  # rotary position minus cache index, which is 0 without images
         self.pages: Pages = array("i")
         self.siblings: list[array] = []  # the tokens of each row of its group, ended or not
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
@@ -32,7 +35,7 @@ class PagedRow(Row):
             self._exact, self.matcher, self.room = self.matcher, self.shortcut.start.deep_copy(), self.shortcut.room
 
     def leave_shortcut(self, uncollected: list[int]) -> None:
-        """Go on under the constraint's own grammar, which has yet to see any of the row's draws."""
+        """Switches from the simpler grammar to the constraint's own, and feeds that all of the row's draws so far."""
         assert self._exact
         self._exact.consume_tokens([*self.tokens[self.prompt_length :], *uncollected])
         self.matcher, self.shortcut = self._exact, None
@@ -49,12 +52,13 @@ class Prefill(NamedTuple):
 
 @dataclass
 class Admission:
-    """The work that readies newly admitted rows: prefills in order, then the copies."""
+    """The work that newly admitted rows need before they can step: the prefills in order, then the copies."""
 
     rows: list[PagedRow] = field(default_factory=list)
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
-    forks: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)  # (a row that is prefilled, its like)
+    # (a prefilled row, an equal row that copies it).
+    forks: list[tuple[PagedRow, PagedRow]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -143,18 +147,21 @@ class Scheduler:
 
 
 def by_prompt(rows: Iterable[PagedRow]) -> list[PagedRow]:
-    """Rows with a common prefix become neighbours: a group's, and those of its later turns."""
+    """Sorts rows so that those with a common prefix are neighbours, such as a group's rows and their later turns."""
     return sorted(rows, key=attrgetter("key"))
 
 
 def common_prefixes(rows: Sequence[PagedRow]) -> np.ndarray:
-    """For each row, how many stored tokens it has in common with the row before it."""
+    """Returns, for each row, how many stored tokens it has in common with the row before it."""
     pairs = pairwise(row.key for row in rows)
     return np.array([0, *(_common_prefix(first[1], second[1]) * (first[0] == second[0]) for first, second in pairs)])
 
 
 def _common_prefix(first: bytes, second: bytes) -> int:
-    """Not counting the last token of either prompt, which is not stored when its row starts."""
+    """Counts the leading tokens that two prompts share.
+
+    A prompt's last token does not count, as it is not stored when its row starts.
+    """
     length = min(len(first), len(second)) // 4 - 1
     if first == second:
         return length

@@ -12,11 +12,11 @@ import numpy as np
 # The columns of a segment table.
 FIRST, COUNT, TABLE, START, END, PARTIAL = range(6)
 COLUMNS = 6
-Heads = list[tuple[int, int, int]]  # of each attention layer: its query heads, its KV heads, and their size
+Heads = list[tuple[int, int, int]]  # for each attention layer: its query heads, its KV heads, and their size
 
 
 class Tiling(NamedTuple):
-    """How a device likes its attention cut."""
+    """The sizes in which attention is best cut into segments on a device."""
 
     shared_rows: int  # the most queries in one segment of a step
     prefill_tokens: int  # the most queries in one prefill segment
@@ -26,13 +26,16 @@ class Tiling(NamedTuple):
     min_shared: int  # tokens; a shorter prefix is cheaper to read again for each row
 
     def capacity(self, queries: int, width: int = 1) -> tuple[int, int]:
-        """The most segments and partial results that a step can have, with `width` of its queries for each row."""
+        """Returns the most segments and partial results that a step can have, with `width` queries for each row."""
         own = self.own_segments * self.waves(queries)
         segments = self.shared_segments + queries // 2 + own + queries
         return segments, self.shared_segments * min(self.shared_rows, queries) + own * width + 2 * queries
 
     def waves(self, rows: int) -> int:
-        """More rows than fill the device are cut finer, or it would wait for the few that are left over or longest."""
+        """Returns how many times over to fill the device with segments.
+
+        More rows than fill it are cut finer, or it would wait for the few that are left over or longest.
+        """
         return 3 if rows > self.own_segments else 1
 
 
@@ -44,9 +47,10 @@ class StepPlan(NamedTuple):
 def plan_step(
     common: np.ndarray, lengths: np.ndarray, tables: np.ndarray, tiling: Tiling, page_size: int, width: int = 1
 ) -> StepPlan:
-    """`common[i]` is row i's prefix in common with row i - 1, and `lengths[i]` the most keys that it will have.
+    """Plans the attention segments of a decode step, in which each row has `width` adjacent queries.
 
-    Each row has `width` adjacent queries.
+    `common[i]` is the length of the prefix that row i shares with row i - 1, and `lengths[i]` the most keys it will
+    have.
     """
     first, count, prefix = _runs(common.tolist(), tiling._replace(shared_rows=tiling.shared_rows // width)).T
     row_prefix = np.repeat(prefix, count)
@@ -63,7 +67,10 @@ def plan_step(
 
 
 def plan_prefill(starts: np.ndarray, ends: np.ndarray, tables: np.ndarray, tiling: Tiling) -> np.ndarray:
-    """Sequence i has queries for positions `starts[i]` to `ends[i]`, packed after those of the sequences before."""
+    """Plans the attention segments of a prefill.
+
+    Sequence i has queries for positions `starts[i]` to `ends[i]`, packed after those of the sequences before it.
+    """
     sequence, index = _spread(-(-(ends - starts) // tiling.prefill_tokens))
     position = starts[sequence] + index * tiling.prefill_tokens
     count = np.minimum(tiling.prefill_tokens, ends[sequence] - position)
@@ -111,7 +118,7 @@ def _cut(
 
 
 def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For `counts[i]` items of each source i: each item's source, and its index there."""
+    """Expands source i into `counts[i]` items. Returns each item's source, and its index within that source."""
     source = np.repeat(np.arange(len(counts)), counts)
     return source, np.arange(len(source)) - (counts.cumsum() - counts)[source]
 

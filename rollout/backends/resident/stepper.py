@@ -23,11 +23,11 @@ from rollout.config import Sampling, is_filtered
 from rollout.support import Support, SupportTable, pack
 
 MAX_STEPS = 64
-_SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most bitmasks that are held between two looks by the host
+_SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most draws, and words, of bitmasks held in one burst
 
 
 class Burst(NamedTuple):
-    """What the rows drew. The last three have the draws that were kept, row by row."""
+    """What the rows drew in a burst. `tokens`, `logprobs` and `support` hold only the kept draws, row by row."""
 
     kept: np.ndarray  # [rows, steps, width]: false once a row has ended, and after a wrong draft
     tokens: np.ndarray
@@ -36,7 +36,7 @@ class Burst(NamedTuple):
 
 
 def settings_of(sampling: Sampling) -> torch.Tensor:
-    """The numbers that the sampling kernels read, in their order."""
+    """Returns the settings as the sampling kernels read them: one tensor, in a fixed order."""
     scale, log_min_p = 1 / (sampling.temperature or 1), math.log(sampling.min_p) if sampling.min_p else -math.inf
     first, last = (-math.inf, log_min_p) if sampling.min_p_last else (log_min_p, -math.inf)
     return torch.tensor(
@@ -62,7 +62,7 @@ class Stepper:
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(rows, words, dtype=torch.int32)
         self._shape = rows, words
-        self._job: Callable[[], Job | None] = lambda: None  # whose settings are on the device
+        self._job: Callable[[], Job | None] = lambda: None  # the job whose settings are on the device
 
     @cached_property
     def _support(self) -> torch.Tensor:
@@ -107,9 +107,9 @@ class Stepper:
             self._seen[row.slot] = bitmask
 
     def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Burst:
-        """Up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+        """Runs up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
 
-        `common` is each row's prefix in common with the row before it.
+        `common` is the length of the prefix that each row shares with the row before it.
         """
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)

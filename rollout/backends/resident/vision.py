@@ -13,17 +13,17 @@ from rollout.prompts import Tokens
 
 
 class ImageLayout(NamedTuple):
-    """Of one prompt."""
+    """Where one prompt's image tokens are, with the prompt's rotary positions and image features."""
 
-    places: np.ndarray  # of its image tokens
+    places: np.ndarray  # the indices of the image tokens
     positions: np.ndarray  # [3, tokens]
-    shift: int  # what later tokens add to their place, for their rotary position
+    shift: int  # rotary position minus cache index, for the tokens after the prompt
     features: Callable[[], Tensor]  # [image tokens, levels * hidden size], encoded when first asked for
 
 
 class Vision:
     def __init__(self, meta_model: Any, image_processor: Any, encode: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """`encode` takes the processor's pixels and grids."""
+        """`encode` turns the processor's `pixel_values` and `image_grid_thw` into image features."""
         self._base, self._processor, self._encode = meta_model.base_model, image_processor, encode
         self.forget()
 

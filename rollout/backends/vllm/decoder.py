@@ -31,7 +31,7 @@ class EngineDecoder(Decoder):
     def __init__(self, engine: Engine, vocab_size: int) -> None:
         self._engine, self._vocab_size = engine, vocab_size
         self._open: dict[str, tuple[Job, Group, list[Member]]] = {}  # by vLLM's id for the request
-        self._outputs: dict[str, Any] = {}  # of those that have ended
+        self._outputs: dict[str, Any] = {}  # of the requests that have ended
 
     def check(self, sampling: Sampling) -> None:
         try:
@@ -84,7 +84,11 @@ class EngineDecoder(Decoder):
         return [name for name, (owner, *_) in self._open.items() if owner is job]
 
     def _width(self, sampling: Sampling) -> int:
-        """What `extra` does to the distribution cannot be replayed, so the filters' support is then unknown."""
+        """Returns how many top logprobs to request.
+
+        It is 0 with `extra`, whose effect on the distribution cannot be replayed, so the filters' support is then
+        unknown.
+        """
         return 0 if sampling.extra else ranking_width(sampling, self._vocab_size)
 
     def _finish(self, job: Job, requests: list[Any], is_pausing: bool = False) -> None:
@@ -112,7 +116,10 @@ class EngineDecoder(Decoder):
                 job.paused[row] = Progress(sample.token_ids, sample.logprobs, sample.support, cache_salt)
 
     def _joined(self, group: Group, before: Progress | None, rest: Sample, sampling: Sampling) -> Sample:
-        """To vLLM, what a row drew before a pause is prompt. So it misses a stop string that began there."""
+        """Joins a row's draws from before and after a pause.
+
+        vLLM sees the earlier ones as prompt, so it misses a stop string that began among them.
+        """
         if before is None:
             return rest
         tokens, start = before.token_ids + rest.token_ids, len(group.prompt)
@@ -137,7 +144,7 @@ class EngineDecoder(Decoder):
         activity.tick()
 
     def _generate(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[Any]:
-        """The open jobs go on meanwhile."""
+        """Runs requests to their end, and returns their outputs. The open jobs advance meanwhile."""
         names = self._enqueue(prompts, params)
         while not self._outputs.keys() >= set(names):
             self._step()
@@ -157,7 +164,7 @@ class EngineDecoder(Decoder):
         return Ranking(*map(np.concatenate, zip(*rankings, strict=True)))
 
     def _prefill_tokens(self, first: Member, output: Any) -> int:
-        """An estimate, since vLLM reports the cache hits of only one row of each request."""
+        """Estimates a request's prefilled tokens. vLLM reports the cache hits of only one row of each request."""
         config, length = internals.config_of(self._engine.llm).cache_config, len(output.prompt_token_ids)
         started = sum(bool(completion.token_ids) for completion in output.outputs)
         if first.progress or not started:
@@ -212,14 +219,17 @@ def _prompt(group: Group, cache_salt: bytes, drawn: Sequence[int]) -> dict[str, 
 
 
 def _own_options(members: list[Member]) -> dict[str, int]:
-    """A row that goes on after a pause needs another seed, or it would repeat the noise of its first draws."""
+    """Returns a request's `n`, `max_tokens` and `seed`.
+
+    A row that resumes after a pause gets a new seed, or it would repeat the noise of its first draws.
+    """
     first, drawn = members[0], len(_drawn_before(members[0]))
     seed = derive_seed(first.seed, drawn) if drawn else first.seed
     return {"n": len(members), "max_tokens": first.max_tokens - drawn, "seed": seed}
 
 
 def _requests(members: list[Member]) -> list[list[Member]]:
-    """A request has one prompt and one token limit, so rows that differ in either go in requests of their own."""
+    """Splits a group into requests. A request has one prompt and one token limit, so rows must agree in both."""
     if any(member.progress for member in members):
         return [[member] for member in members]
     alike: dict[int, list[Member]] = {}

@@ -23,7 +23,7 @@ from rollout.memory.sizes import gib
 
 logger = logging.getLogger(__name__)
 
-# What the sampler's results rest on. vLLM's defaults for several of these have changed between releases.
+# The sampler's results depend on these settings. vLLM's defaults for several have changed between releases.
 _FIXED = {
     "load_format": "dummy",  # weights come from the live policy alone
     "distributed_executor_backend": "external_launcher",  # in this process, so tensors pass without a copy
@@ -47,7 +47,7 @@ _DEFAULTS = {
     "disable_log_stats": True,
     "use_tqdm_on_load": False,
 }
-# Beside a cache size in bytes it sizes nothing, yet vLLM checks it against the free memory.
+# With `kv_cache_memory_bytes` set this has no effect on sizes, but vLLM still checks it against the free memory.
 _UNUSED = {"gpu_memory_utilization": 0.001}
 
 _live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
@@ -72,7 +72,7 @@ def check_no_live_engine() -> None:
 
 class Engine:
     def __init__(self, form: VllmConfig, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
-        """`classes` are those of the policy's modules."""
+        """Starts vLLM. `classes` are those of the policy's modules, which the start must leave unchanged."""
         self.device, self._kv_bytes = device, form.options["kv_cache_memory_bytes"]
         finish_pending_shutdowns()
         self._resources = resources = EngineResources(device)
@@ -122,7 +122,7 @@ class Engine:
 
 
 def _save(config: Any, processing_class: Any) -> str:
-    """To a folder named after what it holds. vLLM's compile cache goes by that name."""
+    """Saves the config and tokenizer to a folder named by their hash, since that name keys vLLM's compile cache."""
     root = Path(internals.cache_root(), "volley")
     try:
         root.mkdir(parents=True, exist_ok=True)

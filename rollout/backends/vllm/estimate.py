@@ -20,13 +20,16 @@ logger = logging.getLogger(__name__)
 
 BLOCK_TOKENS = 128  # the largest KV block that vLLM uses by default. It keeps one for itself.
 _SHORTEST_CONTEXT = 2048  # where the user sets no length, a cache that holds less is of no use
-_RECOVERED = 0.95  # of weights that leave the device. Tensors that stay hold on to some of their blocks.
+_RECOVERED = 0.95  # the share of offloaded weights that is freed. Tensors that stay pin some of their blocks.
 
 
 def plan_memory(
     policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int, asleep: int
 ) -> Plan:
-    """Collective: every rank gets the plan of the rank with least room, since waking may itself be collective."""
+    """Plans the memory.
+
+    It is collective: all ranks get the plan of the one with least room, since waking may itself be collective.
+    """
     demand = _demand(policy, config, device, dtype, numel, sizes.held_bytes(device) - asleep)
     if dist.is_initialized() and dist.get_world_size() > 1:
         demands: list[Any] = [None] * dist.get_world_size()
@@ -51,7 +54,7 @@ def plan_memory(
 
 
 def keeping_frozen(plan: Plan, own_kv_bytes: int | None) -> Plan:
-    """With a whole copy of the sharded, frozen weights, if that takes nothing but KV cache that no batch needs."""
+    """Adds an unsharded copy of the frozen weights to the plan, if that takes only KV cache that no batch needs."""
     keeping = replace(plan, kept_frozen=plan.demand.training.sharded_frozen)
     if not keeping.kept_frozen or keeping.kv_room < (own_kv_bytes or plan.demand.kv_batch):
         return plan
@@ -65,12 +68,12 @@ def training_needs(policy: Policy, config: RolloutConfig) -> TrainingNeeds:
 
 
 def step_rows(needs: TrainingNeeds) -> int:
-    """The most rows that are decoded at a time."""
+    """Returns the most rows that are decoded at a time."""
     return min(needs.rows or MAX_RUNNING_ROWS, MAX_RUNNING_ROWS)
 
 
 def state_tokens(spec: ModelSpec, dtype: torch.dtype) -> int:
-    """What a row's recurrent state takes of the cache, counted in tokens. vLLM makes its KV blocks as large as that."""
+    """Returns the cache that a row's recurrent state takes, in tokens. vLLM makes its KV blocks as large as that."""
     return 2 * spec.state_bytes // spec.kv_bytes(dtype)
 
 

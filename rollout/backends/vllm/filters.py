@@ -20,7 +20,7 @@ class MinPLast(LogitsProcessor):
         self._filters: dict[int, Filters] = {}  # by row of vLLM's batch
 
     def is_argmax_invariant(self) -> bool:
-        """vLLM runs such a processor after the penalties and the temperature."""
+        """Returns True, so that vLLM runs this processor after the penalties and the temperature."""
         return True
 
     def update_state(self, batch_update: BatchUpdate | None) -> None:

@@ -1,4 +1,4 @@
-"""The private vLLM names that a running engine leans on, and the differences between releases."""
+"""The private vLLM names that a running engine depends on, and the differences between releases."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -40,7 +40,7 @@ __all__ = ["SamplingParams", "StructuredOutputsParams"]
 
 
 class HotSamplingParams(SamplingParams):
-    """vLLM refuses a temperature above 2, though it samples at any."""
+    """Sampling parameters that allow a temperature above 2. vLLM refuses one, though it can sample at any."""
 
     temperature: float = 1.0
 
@@ -51,7 +51,7 @@ class HotSamplingParams(SamplingParams):
 
 
 class _LimitsRows(CompilationConfig):
-    """vLLM refuses to start if `max_num_seqs` is above the number of recurrent states that its cache holds.
+    """Lowers `max_num_seqs` to the number of recurrent states that the cache holds, or vLLM would refuse to start.
 
     That number is known only halfway through the start, so the limit is lowered there.
     """
@@ -71,7 +71,7 @@ def start(folder: str, compilation_config: Any = None, **options: Any) -> Any:
 
 
 def device_type() -> str:
-    """What this build of vLLM runs on."""
+    """Returns the type of device that this build of vLLM runs on."""
     return current_platform.device_type
 
 
@@ -92,7 +92,10 @@ def cache_root() -> str:
 
 
 def import_model_class(architecture: str) -> None:
-    """Otherwise vLLM inspects the class in a subprocess, which takes half a minute the first time."""
+    """Imports the model's class here.
+
+    Otherwise vLLM inspects it in a subprocess, which takes half a minute the first time.
+    """
     if registered := ModelRegistry.models.get(architecture):
         ModelRegistry.register_model(architecture, registered.load_model_cls())
 
@@ -106,7 +109,7 @@ def config_of(llm: Any) -> Any:
 
 
 def misreads_images(llm: Any) -> bool:
-    """In some models an image's tokens also see those after them. vLLM's attention for a CPU is always causal."""
+    """Returns True on a CPU if an image's tokens must see later ones too, since vLLM's attention there is causal."""
     return device_type() == "cpu" and getattr(config_of(llm).model_config, "is_mm_prefix_lm", False)
 
 
@@ -117,14 +120,14 @@ def kv_caches(llm: Any) -> list[torch.Tensor]:
 
 
 def encode_images(llm: Any, pixels: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-    """With the engine's own image encoder, for Qwen's models."""
+    """Encodes images with the engine's own vision encoder, for Qwen's models."""
     model = model_of(llm)
     pixels = pixels.to(next(model.parameters()).device)
     return torch.cat(model.embed_multimodal(pixel_values=pixels, image_grid_thw=grids))
 
 
 def delta_rule(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`resident.plain.scan`, by vLLM's copy of flash-linear-attention's kernels. They hold a matrix transposed."""
+    """Computes `plain.scan` with vLLM's copy of flash-linear-attention's kernels, which transpose the matrices."""
     from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
 
     *by_token, matrices, bounds = tensors
@@ -164,9 +167,9 @@ def reloading(llm: Any) -> Iterator[None]:
 
 @contextmanager
 def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]]:
-    """vLLM rewrites the Transformers classes that it builds a model from, and registers config classes of its own.
+    """Undoes vLLM's changes to the Transformers classes that it builds a model from, and its registered config classes.
 
-    Both are undone. Afterwards the dict has, for each class that was rewritten, a subclass that is as vLLM left it.
+    On exit, the yielded dict maps each class that vLLM rewrote to a subclass that keeps vLLM's changes.
     """
     before, rewritten = {kind: (kind.__bases__, dict(vars(kind))) for kind in classes}, dict[type, type]()
     configs = dict(CONFIG_MAPPING._extra_content)
@@ -186,7 +189,7 @@ def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]
 
 
 def enqueue(llm: Any, prompts: Any, params: Any) -> list[str]:
-    """The ids that their outputs will have. vLLM returns each with a suffix of its own."""
+    """Adds requests, and returns the ids that their outputs will have. vLLM's own ids carry an extra suffix."""
     return [name.partition("-")[0] for name in llm.enqueue(prompts, params, use_tqdm=False)]
 
 
@@ -196,7 +199,7 @@ def abort_requests(llm: Any) -> None:
 
 
 def abort_with_outputs(llm: Any, names: list[str]) -> dict[str, Any]:
-    """What each request has drawn so far. vLLM makes that output only for a request that has a queue to put it in."""
+    """Aborts requests, and returns what each has drawn. vLLM makes that output only for a request that has a queue."""
     engine, outputs = llm.llm_engine, list[Any]()
     for state in engine.output_processor.request_states.values():
         if state.external_req_id in names:
@@ -206,20 +209,20 @@ def abort_with_outputs(llm: Any, names: list[str]) -> dict[str, Any]:
 
 
 def keep_process_group(llm: Any) -> None:
-    """Newer releases destroy the default process group, which is the trainer's, when an `LLM` is collected."""
+    """Stops newer releases from destroying the trainer's default process group when an `LLM` is collected."""
     if finalizer := getattr(llm.llm_engine.engine_core, "_finalizer", None):
         finalizer.detach()
 
 
 class _NeverRewound(dict[int, torch.Generator]):
-    """vLLM calls `get` only to rewind a request's generator, after a draw from a prompt that is half prefilled."""
+    """Hides the generators from `get`, which vLLM calls only to rewind one after a partial prefill's draw."""
 
     def get(self, *_: Any) -> None:  # type: ignore[override]
         return None
 
 
 def stop_rewinding_generators(llm: Any) -> None:
-    """A CPU's generator cannot be rewound, and vLLM raises. Going on from where it is gives draws as random."""
+    """Stops vLLM from rewinding a CPU generator, which would raise. The draws are just as random without it."""
 
     def replace(worker: Any) -> None:
         if batch := getattr(worker.model_runner, "input_batch", None):
@@ -229,7 +232,10 @@ def stop_rewinding_generators(llm: Any) -> None:
 
 
 def start_states_from_zero(llm: Any) -> None:
-    """Older releases take a row's first chunk, if it is one token, for a decode step, which reads a leftover state."""
+    """Zeroes a new row's recurrent state.
+
+    Older releases take a first chunk of one token for a decode step, which reads a leftover state.
+    """
     layers = config_of(llm).compilation_config.static_forward_context
 
     def build(builder: Any, names: list[str], common_prefix_len: int, common_attn_metadata: Any, **others: Any) -> Any:
@@ -250,7 +256,11 @@ def start_states_from_zero(llm: Any) -> None:
 
 
 def sleep(llm: Any) -> None:
-    """Straight to the worker: its last act is to assert that the GPU has not filled, which a neighbour can trip."""
+    """Puts the worker to sleep directly.
+
+    Its last act is to assert that the GPU's memory use has not grown, which another process can trip, so that error is
+    ignored.
+    """
     try:
         llm.collective_rpc("sleep", kwargs={"level": 2})
     except AssertionError as error:

@@ -32,11 +32,12 @@ def engine_dtype(policy: Policy, device: torch.device, asked: str | torch.dtype)
         return dtype
     if device.type == "cuda" and policy.dtype != torch.float16:  # float32 is the master copy of mixed precision
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and policy.spec.state_bytes else policy.dtype  # its only kernel
+    # VLLM has no other CPU kernel for recurrent layers.
+    return torch.bfloat16 if device.type == "cpu" and policy.spec.state_bytes else policy.dtype
 
 
 def fit_length(policy: Policy, config: RolloutConfig, dtype: torch.dtype, plan: Plan) -> int:
-    """The user's `max_model_len`, or else the most that both model and KV cache allow."""
+    """Returns the user's `max_model_len`, or else the most that both model and KV cache allow."""
     length = policy.context_length(config.max_model_len)
     tokens = plan.kv_bytes // policy.spec.kv_bytes(dtype, config.tensor_parallel_size)
     room = ((tokens - 2 * state_tokens(policy.spec, dtype)) // BLOCK_TOKENS - 1) * BLOCK_TOKENS
@@ -49,10 +50,10 @@ def fit_length(policy: Policy, config: RolloutConfig, dtype: torch.dtype, plan: 
 
 
 def default_options(device: torch.device, max_length: int, has_resident: bool, has_images: bool) -> dict[str, Any]:
-    """Choices of speed, which `engine_kwargs` may override."""
+    """Returns the engine options that affect only speed. `engine_kwargs` may override them."""
     rows, tokens = (256, 4096) if device.type == "cpu" else (512, 8192)
     options: dict[str, Any] = {"max_num_seqs": rows, "max_num_batched_tokens": min(tokens, rows * max_length)}
-    if device.type == "cpu":  # a compiled graph would keep the packed weights of before a sync
+    if device.type == "cpu":  # a compiled graph would keep the packed weights from before a sync
         options["enforce_eager"] = True
     elif has_resident:  # the engine decoder will seldom run, so skip the half minute of compiling it
         graphs = {"cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [16, 64, 128, 256, 512]}

@@ -67,9 +67,9 @@ def _caller_random_state(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _caller_precision() -> Iterator[None]:
-    """Of float32 products. Transformers sets TF32 by torch's newer switches, and vLLM resets it by the older one.
+    """Restores the caller's float32 matmul precision. Transformers sets TF32 by torch's newer API, vLLM by the older.
 
-    Torch refuses to read the older one while the two disagree, so the newer ones are put aside first.
+    Torch refuses to read the older setting while the two disagree, so the newer ones are saved and cleared first.
     """
     backends: Any = torch.backends
     switches = {}

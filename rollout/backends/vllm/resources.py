@@ -1,4 +1,4 @@
-"""What an engine holds, and giving it back: for a while in sleep, or for good."""
+"""The memory that an engine holds, and releasing it: temporarily in sleep, or for good at shutdown."""
 
 import gc
 import sys
@@ -21,7 +21,10 @@ _pending_shutdown: list["EngineResources"] = []
 
 
 class EngineResources:
-    """Apart from the `Engine`, so that they outlive it and are released in order, at `close`, collection or exit."""
+    """What an `Engine` holds.
+
+    It outlives the `Engine`, so that it is released in order at `close`, collection or exit.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.llm: Any = None
@@ -40,7 +43,7 @@ class EngineResources:
             raise
 
     def sleep(self) -> int:
-        """Returns the bytes that sleeping has freed."""
+        """Puts the engine to sleep, and returns the bytes that this has freed."""
         if len(self._asleep) < len(_PARTS):
             self.wake(*_PARTS)  # vLLM would unmap a sleeping part twice
             before = free_bytes(self._device)
@@ -58,9 +61,9 @@ class EngineResources:
             self._asleep -= asleep
 
     def release(self) -> None:
-        """vLLM cannot free memory that is asleep, so the engine wakes first.
+        """Shuts the engine down. vLLM cannot free memory that is asleep, so the engine wakes first.
 
-        Without room for that it sleeps on, holding little, until another is to start.
+        If there is no room to wake, it stays asleep, holding little, until another engine is about to start.
         """
         if self.can_wake():
             self.wake_and_shut_down()
@@ -76,7 +79,10 @@ class EngineResources:
         self.shut_down()
 
     def shut_down(self) -> None:
-        """Called alone at exit, or without room to wake."""
+        """Shuts the engine down once.
+
+        It is called without waking first only at exit, or when there is no room to wake.
+        """
         if not self._is_shut_down:
             self._is_shut_down = True
             if self._asleep:
@@ -91,12 +97,12 @@ class EngineResources:
 
 
 def pending_shutdown_bytes() -> int:
-    """What torch still counts as allocated, though the engines that held it sleep."""
+    """Returns the bytes of closed, sleeping engines that torch still counts as allocated."""
     return sum(resources._freed for resources in _pending_shutdown)
 
 
 def finish_pending_shutdowns() -> None:
-    """For when room has been made for a new engine."""
+    """Shuts down the closed engines that are still asleep. Call it once there is room for a new engine."""
     while _pending_shutdown:
         resources = _pending_shutdown.pop()
         if resources.can_wake():  # a wake that failed halfway would keep what it had taken
@@ -114,7 +120,7 @@ def _let_go_of_frames(error: BaseException | None, callers: BaseException | None
 
 @contextmanager
 def _heap_frozen() -> Iterator[None]:
-    """vLLM collects garbage whenever it sleeps or wakes, which over a trainer's whole heap takes half a second.
+    """Freezes the heap, because vLLM collects garbage at each sleep and wake, which takes half a second in a trainer.
 
     Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here.
     """

@@ -1,4 +1,4 @@
-"""Taking a vLLM engine apart, so that another can start in the same process. It leans on private names too."""
+"""Takes a vLLM engine apart, so that another can start in the same process. It also uses vLLM's private names."""
 
 import ctypes
 import gc
@@ -16,20 +16,20 @@ _allocators: list[Any] = []
 
 
 def half_built_executor(error: BaseException) -> Any:
-    """A start that fails returns no `LLM`, so its executor can be found only in the traceback."""
+    """Finds the executor of a failed start. Such a start returns no `LLM`, so the executor is only in the traceback."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     executors = (getattr(owner, "model_executor", owner) for owner in owners)
     return next((executor for executor in executors if hasattr(executor, "driver_worker")), None)
 
 
 def _pools() -> Any:
-    """vLLM's allocator of memory that can sleep, if this process has used it."""
+    """Returns vLLM's sleep-mode allocator, if this process has used it."""
     cumem = sys.modules.get("vllm.device_allocator.cumem")
     return cumem and cumem.CuMemAllocator.instance
 
 
 def abandon_pools() -> None:
-    """See to it that their blocks are never freed. vLLM would release a sleeping one again, which can crash the driver.
+    """Leaks the allocator's pools on purpose. vLLM would release a sleeping block again, which can crash the driver.
 
     Torch frees a pool's blocks only with the pool, and a reference that Python does not own outlasts its exit.
     """
@@ -39,7 +39,7 @@ def abandon_pools() -> None:
 
 
 def shut_down(llm: Any | None, half_built: Any | None, destroy_process_group: bool) -> None:
-    """vLLM's own shutdown, but for its last step, which always destroys the default process group."""
+    """Does what vLLM's own shutdown does, except its last step, which always destroys the default process group."""
     pools = _pools()
     if pools:  # a tensor that outlives its pool is still freed through the pool's allocator, which torch does not hold
         _allocators.extend(
@@ -64,7 +64,7 @@ def shut_down(llm: Any | None, half_built: Any | None, destroy_process_group: bo
 
 
 class _NextEnginesBlocks(dict[int, Any]):
-    """vLLM calls `pop` when a block is freed, which may be one of an earlier engine."""
+    """A new engine's table of blocks. vLLM calls `pop` when a block is freed, which may be one of an earlier engine."""
 
     def __init__(self, earlier: dict[int, Any]) -> None:
         self._earlier = earlier
@@ -74,6 +74,6 @@ class _NextEnginesBlocks(dict[int, Any]):
 
 
 def set_leftovers_aside() -> None:
-    """vLLM refuses to start an engine that can sleep while any tensor of an earlier one lives."""
+    """Hides an earlier engine's live tensors from vLLM, or it would refuse to start one that can sleep."""
     if (pools := _pools()) and pools.pointer_to_data:
         pools.pointer_to_data = _NextEnginesBlocks(pools.pointer_to_data)

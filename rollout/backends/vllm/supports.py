@@ -18,7 +18,10 @@ _TIES = 8  # room for tokens that tie with the k-th, which top-k keeps
 
 
 class Ranking(NamedTuple):
-    """For each draw: the drawn token, then the likeliest in order. Tokens outside the support have -inf."""
+    """Top logprobs for each draw: the drawn token, then the likeliest in order.
+
+    Tokens outside the support have -inf.
+    """
 
     ids: np.ndarray
     logprobs: np.ndarray
@@ -31,12 +34,13 @@ class Ranking(NamedTuple):
         )
 
 
-# The ranking of the token that follows each of a row's first so many, under some settings and to some width.
+# Takes lengths of a row's completion, sampling settings and a width. Returns the ranking of the token after each
+# length.
 Ask = Callable[[Sequence[int], Sampling, int], Ranking]
 
 
 def ranking_width(sampling: Sampling, vocab_size: int) -> int:
-    """How many top logprobs to ask for with each draw."""
+    """Returns how many top logprobs to ask for with each draw."""
     if not is_filtered(sampling):
         return 0
     width = sampling.top_k + _TIES if sampling.top_k else _USUAL_WIDTH
@@ -46,7 +50,10 @@ def ranking_width(sampling: Sampling, vocab_size: int) -> int:
 def filtered_support(
     ranking: Ranking, sampling: Sampling, vocab_size: int, allowed: Support | None, ask: Ask
 ) -> Support:
-    """Where a ranking was too narrow to reach the end of the support, ask again. The prefix cache makes that cheap."""
+    """Returns each draw's support.
+
+    Where the top logprobs end before the support does, it asks vLLM for more, which the prefix cache makes cheap.
+    """
     sets = [ids[logprobs > -np.inf] for ids, logprobs in zip(*ranking, strict=True)]
     width, cut = ranking.ids.shape[1] - 1, np.flatnonzero(ranking.logprobs[:, -1] > -np.inf)
     while width < vocab_size and cut.size:
@@ -67,7 +74,10 @@ def filtered_support(
 
 
 def replay(rows: dict[int, tuple[Any, list[int]]], vocab_size: int) -> dict[int, Support]:
-    """The allowed tokens at each draw, from `{row: (the grammar's first matcher, tokens)}`."""
+    """Returns the tokens that the grammar allowed at each draw.
+
+    `rows` is `{row: (its initial matcher, its tokens)}`.
+    """
     table, matchers = SupportTable(), {row: start.deep_copy() for row, (start, _) in rows.items()}
     masks = np.zeros((len(rows), -(-vocab_size // 32)), np.int32)
     parts: dict[int, list[Support]] = {row: [] for row in rows}

@@ -1,6 +1,6 @@
 """The operations of the forward pass in plain PyTorch: the reference for `kernels`, and the loop's CPU back end.
 
-A projection returns `[parts, rows, width]`. The parts are to be summed, which whatever reads them next does.
+A projection returns `[parts, rows, width]`. The operation that reads it next sums the parts.
 """
 
 from itertools import pairwise
@@ -18,7 +18,7 @@ from rollout.support import pack, unpack
 
 
 def tiling(shapes: Heads, device: torch.device) -> Tiling:
-    """Small numbers, so that small batches are already shared and cut."""
+    """Returns a tiling so small that even tiny batches share prefixes and are cut into pieces."""
     return Tiling(shared_rows=3, prefill_tokens=8, shared_segments=4, own_segments=6, min_piece=6, min_shared=2)
 
 
@@ -41,7 +41,7 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
 
 
 def add_norm(update: torch.Tensor, residual: torch.Tensor, join: ResidualNorm) -> torch.Tensor:
-    """`residual` changes in place."""
+    """Adds `update` to `residual` in place, and returns the normalised result."""
     residual += join.scale * _norm(update.float().sum(0), join.after, join.offset, join.eps)
     residual *= 1 if join.keep is None else join.keep
     return _norm(residual, join.before, join.offset, join.eps).to(join.dtype, copy=True)
@@ -103,7 +103,7 @@ def scan(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, log_decays: torch.Tensor, rates: torch.Tensor,
     matrices: torch.Tensor, bounds: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    """The gated delta rule for rows laid end to end. Returns each token's result, and each row's last matrices."""
+    """Runs the gated delta rule on rows laid end to end. Returns each token's result, and each row's last matrices."""
     queries, keys = (one.float().repeat_interleave(values.size(1) // keys.size(1), 1) for one in (queries, keys))
     queries, keys = (one * (one.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for one in (queries, keys))
     results, matrices = torch.empty_like(values), matrices.clone()
@@ -117,7 +117,7 @@ def scan(
 
 
 def delta_step(qkvz: torch.Tensor, rates: torch.Tensor, layer: DeltaNet, batch: ForwardBatch) -> torch.Tensor:
-    """It writes the matrices at each step, and so leaves nothing pending."""
+    """Runs one token of each row through a Gated DeltaNet. Unlike the kernel, it leaves no update pending."""
     assert batch.slots is not None
     (matrices, _, inputs), live, channels = layer.state, batch.positions >= 0, len(layer.convolution)
     slots, positions, qkvz = batch.slots[live], batch.positions[live], qkvz.float().sum(0)[live]

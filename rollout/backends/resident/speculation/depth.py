@@ -34,7 +34,7 @@ class StepCost(NamedTuple):
 
 class Speculation:
     def __init__(self, setting: bool | str, cost: StepCost, shared_queries: int) -> None:
-        """Up to `shared_queries` share one read of a prefix."""
+        """`shared_queries` is the most queries that can share one read of a prefix."""
         self._insists, self._cost, self._shared = setting is True, cost, shared_queries
         self._widths = [width for width in _WIDTHS if width <= shared_queries and setting]
         self.reset()
@@ -44,7 +44,7 @@ class Speculation:
         self._wait, self._steps_to_trial = _FIRST_WAIT, 0
 
     def choose(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int) -> int:
-        """Sets `width` for the next burst, and returns how many of `steps` that should take."""
+        """Sets `width` for the next burst, and returns how many steps the burst should take."""
         widths, self.width = [width for width in self._widths if width * len(rows) <= MAX_QUERIES], 1
         # A penalty or a constraint would have to know the drafts before each draw.
         if not widths or rows[0].job.sampling.repetition_penalty != 1 or any(row.matcher for row in rows):
@@ -67,6 +67,9 @@ class Speculation:
         return steps
 
     def observe(self, kept: np.ndarray) -> None:
-        """`kept` is a burst's `[rows, steps, width]`. A draft counts as tried if those before it were right."""
+        """Updates the acceptance rate from a burst's `kept`, `[rows, steps, width]`.
+
+        A draft counts as tried only if those before it were right.
+        """
         self._hits = self._hits / 2 + kept[..., 1:].sum()
         self._tries = self._tries / 2 + kept[..., :-1].sum()

@@ -14,30 +14,35 @@ import torch
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.speculation.match import CONTEXT
 
-MAX_QUERIES, MAX_WIDTH = 256, 8  # in a step with drafts: of all rows together, and of one
-_SIBLINGS = 16  # finished rows are read until a group has so many
+MAX_QUERIES, MAX_WIDTH = 256, 8  # the most queries in a step with drafts: of all rows together, and of one row
+_SIBLINGS = 16  # finished rows are added to a group's text until it has this many rows
 _CAPACITY, _LONGEST_STRETCH = 1 << 22, 8192  # tokens of text: in all, and of one prompt or completion
 _GAP = array("i", [-1])  # matches nothing
 
 
 def most_queries(rows: int) -> int:
-    """In any step of up to so many rows."""
+    """Returns the most queries that a step with up to `rows` rows can have, drafts included."""
     return max(rows, min(rows * MAX_WIDTH, MAX_QUERIES))
 
 
 class Drafter:
-    """A group's text is its prompt, then each row's completion, with a gap after each. Running rows fill theirs."""
+    """Drafts from each group's text, which it keeps on the device.
+
+    That text is the prompt and then each row's completion, with a gap after each. A running row writes its draws into
+    its gap.
+    """
 
     def __init__(self, ops: Any, device: torch.device) -> None:
         self._ops = ops
         with torch.device(device):
             self._text = torch.full((_CAPACITY,), -1, dtype=torch.int32)
             self._bounds = torch.zeros(MAX_QUERIES, 3, dtype=torch.int32)  # as `best_match` takes them
-            self._offsets = torch.zeros(MAX_QUERIES, 1, dtype=torch.long)  # from a row's position to its place there
+            # A row's position plus this is its index in `_text`.
+            self._offsets = torch.zeros(MAX_QUERIES, 1, dtype=torch.long)
             self._ahead = torch.arange(MAX_WIDTH)
 
     def load(self, rows: Sequence[PagedRow], reach: int) -> None:
-        """For a burst in which no row draws more than `reach` tokens."""
+        """Uploads the groups' text for a burst in which no row draws more than `reach` tokens."""
         groups: dict[int, list[int]] = {}
         for at, row in enumerate(rows):
             groups.setdefault(id(row.siblings), []).append(at)
@@ -62,7 +67,10 @@ class Drafter:
         self._offsets.copy_(torch.from_numpy(offsets))
 
     def propose(self, tokens: torch.Tensor, positions: torch.Tensor, last: torch.Tensor) -> None:
-        """Each is `[rows, width]`. Fills in the first two, from the position in each row's first column."""
+        """Writes drafts into `tokens` and `positions`, going on from each row's first column.
+
+        All are `[rows, width]`.
+        """
         (rows, width), now = tokens.shape, positions[:, :1]
         places = torch.where(now >= 0, now + self._offsets[:rows], 0)
         sources = self._ops.best_match(self._text, self._bounds[:rows], places[:, 0])

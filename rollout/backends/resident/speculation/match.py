@@ -1,4 +1,4 @@
-"""Where a row's text is likeliest to go on as it has before, in plain PyTorch. The kernel is tested against this."""
+"""Finds the earlier text that best predicts a row's next tokens, in plain PyTorch. The kernel is tested against it."""
 
 import torch
 
@@ -8,7 +8,7 @@ BUCKETS = 4096  # tokens that are equal modulo this share their votes
 
 
 def best_match(text: torch.Tensor, bounds: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-    """For each of `places`, another place within its `bounds` that holds the same token, or 0. A gap is -1.
+    """Returns, for each of `places`, another index within its `bounds` that holds the same token, or 0. A gap is -1.
 
     A row's bounds are the start of its group's text, the start of its own, and the end of the group's. Each such place
     votes for the token after it, with the cube of the number of tokens that match up to there.

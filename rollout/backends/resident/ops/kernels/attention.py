@@ -26,7 +26,10 @@ def tiling(shapes: Heads, device: torch.device) -> Tiling:
 
 
 def _step_queries(group: int, size: int) -> int:
-    """With heads of 256, two programs fit on a multiprocessor only at half the height, which is a third faster."""
+    """Returns the queries in a decode tile.
+
+    With heads of 256, half the usual number lets two programs fit on a multiprocessor, which is a third faster.
+    """
     return _QUERIES // 2 if size == 256 and group <= 4 else _QUERIES
 
 
@@ -58,7 +61,7 @@ def _attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One segment, for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
+    """Computes one segment for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
     segment = segments + tl.program_id(0) // KV_HEADS * 6
     count = tl.load(segment + 1)
     arguments = queries, cache, pages, positions, segment, places, out, weights, scale

@@ -97,7 +97,10 @@ def _convolve(
     projected, parts, stride, weights, ring, position, channel,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
-    """Heads that share a key all write its newest input, to the one place in the ring that none of them reads."""
+    """Convolves the newest input with those in the ring, and stores it.
+
+    Heads that share a key all write it, to the one entry of the ring that none of them reads.
+    """
     newest = sum_parts(projected + channel, position >= 0, parts, stride, LIMIT).to(ring.dtype.element_ty)
     total = newest.to(tl.float32) * tl.load(weights + channel * TAPS + TAPS - 1)
     for tap in tl.static_range(TAPS - 1):
@@ -109,7 +112,7 @@ def _convolve(
 
 @triton.jit
 def _read(matrix, vectors, entries, SIZE: tl.constexpr, BLOCK: tl.constexpr, WRITTEN_IN: tl.constexpr):
-    """The matrix times the key, and times the query, once so many pending entries have been written into it."""
+    """Returns the matrix times the key and times the query, after writing `WRITTEN_IN` pending updates into it."""
     ENTRY: tl.constexpr = 2 * SIZE + 4
     lane = tl.arange(0, SIZE)[None]
     recalled, result = tl.zeros((SIZE,), tl.float32), tl.zeros((SIZE,), tl.float32)

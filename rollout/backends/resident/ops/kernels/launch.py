@@ -33,7 +33,7 @@ def _describe(device: torch.device) -> Gpu:
 
 
 def overlap(device: torch.device) -> dict[str, Any]:
-    """Launch arguments for a kernel that calls `wait_for_inputs`."""
+    """Returns the launch arguments for a kernel that calls `wait_for_inputs`."""
     return {"OVERLAP": True, "launch_pdl": True} if gpu(device).hopper else {"OVERLAP": False}
 
 

@@ -37,7 +37,7 @@ def rotate_and_store(
 
 
 def part_limit(parts: torch.Tensor) -> int:
-    """One compiled kernel serves every split product, and another every whole one."""
+    """Returns the most parts to compile for: one kernel serves every split product, and another every unsplit one."""
     return 1 if len(parts) == 1 else MAX_PARTS
 
 
@@ -80,7 +80,10 @@ def _rotate_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, PAGE: tl.constexpr,
     BLOCK: tl.constexpr, GATED: tl.constexpr, NORM_VALUES: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A head is held as two halves, which face each other in the `PAIRS` of lanes that rotate."""
+    """Applies bias, norms and RoPE, and stores keys and values.
+
+    A head is held as two halves, whose first `PAIRS` elements rotate with each other.
+    """
     HALF: tl.constexpr = SIZE // 2
     WIDTH: tl.constexpr = (HEADS * (2 if GATED else 1) + 2 * KV_HEADS) * SIZE
     row, pair = tl.program_id(0), tl.arange(0, HALF)[None]

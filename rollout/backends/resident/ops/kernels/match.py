@@ -1,4 +1,4 @@
-"""`resident.match` as a kernel, which reads a group's text twice: to count the votes, and to find the winner."""
+"""`speculation.match` as a kernel, which reads a group's text twice: to count the votes, and to find the winner."""
 
 import torch
 import triton

@@ -24,7 +24,7 @@ _GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64,
 
 
 def _tile(tiles: tuple[Tile, ...], inputs: torch.Tensor) -> Tile | None:
-    """None leaves the product to cuBLAS: with many rows, or on a GPU that the tiles were not made for."""
+    """Returns the tile to use, or None for cuBLAS: with many rows, or on a GPU that the tiles were not tuned for."""
     tuned = gpu(inputs.device).hopper or gpu(inputs.device).interpreted
     return next((tile for tile in tiles if tuned and len(inputs) <= tile.rows), None)
 
@@ -39,7 +39,10 @@ def project(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _project_by_cublas(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Left alone, cuBLAS fills the GPU for a deep, narrow product with small tiles, which is slower than a split."""
+    """Splits a deep, narrow product along its depth.
+
+    cuBLAS alone would fill the GPU with small tiles, which is slower.
+    """
     (rows, depth), columns = inputs.shape, len(weight)
     room = gpu(inputs.device).processors // (triton.cdiv(rows, 128) * triton.cdiv(columns, 128))
     if room < 2 or depth < 2 * columns or depth % 64:
@@ -94,7 +97,7 @@ def _launch(
 
 @triton.jit
 def _gated(gates, ups, GELU: tl.constexpr):
-    """GELU's tanh form is a sigmoid too."""
+    """Returns SiLU or GELU of the gates, times the ups. GELU's tanh form can be written with a sigmoid too."""
     return gates * tl.sigmoid(1.5957691216 * gates * (1 + 0.044715 * gates * gates) if GELU else gates) * ups
 
 
@@ -121,7 +124,10 @@ def _matmul(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     EVEN: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `inputs @ weight.T`, over one `span` of the depth. Weights take the long side of the tensor core."""
+    """Computes one tile of `inputs @ weight.T` over one `span` of the depth.
+
+    Weights take the tensor core's long side.
+    """
     tile, part = tl.program_id(0), tl.program_id(1)
     row, column, lane = tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     # Gates and ups alternate within a tile, so that it can multiply them itself.

@@ -66,7 +66,7 @@ def _tally(
     BLOCK: tl.constexpr,
     BY_MASS: tl.constexpr,
 ):
-    """The number or mass of the scores from `pivot` up, the least of those, and the greatest of the others."""
+    """Returns the count or mass of the scores from `pivot` up, the least of those, and the greatest of the others."""
     total, least, greatest = (
         tl.zeros((BLOCK,), tl.float32),
         tl.full((BLOCK,), _INF, tl.float32),
@@ -98,7 +98,10 @@ def _bisect(
     BLOCK: tl.constexpr,
     BY_MASS: tl.constexpr,
 ):
-    """The greatest score whose tally reaches `goal`. Both bounds move to real scores, so the answer is exact."""
+    """Returns the greatest score whose tally reaches `goal`.
+
+    Both bounds move to real scores, so the answer is exact.
+    """
     high, rounds = top, 0
     while (low < high) & (rounds < 300):  # enough for any floats; about ten are usual
         middle = low / 2 + high / 2
@@ -133,7 +136,7 @@ def _find_cutoff(
 def _summarise(
     logits, settings, bias, seen, slots, masks, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Each block's greatest score and log mass, and its share of the support."""
+    """Stores each block's greatest score and log mass, and its part of the support's bitmask."""
     row, block = tl.program_id(0), tl.program_id(1)
     scores = _scores(logits, settings, bias, seen, slots, masks, cutoffs, block * BLOCK + tl.arange(0, BLOCK), VOCAB)
     top = tl.maximum(tl.max(scores), -3e38)
