@@ -36,7 +36,9 @@ def check_whole(name: str, value: Any, least: int) -> None:
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, above_low: bool = False) -> None:
     real = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or not low <= value <= high or (above_low and value == low):
-        bounds = f"{'above' if above_low else 'of at least'} {low}" + (f" and at most {high}" * (high < math.inf))
+        bounds = f"above {low}" if above_low else f"of at least {low}"
+        if high < math.inf:
+            bounds += f" and at most {high}"
         raise ValueError(f"`{name}` must be a number {bounds}, not {value!r}.")
 
 

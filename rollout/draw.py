@@ -41,9 +41,8 @@ def draw(
         if is_filtered(sampling):
             scores = apply_filters(scores, sampling)
             support = pack(scores > -math.inf)
-        blocks = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf).unflatten(
-            1, (-1, BLOCK)
-        )
+        padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf)
+        blocks = padded.unflatten(1, (-1, BLOCK))
         noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])
         block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).argmax(-1)
         inside = blocks[torch.arange(len(block), device=block.device), block]

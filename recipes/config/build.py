@@ -128,7 +128,8 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
             logger.warning("`%s` is set aside: %s.", key, _SET_ASIDE[key])
             continue
         if key in _RENAMED:
-            logger.warning("`%s` is read as `%s`.", key, key := _RENAMED[key])
+            logger.warning("`%s` is read as `%s`.", key, _RENAMED[key])
+            key = _RENAMED[key]
         if setting.words == () and key.startswith("no_") and key[3:] in _FIELDS:
             key, setting = key[3:], replace(setting, value="false")
         if key == "scale_rewards":

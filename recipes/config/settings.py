@@ -98,7 +98,7 @@ def read_yaml(path: Path) -> dict[str, Setting]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-        hint = " The file has no-break spaces, as text from a web page does. Retype them." * ("\xa0" in text)
+        hint = " The file has no-break spaces, as text from a web page does. Retype them." if "\xa0" in text else ""
         raise ValueError(f"{path}, line {line}: not valid YAML: {error.problem}{start}.{hint}") from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
@@ -110,9 +110,11 @@ def _entries(path: Path, loader: _Loader) -> Iterator[tuple[str, Setting]]:
     if not isinstance(root, yaml.MappingNode):
         raise ValueError(f"{path} must hold lines of `key: value`, with a space after the colon.")
     loader.flatten_mapping(root)
-    seen, problems = set(), Findings()
+    seen = set()
+    problems = Findings()
     for key_node, node in root.value:
-        key, place = str(key_node.value).strip(), f"{path}, line {key_node.start_mark.line + 1}"
+        key = str(key_node.value).strip()
+        place = f"{path}, line {key_node.start_mark.line + 1}"
         if key in seen:
             logger.warning("%s: `%s` is given again, and this later value is used.", place, key)
         seen.add(key)

@@ -44,7 +44,7 @@ def convert(setting: Setting, hint: Any, choices: Any = None) -> Any:
         if all(one == one for one in (typed if kind is list else [typed])):  # rejects NaN
             return typed
     expected = " or ".join(_KINDS[kind] for kind in kinds if kind in _KINDS) or "set from Python"
-    quote = " Put a value with spaces in quotes." * (len(setting.words or ()) > 1)
+    quote = " Put a value with spaces in quotes." if len(setting.words or ()) > 1 else ""
     raise ValueError(f"must be {expected}, not {'empty' if value is None else repr(value)[:80]}.{quote}")
 
 

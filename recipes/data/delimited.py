@@ -42,7 +42,8 @@ def read_delimited(path: Path, prompt_column: str, encoding: str | None) -> Iter
         header.pop()
     names = _names(f"{path}, line {number}", header)
 
-    problems, last = Findings(), [""]
+    problems = Findings()
+    last = [""]
     for number, cells in rows:
         if len(cells) < len(names) or any(cells[len(names) :]):
             problems.add_row(

@@ -51,7 +51,8 @@ def prepare_rows(source: Source, layout: Layout, keys: MutableSequence[int] | No
     The key of each checked row's prompt is appended to `keys`.
     """
     source = _name_columns(source, layout)
-    rows, streamed = source.rows, isinstance(source.rows, IterableDataset)
+    rows = source.rows
+    streamed = isinstance(rows, IterableDataset)
     pictures = any(name in _columns(source) for name in IMAGES)
     decode = _Decoder(replace(layout, as_chat=layout.as_chat or pictures), source.encoded, source.folder)
     _check(source, layout, decode, keys)
@@ -64,7 +65,9 @@ def _columns(source: Source) -> list[str]:
 
 def _name_columns(source: Source, layout: Layout) -> Source:
     """Give each wanted column the letter case that it is asked for in, and copy the prompts to `prompt`."""
-    columns, problems, renamed = _columns(source), Findings(), {}
+    columns = _columns(source)
+    problems = Findings()
+    renamed = {}
     needed = {**layout.needed, layout.prompt_column: "holds the prompts (`dataset_prompt_column` names another)"}
     wanted = [*needed, *layout.optional, *IMAGES]
     for name in dict.fromkeys(wanted):
@@ -161,7 +164,8 @@ def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequen
     problems = Findings()
     first: dict[bool, int] = {}
     blank: dict[str, list[int]] = {}
-    roles, answered = {"system", "user", "assistant"}, 0
+    roles = {"system", "user", "assistant"}
+    answered = 0
     episode = _episode_columns(source, layout)
     for at, row in _scan(source, [*layout.needed, *episode]):
         try:

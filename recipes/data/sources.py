@@ -21,7 +21,8 @@ Splits = Mapping[str, Callable[[], Source]]
 
 def find_splits(recipe: Any, mixture: Any) -> Splits:
     """A split is read only when it is called for."""
-    name, streaming = recipe.dataset_name, recipe.dataset_streaming or mixture.streaming
+    name = recipe.dataset_name
+    streaming = recipe.dataset_streaming or mixture.streaming
     if mixture.datasets:
         return {"train": partial(read_mixture, recipe, mixture)}
     if name in DATASETS and not Path(name).exists():

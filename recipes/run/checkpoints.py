@@ -18,7 +18,8 @@ def choose_checkpoint(args: Any) -> Path | None:
     """Returns the checkpoint that `resume_from_checkpoint` asks for. Raises `ValueError` if it cannot be resumed."""
     if not (resume := args.resume_from_checkpoint):
         return None
-    needs_optimizer, folder = not args.save_only_model, Path(args.output_dir)
+    needs_optimizer = not args.save_only_model
+    folder = Path(args.output_dir)
     if resume == "auto" and not list_checkpoints(folder):
         return None
     if resume in (True, "auto"):

@@ -83,7 +83,8 @@ def prepare(
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
-    run = Run(config := build_config(settings, folder, problems), trains, adapter, baseline)
+    config = build_config(settings, folder, problems)
+    run = Run(config, trains, adapter, baseline)
     _find_functions(run, problems)
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
@@ -126,7 +127,7 @@ def _find_functions(run: Run, problems: Findings) -> None:
     names = recipe.reward_funcs or []
     run.rewards = [recipe.reward_model_name_or_path] if recipe.reward_model_name_or_path else []
     if not (count := len(run.rewards) + len(names)) and not may_score:
-        other = ", or give the environment a `get_reward` method" * bool(factories)
+        other = ", or give the environment a `get_reward` method" if factories else ""
         problems.append(f"No reward is given. Set `reward_funcs`, for example to [rewards.py:correct]{other}.")
     elif args and args.reward_weights is not None and len(args.reward_weights) != count:
         problems.append(f"`reward_weights` has {len(args.reward_weights)} weights, for {count} rewards.")
@@ -201,7 +202,8 @@ def _load_data(run: Run) -> None:
     recipe, args, mixture = run.config.recipe, run.config.args, run.config.mixture
     if mixture.datasets and recipe.dataset_name:
         logger.warning("`dataset_name` is set aside, because `datasets` is given.")
-    splits, layout = find_splits(recipe, mixture), _layout(run)
+    splits = find_splits(recipe, mixture)
+    layout = _layout(run)
 
     train, test = recipe.dataset_train_split, recipe.dataset_test_split
     if train not in splits:
@@ -228,7 +230,8 @@ def _load_data(run: Run) -> None:
 
 
 def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRows:
-    args, keys = run.config.args, array("Q")
+    args = run.config.args
+    keys = array("Q")
     dropped: list[int] = []
     try:
         source = read()
@@ -262,7 +265,8 @@ def _models_of(run: Run) -> list[str]:
 
 def _leave_prompts_to_environment(run: Run) -> None:
     """Sets the training data to one batch of empty prompts, to which each environment's `reset` adds its text."""
-    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    recipe, args = run.config.recipe, run.config.args
+    problems = Findings()
     if args.max_steps < 0 and run.trains:
         problems.append("Without data there are no epochs, so `max_steps` must be set.")
     if run.config.mixture.test_split_size:
@@ -270,7 +274,7 @@ def _leave_prompts_to_environment(run: Run) -> None:
     for column, user in _layout(run).needed.items():
         problems.append(f"There is no data with a column `{column}`, which {user}. Set `dataset_name`.")
     problems.raise_any()
-    system = [{"role": "system", "content": recipe.system_prompt}] * bool(recipe.system_prompt)
+    system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
     count = args.generation_batch_size // args.num_generations
     run.train = Dataset.from_dict({"prompt": [[*system, {"role": "user", "content": ""}]] * count})
     _check_fit(run, "there is none to evaluate on")
@@ -307,7 +311,8 @@ def _layout(run: Run) -> Layout:
 
 def _check_fit(run: Run, no_test_split: str) -> None:
     """Raises `Problems` unless the data, settings, rewards and model go together."""
-    recipe, args, problems = run.config.recipe, run.config.args, Findings()
+    recipe, args = run.config.recipe, run.config.args
+    problems = Findings()
     prompts = args.generation_batch_size // args.num_generations
     if run.trains and isinstance(run.train, Dataset) and len(run.train) < prompts:
         problems.append(
@@ -338,7 +343,8 @@ def _check_fit(run: Run, no_test_split: str) -> None:
     ):
         problems.append("The data has images, but the model takes only text.")
 
-    group, rows = args.num_generations_eval or args.num_generations, args.per_device_eval_batch_size * args.world_size
+    group = args.num_generations_eval or args.num_generations
+    rows = args.per_device_eval_batch_size * args.world_size
     if run.trains and run.test is None and (args.do_eval or args.eval_on_start):
         cure = "Set `test_split_size` or `dataset_test_split`"
         if args.eval_strategy != "no" or args.eval_on_start:

@@ -18,7 +18,8 @@ History = list[dict[str, Any]]
 class Diagnosis(TrainerCallback):
     def __init__(self, has_reward_model: bool) -> None:
         self._checks = [_cut_off, _equal_rewards, _no_progress, _collapsed_entropy, _slow_tools]
-        self._checks += [] if has_reward_model else [_slow_rewards]  # a reward model keeps the GPU busy
+        if not has_reward_model:  # a reward model keeps the GPU busy
+            self._checks.append(_slow_rewards)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "reward" not in logs or state.global_step < RECENT_STEPS:
@@ -91,7 +92,8 @@ def _collapsed_entropy(history: History, args: Any) -> str | None:
 
 def _waiting(history: History, key: str) -> float:
     """Returns the share of a step that `key` takes, or 0 unless that is over half of the step and over a second."""
-    seconds, step = _recent(history, key), sum(_recent(history, f"step/{phase}_seconds") for phase in PHASES)
+    seconds = _recent(history, key)
+    step = sum(_recent(history, f"step/{phase}_seconds") for phase in PHASES)
     return seconds / step if seconds > max(1, step / 2) else 0
 
 

@@ -69,7 +69,8 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
 
     output = next_free(Path(run.config.args.output_dir), "eval")
     output.mkdir(parents=True)
-    run.config.args.output_dir, run.config.args.overlong_prompts = str(output), "error"  # both get the same prompts
+    run.config.args.output_dir = str(output)
+    run.config.args.overlong_prompts = "error"  # so that both models get the same prompts
     groups = {}
     for role, own in runs.items():
         file = output / ("samples.jsonl" if role == "model" else "baseline_samples.jsonl")
@@ -151,7 +152,8 @@ def _load(run: Run) -> Any:
 
 def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sample]]:
     """Writes each sample to `path` as it arrives, and returns each prompt's samples without their text."""
-    evaluator, groups = build_trainer(Evaluator, run, _load(run)), []
+    evaluator = build_trainer(Evaluator, run, _load(run))
+    groups = []
     try:
         sampled = evaluator.sample_groups(islice(run.train, count), options.samples)
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -222,16 +224,18 @@ def _as_json(estimate: Estimate) -> dict[str, float | None]:
 
 
 def _cell(name: str, role: str, estimate: Estimate) -> str:
-    form = "+" * (role == "difference") + (".1%" if scores.is_share(name) else ".1f" if "length" in name else ".3f")
+    sign = "+" if role == "difference" else ""
+    form = sign + (".1%" if scores.is_share(name) else ".1f" if "length" in name else ".3f")
     value, low, high = (format(number, form) for number in estimate)
-    return (
-        "no scores" if math.isnan(estimate.value) else value if math.isnan(estimate.low) else f"{value} [{low}, {high}]"
-    )
+    if math.isnan(estimate.value):
+        return "no scores"
+    return value if math.isnan(estimate.low) else f"{value} [{low}, {high}]"
 
 
 def _advice(figures: dict[str, Estimate], samples: int) -> list[str]:
     """Returns lines of advice on whether the data can teach this model anything."""
-    lines, differ = [], figures["rewards differ"].value
+    lines = []
+    differ = figures["rewards differ"].value
     if samples > 1 and differ >= 0.2:
         lines.append(f"This model can learn from {differ:.0%} of these prompts: their samples' rewards differ.")
     elif samples > 1:

@@ -77,7 +77,8 @@ def _as_read(value: Any) -> Any:
 
 def model_of_run(checkpoint: Path, model: str) -> str:
     """Returns the present path of `model`. If an earlier run left it in this folder, it is now under `previous-N`."""
-    recorded, folder = str(settings_of(checkpoint).get("model_name_or_path")), checkpoint.parent
+    recorded = str(settings_of(checkpoint).get("model_name_or_path"))
+    folder = checkpoint.parent
     places = (_moved(model, folder, aside).resolve() for aside in folder.glob("previous-*"))
     return recorded if Path(recorded).resolve() in places else model
 

@@ -127,7 +127,8 @@ class Reward:
     """Wraps a reward function: passes only the arguments that it takes, calls it once, and checks what it returns."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.__name__ = function, get_callable_name(function)
+        self._function = function
+        self.__name__ = get_callable_name(function)
         self._subject = f"the reward `{self.__name__}`"
         parameters = inspect.signature(function).parameters.values()
         named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]

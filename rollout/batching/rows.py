@@ -13,7 +13,9 @@ from rollout.support import Support
 
 class Row:
     def __init__(self, job: Job, group: Group, member: Member, stops: StopStrings) -> None:
-        self.job, self.index, self.seed, self._stops = job, member.row, member.seed, stops
+        self.job = job
+        self.index, self.seed = member.row, member.seed
+        self._stops = stops
         self.tokens = group.prompt[:]
         self.prompt_length = len(group.prompt)
         self.max_length = len(group.prompt) + member.max_tokens
@@ -23,11 +25,13 @@ class Row:
         self.matcher = group.grammar.start.deep_copy() if group.grammar else None
         """Follows the row through its constraint. The decoder advances it."""
         self.finish_reason: FinishReason | None = None
-        self.cache_salt, job.live[member.row] = job.cache_salt_of(member), self.progress
+        self.cache_salt = job.cache_salt_of(member)
+        job.live[member.row] = self.progress
         if drawn := member.progress:
             self.tokens.extend(drawn.token_ids)
             self.logprobs.extend(drawn.logprobs)
-            self.supports += [drawn.support] if drawn.support else []
+            if drawn.support:
+                self.supports.append(drawn.support)
             if self.matcher:
                 self.matcher.consume_tokens(drawn.token_ids)
 

@@ -15,7 +15,8 @@ class TensorParallelGroup:
         rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if world % size:
             raise ValueError(f"`tensor_parallel_size` is {size}, which does not divide the {world} processes.")
-        self.size, self.index, self._place = size, rank // size, rank % size
+        self.size = size
+        self.index, self._place = divmod(rank, size)
         self._group = dist.new_subgroups(size, backend="gloo")[0] if size > 1 else None
 
     def pool(self, rows: list[EncodedRow] | ValueError, sampling: Sampling) -> tuple[list[EncodedRow], slice]:

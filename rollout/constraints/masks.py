@@ -56,7 +56,8 @@ class GrammarCompiler:
         Copies of a matcher share one lexer behind a lock. So that cores need not queue for it, the rows are spread over
         several separately compiled copies of the grammar, called lanes.
         """
-        first = self._compiled(constraint, stop_ids := tuple(self.stop_ids), 0)
+        stop_ids = tuple(self.stop_ids)
+        first = self._compiled(constraint, stop_ids, 0)
         return self._compiled(constraint, stop_ids, rows_before // _LANE_ROWS % first.lanes)
 
     @cached_property
@@ -94,9 +95,11 @@ class GrammarCompiler:
         return {text: token for text, token in self._symbols.items() if decode([token])}
 
     def _compile(self, constraint: Constraint, stop_ids: tuple[int, ...], lane: int) -> Grammar:
-        vocabulary, shortcut = self._vocabulary, None
+        vocabulary = self._vocabulary
+        shortcut = None
         whole = partial(self._for_this_model, after=constraint.after, stop_ids=stop_ids)
-        lark, began = whole(constraint._lark), time.perf_counter()
+        lark = whole(constraint._lark)
+        began = time.perf_counter()
         start = within_time(_start, vocabulary, lark)
         lanes = min(_MAX_LANES, max(1, int(_LANE_SECONDS / (time.perf_counter() - began))))
         if start.is_error():
@@ -119,9 +122,8 @@ class GrammarCompiler:
         if after:
             lark = self._after_thinking(after, lark)
         vocabulary = self._vocabulary
-        if ends := [
-            token for token in stop_ids if token != vocabulary.eos_token and vocabulary.is_special_token(token)
-        ]:
+        ends = [token for token in stop_ids if token != vocabulary.eos_token and vocabulary.is_special_token(token)]
+        if ends:
             lark = f"start: whole <[{','.join(map(str, ends))}]>?\nwhole: %lark {{\n{lark}\n}}"
         return options + lark
 

@@ -35,7 +35,8 @@ def mend_range(schema: dict[str, Any]) -> None:
     valid = [one for one in dict.fromkeys(barred) if _is_within(float(one), schema) and not (step and one % step)]
     only_listed = step and any(key in _UPPER and not _is_within(0, {key: bound}) for key, bound in _bounds(schema))
     if valid or only_listed:
-        own_range = {key: schema.pop(key) for key in (*_LOWER, *_UPPER, *["multipleOf"] * bool(step)) if key in schema}
+        keys = [*_LOWER, *_UPPER, "multipleOf"] if step else [*_LOWER, *_UPPER]
+        own_range = {key: schema.pop(key) for key in keys if key in schema}
         listed = {"enum": [int(one) if one == int(one) else float(one) for one in valid]}
         schema["allOf"] = [*schema.get("allOf", []), listed if only_listed else {"anyOf": [own_range, listed]}]
 

@@ -49,19 +49,25 @@ class Plan:
     def lines(self) -> list[tuple[str, int, int]]:
         """Returns each item's name, its bytes during a rollout, and its bytes during an update."""
         demand, training, placement = self.demand, self.demand.training, self.placement
-        held, awake = demand.held + training.lasting, not placement.sleeps
-        scoring = training.scoring * (not placement.moves_frozen)  # otherwise the engine sleeps after each batch
-        return [
-            ("models and what is already there", held - placement.moves_frozen * demand.movable_frozen, held),
-            ("optimizer state", training.optimizer * (not self.moves_optimizer), training.optimizer),
-            *[("a batch's images", training.images, training.images)] * bool(training.images),
+        held = demand.held + training.lasting
+        offloaded = demand.movable_frozen if placement.moves_frozen else 0
+        scoring = 0 if placement.moves_frozen else training.scoring  # the engine then sleeps after each batch
+        lines = [
+            ("models and what is already there", held - offloaded, held),
+            ("optimizer state", 0 if self.moves_optimizer else training.optimizer, training.optimizer),
+        ]
+        if training.images:
+            lines.append(("a batch's images", training.images, training.images))
+        lines += [
             ("gradients", 0, training.gradients),
             ("activations", max(demand.engine_scratch, scoring), training.activations),
-            ("engine weights", demand.engine_weights, demand.engine_weights * awake),
+            ("engine weights", demand.engine_weights, 0 if placement.sleeps else demand.engine_weights),
             ("engine buffers and graphs", demand.engine_runtime, demand.engine_runtime),
-            ("KV cache", self.kv_bytes, self.kv_bytes * awake),
-            *[("whole copy of the frozen weights", self.kept_frozen, self.kept_frozen)] * bool(self.kept_frozen),
+            ("KV cache", self.kv_bytes, 0 if placement.sleeps else self.kv_bytes),
         ]
+        if self.kept_frozen:
+            lines.append(("whole copy of the frozen weights", self.kept_frozen, self.kept_frozen))
+        return lines
 
     @property
     def moves_optimizer(self) -> bool:
@@ -89,7 +95,7 @@ class Plan:
         return "\n".join([f"  {'GiB':<34}{'rollout':>8}{'update':>8}", *body])
 
     def __str__(self) -> str:
-        waves = ", and large batches are decoded in waves" * (self.kv_bytes < self.demand.kv_batch)
+        waves = ", and large batches are decoded in waves" if self.kv_bytes < self.demand.kv_batch else ""
         return f"Memory plan for {gib(self.demand.budget)}: {self.placement.description}{waves}.\n{self.table()}"
 
 
@@ -107,9 +113,10 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     if sleeps is None and training.keeps_cache and training.preferred_activations + room >= least:
         sleeps = False
     # Sleeping costs less than recomputing does. An engine that must stay awake takes no more cache than a batch needs.
-    plan = (
-        _place(replace(demand, kv_preferred=0), False, kv_bytes) if sleeps is False else _place(demand, True, kv_bytes)
-    )
+    if sleeps is False:
+        plan = _place(replace(demand, kv_preferred=0), False, kv_bytes)
+    else:
+        plan = _place(demand, True, kv_bytes)
     return replace(plan, demand=replace(demand, training=training.with_spare(demand.budget - plan.totals[1])))
 
 

@@ -37,11 +37,14 @@ def shard_of(weight: Any, dtype: torch.dtype | None = None) -> Shard | None:
     Returns None if the weight is unsharded, quantised, on a disk, or cut along two axes.
     """
     if is_a(weight, "DTensor"):
-        mesh, cuts = weight.device_mesh, [one for one in weight.placements if not one.is_replicate()]
+        mesh = weight.device_mesh
+        cuts = [one for one in weight.placements if not one.is_replicate()]
         if len(cuts) != 1 or type(cuts[0]) is not dist.tensor.Shard or cuts[0].dim:
             return None
-        local, shape, group = weight.detach().to_local(), weight.shape, mesh.get_group(weight.placements.index(cuts[0]))
-        size, device = math.ceil(shape[0] / group.size()) * shape[1:].numel(), torch.device(mesh.device_type)
+        local, shape = weight.detach().to_local(), weight.shape
+        group = mesh.get_group(weight.placements.index(cuts[0]))
+        size = math.ceil(shape[0] / group.size()) * shape[1:].numel()
+        device = torch.device(mesh.device_type)
     elif hasattr(weight, "ds_id"):
         local, shape, group, device = weight.ds_tensor, weight.ds_shape, weight.ds_process_group, weight.device
         if is_a(weight, "Params4bit") or local.dtype != weight.dtype or local.final_location == "nvme":

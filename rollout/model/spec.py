@@ -75,15 +75,18 @@ def _layer(config: Any, kinds: list[str] | None, index: int) -> LayerSpec:
         return (value[min(index, len(value) - 1)] if isinstance(value, list) else value) or default
 
     first_shared = config.num_hidden_layers - read("num_kv_shared_layers")
-    experts, width = read("num_experts_per_tok"), read("intermediate_size", 4 * config.hidden_size)
+    experts = read("num_experts_per_tok")
+    width = read("intermediate_size", 4 * config.hidden_size)
     width = experts * read("moe_intermediate_size", width) if experts else width
-    width *= 2 if index >= first_shared and read("use_double_wide_mlp") else 1
+    if index >= first_shared and read("use_double_wide_mlp"):
+        width *= 2
     # Without layer types, a window holds for all layers, but only in a family that knows of windows.
     kind = kinds[index] if kinds else "sliding_attention" if hasattr(type(config), "sliding_window") else None
     if kind == "linear_attention" and (heads := read("linear_num_value_heads")):
         sizes = heads, config.linear_num_key_heads, config.linear_value_head_dim
         return LayerSpec("linear", *sizes, 0, None, width, experts)
-    heads, window = read("num_attention_heads", 1), read("sliding_window") * (kind == "sliding_attention")
+    heads = read("num_attention_heads", 1)
+    window = read("sliding_window") if kind == "sliding_attention" else 0
     sizes = heads, read("num_key_value_heads", heads), read("head_dim", config.hidden_size // heads)
     sources = [at for at in range(first_shared) if kinds and kinds[at] == kind and index >= first_shared]
     return LayerSpec("window" if window else "full", *sizes, window, max(sources, default=None), width, experts)

@@ -126,7 +126,8 @@ def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
         return
     adapters = []
     while is_a(module, "LoraLayer"):  # they nest when several parameters of one module are adapted
-        adapters += [] if module.disable_adapters or module.merged else [module]
+        if not (module.disable_adapters or module.merged):
+            adapters.append(module)
         module = unwrap(module.base_layer)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]

@@ -24,7 +24,8 @@ class Link:
 
     def all_to_all(self, outgoing: list[Any]) -> list[Any]:
         """Takes an object for each rank, and returns one from each."""
-        group, pickles = _host_group(dist.group.WORLD), [pickle.dumps(one) for one in outgoing]
+        group = _host_group(dist.group.WORLD)
+        pickles = [pickle.dumps(one) for one in outgoing]
         sent_sizes = torch.tensor([len(one) for one in pickles])
         dist.all_to_all_single(sizes := torch.empty_like(sent_sizes), sent_sizes, group=group)
         sent = torch.frombuffer(bytearray().join(pickles), dtype=torch.uint8)

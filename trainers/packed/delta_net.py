@@ -67,11 +67,13 @@ class Buckets:
     def scan(self, *inputs: Tensor) -> Tensor:
         # Place -1 is a token of zeros, which leaves the state as it is.
         padded = [torch.cat([one[0], torch.zeros_like(one[0, :1])]) for one in inputs]
-        outputs, states = [], list[Tensor]()
+        outputs = []
+        states: list[Tensor] = []
         for places, parents in self._buckets:
             output, state = _recompute(_scan, places, None if parents is None else torch.cat(states)[parents], *padded)
             outputs.append(output.flatten(0, 1))
-            states += [state] if parents is None else []
+            if parents is None:
+                states.append(state)
         return torch.cat(outputs)[self._order][None]
 
 

@@ -73,7 +73,8 @@ def gather_uneven(gather: Callable[[Any], Any], sizes: list[int], rank: int, val
 
 
 def _rank_load(batch: MicroBatch, active: list[bool], shares: Load) -> RankLoad:
-    rows, groups = Rows.of(*padded(batch)), dict[tuple[bytes, int], list[tuple[int, int]]]()
+    rows = Rows.of(*padded(batch))
+    groups: dict[tuple[bytes, int], list[tuple[int, int]]] = {}
     for place, (prompt, length) in enumerate(zip(rows.prompts, rows.completion_lengths.tolist(), strict=True)):
         if active[place]:
             key = blake2b(prompt.tobytes(), digest_size=8).digest(), len(prompt)

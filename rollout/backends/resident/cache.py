@@ -49,7 +49,8 @@ class Cache:
         def does_not_fit(pages: int, slots: int) -> bool:
             return _place(pieces(pages, slots), memory) is None
 
-        total, least_pages = sum(map(len, memory)), -(-length // page_size)
+        total = sum(map(len, memory))
+        least_pages = -(-length // page_size)
         if spec.state_bytes:
             rows = min(rows, 2 * total // (3 * spec.state_bytes))  # the rest is for pages
             rows = bisect_left(range(1, rows + 1), True, key=lambda slots: does_not_fit(least_pages, slots))
@@ -95,7 +96,9 @@ class Cache:
 def _pieces(layer: LayerSpec, dtype: torch.dtype, pages: int, page_size: int, slots: int) -> list[_Piece]:
     size = layer.head_size
     if layer.mixer != "linear":
-        return [((pages, layer.kv_heads, page_size, 2 * size), dtype)] * (layer.kv_source is None)
+        if layer.kv_source is not None:
+            return []
+        return [((pages, layer.kv_heads, page_size, 2 * size), dtype)]
     return [
         ((slots, layer.heads, size, size), torch.float32),
         ((slots, layer.heads, PENDING, 2 * size + 4), torch.float32),

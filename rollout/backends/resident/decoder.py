@@ -56,7 +56,9 @@ class ResidentDecoder(Decoder):
     def reset(self) -> None:
         """Drops every job, and clears the prefix cache."""
         self._pool.clear()
-        self._scheduler, self._steps, self._bursts = Scheduler(self._pool, self._max_rows), _FIRST_STEPS, 0
+        self._scheduler = Scheduler(self._pool, self._max_rows)
+        self._steps = _FIRST_STEPS
+        self._bursts = 0
         if self.vision:
             self.vision.forget()
 

@@ -46,7 +46,8 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 
 class Stepper:
     def __init__(self, model: Model, tiling: Tiling, max_rows: int, drafts: bool) -> None:
-        self._model, self._tiling, self._graphs = model, tiling, Graphs(model.device)
+        self._model, self._tiling = model, tiling
+        self._graphs = Graphs(model.device)
         rows, words = padded(max_rows), -(-model.vocab_size // 32)
         size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.

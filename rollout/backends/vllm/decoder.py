@@ -100,9 +100,12 @@ class EngineDecoder(Decoder):
         }
         rankings = {row: _checked_ranking(row, completion, is_pausing) for row, (*_, completion) in drawn.items()}
         guided = {row: (g.grammar.start, list(c.token_ids)) for row, (g, _, c) in drawn.items() if g.grammar}
-        supports, samples = replay(guided, self._vocab_size), {}
+        supports = replay(guided, self._vocab_size)
+        samples = {}
         for row, (group, member, completion) in drawn.items():
-            tokens, support, cache_salt = list(completion.token_ids), supports.get(row), job.cache_salt_of(member)
+            tokens = list(completion.token_ids)
+            support = supports.get(row)
+            cache_salt = job.cache_salt_of(member)
             if self._width(job.sampling):
                 ask = partial(self._rank_next, group, cache_salt, _drawn_before(member), tokens)
                 support = filtered_support(rankings[row], job.sampling, self._vocab_size, support, ask)
@@ -154,7 +157,8 @@ class EngineDecoder(Decoder):
         self, group: Group, cache_salt: bytes, before: list[int], tokens: list[int],
         lengths: Sequence[int], sampling: Sampling, width: int,
     ) -> Ranking:  # fmt: skip
-        params, step = _params(sampling, max_tokens=1, seed=0, logprobs=width), max(1, _MAX_LOGPROBS_HELD // width)
+        params = _params(sampling, max_tokens=1, seed=0, logprobs=width)
+        step = max(1, _MAX_LOGPROBS_HELD // width)
         prompts = [_prompt(group, cache_salt, before + tokens[:length]) for length in lengths]
         rankings = [
             Ranking.of(output.outputs[0])
@@ -165,7 +169,8 @@ class EngineDecoder(Decoder):
 
     def _prefill_tokens(self, first: Member, output: Any) -> int:
         """Estimates a request's prefilled tokens. vLLM reports the cache hits of only one row of each request."""
-        config, length = internals.config_of(self._engine.llm).cache_config, len(output.prompt_token_ids)
+        config = internals.config_of(self._engine.llm).cache_config
+        length = len(output.prompt_token_ids)
         started = sum(bool(completion.token_ids) for completion in output.outputs)
         if first.progress or not started:
             return started * (length - (output.num_cached_tokens or 0))
@@ -184,7 +189,8 @@ def _as_our_error() -> Iterator[None]:
 
 
 def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
-    row, by_index = members[0].row, {completion.index: completion for completion in output.outputs}
+    row = members[0].row
+    by_index = {completion.index: completion for completion in output.outputs}
     if sorted(by_index) != list(range(len(members))):
         raise RolloutError(f"vLLM returned {len(by_index)} of {len(members)} samples for row {row}.")
     if group.images and list(output.prompt_token_ids) != [*group.prompt, *_drawn_before(members[0])]:
@@ -196,7 +202,8 @@ def _completions(group: Group, members: list[Member], output: Any) -> list[Any]:
 
 
 def _checked_ranking(row: int, completion: Any, is_pausing: bool) -> Ranking:
-    if completion.finish_reason not in _ENDS + ("abort",) * is_pausing or not completion.token_ids:
+    expected = (*_ENDS, "abort") if is_pausing else _ENDS
+    if completion.finish_reason not in expected or not completion.token_ids:
         raise RolloutError(
             f"vLLM ended row {row} with {completion.finish_reason!r} after {len(completion.token_ids)} tokens."
         )

@@ -73,7 +73,8 @@ def check_no_live_engine() -> None:
 class Engine:
     def __init__(self, form: VllmConfig, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
         """Starts vLLM. `classes` are those of the policy's modules, which the start must leave unchanged."""
-        self.device, self._kv_bytes = device, form.options["kv_cache_memory_bytes"]
+        self.device = device
+        self._kv_bytes = form.options["kv_cache_memory_bytes"]
         finish_pending_shutdowns()
         self._resources = resources = EngineResources(device)
         self.close = weakref.finalize(self, _close, resources)

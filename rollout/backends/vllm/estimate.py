@@ -81,12 +81,15 @@ def _demand(
     policy: Policy, config: RolloutConfig, device: torch.device, dtype: torch.dtype, numel: int, held: int
 ) -> Demand:
     spec, needs = policy.spec, training_needs(policy, config)
-    length, token_bytes = policy.context_length(config.max_model_len), spec.kv_bytes(dtype, config.tensor_parallel_size)
+    length = policy.context_length(config.max_model_len)
+    token_bytes = spec.kv_bytes(dtype, config.tensor_parallel_size)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
     ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, 4096)
     state = state_tokens(spec, dtype)
-    least, batch, ample = least + 2 * state, batch + (needs.rows or 256) * state, ample + 2 * state
+    least += 2 * state
+    batch += (needs.rows or 256) * state
+    ample += 2 * state
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
         batch, ample = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, ample))
     frozen = needs.frozen_weights() if needs.frozen_weights else []

@@ -171,7 +171,8 @@ def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]
 
     On exit, the yielded dict maps each class that vLLM rewrote to a subclass that keeps vLLM's changes.
     """
-    before, rewritten = {kind: (kind.__bases__, dict(vars(kind))) for kind in classes}, dict[type, type]()
+    before = {kind: (kind.__bases__, dict(vars(kind))) for kind in classes}
+    rewritten: dict[type, type] = {}
     configs = dict(CONFIG_MAPPING._extra_content)
     try:
         yield rewritten
@@ -184,7 +185,10 @@ def own_classes_for_engine(classes: Iterable[type]) -> Iterator[dict[type, type]
             own = {name: value for name, value in changed if name not in attributes or attributes[name] is not value}
             kind.__bases__ = bases
             for name in own:
-                setattr(kind, name, attributes[name]) if name in attributes else delattr(kind, name)
+                if name in attributes:
+                    setattr(kind, name, attributes[name])
+                else:
+                    delattr(kind, name)
             rewritten[kind] = type(kind.__name__, (kind, *added), own | {"__module__": kind.__module__})
 
 
@@ -200,7 +204,8 @@ def abort_requests(llm: Any) -> None:
 
 def abort_with_outputs(llm: Any, names: list[str]) -> dict[str, Any]:
     """Aborts requests, and returns what each has drawn. vLLM makes that output only for a request that has a queue."""
-    engine, outputs = llm.llm_engine, list[Any]()
+    engine = llm.llm_engine
+    outputs: list[Any] = []
     for state in engine.output_processor.request_states.values():
         if state.external_req_id in names:
             state.queue = SimpleNamespace(put=outputs.append)

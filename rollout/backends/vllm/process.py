@@ -40,7 +40,8 @@ def prepare_environment() -> None:
 
 def quiet_logs() -> None:
     """Apply the level, even if vLLM was imported before it was chosen."""
-    level, logger = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper(), logging.getLogger("vllm")
+    level = os.environ.get("VLLM_LOGGING_LEVEL", "WARNING").upper()
+    logger = logging.getLogger("vllm")
     if os.environ.get("VLLM_LOGGING_CONFIG_PATH") or not logger.handlers:
         return
     logger.setLevel(level)
@@ -91,15 +92,11 @@ def starting_engine(device: torch.device) -> Iterator[None]:
     environment = dict(os.environ)
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     try:
-        if (
-            not dist.is_initialized() or dist.get_world_size() == 1
-        ):  # a lone process has no reason to listen on the network
-            for name, value in (
-                ("GLOO_SOCKET_IFNAME", "lo"),
-                ("NCCL_SOCKET_IFNAME", "lo"),
-                ("VLLM_HOST_IP", "127.0.0.1"),
-            ):
-                os.environ.setdefault(name, value)
+        # A lone process has no reason to listen on the network.
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
         if not dist.is_initialized():
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1

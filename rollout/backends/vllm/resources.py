@@ -29,9 +29,11 @@ class EngineResources:
     def __init__(self, device: torch.device) -> None:
         self.llm: Any = None
         self._half_built: Any = None  # the executor of a start that failed
-        self._device, self._owns_process_group = device, not dist.is_initialized()
+        self._device = device
+        self._owns_process_group = not dist.is_initialized()
         self._asleep: set[str] = set()
-        self._freed, self._is_shut_down = 0, False
+        self._freed = 0
+        self._is_shut_down = False
 
     def start(self, folder: str, options: dict[str, Any]) -> None:
         callers = sys.exception()

@@ -55,7 +55,8 @@ def filtered_support(
     Where the top logprobs end before the support does, it asks vLLM for more, which the prefix cache makes cheap.
     """
     sets = [ids[logprobs > -np.inf] for ids, logprobs in zip(*ranking, strict=True)]
-    width, cut = ranking.ids.shape[1] - 1, np.flatnonzero(ranking.logprobs[:, -1] > -np.inf)
+    width = ranking.ids.shape[1] - 1
+    cut = np.flatnonzero(ranking.logprobs[:, -1] > -np.inf)
     while width < vocab_size and cut.size:
         if allowed is None:
             width = min(32 * width, vocab_size)
@@ -78,7 +79,8 @@ def replay(rows: dict[int, tuple[Any, list[int]]], vocab_size: int) -> dict[int,
 
     `rows` is `{row: (its initial matcher, its tokens)}`.
     """
-    table, matchers = SupportTable(), {row: start.deep_copy() for row, (start, _) in rows.items()}
+    table = SupportTable()
+    matchers = {row: start.deep_copy() for row, (start, _) in rows.items()}
     masks = np.zeros((len(rows), -(-vocab_size // 32)), np.int32)
     parts: dict[int, list[Support]] = {row: [] for row in rows}
     for step in range(max((len(tokens) for _, tokens in rows.values()), default=0)):

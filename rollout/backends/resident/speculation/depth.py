@@ -35,7 +35,9 @@ class StepCost(NamedTuple):
 class Speculation:
     def __init__(self, setting: bool | str, cost: StepCost, shared_queries: int) -> None:
         """`shared_queries` is the most queries that can share one read of a prefix."""
-        self._insists, self._cost, self._shared = setting is True, cost, shared_queries
+        self._insists = setting is True
+        self._cost = cost
+        self._shared = shared_queries
         self._widths = [width for width in _WIDTHS if width <= shared_queries and setting]
         self.reset()
 
