@@ -62,7 +62,7 @@ class PromptEncoder:
         }
 
     def encode_rows(self, rows: Any, sampling: Sampling) -> list[EncodedRow]:
-        requests = []
+        encoded = []
         previous = None
         for index, row in enumerate(rows):
             prompt = row if isinstance(row, Prompt) else Prompt(row)
@@ -80,9 +80,9 @@ class PromptEncoder:
             except ValueError as error:
                 raise ValueError(f"Row {index}: {error}") from error
             max_tokens = min(int(prompt.max_tokens or sampling.max_tokens), self.max_model_len - len(tokens))
-            requests.append(EncodedRow(tokens, max_tokens, shown, constraint))
+            encoded.append(EncodedRow(tokens, max_tokens, shown, constraint))
             previous = content, prompt.images
-        return requests
+        return encoded
 
     def _encode(self, content: Any, images: Sequence[Any]) -> tuple[Tokens, Images | None]:
         if not isinstance(content, str | list | tuple | range):

@@ -65,7 +65,7 @@ _MOST = {"gradient_accumulation_steps": 1 << 14} | dict.fromkeys(
 )  # fmt: skip
 _FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func"}
 _RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
-_SET_ASIDE = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
+_IGNORED = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
     ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"
 )
 
@@ -124,8 +124,8 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
 def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
     values = {}
     for key, setting in settings.items():
-        if key in _SET_ASIDE:
-            logger.warning("`%s` is set aside: %s.", key, _SET_ASIDE[key])
+        if key in _IGNORED:
+            logger.warning("`%s` is ignored: %s.", key, _IGNORED[key])
             continue
         if key in _RENAMED:
             logger.warning("`%s` is read as `%s`.", key, _RENAMED[key])
@@ -192,14 +192,14 @@ def _asks_for_training(settings: dict[str, Setting], values: dict[str, Any]) -> 
 def _translate_older_keys(values: dict[str, Any]) -> None:
     if (ratio := values.pop("warmup_ratio", None)) is not None:
         if values.get("warmup_steps"):
-            logger.warning("`warmup_ratio` is set aside, because `warmup_steps` is given.")
+            logger.warning("`warmup_ratio` is ignored, because `warmup_steps` is given.")
         else:
             values["warmup_steps"] = min(ratio, 1 - 1e-9)  # from 1 on it would count steps
             logger.warning("`warmup_ratio` is read as `warmup_steps: %s`, a share of all steps.", ratio)
     if length := values.pop("max_prompt_length", None):
         completion = values.get("max_completion_length", _FIELDS["max_completion_length"].default)
         if values.get("vllm_max_model_length") or not completion:
-            logger.warning("`max_prompt_length` is set aside: `vllm_max_model_length` limits the prompts.")
+            logger.warning("`max_prompt_length` is ignored: `vllm_max_model_length` limits the prompts.")
         else:
             values["vllm_max_model_length"] = length + completion
             policy = values.setdefault("overlong_prompts", "truncate")

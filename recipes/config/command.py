@@ -50,9 +50,9 @@ def _set_up_logging() -> None:
     first = os.environ.get("RANK", "0") == "0"  # every rank runs the checks, and finds the same
     logging.getLogger("recipes").setLevel(logging.INFO if first else logging.ERROR)
     for name in ("torch.utils.cpp_extension", "DeepSpeed"):
-        logging.getLogger(name).addFilter(_is_news)
+        logging.getLogger(name).addFilter(_is_worth_showing)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_showing(record: logging.LogRecord) -> bool:
     """Filters out the notices that these libraries print on import when there is no GPU."""
     return not str(record.msg).startswith(("No CUDA runtime", "Setting accelerator to CPU"))

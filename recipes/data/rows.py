@@ -26,11 +26,11 @@ _RESERVED = ("prompts", "completions")  # TRL passes these beside the columns
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataNeeds:
     """The columns and the form of prompt that a run needs from its data."""
 
     prompt_column: str
-    needed: Mapping[str, str]
+    required: Mapping[str, str]
     """The other columns that must exist, each with the reason to give if it is missing."""
     optional: tuple[str, ...] = ()
     system_prompt: str | None = None
@@ -45,17 +45,17 @@ class Layout:
     """For each environment, the columns that its `reset` names."""
 
 
-def prepare_rows(source: Source, layout: Layout, keys: MutableSequence[int] | None = None) -> Any:
+def prepare_rows(source: Source, needs: DataNeeds, keys: MutableSequence[int] | None = None) -> Any:
     """Returns the trainer's rows, or raises `ValueError` for bad ones. Only the start of a stream is checked.
 
     The key of each checked row's prompt is appended to `keys`.
     """
-    source = _name_columns(source, layout)
+    source = _name_columns(source, needs)
     rows = source.rows
     streamed = isinstance(rows, IterableDataset)
-    pictures = any(name in _columns(source) for name in IMAGES)
-    decode = _Decoder(replace(layout, as_chat=layout.as_chat or pictures), source.encoded, source.folder)
-    _check(source, layout, decode, keys)
+    has_images = any(name in _columns(source) for name in IMAGES)
+    decode = _Decoder(replace(needs, as_chat=needs.as_chat or has_images), source.encoded, source.folder)
+    _check(source, needs, decode, keys)
     return rows.map(decode.row) if streamed else rows.with_transform(decode.batch)
 
 
@@ -63,13 +63,13 @@ def _columns(source: Source) -> list[str]:
     return source.rows.column_names or list(next(iter(source.rows), {}))
 
 
-def _name_columns(source: Source, layout: Layout) -> Source:
+def _name_columns(source: Source, needs: DataNeeds) -> Source:
     """Give each wanted column the letter case that it is asked for in, and copy the prompts to `prompt`."""
     columns = _columns(source)
     problems = Findings()
     renamed = {}
-    needed = {**layout.needed, layout.prompt_column: "holds the prompts (`dataset_prompt_column` names another)"}
-    wanted = [*needed, *layout.optional, *IMAGES]
+    needed = {**needs.required, needs.prompt_column: "holds the prompts (`dataset_prompt_column` names another)"}
+    wanted = [*needed, *needs.optional, *IMAGES]
     for name in dict.fromkeys(wanted):
         alike = [column for column in columns if column.strip().lower() == name.lower() and column not in wanted]
         if name not in columns and len(alike) == 1:
@@ -80,7 +80,7 @@ def _name_columns(source: Source, layout: Layout) -> Source:
                 f"Its columns are: {', '.join(map(repr, columns))[:1000]}.{suggest(name, columns)}"
             )
     for name in _RESERVED:
-        if name in columns and name == layout.prompt_column:
+        if name in columns and name == needs.prompt_column:
             renamed[name] = "prompt"
         elif name in columns:
             problems.append(f"{source.name} has a column `{name}`, a name that rewards already receive. Rename it.")
@@ -88,7 +88,7 @@ def _name_columns(source: Source, layout: Layout) -> Source:
 
     rows = source.rows.rename_columns(renamed) if renamed else source.rows
     encoded = {renamed.get(name, name) for name in source.encoded}
-    if (column := layout.prompt_column) not in ("prompt", *_RESERVED):
+    if (column := needs.prompt_column) not in ("prompt", *_RESERVED):
         encoded = encoded | {"prompt"} if column in encoded else encoded - {"prompt"}
         if isinstance(rows, IterableDataset):
             rows = rows.map(lambda row: {"prompt": row[column]})
@@ -102,7 +102,7 @@ def _name_columns(source: Source, layout: Layout) -> Source:
 class _Decoder:
     """Decodes rows as they are read, so that Arrow never stores the result and cannot reshape it."""
 
-    layout: Layout
+    needs: DataNeeds
     encoded: frozenset[str]
     folder: Path
 
@@ -117,7 +117,7 @@ class _Decoder:
 
     def value(self, name: str, value: Any) -> Any:
         text, value = value, self.stored(name, value)
-        if name in self.encoded and name == self.layout.schema_column and isinstance(value, dict):
+        if name in self.encoded and name == self.needs.schema_column and isinstance(value, dict):
             return text
         if name == "prompt":
             return self._prompt(value)
@@ -135,7 +135,7 @@ class _Decoder:
         """Leaves out the answer that a chat ends in. Rewards still find it in the chat's own column."""
         if isinstance(prompt, str) or not ends_in_answer(prompt):
             return prompt
-        if self.layout.prompt_column in ("prompt", *_RESERVED):
+        if self.needs.prompt_column in ("prompt", *_RESERVED):
             raise ValueError(
                 "the chat ends in the assistant's answer, which the model would read as part of its prompt. Remove it, "
                 "or rename the column to `messages` and set `dataset_prompt_column`, which leaves the answer out."
@@ -143,11 +143,11 @@ class _Decoder:
         return without_answer(prompt)
 
     def for_model(self, prompt: str | Messages) -> str | Messages:
-        if isinstance(prompt, str) and not self.layout.as_chat:
+        if isinstance(prompt, str) and not self.needs.as_chat:
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.layout.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.layout.system_prompt}, *messages]
+        if self.needs.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.needs.system_prompt}, *messages]
         return messages
 
     def _image(self, image: Any) -> Any:
@@ -160,25 +160,25 @@ class _Decoder:
             raise ValueError(f"the image {image!r:.200} cannot be opened: {error}") from error
 
 
-def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequence[int] | None) -> None:
+def _check(source: Source, needs: DataNeeds, decode: _Decoder, keys: MutableSequence[int] | None) -> None:
     problems = Findings()
     first: dict[bool, int] = {}
     blank: dict[str, list[int]] = {}
     roles = {"system", "user", "assistant"}
     answered = 0
-    episode = _episode_columns(source, layout)
-    for at, row in _scan(source, [*layout.needed, *episode]):
+    episode = _episode_columns(source, needs)
+    for at, row in _scan(source, [*needs.required, *episode]):
         try:
             whole = read_prompt(decode.stored("prompt", row["prompt"]))
             question = decode.question(whole)
             prompt = decode.for_model(question)
             if not isinstance(prompt, str):
-                _check_roles(prompt, roles, layout, f"{source.name}, {source.locate(at)}")
+                _check_roles(prompt, roles, needs, f"{source.name}, {source.locate(at)}")
             image = decode.value("image", row.get("image"))
             images = decode.value("images", row.get("images")) or ([image] if image else [])
-            if column := layout.schema_column:
+            if column := needs.schema_column:
                 cell_constraint(decode.value(column, row[column]), column, at)
-            if (known := layout.environments) and (own := decode.value("environment", row["environment"])) not in known:
+            if (known := needs.environments) and (own := decode.value("environment", row["environment"])) not in known:
                 raise ValueError(f"`environment` is {own!r:.60}, not one of: {', '.join(known)}.")
         except ValueError as error:
             problems.add_row(f"{source.name}, {source.locate(at)}: {error}")
@@ -188,8 +188,8 @@ def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequen
         if keys is not None:
             values = {name: decode.stored(name, row.get(name)) for name in episode}
             keys.append(prompt_key(question, images, {name: one for name, one in values.items() if one is not None}))
-        for name in layout.needed:
-            if row.get(name) in (None, "") and name != layout.schema_column:
+        for name in needs.required:
+            if row.get(name) in (None, "") and name != needs.schema_column:
                 blank.setdefault(name, [at, 0])[1] += 1
     if len(first) > 1:
         problems.append(
@@ -202,29 +202,29 @@ def _check(source: Source, layout: Layout, decode: _Decoder, keys: MutableSequen
     if answered:
         logger.warning(
             "%s: %d chats end in the assistant's answer, which is left out of their prompts. Rewards find it in `%s`.",
-            source.name, answered, layout.prompt_column,
+            source.name, answered, needs.prompt_column,
         )  # fmt: skip
     for name, (at, count) in blank.items():
         logger.warning("%s: `%s` is empty in %d of the rows, first in %s.", source.name, name, count, source.locate(at))
 
 
-def _episode_columns(source: Source, layout: Layout) -> set[str]:
+def _episode_columns(source: Source, needs: DataNeeds) -> set[str]:
     """Returns the columns that environments build prompts from. A `reset` that names no column may read any."""
-    others = set(_columns(source)) - {"prompt", layout.prompt_column, *IMAGES}
-    columns = {"environment"} if layout.environments else set()
-    for named in layout.reset_columns:
+    others = set(_columns(source)) - {"prompt", needs.prompt_column, *IMAGES}
+    columns = {"environment"} if needs.environments else set()
+    for named in needs.reset_columns:
         columns |= others.intersection(named) or others
     return columns
 
 
-def _check_roles(messages: Messages, seen: set[str], layout: Layout, place: str) -> None:
+def _check_roles(messages: Messages, seen: set[str], needs: DataNeeds, place: str) -> None:
     """Tries each role that is not in `seen` on the chat template, and adds it there."""
     for at, message in enumerate(messages):
         role = message["role"]
         if role in seen:
             continue
         seen.add(role)
-        if layout.template_drops and layout.template_drops(messages, at):
+        if needs.template_drops and needs.template_drops(messages, at):
             raise ValueError(
                 f"the chat template leaves out a message with the role {role!r:.40}. "
                 "Use `system`, `user` or `assistant`, or set `chat_template`."

@@ -20,7 +20,7 @@ Splits = Mapping[str, Callable[[], Source]]
 
 
 def find_splits(recipe: Any, mixture: Any) -> Splits:
-    """A split is read only when it is called for."""
+    """Returns a loader for each split, so that only the splits in use are read."""
     name = recipe.dataset_name
     streaming = recipe.dataset_streaming or mixture.streaming
     if mixture.datasets:

@@ -26,7 +26,7 @@ from recipes.config.build import Config, build_config
 from recipes.config.settings import Setting
 from recipes.data import split
 from recipes.data.files import Source
-from recipes.data.rows import STREAM_ROWS_CHECKED, Layout, prepare_rows
+from recipes.data.rows import STREAM_ROWS_CHECKED, DataNeeds, prepare_rows
 from recipes.data.sources import find_splits
 from recipes.data.text import read_lines
 from recipes.problems import Findings, Problems
@@ -201,14 +201,14 @@ def _read_template(template: str) -> str:
 def _load_data(run: Run) -> None:
     recipe, args, mixture = run.config.recipe, run.config.args, run.config.mixture
     if mixture.datasets and recipe.dataset_name:
-        logger.warning("`dataset_name` is set aside, because `datasets` is given.")
+        logger.warning("`dataset_name` is ignored, because `datasets` is given.")
     splits = find_splits(recipe, mixture)
-    layout = _layout(run)
+    needs = _data_needs(run)
 
     train, test = recipe.dataset_train_split, recipe.dataset_test_split
     if train not in splits:
         raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
-    data = _read_split(run, splits[train], layout)
+    data = _read_split(run, splits[train], needs)
     if isinstance(data.rows, Dataset):
         division = divide(data, run.config.resolved, _models_of(run), run.checkpoint)
         run.train, run.test, run.is_split_certain = division.train, division.test, division.is_certain
@@ -222,20 +222,20 @@ def _load_data(run: Run) -> None:
     if not args:
         return
     if run.test is None and args.do_eval and test in splits:
-        data = _read_split(run, splits[test], layout)
+        data = _read_split(run, splits[test], needs)
         run.test = leave_out_trained(data, trained, test) if isinstance(data.rows, Dataset) else data.rows
     elif run.test is None and not run.trains and test != "test":  # without the default, it takes the training prompts
         raise ValueError(f"it has no split {test!r}. Set `dataset_test_split` to one of: {', '.join(splits)}.")
     _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
 
 
-def _read_split(run: Run, read: Callable[[], Source], layout: Layout) -> KeyedRows:
+def _read_split(run: Run, read: Callable[[], Source], needs: DataNeeds) -> KeyedRows:
     args = run.config.args
     keys = array("Q")
     dropped: list[int] = []
     try:
         source = read()
-        rows = prepare_rows(source, layout, keys)
+        rows = prepare_rows(source, needs, keys)
         # A rollout function makes its own token ids, so a long prompt may be no mistake.
         if run.context and not (run.config.recipe.rollout_func and args.overlong_prompts == "error"):
             tools = {name: run.tools + one.tools for name, one in run.environments.items() if name is not None}
@@ -271,7 +271,7 @@ def _leave_prompts_to_environment(run: Run) -> None:
         problems.append("Without data there are no epochs, so `max_steps` must be set.")
     if run.config.mixture.test_split_size:
         problems.append("`test_split_size` has no rows to hold out. Set `dataset_name`.")
-    for column, user in _layout(run).needed.items():
+    for column, user in _data_needs(run).required.items():
         problems.append(f"There is no data with a column `{column}`, which {user}. Set `dataset_name`.")
     problems.raise_any()
     system = [{"role": "system", "content": recipe.system_prompt}] if recipe.system_prompt else []
@@ -280,7 +280,7 @@ def _leave_prompts_to_environment(run: Run) -> None:
     _check_fit(run, "there is none to evaluate on")
 
 
-def _layout(run: Run) -> Layout:
+def _data_needs(run: Run) -> DataNeeds:
     recipe = run.config.recipe
     rewards = [reward for reward in run.rewards if isinstance(reward, Reward)]
     needed = {
@@ -302,7 +302,7 @@ def _layout(run: Run) -> Layout:
     as_chat = recipe.system_prompt is not None or bool(
         recipe.chat_template or recipe.tools or recipe.environment_factory
     )
-    return Layout(
+    return DataNeeds(
         recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names,
         template_drops=partial(template_drops, run.processor) if run.processor is not None else None,
         reset_columns=tuple(tuple(one.columns) for one in run.environments.values()),
@@ -346,11 +346,11 @@ def _check_fit(run: Run, no_test_split: str) -> None:
     group = args.num_generations_eval or args.num_generations
     rows = args.per_device_eval_batch_size * args.world_size
     if run.trains and run.test is None and (args.do_eval or args.eval_on_start):
-        cure = "Set `test_split_size` or `dataset_test_split`"
+        fix = "Set `test_split_size` or `dataset_test_split`"
         if args.eval_strategy != "no" or args.eval_on_start:
-            problems.append(f"The data cannot serve: {no_test_split}. {cure}.")
+            problems.append(f"The data cannot serve: {no_test_split}. {fix}.")
         else:
-            logger.warning("`do_eval` is set aside: %s. %s.", no_test_split, cure)
+            logger.warning("`do_eval` is ignored: %s. %s.", no_test_split, fix)
     elif run.trains and run.test is not None and rows % group:
         problems.append(f"`per_device_eval_batch_size` gives {rows} rows, which groups of {group} do not divide.")
     problems.raise_any()

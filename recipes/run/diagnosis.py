@@ -100,8 +100,8 @@ def _waiting(history: History, key: str) -> float:
 def _slow_rewards(history: History, args: Any) -> str | None:
     if not (share := _waiting(history, "step/reward_seconds")):
         return None
-    cure = "Make them `async`" if args.stream_rewards else "Set `stream_rewards: true`, and make them `async`"
-    return f"The model is idle for {share:.0%} of each step, waiting for the reward functions. {cure}."
+    fix = "Make them `async`" if args.stream_rewards else "Set `stream_rewards: true`, and make them `async`"
+    return f"The model is idle for {share:.0%} of each step, waiting for the reward functions. {fix}."
 
 
 def _slow_tools(history: History, args: Any) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from recipes.run.functions import check_call, find_callable, named_faults
+from recipes.run.functions import check_call, find_callable, naming_errors
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def find_environment(name: Any) -> Environment:
         raise ValueError("a name is text: a dotted path, or `file.py:Class`.")
     factory = find_callable(name, {})
     check_call(factory, 0, "it is called with no arguments, so give each of its own a default.")
-    with named_faults("making one"):
+    with naming_errors("making one"):
         instance = factory()
     # Look methods up on the class, as TRL does, so that no property is evaluated.
     methods = {key: getattr(instance, key) for key, _ in inspect.getmembers(type(instance), inspect.isfunction)}

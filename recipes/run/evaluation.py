@@ -58,7 +58,7 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     name = options.model or getattr(settings.get("model_name_or_path"), "value", None) or ""
     adapter = _choose_model(settings, name) if name else None
     run = prepare(settings, folder, trains=False, adapter=adapter, baseline=options.baseline)
-    _judge(_reward_names(run), options)
+    _pass_reward(_reward_names(run), options)
     runs = {"model": run}
     if options.baseline:
         runs = {"baseline": _with_model(run, options.baseline)} | runs
@@ -159,7 +159,7 @@ def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sam
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
             for index, group in enumerate(tqdm(sampled, _name_of(run), count, unit=" prompts", mininterval=1)):
                 for sample in group:
-                    score = sample["rewards"][_judge(list(sample["rewards"]), options)]
+                    score = sample["rewards"][_pass_reward(list(sample["rewards"]), options)]
                     sample["passed"] = None if score is None else score >= options.pass_threshold - 1e-6  # in float32
                     line = json.dumps({"index": index, **sample}, ensure_ascii=False, default=_as_text)
                     print(line, file=file, flush=True)
@@ -182,7 +182,7 @@ def _reward_names(run: Run) -> list[str]:
     return numbered([*given, *filter(None, classes)])
 
 
-def _judge(known: list[str], options: Options) -> str:
+def _pass_reward(known: list[str], options: Options) -> str:
     """Returns the name of the reward that decides whether a sample passes."""
     if (name := options.pass_reward or known[0]) not in known:
         raise ValueError(f"`--pass_reward` must be one of {', '.join(known)}, not {name!r}.{suggest(name, known)}")
@@ -196,10 +196,10 @@ def _report(groups: dict[str, list[list[Sample]]], names: dict[str, Any], option
         columns["difference"] = scores.compare(figures["model"], figures["baseline"])
     lengths = {role: [one["length"] for group in own for one in group] for role, own in groups.items()}
     spread = {role: np.percentile(own, [50, 95, 100], method="higher").tolist() for role, own in lengths.items()}
-    judge = _judge(list(groups["model"][0][0]["rewards"]), options)
+    pass_reward = _pass_reward(list(groups["model"][0][0]["rewards"]), options)
 
     report: dict[str, Any] = {"prompts": len(groups["model"]), "samples": options.samples}
-    report |= {"pass_reward": judge, "pass_threshold": options.pass_threshold}
+    report |= {"pass_reward": pass_reward, "pass_threshold": options.pass_threshold}
     for role, column in columns.items():
         report[role] = {name: _as_json(estimate) for name, estimate in column.items()}
         if role in names:
@@ -215,7 +215,7 @@ def _report(groups: dict[str, list[list[Sample]]], names: dict[str, Any], option
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     print("", *(f"{role}: {name}" for role, name in names.items()), "", sep="\n")
     print(*("   ".join(map(str.ljust, row, widths)).rstrip() for row in table), sep="\n")
-    print(f"\nIntervals are 95%. A sample passes if `{judge}` is at least {options.pass_threshold:g}.")
+    print(f"\nIntervals are 95%. A sample passes if `{pass_reward}` is at least {options.pass_threshold:g}.")
     print(*_advice(columns["model"], options.samples), f"The samples and report.json are in {output}", sep="\n")
 
 
@@ -239,11 +239,9 @@ def _advice(figures: dict[str, Estimate], samples: int) -> list[str]:
     if samples > 1 and differ >= 0.2:
         lines.append(f"This model can learn from {differ:.0%} of these prompts: their samples' rewards differ.")
     elif samples > 1:
-        cure = "Use easier prompts, a stronger model, or a reward with partial credit"
-        cure = "Use harder prompts" if figures["always solved"].value > 0.5 else cure
-        lines.append(
-            f"There is little to learn: rewards differ between the samples of {differ:.0%} of prompts. {cure}."
-        )
+        fix = "Use easier prompts, a stronger model, or a reward with partial credit"
+        fix = "Use harder prompts" if figures["always solved"].value > 0.5 else fix
+        lines.append(f"There is little to learn: rewards differ between the samples of {differ:.0%} of prompts. {fix}.")
     if figures["cut off"].value > 0.5:
         lines.append("Most samples were cut off. Raise `max_completion_length`, or ask for shorter answers.")
     return lines

@@ -88,7 +88,7 @@ def _where(error: BaseException) -> str:
 
 
 @contextmanager
-def named_faults(subject: str) -> Iterator[None]:
+def naming_errors(subject: str) -> Iterator[None]:
     try:
         yield
     except FunctionError:
@@ -104,7 +104,7 @@ def guard_rollout(function: Callable[..., Any]) -> Callable[[list[Any], Any], An
     subject = f"the rollout function `{get_callable_name(function)}`"
 
     def rollout(prompts: list[Any], trainer: Any) -> Any:
-        with named_faults(subject):
+        with naming_errors(subject):
             output = function(prompts, trainer)
         if not isinstance(output, Mapping) or not output.keys() >= set(_ROLLOUT_KEYS):
             got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"{output!r:.60}"
@@ -139,7 +139,7 @@ class Reward:
             raise ValueError("a reward scores a whole batch: name its arguments `prompts` and `completions`.")
 
     def __call__(self, **given: Any) -> Any:
-        with named_faults(self._subject):
+        with naming_errors(self._subject):
             return self._checked(self._call(given), len(given["completions"]))
 
     def _call(self, given: dict[str, Any]) -> Any:
@@ -159,5 +159,5 @@ class Reward:
 
 class _AsyncReward(Reward):
     async def __call__(self, **given: Any) -> Any:
-        with named_faults(self._subject):
+        with naming_errors(self._subject):
             return self._checked(await self._call(given), len(given["completions"]))

@@ -139,21 +139,21 @@ def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
 def _refusal(plan: Plan) -> str:
     demand, training = plan.demand, plan.demand.training
     rollout, update = plan.totals
-    cures = [f"a `memory_budget`, and a device, of at least {gib(plan.peak)}"]
+    fixes = [f"a `memory_budget`, and a device, of at least {gib(plan.peak)}"]
     if training.images:
-        cures.append(f"smaller images, or a smaller `generation_batch_size` (images take {gib(training.images)})")
+        fixes.append(f"smaller images, or a smaller `generation_batch_size` (images take {gib(training.images)})")
     if update > demand.budget:
         if training.activations:
-            cures.append(
+            fixes.append(
                 "a smaller `per_device_train_batch_size` or `max_completion_length`, or `gradient_checkpointing`"
                 f" (activations take {gib(training.activations)})"
             )
         if trained := training.optimizer + training.gradients:
-            cures.append(f"LoRA, bfloat16 weights, an 8-bit optimizer, or FSDP2 (training state takes {gib(trained)})")
+            fixes.append(f"LoRA, bfloat16 weights, an 8-bit optimizer, or FSDP2 (training state takes {gib(trained)})")
     if rollout > demand.budget:
-        cures.append(f"a smaller `max_model_len` (one row's KV takes {gib(demand.kv_least)})")
-        cures.append(f"a larger `tensor_parallel_size` (engine weights take {gib(demand.engine_weights)})")
+        fixes.append(f"a smaller `max_model_len` (one row's KV takes {gib(demand.kv_least)})")
+        fixes.append(f"a larger `tensor_parallel_size` (engine weights take {gib(demand.engine_weights)})")
     return (
         f"The job needs {gib(plan.peak)} and has {gib(demand.budget)}, even when {plan.placement.description}.\n"
-        f"{plan.table()}\nWhat would help:\n" + "\n".join(f"  - {cure}" for cure in cures)
+        f"{plan.table()}\nWhat would help:\n" + "\n".join(f"  - {fix}" for fix in fixes)
     )

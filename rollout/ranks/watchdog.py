@@ -150,19 +150,19 @@ class Watchdog:
             for rank, state in states.items()
             if state["phase"] and now - self._moved[rank] > state["timeout"]
         }
-        guilty = [rank for rank, state in stuck.items() if not state["collective"]]
+        stalled = [rank for rank, state in stuck.items() if not state["collective"]]
         # In a collective, a rank may only be waiting for one that is slow. Rank 0 sees whether all are stuck. The
         # others cannot, so they step in only when rank 0, stuck itself, has also fallen silent.
-        if not guilty and len(stuck) == len(states):
+        if not stalled and len(stuck) == len(states):
             if self._rank == 0:
                 least = min(state["ticks"] for state in stuck.values())
-                guilty = [rank for rank, state in stuck.items() if state["ticks"] == least]
+                stalled = [rank for rank, state in stuck.items() if state["ticks"] == least]
             elif self._is_silent(0):
-                guilty = [0]
-        if not guilty:
+                stalled = [0]
+        if not stalled:
             return None
-        state = stuck[guilty[0]]
-        ranks = " or ".join(map(str, sorted(guilty)))
+        state = stuck[stalled[0]]
+        ranks = " or ".join(map(str, sorted(stalled)))
         return f"rank {ranks} made no progress in {state['phase']} for {state['timeout']:g} s (`stall_timeout`)"
 
     def _is_silent(self, rank: int) -> bool:

@@ -1,4 +1,4 @@
-"""Users' files, through the real loading code."""
+"""Loads files as users save them, through the real loading code."""
 
 import csv
 import gzip
@@ -14,7 +14,7 @@ from trl import DatasetMixtureConfig, get_dataset
 
 from recipes.config.build import RecipeArguments
 from recipes.data import files
-from recipes.data.rows import Layout, prepare_rows
+from recipes.data.rows import DataNeeds, prepare_rows
 from recipes.data.sources import find_splits
 from recipes.data.text import read_lines
 
@@ -42,12 +42,12 @@ def save(folder, name, content):
     return folder / name
 
 
-def load(path, split="train", column="prompt", streaming=False, needed=(), encoding=None, **layout):
+def load(path, split="train", column="prompt", streaming=False, needed=(), encoding=None, **needs):
     recipe = RecipeArguments(
         str(path), dataset_prompt_column=column, dataset_streaming=streaming, dataset_encoding=encoding
     )
     source = find_splits(recipe, DatasetMixtureConfig())[split]()
-    return prepare_rows(source, Layout(column, dict.fromkeys(needed, "the test takes"), **layout))
+    return prepare_rows(source, DataNeeds(column, dict.fromkeys(needed, "the test takes"), **needs))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -266,7 +266,7 @@ def test_the_answer_that_a_chat_ends_in_reaches_the_rewards_and_not_the_prompt(t
 def mix(*entries, streaming=False, encoding=None):
     mixture = DatasetMixtureConfig(list(entries), streaming)
     source = find_splits(RecipeArguments(dataset_encoding=encoding), mixture)["train"]()
-    return list(prepare_rows(source, Layout("prompt", {})))
+    return list(prepare_rows(source, DataNeeds("prompt", {})))
 
 
 @pytest.mark.parametrize(

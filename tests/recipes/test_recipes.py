@@ -208,7 +208,7 @@ def test_flags_override_the_file_and_take_json():
     assert (args.shuffle_dataset, args.log_completions) == (False, True)
 
 
-def test_older_keys_are_translated_or_set_aside_with_a_notice(caplog):
+def test_older_keys_are_translated_or_ignored_with_a_notice(caplog):
     older = {"torch_dtype": "bfloat16", "max_prompt_length": 100, "warmup_ratio": 0.1, "overwrite_output_dir": True}
     config = configured(yaml.dump(older | {"max_completion_length": 28}))
     assert (config.model.dtype, config.args.get_warmup_steps(50)) == ("bfloat16", 5)

@@ -91,7 +91,7 @@ DATA = ("--dataset_name", "data.csv")
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    """The flags for a model that either calls `add` or ends its turn."""
+    """Returns the flags for a model that either calls `add` or ends its turn."""
     call = json.dumps({"name": "add", "arguments": {}})
     phrases = [f"<tool_call>\n{call}\n</tool_call>", "<|im_end|>"]
     return save_model_that_says(tmp_path_factory.mktemp("caller"), phrases, "qwen3.jinja")

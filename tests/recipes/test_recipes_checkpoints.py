@@ -31,7 +31,7 @@ def finished(tmp_path_factory):
 
 @pytest.fixture
 def unbroken(finished):
-    """Puts a finished run in `run`, and gives its rewards."""
+    """Puts a finished run in `run`, and returns its rewards."""
     if not finished.exists():
         launch(*SAVING)
         shutil.move("run", finished)
@@ -40,7 +40,7 @@ def unbroken(finished):
 
 
 def stop_at(step, *flags):
-    """Runs until SIGTERM comes in that step."""
+    """Trains until SIGTERM arrives in the given step."""
     log = RecipeTrainer.log
 
     def log_and_signal(trainer, *args):

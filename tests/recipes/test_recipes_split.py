@@ -28,7 +28,7 @@ def evaluated(*flags):
 
 
 def by_place(prompts, count):
-    """The rule that runs without a record of their split followed."""
+    """Holds rows out by position, as did the runs that stored no split."""
     return [prompts[at] for at in sorted(np.random.default_rng(0).permutation(len(prompts))[:count])]
 
 

@@ -101,39 +101,46 @@ def _add(total: Tensor | None, part: Tensor) -> Tensor:
     return part if total is None else total.float().add_(part)
 
 
-def _scores(form: Distribution, logits: Tensor) -> Tensor:
-    scores = logits.float() * form.scale
-    return (torch.tanh(scores / form.softcap) * form.softcap if form.softcap else scores) / form.temperature
+def _scores(distribution: Distribution, logits: Tensor) -> Tensor:
+    scores = logits.float() * distribution.scale
+    if distribution.softcap:
+        scores = torch.tanh(scores / distribution.softcap) * distribution.softcap
+    return scores / distribution.temperature
 
 
-def _statistics(form: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor) -> Tensor:
+def _statistics(distribution: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor) -> Tensor:
     """Returns `[tokens, 4]`: the logprob, the entropy, and the log-normaliser behind each of the two."""
-    spread = within = _scores(form, logits)
+    spread = within = _scores(distribution, logits)
     if bitmasks is not None:
         # Not -inf: a barred token's share of the entropy must be 0, and not NaN.
         within = within.masked_fill(~unpack(bitmasks, logits.size(1)), -1e30)
-        spread = within if form.constrained else spread
+        spread = within if distribution.constrained else spread
     top = spread.amax(1, keepdim=True)
     weights = (spread - top).exp()
     total = weights.sum(1)
     entropy = total.log() - (weights * (spread - top)).sum(1) / total
     spread_norm = total.log() + top[:, 0]
     norm = spread_norm if within is spread else within.logsumexp(1)
-    logprob = _scores(form, logits.gather(1, targets[:, None]))[:, 0] - norm
+    logprob = _scores(distribution, logits.gather(1, targets[:, None]))[:, 0] - norm
     return torch.stack([logprob, entropy, norm, spread_norm], 1)
 
 
 def _overwrite_with_gradient(
-    form: Distribution, logits: Tensor, bitmasks: Tensor | None, targets: Tensor, statistics: Tensor, grad: Tensor
+    distribution: Distribution,
+    logits: Tensor,
+    bitmasks: Tensor | None,
+    targets: Tensor,
+    statistics: Tensor,
+    grad: Tensor,
 ) -> None:
     _, entropy, norm, spread_norm = statistics[:, :, None].unbind(1)
-    scores = _scores(form, logits)
+    scores = _scores(distribution, logits)
     spread = probabilities = (scores - spread_norm).exp()
     if bitmasks is not None:
         probabilities = (scores - norm).exp().masked_fill(~unpack(bitmasks, logits.size(1)), 0.0)
-        spread = probabilities if form.constrained else spread
+        spread = probabilities if distribution.constrained else spread
     is_target = torch.arange(logits.size(1), device=logits.device) == targets[:, None]
     slope = grad[:, :1] * (is_target.float() - probabilities) - grad[:, 1:] * spread * (scores - spread_norm + entropy)
-    if form.softcap:
-        slope = slope * (1 - (scores * form.temperature / form.softcap) ** 2)
-    logits.copy_(slope * (form.scale / form.temperature))
+    if distribution.softcap:
+        slope = slope * (1 - (scores * distribution.temperature / distribution.softcap) ** 2)
+    logits.copy_(slope * (distribution.scale / distribution.temperature))

@@ -25,7 +25,7 @@ from trainers.update.batches import join, padded
 class RankLoad(NamedTuple):
     """What a rank tells the others of its batch."""
 
-    form: Any  # rows move only if it is equal on all ranks, and not None
+    signature: Any  # rows move only if it is equal on all ranks, and not None
     shares: Load
     groups: dict[tuple[bytes, int], list[tuple[int, int]]]  # a prompt's digest and length: each row's place and length
 
@@ -45,7 +45,7 @@ def exchange(
     """
     batch = {key: value for key, value in batch.items() if torch.is_tensor(value)}  # TRL's loss reads no others
     loads = link.all_gather(_rank_load(batch, active, shares))
-    if any(load.form is None or load.form != loads[0].form for load in loads):
+    if any(load.signature is None or load.signature != loads[0].signature for load in loads):
         return None
     tightest = Load(*np.max([load.shares for load in loads], 0).tolist())
     parts = share_out(_groups(loads, tightest), link.size, least, most, PASS_COST * sum(tightest))
@@ -56,7 +56,7 @@ def exchange(
         senders = [rank for rank, payload in enumerate(payloads) if payload]
         arrived = [(rank, place) for rank in senders for place in _places(parts[link.rank], rank)]
         places |= zip(arrived, count(len(active)), strict=False)
-        batch = join([batch, *(_opened(payloads[rank], masks, batch["prompt_ids"].device) for rank in senders)])
+        batch = join([batch, *(_unpack_payload(payloads[rank], masks, batch["prompt_ids"].device) for rank in senders)])
     own = [[places[row.rank, row.place] for row in part.rows] for part in parts[link.rank]]
     return Assignment(batch, own, [[len(part.rows) for part in one_pass] for one_pass in zip(*parts, strict=True)])
 
@@ -80,9 +80,11 @@ def _rank_load(batch: MicroBatch, active: list[bool], shares: Load) -> RankLoad:
             key = blake2b(prompt.tobytes(), digest_size=8).digest(), len(prompt)
             groups.setdefault(key, []).append((place, length))
     # A subclass may have given each rank a normaliser of its own, or columns that cannot be padded.
-    form = {key: (value.dtype, value.ndim, len(value)) if value.ndim else value.item() for key, value in batch.items()}
+    signature = {
+        key: (value.dtype, value.ndim, len(value)) if value.ndim else value.item() for key, value in batch.items()
+    }
     widths = {value.size(1) for key, value in batch.items() if value.ndim > 1 and not key.startswith("prompt_")}
-    return RankLoad(form if rows.can_pack and len(widths) == 1 else None, shares, groups)
+    return RankLoad(signature if rows.can_pack and len(widths) == 1 else None, shares, groups)
 
 
 def _groups(loads: list[RankLoad], shares: Load) -> list[GroupCost]:
@@ -107,7 +109,7 @@ def _payload(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tupl
     return rows, masks.export(rows["sampling_mask"]) if "sampling_mask" in rows else None
 
 
-def _opened(payload: tuple[MicroBatch, Any], masks: SamplingMasks, device: torch.device) -> MicroBatch:
+def _unpack_payload(payload: tuple[MicroBatch, Any], masks: SamplingMasks, device: torch.device) -> MicroBatch:
     rows, sets = payload
     if sets:
         masks.adopt(rows["sampling_mask"], *sets)

@@ -83,7 +83,7 @@ class Scheduler:
             self._arrived += rows
 
     def abort(self, job: Job) -> None:
-        self._let_go(lambda row: row.job is job)
+        self._remove_running(lambda row: row.job is job)
         self._waiting = deque(row for row in self._waiting if row.job is not job)
         self._arrived = [row for row in self._arrived if row.job is not job]
 
@@ -91,13 +91,13 @@ class Scheduler:
         """Give the running rows pages for `steps` more tokens, then let in the waiting rows that fit."""
         self._waiting += by_prompt(self._arrived)
         self._arrived = []
-        lacking = [self._lacking(row, steps) for row in self.running]
-        needed = sum(lacking)
+        missing = [self._missing_pages(row, steps) for row in self.running]
+        needed = sum(missing)
         while needed > self._pool.free:  # the last row is preempted, and later recomputed from its tokens
-            needed -= lacking.pop()
+            needed -= missing.pop()
             self._waiting.appendleft(self.running.pop())
             self._release(self._waiting[0])
-        for row, amount in zip(self.running, lacking, strict=True):
+        for row, amount in zip(self.running, missing, strict=True):
             if amount:
                 row.pages += self._pool.allocate(amount)
         admission = Admission()
@@ -106,14 +106,14 @@ class Scheduler:
         return admission
 
     def retire(self) -> None:
-        self._let_go(lambda row: row.finish_reason is not None)
+        self._remove_running(lambda row: row.finish_reason is not None)
 
-    def _let_go(self, leaves: Callable[[PagedRow], bool]) -> None:
+    def _remove_running(self, leaves: Callable[[PagedRow], bool]) -> None:
         for row in filter(leaves, self.running):
             self._release(row)
         self.running = [row for row in self.running if not leaves(row)]
 
-    def _lacking(self, row: PagedRow, steps: int) -> int:
+    def _missing_pages(self, row: PagedRow, steps: int) -> int:
         length = min(len(row.tokens) + steps, row.max_length) - 1
         return max(0, -(-length // self._pool.page_size) - len(row.pages))
 
@@ -122,7 +122,7 @@ class Scheduler:
         last = admission.prefills[-1].row if admission.prefills else None
         source = last if last and (last.tokens, last.image_digest) == (row.tokens, row.image_digest) else None
         shared = source.pages[:full_pages] if source else pool.find(row.tokens, row.stored, row.image_digest)
-        fresh = self._lacking(row, steps) - len(shared)
+        fresh = self._missing_pages(row, steps) - len(shared)
         # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
         if fresh + (0 if source else pool.unheld(shared)) + len(self.running) > pool.free:
             assert self.running, "the cache holds one row of the greatest length"

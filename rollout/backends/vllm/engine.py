@@ -71,20 +71,22 @@ def check_no_live_engine() -> None:
 
 
 class Engine:
-    def __init__(self, form: VllmConfig, processing_class: Any, device: torch.device, classes: Iterable[type]) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, processing_class: Any, device: torch.device, classes: Iterable[type]
+    ) -> None:
         """Starts vLLM. `classes` are those of the policy's modules, which the start must leave unchanged."""
         self.device = device
-        self._kv_bytes = form.options["kv_cache_memory_bytes"]
+        self._kv_bytes = vllm_config.options["kv_cache_memory_bytes"]
         finish_pending_shutdowns()
         self._resources = resources = EngineResources(device)
         self.close = weakref.finalize(self, _close, resources)
         quiet_logs()
-        architecture = form.config.architectures[0]
+        architecture = vllm_config.config.architectures[0]
         try:
-            folder = _save(form.config, processing_class)
+            folder = _save(vllm_config.config, processing_class)
             with starting_engine(device), internals.own_classes_for_engine(classes) as rewritten:
                 internals.import_model_class(architecture)
-                resources.start(folder, {**_DEFAULTS, **form.options, **_FIXED, **_UNUSED})
+                resources.start(folder, {**_DEFAULTS, **vllm_config.options, **_FIXED, **_UNUSED})
         except BaseException as error:
             self.close()
             if isinstance(error, Exception):
@@ -95,7 +97,7 @@ class Engine:
             if type(module) in rewritten:
                 module.__class__ = rewritten[type(module)]
         internals.keep_process_group(self.llm)
-        if form.has_states:
+        if vllm_config.has_states:
             internals.start_states_from_zero(self.llm)
         if device.type == "cpu":
             internals.stop_rewinding_generators(self.llm)

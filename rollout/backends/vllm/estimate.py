@@ -43,7 +43,7 @@ def plan_memory(
     fraction = chosen.get("gpu_memory_utilization")
     if device.type == "cpu":
         if sleeps or fraction:
-            logger.warning("Sleep mode and `gpu_memory_utilization` are set aside: there is no GPU.")
+            logger.warning("Sleep mode and `gpu_memory_utilization` are ignored: there is no GPU.")
         sleeps = False
     elif fraction and not kv_bytes:
         engine = demand.engine_weights + demand.engine_runtime + demand.engine_scratch
@@ -85,13 +85,13 @@ def _demand(
     token_bytes = spec.kv_bytes(dtype, config.tensor_parallel_size)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
-    ample = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, 4096)
+    preferred = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, 4096)
     state = state_tokens(spec, dtype)
     least += 2 * state
     batch += (needs.rows or 256) * state
-    ample += 2 * state
+    preferred += 2 * state
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
-        batch, ample = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, ample))
+        batch, preferred = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, preferred))
     frozen = needs.frozen_weights() if needs.frozen_weights else []
     prefill = PREFILL_TOKENS * (3 * spec.mlp_width + 8 * spec.hidden_size) * dtype.itemsize
     return Demand(
@@ -104,5 +104,5 @@ def _demand(
         engine_scratch=prefill // config.tensor_parallel_size,
         kv_least=least * token_bytes,
         kv_batch=max(least, batch) * token_bytes,
-        kv_preferred=ample * token_bytes,
+        kv_preferred=preferred * token_bytes,
     )

@@ -48,10 +48,10 @@ def quiet_logs() -> None:
     for handler in logger.handlers:
         handler.setLevel(level)
         if level == "WARNING":
-            handler.addFilter(_is_news)
+            handler.addFilter(_is_worth_showing)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_showing(record: logging.LogRecord) -> bool:
     return not any(text in record.getMessage() for text in _EXPECTED_WARNINGS)
 
 

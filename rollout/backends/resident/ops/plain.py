@@ -40,11 +40,11 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
     logits.copy_(torch.tanh(scaled / cap) * cap if cap else scaled)
 
 
-def add_norm(update: torch.Tensor, residual: torch.Tensor, join: ResidualNorm) -> torch.Tensor:
+def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> torch.Tensor:
     """Adds `update` to `residual` in place, and returns the normalised result."""
-    residual += join.scale * _norm(update.float().sum(0), join.after, join.offset, join.eps)
-    residual *= 1 if join.keep is None else join.keep
-    return _norm(residual, join.before, join.offset, join.eps).to(join.dtype, copy=True)
+    residual += norms.scale * _norm(update.float().sum(0), norms.after, norms.offset, norms.eps)
+    residual *= 1 if norms.keep is None else norms.keep
+    return _norm(residual, norms.before, norms.offset, norms.eps).to(norms.dtype, copy=True)
 
 
 def _norm(vectors: torch.Tensor, weight: torch.Tensor | None, offset: float, eps: float) -> torch.Tensor:

@@ -11,11 +11,11 @@ from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_input
 MAX_PARTS = 8
 
 
-def add_norm(update: torch.Tensor, residual: torch.Tensor, join: ResidualNorm) -> torch.Tensor:
+def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> torch.Tensor:
     parts, rows, width = update.shape
-    normed = update.new_empty(rows, width, dtype=join.dtype)
+    normed = update.new_empty(rows, width, dtype=norms.dtype)
     _add_norm[(rows,)](
-        update, residual, join.after, join.keep, join.before, normed, parts, join.eps, join.scale, join.offset,
+        update, residual, norms.after, norms.keep, norms.before, normed, parts, norms.eps, norms.scale, norms.offset,
         width, triton.next_power_of_2(width), part_limit(update), num_warps=8, **overlap(update.device),
     )  # fmt: skip
     return normed
