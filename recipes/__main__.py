@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
         print(f"\n{__doc__}", end="")
     elif command := {"train": train, "eval": evaluation}.get(argv[0]):
         command.main(argv[1:])
-    elif (name := " ".join(argv).removesuffix(".yaml")) in files:
+    elif (name := " ".join(argv)) in files:
         print(files[name])
     else:
         sys.exit(f"error: {name!r} is not shipped.{suggest(name, files)} The names are: {', '.join(files)}.")

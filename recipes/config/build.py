@@ -163,6 +163,8 @@ def _check_value(key: str, value: Any) -> None:
         raise ValueError(f"must be at least {_LEAST[key]}, not {value}.")
     if key in _MOST and value > _MOST[key]:
         raise ValueError(f"is {value}, over the limit of {_MOST[key]}.")
+    if key == "warmup_ratio" and not 0 <= value <= 1:
+        raise ValueError(f"is a share of all steps, from 0 to 1, not {value}. For a count, set `warmup_steps`.")
     if key == "dataset_encoding":
         try:
             "text".encode(value)

@@ -113,12 +113,14 @@ def _entries(path: Path, loader: _Loader) -> Iterator[tuple[str, Setting]]:
     seen = set()
     problems = Findings()
     for key_node, node in root.value:
-        key = str(key_node.value).strip()
+        key = str(key_node.value)
         place = f"{path}, line {key_node.start_mark.line + 1}"
         if key in seen:
             logger.warning("%s: `%s` is given again, and this later value is used.", place, key)
         seen.add(key)
         with problems.catching(place):
+            if "\xa0" in key:  # YAML does not count these as indentation
+                raise ValueError("the key has no-break spaces, as text from a web page does. Retype them.")
             is_text = isinstance(node, yaml.ScalarNode) and not node.tag.endswith(":null") and node.tag[0] != "!"
             yield key, Setting(node.value if is_text else loader.construct_object(node, deep=True), place)
     problems.raise_any()

@@ -130,6 +130,7 @@ def test_all_problems_are_reported_at_once():
         ("--steps_per_generation 1 --gradient_accumulation_steps 1e9", "over the limit of 16384"),
         ("--dataset_encoding ansi-ish", "`dataset_encoding` must name a Python text codec"),
         ("--dataset_encoding hex", "`dataset_encoding` must name a Python text codec"),
+        ("--warmup_ratio 10", "`warmup_ratio` is a share of all steps, from 0 to 1, not 10"),
         ("--max_steps 1.5", "`max_steps` must be a whole number"),
         ("--max_steps", "`max_steps` needs a value"),
         ("--system_prompt Be brief", "Put a value with spaces in quotes"),
@@ -161,6 +162,7 @@ def test_a_mistake_is_found_by_the_check(flags, message):
         ("seed: 1\nbeta: [1\n", "line 3: not valid YAML"),
         ("seed: 1\n\tbeta: 1\n", "line 2: not valid YAML"),
         ("seed:\xa01\nbeta: 0\n", "no-break spaces"),
+        ("generation_kwargs:\n\xa0\xa0temperature: 0.5\n", "line 2: the key has no-break spaces"),
         ("seed:1", "must hold lines of `key: value`"),
         ("", "must hold lines of `key: value`"),
         ("seed: 1\nrun_name: a\x1b\n", "line 2: holds the control character 0x1b"),
@@ -284,6 +286,8 @@ def test_the_shipped_files_can_be_listed_and_found(capsys):
     assert re.search(r"Recipes: .*quickstart.*\nAccelerate configs: .*single_gpu", capsys.readouterr().out)
     listing.main(["cpu"])
     assert yaml.safe_load(Path(capsys.readouterr().out.strip()).read_text())["use_cpu"]
+    with pytest.raises(SystemExit, match=r"'quickstart\.yaml' is not shipped\. Did you mean `quickstart`"):
+        listing.main(["quickstart.yaml"])
     assert "Did you mean `quickstart`?" in refusal(config="quikstart")
 
 
