@@ -42,8 +42,10 @@ def plan_memory(
     sleeps, kv_bytes = chosen.get("enable_sleep_mode"), chosen.get("kv_cache_memory_bytes")
     fraction = chosen.get("gpu_memory_utilization")
     if device.type == "cpu":
-        if sleeps or fraction:
-            logger.warning("Sleep mode and `gpu_memory_utilization` are ignored: there is no GPU.")
+        if sleeps:
+            logger.warning("Sleep mode is ignored: there is no GPU.")
+        if fraction:
+            logger.warning("`gpu_memory_utilization` is ignored: there is no GPU.")
         sleeps = False
     elif fraction and not kv_bytes:
         engine = demand.engine_weights + demand.engine_runtime + demand.engine_scratch
