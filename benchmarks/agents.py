@@ -26,7 +26,7 @@ from benchmarks.common.shapes import SHAPES, write_random_model
 from benchmarks.common.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
 from benchmarks.rollout import machine
 from rollout import Sampling
-from trainers.compat.trl import SCORER
+from trainers.compat.overrides import SCORER
 from trainers.replacing import replaced
 
 

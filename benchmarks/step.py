@@ -49,8 +49,9 @@ def parse_args() -> argparse.Namespace:
     add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape for random weights: {', '.join(SHAPES)}")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
     add("--workloads", nargs="+", default=["short", "long"], choices=_WORKLOADS)
-    add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl", *_BEST],
-        help="the last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
+    add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "loop", "trl", *_BEST],
+        help="`loop` is `recipes/loop.py`, with no trainer. "
+             "The last three are TRL without gradient checkpointing, each with another attention")  # fmt: skip
     add("--micro-batches", nargs="+", type=int, default=[16])
     add("--variants", nargs="+", default=[], choices=_VARIANTS,
         help="of the first workload. Dropout is LoRA's, at 0.05. Staleness is `max_staleness=3`. With random "
@@ -71,6 +72,8 @@ def parse_args() -> argparse.Namespace:
         parser.error("`--append` needs an `--output` that exists")
     if len({(WORKLOADS[name].max_completion, WORKLOADS[name].image_tokens) for name in args.workloads}) > 1:
         parser.error("the workloads of one run must have completions of one length, and images in all or none")
+    if "loop" in args.arms and (args.lora or WORKLOADS[args.workloads[0]].image_tokens):
+        parser.error("the loop trains all weights, on text")
     return args
 
 
@@ -88,7 +91,7 @@ def main(args: argparse.Namespace) -> None:
         model = folder if args.model in SHAPES else args.model
         calls = [
             (package, model, [job for job in jobs if job.arm.startswith(package)], args)
-            for package in ("volley", "trl")
+            for package in ("volley", "loop", "trl")
         ]
         for timed, notes in step_runs.in_processes(measure_all, [call for call in calls if call[2]]):
             results |= notes
@@ -100,6 +103,8 @@ def main(args: argparse.Namespace) -> None:
 
 
 def jobs_of(arm: str, args: argparse.Namespace) -> list[Job]:
+    if arm == "loop":
+        return [Job(arm, args.workloads, args.micro_batches[0])]
     if arm in _BEST:  # with the largest micro-batch that fits
         fitting = {name: args.best_tokens // WORKLOADS[name].max_length for name in args.workloads}
         return [Job(arm, [name], 1 << min(max(rows, 1), 32).bit_length() - 1) for name, rows in fitting.items()]
@@ -139,13 +144,16 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
     if (varies := len(set(lengths[0])) > 1) and not ahead:  # a shorter tail warms up the same batch sizes
         lengths[:warm_ups] = [[-(-length // 8) for length in batch] for batch in lengths[:warm_ups]]
     lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
-    dataset = Dataset.from_list([row for seed, (name, flat) in enumerate(plan) for row in prompts(name, flat, seed)])
+    batches = [(WORKLOADS[name], prompts(name, flat, seed)) for seed, (name, flat) in enumerate(plan)]
     prepare = import_module("benchmarks.common.ablations").replay_drafts if job.variant == "recorded-drafts" else None
-    steps = step_runs.train(
-        package, model, dataset, reward, settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups,
-        lengths if varies else None, stops_after=len(plan) - ahead,
-        prepare=prepare,
-    )  # fmt: skip
+    if package == "loop":
+        steps = import_module("benchmarks.common.own_loop").train(model, batches, reward, args.memory_budget)
+    else:
+        steps = step_runs.train(
+            package, model, Dataset.from_list([row for _, rows in batches for row in rows]), reward,
+            settings | {"max_steps": len(plan)}, args.kv_gib, lora or None, warm_ups, lengths if varies else None,
+            stops_after=len(plan) - ahead, prepare=prepare,
+        )  # fmt: skip
     cases: dict[str, Steps] = {}
     for (name, flat), step in zip(timed, steps[warm_ups:], strict=True):
         tokens = sum(WORKLOADS[name].lengths)

@@ -27,7 +27,7 @@ from tests.helpers.models import tiny_model
 from tests.helpers.training import build_trainer, logged, prompts
 from trainers import GRPOConfig
 from trainers.checkpoints.files import find_damage
-from trainers.config import translate
+from trainers.setup.settings import translate
 
 RELEASED = Path(__file__).parent / "released"
 PUBLIC = json.loads((RELEASED / "public.json").read_text())

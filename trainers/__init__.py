@@ -1,7 +1,18 @@
-"""TRL's trainers, sampling through `rollout`."""
+"""TRL's trainers, sampling through `rollout`, and their packed update for loops of your own."""
 
+from trainers.compat.token_loss import TokenLossInputs
 from trainers.distillation import DistillationConfig, DistillationTrainer
 from trainers.grpo import GRPOConfig, GRPOTrainer
+from trainers.packed.scorer import PackedScorer
 from trainers.rloo import RLOOConfig, RLOOTrainer
 
-__all__ = ["DistillationConfig", "DistillationTrainer", "GRPOConfig", "GRPOTrainer", "RLOOConfig", "RLOOTrainer"]
+__all__ = [
+    "DistillationConfig",
+    "DistillationTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "PackedScorer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "TokenLossInputs",
+]

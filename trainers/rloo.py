@@ -20,7 +20,7 @@ class RLOOConfig(Arguments, trl.RLOOConfig):
 class RLOOTrainer(Trainer, trl.RLOOTrainer):
     """TRL's trainer, with the same arguments. It also takes a plain `trl.RLOOConfig`."""
 
-    _config_class = RLOOConfig
+    config_class = RLOOConfig
 
     @wraps(trl.RLOOTrainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -34,14 +34,14 @@ def ablated(sampler: Any, call: Call) -> dict[str, Call]:
 
 def rebuilt(sampler: Any, speculation: bool | str, **operations: Any) -> ResidentDecoder:
     """Another decoder over the sampler's weights and cache."""
-    whole = sampler._backend._resident
+    whole = sampler._core.backend._resident
     model = copy.copy(whole._model)
     model.ops = SimpleNamespace(**vars(model.ops) | operations)
     return ResidentDecoder(model, None, whole.vision, speculation=speculation)
 
 
 def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *args: Any) -> Any:
-    backend = sampler._backend
+    backend = sampler._core.backend
     whole, backend._resident = backend._resident, decoder()
     try:
         return call(*args)
@@ -52,4 +52,4 @@ def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *a
 
 def replay_drafts(trainer: Any) -> None:
     """For the rest of its training."""
-    trainer.sampler._backend._resident = replaying(rebuilt(trainer.sampler, "auto"))
+    trainer.sampler._core.backend._resident = replaying(rebuilt(trainer.sampler, "auto"))

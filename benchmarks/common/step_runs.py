@@ -31,7 +31,7 @@ def in_processes(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> 
 
 def _preload(arm: str) -> None:
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
-    worker.preload(arm)
+    worker.preload("volley" if arm == "loop" else arm)
     importlib.import_module("trl.trainer.grpo_trainer")
 
 
@@ -196,12 +196,17 @@ class Recorder(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= state.global_step == self._stops_after
-        step = {}
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-            step["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-            step["resting_gib"] = torch.cuda.memory_allocated() / 2**30  # weights, optimizer state and engine
-            torch.cuda.reset_peak_memory_stats()
+        step = memory_of_step()
         began, self._began = self._began, time.perf_counter()
         seconds, generating, self._generating = self._began - began, self._generating, 0.0
         self.steps.append(step | {"seconds": seconds, "step/update_seconds": seconds - generating})
+
+
+def memory_of_step() -> dict[str, float]:
+    """Call it as a step ends. It waits for the GPU, and is empty without one."""
+    if not torch.cuda.is_available():
+        return {}
+    torch.cuda.synchronize()
+    peak, resting = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return {"peak_gib": peak / 2**30, "resting_gib": resting / 2**30}  # the second is weights, optimizer and engine

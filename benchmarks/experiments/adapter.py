@@ -53,7 +53,7 @@ class Measure(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step not in self._steps:
             return
-        backend = self._trainer.sampler._backend
+        backend = self._trainer.sampler._core.backend
         exact = dict(WeightStream(Policy(self._trainer.model)))
         copies = {
             "engine": {name: tensor.to(backend.dtype) for name, tensor in backend._weights},

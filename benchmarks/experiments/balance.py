@@ -21,7 +21,8 @@ import torch
 from trl.trainer.utils import pad, shuffle_sequence_dict, split_tensor_dict
 
 from benchmarks.common.workloads import GROUP_SIZE, WORKLOADS, Workload
-from trainers.compat.trl import Loss, MicroBatch
+from trainers.compat.batches import MicroBatch
+from trainers.compat.loss import Loss
 from trainers.generation.sampling_masks import DenseMasks
 from trainers.packed.budget import Load
 from trainers.update.planner import Planner

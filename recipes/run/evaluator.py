@@ -9,12 +9,8 @@ from typing import Any
 
 from recipes.run.scores import Sample
 from trainers import GRPOTrainer
-from trainers.compat.trl import SCORER
-from trainers.replacing import replaced
-
-
-class _Scored(Exception):
-    """Ends TRL's making of a batch, once the rewards are known."""
+from trainers.compat.phases import Phases
+from trainers.compat.rewards import has_ended
 
 
 def numbered(names: list[str]) -> list[str]:
@@ -37,22 +33,10 @@ class Evaluator(GRPOTrainer):
         return ""
 
     def _sample(self, inputs: list[dict[str, Any]]) -> list[Sample]:
-        stand_ins = {"_calculate_rewards": self._score, SCORER: lambda *_, **__: (None,) * 3}  # no logprobs are needed
-        try:
-            with replaced(self.__dict__, **stand_ins):
-                self._generate_and_score_completions(inputs)
-        except _Scored as scored:
-            self._pending_extra_logs.clear()
-            return scored.args[0]
-        raise AssertionError("TRL made a batch without rewards.")
-
-    def _score(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        scores = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list).tolist()
-        names = numbered(self.reward_func_names)
-        ends, weights, samples = [*self.eos_token_ids, self._tokenizer.pad_token_id], self.reward_weights.tolist(), []
-        for row, prompt, completion, ids, own in zip(
-            inputs, prompts, completions, completion_ids_list, scores, strict=True
-        ):
+        scored = Phases(self).sample_and_score(inputs)
+        names, weights, samples = numbered(self.reward_func_names), self.reward_weights.tolist(), list[Sample]()
+        columns = scored.inputs, scored.prompts, scored.generated.completions, scored.generated.completion_ids
+        for row, prompt, completion, ids, own in zip(*columns, scored.rewards.tolist(), strict=True):
             weighted = [score * weight for score, weight in zip(own, weights, strict=True) if not math.isnan(score)]
             samples.append({
                 "prompt": prompt,
@@ -60,7 +44,7 @@ class Evaluator(GRPOTrainer):
                 "reward": sum(weighted) if weighted else None,
                 "rewards": {name: None if math.isnan(score) else score for name, score in zip(names, own, strict=True)},
                 "length": len(ids),
-                "cut_off": ids[-1] not in ends,
+                "cut_off": not has_ended(self, ids),
                 "columns": {name: value for name, value in row.items() if name != "prompt"},
             })  # fmt: skip
-        raise _Scored(samples)
+        return samples

@@ -16,6 +16,7 @@ from recipes.run.functions import FunctionError
 from recipes.run.report import Report, last_text, series
 from recipes.run.trainer import RecipeTrainer, StopOnSigterm
 from trainers.checkpoints import files as checkpoints
+from trainers.compat.state import latest_samples
 
 
 def train(run: Run) -> None:
@@ -115,7 +116,7 @@ def _summarise(trainer: Any) -> None:
         step = step if (step := _saved_step(trainer)) in held_out else max(held_out)
         best = f" step {step}, the best" * (step < trainer.state.global_step)
         say(f"\nReward on held-out prompts: {before}{held_out[step]:.3f} after{best}")
-    samples = dict(zip(map(last_text, trainer._logs["prompt"]), trainer._logs["completion"], strict=True))
+    samples = {last_text(prompt): completion for prompt, completion in latest_samples(trainer)}
     for prompt, completion in list(samples.items())[:4]:
         say(f"  {prompt[-80:]!r} -> {last_text(completion)[:80]!r}")
     say(f"The model, its metrics and reward.png are saved in {trainer.args.output_dir}")

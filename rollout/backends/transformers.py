@@ -2,20 +2,25 @@
 
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import torch
 
+from rollout.backends.base import trial_draws
 from rollout.batching.groups import Decoder, Job
 from rollout.batching.rows import Row
 from rollout.batching.stops import StopStrings
+from rollout.config import RolloutConfig, Sampling
 from rollout.constraints.masks import advance, fill_masks
 from rollout.draw import draw
-from rollout.errors import NonFiniteLogprob, RolloutError
+from rollout.errors import ModelNotServed, NonFiniteLogprob, RolloutError
+from rollout.memory.plan import Plan
 from rollout.memory.sizes import budget_bytes, held_bytes
+from rollout.model.check import LogprobCheck
 from rollout.model.policy import Policy
+from rollout.prompts import EncodedRow
 from rollout.ranks.activity import activity
 from rollout.support import SupportTable
 
@@ -144,3 +149,62 @@ class TransformersDecoder(Decoder):
             seen = None if seen is None else seen[keep].scatter_(1, ids, True)
             inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions[keep, None]}
             logits = model(**inputs, past_key_values=cache, **self._options).logits[:, -1]
+
+
+class PolicyBackend:
+    """Decodes with the policy's own forward pass, so there is nothing to sync or free."""
+
+    version: int | None = None
+    sleeps = moves_policy = False
+    has_paused_rows, cache_salt = False, b""
+    plan: Plan | None = None
+
+    def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
+        if policy.is_sharded:  # each token would be a collective, and ranks draw different numbers of them
+            raise ValueError("The Transformers decoder cannot run a model that FSDP or ZeRO-3 has sharded. Use vLLM.")
+        adapters = getattr(policy.module, "peft_config", {}).values()
+        if any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters):
+            raise ModelNotServed("The Transformers decoder cannot follow where an activated LoRA begins.")
+        self.max_model_len, self.dtype = policy.context_length(config.max_model_len), policy.dtype
+        self.device = policy.device
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
+        self._decoder = TransformersDecoder(policy, tokenizer, config.memory_budget)
+
+    def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+        if sampling.extra:
+            raise ValueError(f"`extra` ({', '.join(sampling.extra)}) needs vLLM, and this sampler uses Transformers.")
+        for row, request in enumerate(requests):
+            if request.images:
+                raise ValueError(f"Row {row}: images need vLLM, and this sampler uses Transformers.")
+
+    def describe(self) -> str:
+        return "Sampling with the Transformers decoder, without vLLM."
+
+    def why_not_served(self) -> str | None:
+        return None
+
+    def compare(self, check: LogprobCheck) -> None:
+        try:
+            reason = check.why_they_differ(trial_draws(self._decoder, check, self.max_model_len))
+        except Exception as error:  # a model may keep its cache in a form of its own
+            reason = f"{type(error).__name__}: {error}"
+        if reason:
+            raise ModelNotServed(f"The Transformers decoder cannot run this model: {reason}.")
+
+    def decoder_key(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> object:
+        return None
+
+    def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
+        return self._decoder
+
+    def load_weights(self, version: int) -> None:
+        self.version = version
+
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+        pass
+
+    def sleep(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,8 +1,8 @@
-"""Checking that a rollout came from the current policy, by scoring a few of its rows again."""
+"""Checking that completions came from the current policy, by scoring a few of them again."""
 
 import inspect
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from rollout.completion import Completion
 from rollout.config import Sampling
 from rollout.draw import adjust_logits
-from rollout.errors import LogprobsDiffer
+from rollout.errors import LogprobsDiffer, PolicyFails
 from rollout.model import rounding
 from rollout.model.policy import Policy
 from rollout.prompts import EncodedRow
@@ -22,6 +22,15 @@ from rollout.support import Support
 _ROUNDS = (2, 16)
 _LAST_TOKENS = 128
 _APPROXIMATE_LIMIT = 0.5  # nats a token, where sampler and policy do not compute quite the same model
+# Repeating it makes a trained model lean on attention, where a fault is likeliest.
+_TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
+
+
+def trial_tokens(policy: Policy, processing_class: Any) -> list[int]:
+    """Returns a sentence from which to make prompts for a comparison."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    ids = tokenizer(_TRIAL_TEXT, add_special_tokens=False)["input_ids"]
+    return [token % policy.spec.vocab_size for token in ids or [0]]
 
 
 class Draw(NamedTuple):
@@ -32,12 +41,12 @@ class Draw(NamedTuple):
     sampling: Sampling
 
 
-class PolicyCheck:
+class LogprobCheck:
     def __init__(
         self, policy: Policy, processing_class: Any, dtypes: Sequence[Any], engine_kwargs: Mapping[str, Any]
     ) -> None:
         """`dtypes` are those that sampler and policy compute in. Rounding to the coarsest sets the limit."""
-        self._policy, self._processor = policy, processing_class
+        self.policy, self._processor = policy, processing_class
         self._is_quantized = bool(
             getattr(policy.base, "is_quantized", False)
             or engine_kwargs.get("quantization")
@@ -47,6 +56,25 @@ class PolicyCheck:
         self.rounding: float | None = None if self.dtype in rounding.CEILINGS and not self._is_quantized else 0.0
         """Measured on the first rows that are checked, and again before any rollout is refused."""
 
+    @cached_property
+    def trial_tokens(self) -> list[int]:
+        return trial_tokens(self.policy, self._processor)
+
+    def can_score(self) -> bool:
+        """False while the policy's logits are not finite, which a draw then reports. Raises if it cannot run."""
+        try:
+            return bool(self._logits(self.trial_tokens[:2], 2, ()).isfinite().any(-1).all())
+        except Exception as error:
+            raise PolicyFails(error) from error
+
+    def why_they_differ(self, draws: list[Draw]) -> str | None:
+        """Collective under sharding. Returns what `run` would raise, as a clause."""
+        try:
+            self.run(draws, is_collective=self.policy.is_sharded)
+        except LogprobsDiffer as error:
+            return "its logprobs are {:.3g} a token from the policy's, and rounding explains {:.3g}".format(*error.args)
+        return None
+
     def run(self, draws: list[Draw], is_collective: bool = True) -> torch.Tensor:
         """Returns, for the tokens of all ranks, how far the sampler's logprob is from the policy's.
 
@@ -54,7 +82,7 @@ class PolicyCheck:
         """
         for count in _ROUNDS:
             chosen = [draws[at] for at in sorted({*np.linspace(0, len(draws) - 1, count, dtype=int)})] if draws else []
-            spare = count - len(chosen) if self._policy.is_sharded else 0  # each pass is then a collective
+            spare = count - len(chosen) if self.policy.is_sharded else 0  # each pass is then a collective
             if self.rounding is None or (self.rounding and count == _ROUNDS[-1]):
                 self._measure_rounding(chosen, spare)
             logprobs = torch.cat([torch.zeros(0), *map(self._logprobs, chosen)])
@@ -76,12 +104,12 @@ class PolicyCheck:
             return 0.0
         longest = max(len(one.request.tokens) + one.request.max_tokens for one in draws)
         coldest = min(1, *(draw.sampling.temperature or 1 for draw in draws))  # it magnifies rounding
-        if self._is_quantized or self._policy.changes_rotary_within(longest):
+        if self._is_quantized or self.policy.changes_rotary_within(longest):
             return _APPROXIMATE_LIMIT / coldest
         return rounding.limit(self.dtype, self.rounding or 0.0, logprobs) / coldest
 
     def _measure_rounding(self, draws: list[Draw], spare_passes: int) -> None:
-        moves = [rounding.measure(self._policy, self.dtype, partial(self._last_logits, draw)) for draw in draws]
+        moves = [rounding.measure(self.policy, self.dtype, partial(self._last_logits, draw)) for draw in draws]
         for _ in range(2 * spare_passes):
             self._logits([0], 1, ())
         # It is never left unset, as ranks that share a model must make the same passes.
@@ -109,7 +137,7 @@ class PolicyCheck:
     @torch.no_grad()
     def _logits(self, ids: list[int], count: int, images: Sequence[Any]) -> torch.Tensor:
         """Of the last `count` positions."""
-        policy = self._policy
+        policy = self.policy
         inputs: dict[str, Any] = {"input_ids": torch.tensor([ids], device=policy.device), "use_cache": False}
         if images:
             text = self._processor.image_token * len(images)

@@ -11,10 +11,11 @@ class Fingerprint:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._tensors = policy, _tensors(policy)
         self._versions, self._state = self._read_versions(), self._read_state()
+        self._is_unchanged = policy.watch_weights()
 
     def was_written_to(self) -> bool:
-        """It reads nothing from the device, so it misses writes that PyTorch does not count, as through `.data`."""
-        return self._read_versions() != self._versions
+        """It reads only a few weights, so it sees an optimizer's step, but may miss an edit through `.data`."""
+        return self._read_versions() != self._versions or not self._is_unchanged()
 
     def differs(self) -> bool:
         """It reads every weight once."""

@@ -134,7 +134,7 @@ class Policy:
 
         def state() -> list[Any]:
             starts = [one.detach().flatten()[:256].float().nan_to_num() for one in trained[:: len(trained) // 8 + 1]]
-            return [(one._version, one.requires_grad) for one in trained] + [start.tolist() for start in starts]
+            return [(one._version, one.requires_grad) for one in trained] + [_listed(starts)]
 
         before = state()
         return lambda: state() == before
@@ -149,3 +149,8 @@ class Policy:
         if requested and limit and requested > limit:
             raise ValueError(f"`max_model_len` is {requested}, but the model has only {limit} positions.")
         return int(requested or limit or 32768)
+
+
+def _listed(tensors: list[torch.Tensor]) -> list[float]:
+    """It waits for the device only once."""
+    return torch.cat([one.to(tensors[0].device) for one in tensors]).tolist() if tensors else []

@@ -4,22 +4,28 @@ Only code from a known library counts as stock. Each function returns the first 
 message, or None.
 """
 
+import dis
+import re
 import sys
+import sysconfig
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from rollout.model.policy import Policy, is_a, unwrap
 
 # `transformers_modules` holds a checkpoint's own code, which defines its architecture.
-_MODEL_CODE = ("transformers.models.", "transformers_modules.")
+_MODEL_CODE = ("transformers.models.", "transformers.integrations.sdpa_attention", "transformers_modules.")
 _KNOWN_PACKAGES = {
     "torch", "transformers", "transformers_modules", "accelerate", "deepspeed", "peft", "trl", "bitsandbytes",
     # Kernels that compute the same function, and what model code imports.
@@ -29,12 +35,18 @@ _KNOWN_PACKAGES = {
 }  # fmt: skip
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
-_OUR_HOOKS: set[Callable[..., None]] = set()
+_OUR_HOOKS = weakref.WeakSet[Callable[..., None]]()
+# Attributes that do not change what a module computes for a sampler, or that follow from its weights.
+_NO_CONSTANTS = re.compile(
+    r"^_|^p$|drop|^training$|checkpointing|cached|inplace|_features$|num_embeddings|vocab_size|padding_idx"
+)
+_LARGEST_CONSTANT = 4096  # numbers in a buffer. Larger ones are masks or tables that follow from the small ones.
 
 
 def is_known(function: Any) -> bool:
     """Whether a function, and all that it wraps, comes from a known library."""
-    return all(home.partition(".")[0] in _KNOWN_PACKAGES for home in homes(function))
+    packages = (home.partition(".")[0] for home in homes(function))
+    return all(_is_library(name, getattr(sys.modules.get(name), "__file__", None)) for name in packages)
 
 
 def homes(function: Any) -> Iterator[str]:
@@ -65,18 +77,21 @@ def users_hooks(module: Any, kinds: tuple[str, ...]) -> list[Any]:
     return [hook for kind in kinds if own[kind] for hook in own[kind].values() if _is_users(hook)]
 
 
-def find_hook(policy: Policy, kinds: tuple[str, ...]) -> str | None:
+def find_hook(policy: Policy, kinds: tuple[str, ...], but_on: Any = None) -> str | None:
     for kind in kinds:
         if any(map(_is_users, getattr(torch.nn.modules.module, f"_global{kind}").values())):
             return "a hook is registered for all modules"
     for name, module in policy.module.named_modules():
-        if users_hooks(module, kinds):
+        if module is not but_on and users_hooks(module, kinds):
             return f"{_label(name)} has a {'backward' if kinds == BACKWARD_HOOKS else 'forward'} hook"
     return None
 
 
 def find_own_code(policy: Policy) -> str | None:
     """Looks for a module of a user's class, a replaced method or function, and a user's attention function."""
+    for name, function in vars(torch.nn.functional).items():
+        if name[0].islower() and isinstance(function, FunctionType | partial) and not is_known(function):
+            return f"`torch.nn.functional.{name}` is replaced"
     methods: dict[type, set[str]] = {}
     has_hub_kernels = getattr(policy.base, "use_kernels", False)
     for name, module in policy.module.named_modules():
@@ -89,7 +104,7 @@ def find_own_code(policy: Policy) -> str | None:
             continue
         # Accelerate's wrappers keep what they have replaced under names of their own.
         for method in vars(module).keys() & {*methods[kind], "_old_forward", "_original_forward"}:
-            if not _is_stock_method(vars(module)[method]):
+            if not _is_stock_method(vars(module)[method], kind):
                 return f"{_label(name)} has its `{method}` replaced"
         if isinstance(config := vars(module).get("config"), PreTrainedConfig) and _has_own_attention(config):
             return f"the attention function `{config._attn_implementation}` is not Transformers' own"
@@ -101,11 +116,47 @@ def find_other_module(policy: Policy, stock: Any) -> str | None:
     for name, live, built in _pairs("", policy.base, stock):
         if not isinstance(live, type(built)) and not _is_equivalent(live, built):
             return f"{_label(name)} is a {type(live).__name__}, where the config builds a {type(built).__name__}"
-        for constant, value in vars(built).items():
-            is_constant = isinstance(value, float) and constant != "p" and "dropout" not in constant
-            if (is_constant or constant == "sliding_window") and getattr(live, constant, value) != value:
+        for constant, value in vars(built).items() if not isinstance(built, PreTrainedModel) else ():
+            is_constant = isinstance(value, int | float) or constant == "sliding_window"
+            if is_constant and getattr(live, constant, value) != value and not _NO_CONSTANTS.search(constant):
                 return f"{_label(name)} has `{constant}={getattr(live, constant)}`, where the config gives {value}"
+        for constant in built._non_persistent_buffers_set:
+            # Such frequencies change with the length of a batch, and `original_inv_freq` is compared in their place.
+            varies = constant == "inv_freq" and vars(built).get("rope_type") in ("dynamic", "longrope")
+            if not varies and _differs(getattr(live, constant, None), built._buffers[constant]):
+                return f"{_label(name)} has another `{constant}` than the config gives"
     return None
+
+
+def fill_constants(stock: Any) -> None:
+    """Gives a model on the meta device those buffers that no checkpoint holds, such as its rotary frequencies."""
+    for module in stock.modules():
+        for name in module._non_persistent_buffers_set:
+            buffer = module._buffers[name]
+            if buffer is not None and buffer.is_floating_point() and buffer.numel() <= _LARGEST_CONSTANT:
+                module._buffers[name] = torch.full(buffer.shape, torch.nan, device="cpu")
+    with torch.random.fork_rng([]):
+        stock.initialize_weights()
+
+
+def _differs(live: Any, built: Any) -> bool:
+    """Casting a model to 16 bits rounds its buffers, which is no change."""
+    if not torch.is_tensor(live) or built is None or live.is_meta or built.is_meta or built.isnan().any():
+        return False
+    found = live.float().cpu()
+    roundings = (built.to(dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.float16))
+    return found.shape != built.shape or not any(torch.allclose(found, one, atol=0) for one in roundings)
+
+
+@cache
+def _is_library(package: str, file: str | None) -> bool:
+    """A user's own module may have the name of a known one, such as `kernels.py`."""
+    if package not in _KNOWN_PACKAGES:
+        return False
+    if package in sys.stdlib_module_names:
+        return file is None or Path(file).is_relative_to(sysconfig.get_path("stdlib"))
+    is_installed = package == "transformers_modules" or any(metadata.distributions(name=package))
+    return is_installed or package in metadata.packages_distributions()
 
 
 def _label(name: str) -> str:
@@ -116,11 +167,18 @@ def _is_users(hook: Any) -> bool:
     """Many LoRA scripts have a hook that only calls `requires_grad_`, which changes no value."""
     if is_known(hook) or any(hook is ours for ours in _OUR_HOOKS):
         return False
-    return getattr(getattr(hook, "__code__", None), "co_names", None) != ("requires_grad_",)
+    code = getattr(hook, "__code__", None)
+    if code is None or code.co_names != ("requires_grad_",) or code.co_freevars or False in code.co_consts:
+        return True
+    return any(step.opname.startswith(("BINARY", "UNARY")) for step in dis.get_instructions(code))
 
 
-def _is_stock_method(method: Any) -> bool:
-    return all(is_known(function) for _, function in _reached(type(None), {"": method}))
+def _is_stock_method(method: Any, kind: type) -> bool:
+    """A library may wrap a method, or replace it with its own. A bare function of PyTorch's is a user's choice."""
+    reached = [getattr(function, "__func__", function) for _, function in _reached(type(None), {"": method})]
+    packages = {home.partition(".")[0] for function in reached for home in homes(function)}
+    wraps_own = any(getattr(kind, getattr(function, "__name__", ""), None) is function for function in reached)
+    return all(map(is_known, reached)) and (wraps_own or not packages <= {"torch", "builtins"})
 
 
 def _reached(kind: type, start: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -162,7 +220,7 @@ def _names(code: CodeType) -> Iterator[str]:
 def _has_own_attention(config: Any) -> bool:
     name = config._attn_implementation
     functions = [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
-    return not all(map(is_known, functions))
+    return not all(is_known(one) for function in functions for _, one in _reached(type(None), {name: function}))
 
 
 def _pairs(name: str, live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:

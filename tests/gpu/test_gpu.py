@@ -75,13 +75,13 @@ class TestOneEngine:
         assert not settings or stated.sum() == pytest.approx(1, abs=1e-3)
 
     def test_a_float32_head_reaches_the_decoder(self, shared):
-        assert shared[1]._backend._resident._model.logits_dtype == torch.float32
+        assert shared[1]._core.backend._resident._model.logits_dtype == torch.float32
 
     @pytest.mark.parametrize("engine", [False, True])
     def test_filters_carry_their_support(self, shared, engine, monkeypatch):
         model, sampler = shared
         if engine:  # not by way of `extra`, under which a support is unknown
-            backend = sampler._backend
+            backend = sampler._core.backend
             monkeypatch.setattr(backend, "decoder_for", lambda *_: backend._hand_cache_to(backend._decoder))
         completions = sampler.generate(RAGGED, free(top_p=0.5, min_p=0.02), n=2)
         assert sampler.stats.decoder == ("engine" if engine else "resident")
@@ -111,7 +111,7 @@ class TestOneEngine:
     @pytest.mark.parametrize(("n", "settings"), [(1, {}), (3, {"top_k": 3}), (12, {}), (25, {"temperature": 1.2})])
     def test_drafted_tokens_have_the_policys_logprobs(self, shared, n, settings, monkeypatch):
         model, sampler = shared
-        monkeypatch.setattr(sampler._backend._resident._speculation, "_insists", True)  # too small a model to gain
+        monkeypatch.setattr(sampler._core.backend._resident._speculation, "_insists", True)  # too small a model to gain
         bias = {5: 17.0, 6: 14.0, 7: 13.0}  # so that many drafts are right
         completions = sampler.generate(RAGGED, free(150, logit_bias=bias, **settings), n=n)
         assert sampler.stats.accepted_drafts > sampler.stats.completion_tokens / 10
@@ -163,7 +163,7 @@ class TestOneEngine:
         from rollout.backends.vllm.loading import load_in_place
 
         _, sampler = shared
-        backend = sampler._backend
+        backend = sampler._core.backend
         with pytest.raises(RolloutError, match="checksum"):
             load_in_place(backend._engine.llm, [one for one in backend._weights if "0.self_attn.k_proj" not in one[0]])
 
@@ -197,7 +197,7 @@ def test_a_cache_that_holds_fewer_states_than_the_default_number_of_rows(family,
     model = family_model(family, torch.bfloat16, head_dim=64, hidden_size=256, conv_dim=256, block_dim=256).cuda()
     graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     with sampling_from(model, "engine", 256, kv_cache_memory_bytes=kv_bytes, compilation_config=graphs) as sampler:
-        assert sampler._backend._engine.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks < 512
+        assert sampler._core.backend._engine.llm.llm_engine.vllm_config.cache_config.num_gpu_blocks < 512
         assert mean_gap(model, sampler.generate(RAGGED[1:3], free(), n=40)) < BF16_GAP
 
 

@@ -40,7 +40,7 @@ def test_graphs_survive_sleep_and_close_frees_the_memory():
             sampler.sync_weights()
             for _ in range(2):  # the second call finds the engine asleep, with no sync in between
                 assert mean_gap(model, sampler.generate(RAGGED, free(), n=3)) < BF16_GAP
-            graphs.append(dict(sampler._backend._resident._stepper._graphs._graphs))
+            graphs.append(dict(sampler._core.backend._resident._stepper._graphs._graphs))
         assert graphs[0] == graphs[2] != {}
     assert allocated() - before < 1 << 24
 
@@ -54,7 +54,7 @@ def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatc
     settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
     settings["vllm_enable_sleep_mode"] = True
     trainer = build_trainer(tmp_path, gpu_model("llama", head_dim=64), trainer_options=options, **settings)
-    backend, during = trainer.sampler._backend, []
+    backend, during = trainer.sampler._core.backend, []
     real = backend.decoder_for
 
     def devices():
@@ -93,7 +93,7 @@ def test_an_engine_starts_after_one_that_failed_to():
 def test_an_engine_starts_while_a_tensor_of_the_last_one_lives():
     model = gpu_model()
     with sampling_from(model, enable_sleep_mode=True) as sampler:
-        kept = sampler._backend._engine.llm.apply_model(lambda engine: next(engine.parameters()).data)
+        kept = sampler._core.backend._engine.llm.apply_model(lambda engine: next(engine.parameters()).data)
     with sampling_from(model, enable_sleep_mode=True) as sampler:
         for _ in range(2):
             assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
@@ -116,14 +116,14 @@ def test_a_fraction_of_a_half_full_card_and_a_sampler_dropped_without_room_to_wa
     ballast = [fill_card(leaving=total // 2)]
     options = {"gpu_memory_utilization": 0.3, "enable_sleep_mode": True}
     sampler = RolloutSampler(model, tiny_tokenizer(), RolloutConfig(max_model_len=2048, engine_kwargs=options))
-    assert sampler._backend.plan.kv_bytes > 0.3 * total - 2 * GIB
+    assert sampler._core.backend.plan.kv_bytes > 0.3 * total - 2 * GIB
     assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
     ballast.append(fill_card(leaving=GIB))
     del sampler
     gc.collect()
     ballast.clear()
     with sampling_from(model, enable_sleep_mode=True) as sampler:
-        assert sampler._backend.plan.demand.held < 0.2 * total  # the first engine's cache is not counted
+        assert sampler._core.backend.plan.demand.held < 0.2 * total  # the first engine's cache is not counted
         assert mean_gap(model, sampler.generate(RAGGED, free())) < BF16_GAP
 
 
@@ -138,7 +138,7 @@ def close_without_room():
     config = RolloutConfig(max_model_len=2048, engine_kwargs={"kv_cache_memory_bytes": GIB, "enable_sleep_mode": True})
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
         ballast = fill_card(leaving=GIB // 2)
-        sampler._backend._engine._resources.wake_and_shut_down()
+        sampler._core.backend._engine._resources.wake_and_shut_down()
     del ballast
     torch.cuda.empty_cache()
     assert free_bytes(model.device) < torch.cuda.mem_get_info()[0] + GIB // 2

@@ -16,7 +16,9 @@ from tests.helpers.images import rollout as image_rollout
 from tests.helpers.images import with_images
 from tests.helpers.models import DEVICE, random_text, tiny_model
 from tests.helpers.parity import MOE, by_row, half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
+from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
 from tests.helpers.training import GAP, logged
+from trainers import PackedScorer
 from trainers.packed import attention
 from trainers.packed.attention import Segments, attend, has_flash
 
@@ -75,9 +77,9 @@ def assert_within_trls_own_rounding(folder, build, compiles, dtype=torch.bfloat1
     exact = train(model=model(torch.float32), stock=True)
     stock = train(model=model(dtype), stock=True, bf16=True)
     ours = train(model=model(dtype), bf16=True, torch_compile=compiles, room=(700, 1))
-    assert ours._update.budget.compiler.is_on == ours._update._head.is_on == compiles
+    assert ours._update.budget.compiler.is_on == ours._update.scorer.head_compiler.is_on == compiles
     assert is_packed(ours)
-    assert not ours._update._why_plain
+    assert not ours._update._why_slow
     errors = [worst_error(trainer.gradients, exact.gradients) for trainer in (ours, stock)]
     losses = [logged(trainer, "loss")[0] for trainer in (ours, stock, exact)]
     print(f"gradient error, ours and TRL's: {errors}; loss, ours, TRL's and exact: {losses}")
@@ -109,6 +111,20 @@ def test_newer_families_are_within_trls_own_rounding(tmp_path, family, compiles)
 
     shown = {"trainer_options": with_images(), "rollout": image_rollout, "reward": by_row}
     assert_within_trls_own_rounding(tmp_path, build, compiles, **shown if family == "qwen3_5" else {})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
+def test_a_compiled_scorer_is_within_the_models_own_rounding(dtype):
+    model, completions = tiny_model("qwen2", dtype=torch.bfloat16, device=DEVICE, **SHAPE).train(), ragged(groups=6)
+    exact = plain_gradients(model.float(), completions)[0]
+    with torch.autocast("cuda", torch.bfloat16):
+        own = plain_gradients(model.to(dtype), completions)[0]
+    scorer = PackedScorer(model, autocast=torch.bfloat16, compile=True)
+    errors = [worst_error([one], [exact]) for one in (scorer_gradients(model, scorer, completions)[0], own)]
+    print(f"gradient error, the scorer's and the model's own: {errors}")
+    assert scorer.why_not_packed is None
+    assert scorer.layer_compiler.is_on == scorer.head_compiler.is_on is True
+    assert 0 < errors[0] < 1.5 * errors[1] < 0.3
 
 
 def test_top_p_is_scored_over_its_support_in_a_packed_row(tmp_path):

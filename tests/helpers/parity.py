@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import TrainerCallback
 
 from rollout.model.policy import Policy
+from rollout.model.structure import changes_no_value
 from tests.helpers.models import EOS, random_prompt, random_text, randomise, tiny_model
 from tests.helpers.training import build_trainer, logged, low_ids
 from trainers.packed.budget import Load
@@ -60,7 +61,7 @@ class Gradients(TrainerCallback):
 
 def in_training(watch):
     """A forward pre-hook that gives `watch` its module, but not while the packed pass is compared with the model's."""
-    return lambda module, _: watch(module) if module.training else None
+    return changes_no_value(lambda module, _: watch(module) if module.training else None)
 
 
 def watch_passes(model, tokens, unpadded):
@@ -73,10 +74,10 @@ def watch_passes(model, tokens, unpadded):
 
     in_backbone, backbone = [], Policy(model).base.get_decoder()
     backbone.register_forward_pre_hook(
-        lambda _, __, given: in_backbone.extend(given.keys() & {"attention_mask"}), with_kwargs=True
+        changes_no_value(lambda _, __, given: in_backbone.extend(given.keys() & {"attention_mask"})), with_kwargs=True
     )
-    backbone.register_forward_hook(lambda *_: in_backbone.clear())
-    model.get_input_embeddings().register_forward_pre_hook(note)
+    backbone.register_forward_hook(changes_no_value(lambda *_: in_backbone.clear()))
+    model.get_input_embeddings().register_forward_pre_hook(changes_no_value(note))
 
 
 def leave_room(trainer, tokens, level):

@@ -13,7 +13,6 @@ from rollout.backends.resident.model import Model, Parts
 from rollout.backends.resident.ops import plain
 from rollout.backends.transformers import TransformersDecoder
 from rollout.batching.groups import group_rows
-from rollout.memory.needs import TrainingNeeds
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from rollout.prompts import EncodedRow
@@ -57,9 +56,11 @@ def resident_decoder(model, max_rows=16, prefill_tokens=24, ops=plain, pages=400
 
 @contextmanager
 def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler):
-    """On a CPU it runs the plain operations, and the engine is made to keep the weights that it packs away there."""
-    from rollout.backends.vllm import internals
-    from rollout.backends.vllm.lending import build_resident
+    """It starts as a user's does, and is compared with the policy. A CPU is let in, with the plain operations.
+
+    There the engine is also made to keep the weights that it would pack away.
+    """
+    from rollout.backends.vllm import backend, internals
 
     engine_kwargs = {"kv_cache_memory_bytes": 1 << 27, "enforce_eager": True}
     if DEVICE.type == "cpu":
@@ -68,14 +69,13 @@ def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler):
         pack = utils.dispatch_cpu_unquantized_gemm
         monkeypatch.setattr(utils, pack.__name__, lambda layer, remove_weight: pack(layer, False))
         monkeypatch.setattr(internals, "delta_rule", plain.scan)
+        monkeypatch.setattr(backend, "why_not_resident", lambda *_: None)
+        monkeypatch.setattr(backend, "resident_ops", lambda: plain)
     elif model.config.model_type == "gemma4_text":
         engine_kwargs["attention_backend"] = "TRITON_ATTN"  # its default needs CUTLASS's Python package
     config = RolloutConfig(max_model_len=512, engine_kwargs=engine_kwargs)
     with kind(model, processing_class, config) as sampler:
-        backend = sampler._backend
-        if DEVICE.type == "cpu":
-            parts = backend._engine.llm, backend._vllm_config, backend._weights.meta_model
-            backend._resident = build_resident(plain, *parts, processing_class, TrainingNeeds(rows=8), "auto")
+        assert sampler._core.backend.describe() == "Sampling with the resident decoder."
         yield sampler
 
 

@@ -53,12 +53,12 @@ class ToolUser:
         options |= {"environment_factory": Table} if environment else {"tools": [ping]}
         trainer = build_trainer(folder, model, trainer_options=options, max_completion_length=300, **settings)
 
-        backend, encoder = trainer.sampler._backend, trainer.sampler._encoder
+        backend, encoder = trainer.sampler._core.backend, trainer.sampler._core.encoder
         load_weights, encode_rows = backend.load_weights, encoder.encode_rows
 
-        def counted_load():
+        def counted_load(version):
             user.syncs += 1
-            load_weights()
+            load_weights(version)
 
         def noted(rows, sampling):
             user.limits += [(len(row.content), row.max_tokens) for row in rows]

@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -13,12 +14,15 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 from datasets import Dataset
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 from transformers import TrainerCallback
 
 import trainers
-from rollout.backends.referee import Referee
 from rollout.errors import ModelNotServed, RolloutError
+from rollout.model.check import LogprobCheck
 from rollout.ranks import agreement
 from tests.helpers.distillation import build as build_distillation
 from tests.helpers.dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
@@ -41,6 +45,7 @@ from tests.helpers.parity import (
     with_lora,
     worst_error,
 )
+from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
 from tests.helpers.staleness import ranks_carry_groups_over
 from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from tests.ranks.launch import launch
@@ -189,7 +194,7 @@ def dynamic_sampling_resumes(folder):
 
 def ranks_fall_back_together_or_not_at_all(folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Referee, "objection", lambda *_: "it is wrong here" if dist.get_rank() == 1 else None)
+        patch.setattr(LogprobCheck, "why_they_differ", lambda *_: "it is wrong here" if dist.get_rank() == 1 else None)
         trainer = build_trainer(folder, decoder="transformers", max_steps=1)
         trainer.train()
         assert trainer.sampler is None
@@ -207,7 +212,7 @@ def keep_batches(drawn, trainer):
     generate = trainer._generate
 
     def keeping(prompts):
-        drawn.append((generate(prompts), copy.deepcopy(trainer._update.masks)))
+        drawn.append((generate(prompts), copy.deepcopy(vars(trainer._rollouts.masks))))
         return drawn[-1][0]
 
     trainer._generate = keeping
@@ -215,7 +220,8 @@ def keep_batches(drawn, trainer):
 
 def replay_batches(drawn, trainer):
     def replaying(_):
-        generated, trainer._update.masks = drawn.pop(0)
+        generated, masks = drawn.pop(0)
+        vars(trainer._rollouts.masks).update(masks)
         return generated
 
     trainer._generate = replaying
@@ -310,7 +316,40 @@ def fsdp2(folder):
     assert_same_training(ours, unsharded)
 
 
+def an_own_loop_gets_the_mean_gradient(folder):
+    """Rank 1 has fewer passes than rank 0, and then no rows at all."""
+    for groups, wrap, build in product([(3, 1), (2, 0)], [DistributedDataParallel, fully_sharded], MODELS):
+        shares = [ragged(rank, count) for rank, count in enumerate(groups)]
+        first, second = (plain_gradients(build(), rows)[0] for rows in shares)
+        expected = {name: (gradient + second.get(name, 0)) / 2 for name, gradient in first.items()}
+        scorer = trainers.PackedScorer(model := wrap(build().train()), memory_budget="1MiB")
+        for _ in range(2):
+            assert worst_error([scorer_gradients(model, scorer, shares[dist.get_rank()])[0]], [expected]) < 1e-4
+        assert (scorer.why_not_packed is None) == (build is not MODELS[-1])
+
+
+def fully_sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for layer in model.get_decoder().layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+MODELS = [tiny_model, lambda: with_lora(tiny_model()), partial(family_model, "gemma2")]
+
+
+def a_token_loss_has_the_built_in_gradient(folder):
+    def loss(x):
+        return -(x.logprobs - x.old_logprobs).exp() * x.advantages
+
+    for settings in ({"reward": flat_on_rank_one}, SPLIT_GROUPS | {"loss_type": "grpo"} | RATIO):
+        assert_same_training(
+            run(folder, trainer_options={"token_loss_func": loss}, **settings), run(folder, **settings)
+        )
+
+
 OWN = [
+    an_own_loop_gets_the_mean_gradient, a_token_loss_has_the_built_in_gradient,
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,
     ddp_with_an_idle_rank, moved_rows_keep_their_logprobs_and_masks, moved_rows_are_logged_once,

@@ -5,6 +5,7 @@ import random
 import signal
 import weakref
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from benchmarks.common.launching import ON_GPU, device_settings
 from rollout import RolloutError
 from rollout.model.policy import Policy, is_a, unwrap
+from rollout.model.structure import changes_no_value
 from tests.helpers.gpu import BF16_GAP, SHAPE
 from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import EOS, random_prompt, random_text, tiny_model
@@ -189,7 +191,7 @@ class WatchesOutputs(TrainerCallback):
         self._trainer, self.made, self.reached = weakref.proxy(trainer), 0, 0
 
     def on_train_begin(self, *_, **__):
-        self._trainer.model_wrapped.register_forward_hook(self._watch)
+        self._trainer.model_wrapped.register_forward_hook(changes_no_value(partial(self._watch)))
 
     def _watch(self, module, inputs, output):
         if torch.is_grad_enabled():
@@ -212,7 +214,7 @@ def trains_an_adapter_beside_a_sleeping_engine(folder):
         assert outputs.made == outputs.reached >= 3
         assert_sampled_from_the_policy(trainer)
         assert sampler.plan.placement.sleeps == ON_GPU
-        assert bool(sampler.plan.kept_frozen) == bool(sampler._backend._weights._kept) == is_sharded()
+        assert bool(sampler.plan.kept_frozen) == bool(sampler._core.backend._weights._kept) == is_sharded()
         if is_sharded() and not ON_GPU:
             with pytest.raises(RolloutError, match="on every rank"):
                 sampler.generate([[5, 6]])

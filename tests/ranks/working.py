@@ -66,7 +66,7 @@ def gradients_are_still_averaged_after_a_repack():
 def tensor_parallel():
     model = tiny_model()
     with open_sampler(model, tensor_parallel_size=2) as sampler:
-        layer = sampler._backend._engine.llm.apply_model(lambda engine: engine.model.embed_tokens.weight.shape)[0]
+        layer = sampler._core.backend._engine.llm.apply_model(lambda engine: engine.model.embed_tokens.weight.shape)[0]
         assert layer[0] < 260
         check_split_groups(sampler, model)
         with pytest.raises(ValueError, match="Row 0: the prompt is empty"):

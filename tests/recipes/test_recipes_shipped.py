@@ -192,10 +192,11 @@ def test_the_rewards_of_the_generated_tasks():
     assert orders.fields_reward(texts, ['{"a": 1, "b": "x"}'] * 4) == [1, 0.5, 0, 0]
 
 
-def test_the_custom_loop_learns_with_the_sampler_alone(tmp_path):
+def test_the_custom_loop_learns_with_no_trainer(tmp_path):
     imports = [
         node for node in ast.walk(ast.parse(Path(loop.__file__).read_text())) if isinstance(node, ast.ImportFrom)
     ]
-    assert {node.module for node in imports} == {"typing", "transformers", "rollout"}
+    assert {node.module for node in imports} == {"collections.abc", "transformers", "rollout", "trainers"}
+    assert len(Path(loop.__file__).read_text().splitlines()) < 80
     rewards = loop.train(save_tiny_model(tmp_path), steps=30, rate=2e-3)
     assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2

@@ -42,7 +42,7 @@ class TestEachDecoder:
         config = RolloutConfig(decoder=request.param.replace("resident", "transformers"), max_model_len=256)
         with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
             if request.param == "resident":  # its loop, over the plain operations, with few pages so that rows wait
-                sampler._backend._decoder = resident_decoder(model, max_rows=32, pages=64, page_size=16)
+                sampler._core.backend._decoder = resident_decoder(model, max_rows=32, pages=64, page_size=16)
             yield sampler
 
     def test_every_finished_completion_passes_an_independent_validator(self, sampler):
@@ -112,7 +112,7 @@ def test_a_tokenizer_may_have_added_tokens_that_the_model_has_no_logits_for(deco
     config = RolloutConfig(decoder=decoder.replace("resident", "transformers"), max_model_len=64)
     with RolloutSampler(model, tokenizer, config) as sampler:
         if decoder == "resident":
-            sampler._backend._decoder = resident_decoder(model)
+            sampler._core.backend._decoder = resident_decoder(model)
         for pattern in (TAGS, "[ab]{4}", "<image_soft_token>"):
             completions = sampler.generate([A], Sampling(max_tokens=40, constraint=Constraint(regex=pattern)), n=4)
             assert all(re.fullmatch(pattern, completion.text) for completion in completions)

@@ -61,13 +61,13 @@ def sampler(shared):
     sampler.sync_weights()
     sampler.load_state_dict(START)
     yield sampler
-    sampler._batch.settle()
-    assert not sampler._holds
+    sampler._core.batch.settle()
+    assert not sampler._core.holds
     if name == "resident":
-        pool = sampler._backend._resident._pool
+        pool = sampler._core.backend._resident._pool
         assert pool.free == pool.pages
     if name == "engine":
-        assert not sampler._backend._engine.llm.llm_engine.has_unfinished_requests()
+        assert not sampler._core.backend._engine.llm.llm_engine.has_unfinished_requests()
 
 
 def test_requests_that_are_open_together_draw_what_each_would_alone(sampler):
@@ -126,7 +126,7 @@ def test_leaving_a_stream_aborts_the_rest(sampler):
     for index, _ in sampler.stream([Prompt(PROMPTS[0], max_tokens=400), Prompt(PROMPTS[1], max_tokens=1)], exact()):
         assert index == 1
         break
-    assert sampler._batch.is_idle
+    assert sampler._core.batch.is_idle
     assert sampler.stats is before
     with pytest.raises(ValueError, match="Row 0"):
         sampler.stream([[]])
@@ -228,12 +228,12 @@ class TestWithoutAnEngine:
         (model, sampler), failures = opened, [RuntimeError("the first cause")]
 
         def fail_once(*_):
-            if len(sampler._batch._active) > 1 and failures:
+            if len(sampler._core.batch._active) > 1 and failures:
                 raise failures.pop()
 
         model.register_forward_hook(fail_once)
         if not can_reset:
-            monkeypatch.setattr(sampler._backend._decoder, "reset", lambda: 1 / 0)
+            monkeypatch.setattr(sampler._core.backend._decoder, "reset", lambda: 1 / 0)
         futures = [sampler.submit(prompt, exact(200)) for prompt in PROMPTS[:2]]
         errors = [future.exception(WAIT) for future in futures]
         assert "2 calls open, so they start again, at most 1 at a time. RuntimeError: the first cause" in caplog.text
@@ -275,7 +275,7 @@ class TestWithoutAnEngine:
     def test_a_stream_that_was_never_read_can_be_closed_and_a_future_keeps_no_sampler(self):
         sampler = RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(decoder="transformers"))
         sampler.stream(PROMPTS, exact(350)).close()
-        assert sampler._batch.is_idle
+        assert sampler._core.batch.is_idle
         assert not sampler.stats.rows
         (future := sampler.submit(PROMPTS[0], exact(1))).result(WAIT)
         for thread in [thread for thread in threading.enumerate() if thread.name == "volley-decode"]:

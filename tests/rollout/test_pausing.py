@@ -42,13 +42,13 @@ def prepare(sampler, rows, stream=0, **settings):
 
 def rollout(sampler, *calls, tokens=None):
     """Under a new sync, until the calls end, or else for as long as another row takes to draw some tokens."""
-    sampler.mark_stale()
+    sampler.next_version()
     with sampler.rollout(True, lambda *_: None), sampler.running(calls) as decode:
         if tokens:
             sampler.generate([Prompt([5], max_tokens=tokens)], Sampling(**vars(calls[0].sampling)))
         else:
             decode(1000)
-    assert sampler._batch.is_idle
+    assert sampler._core.batch.is_idle
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.9, "temperature": 0.8}, {"top_k": 5}])
@@ -93,7 +93,7 @@ def test_paused_rows_keep_their_cache_while_it_lasts_and_new_rows_never_read_it(
     drawn, call.job.prefill_tokens = len(call.job.paused[0].token_ids), 0
     randomise(model, 1 + loses_cache)
     if loses_cache and sampler.plan:
-        sampler._backend._clear_caches()  # as a sleep does
+        sampler._core.backend._clear_caches()  # as a sleep does
     rollout(sampler, call, new := prepare(sampler, [Prompt(PROMPT), Prompt(PROMPT[:200])], stream=1))
 
     assert gaps(model, new.completions()).max() < 1e-3

@@ -6,7 +6,7 @@ from transformers import LlamaForCausalLM
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.model.policy import Policy
-from rollout.model.structure import FORWARD_HOOKS, find_hook, find_other_module, find_own_code
+from rollout.model.structure import FORWARD_HOOKS, fill_constants, find_hook, find_other_module, find_own_code
 from rollout.model.weights import WeightStream
 from tests.helpers.customising import ONLY_DECODERS_BYPASS, OWN_CODE, steering_hook
 from tests.helpers.families import FAMILIES, family_model
@@ -20,13 +20,27 @@ CHANGES = OWN_CODE | ONLY_DECODERS_BYPASS
 
 def change_in(model):
     policy = Policy(model)
-    stock = WeightStream(policy).meta_model
+    fill_constants(stock := WeightStream(policy).meta_model)
     return find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, stock)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_stock_model_of_each_family_is_recognised(family):
-    assert change_in(family_model(family)) is None
+    assert change_in(model := family_model(family)) is None
+    assert change_in(model.bfloat16()) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "name", "value"),
+    [
+        ("qwen3_moe", "model.layers.1.mlp.gate", "top_k", 1),
+        ("llama", "model.layers.0.self_attn", "is_causal", False),
+        ("gemma3_text", "model.embed_tokens", "embed_scale", torch.tensor(11.0)),
+    ],
+)
+def test_a_changed_number_flag_or_buffer_is_found(family, module, name, value):
+    setattr((model := family_model(family)).get_submodule(module), name, value)
+    assert f"module `{module}` has" in change_in(model)
 
 
 def test_what_changes_no_value_is_recognised(tmp_path):
@@ -84,6 +98,9 @@ def test_an_own_loop_samples_the_current_model_without_a_sync(caplog):
             sample()
         sample()
         assert (syncs, sampler.stats.decoder) == ([True] * 4 + [False] + [True] * 2, "engine")
+        sampler.submit(PROMPTS[0], Sampling(max_tokens=200, ignore_eos=True))
+        step()
+        sample()  # beside an open request
         steering_hook(model.base_model.model, None)
         sample()
         assert sampler.stats.decoder == "transformers"

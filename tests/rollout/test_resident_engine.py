@@ -22,7 +22,7 @@ def model_of(family, **overrides):
 
 def limit(sampler):
     """Of the mean gap. Reading one wrong page gives about 1."""
-    return 1e-4 if sampler._backend.dtype == torch.float32 else 0.06
+    return 1e-4 if sampler._core.backend.dtype == torch.float32 else 0.06
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_decoders_take_turns_on_the_current_weights(family, monkeypatch):
 def test_what_the_resident_decoder_cannot_serve_goes_to_the_engine_with_one_warning(monkeypatch, caplog):
     monkeypatch.setattr("rollout.backends.vllm.backend.misreads_images", lambda _: False)  # as on a GPU
     with resident_sampler(*gemma_3_with_processor(), monkeypatch) as sampler:
-        sampler._backend._resident.longest_row, sampler._backend._expects_resident = 64, True
+        sampler._core.backend._resident.longest_row, sampler._core.backend._expects_resident = 64, True
         prompts = [random_prompt(45), Prompt("<start_of_image>", images=[picture(8, 8, 0)]), random_prompt(44)]
         for prompt, decoder in zip(prompts, ["engine", "engine", "resident"], strict=True):
             sampler.generate([prompt], Sampling(**FREE))
@@ -93,7 +93,7 @@ def test_images_are_encoded_once_and_never_share_cache_with_others(family, monke
     contents = [text, text, text + "<s><end></s>!", "No image. " * 9]
     prompts = [Prompt(content, images=images) for content, images in zip(contents, shown, strict=True)]
     with resident_sampler(model, processor(), monkeypatch) as sampler:
-        sampler._backend._resident._prefill_tokens = 15  # so that chunks end inside images
+        sampler._core.backend._resident._prefill_tokens = 15  # so that chunks end inside images
         exact = copy.deepcopy(model).float()
         for call in ("cold", "with the pages of each image still cached"):
             completions = sampler.generate(prompts, Sampling(**FREE), n=2)

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from rollout import RolloutError, Sampling
-from rollout.backends.referee import Referee
+from rollout.backends.base import trial_draws
 from rollout.backends.resident.eligibility import why_not_this_model
-from rollout.model.families import FAMILIES
+from rollout.model.check import LogprobCheck
+from rollout.model.families import RESIDENT
 from rollout.model.policy import Policy
 from tests.helpers.families import DELTA_NET, family_model
 from tests.helpers.models import completion_logits, random_prompt, randomise, tiny_model, tiny_tokenizer
@@ -37,7 +38,7 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in FAMILIES] + VARIANTS)
+@pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in RESIDENT] + VARIANTS)
 def test_each_family_matches_the_policys_forward_pass(family, overrides):
     model = family_model(family, **overrides)
     assert why_not_this_model(model.config, torch.bfloat16, {}) is None
@@ -108,8 +109,8 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
     scorer = tiny_model(rope_parameters={"rope_type": "default", "rope_theta": 500.0}) if wrong else model
     randomise(scorer, 0)
 
-    referee = Referee(Policy(scorer), tiny_tokenizer(), {})
-    reason = referee.objection(referee.draw(resident_decoder(model), 512), torch.float32)
+    check = LogprobCheck(Policy(scorer), tiny_tokenizer(), [torch.float32], {})
+    reason = check.why_they_differ(trial_draws(resident_decoder(model), check, 512))
     assert "from the policy's" in reason if wrong else reason is None
 
 

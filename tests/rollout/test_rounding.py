@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
-from rollout.model.check import Draw, PolicyCheck
+from rollout.model.check import Draw, LogprobCheck
 from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
@@ -107,11 +107,11 @@ def shifted(draws, nats):
 @pytest.mark.parametrize(("dtype", "wrong_by"), [(torch.bfloat16, 0.12), (torch.float16, 0.012)])
 def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
     model = tiny_model(dtype=dtype)
-    check, draws = PolicyCheck(Policy(model), None, [dtype], {}), draws_of(model)
+    check, draws = LogprobCheck(Policy(model), None, [dtype], {}), draws_of(model)
     state = torch.get_rng_state()
     check.run(draws)
     assert torch.get_rng_state().equal(state)
-    exact = PolicyCheck(Policy(tiny_model(dtype=dtype).float()), None, [], {})
+    exact = LogprobCheck(Policy(tiny_model(dtype=dtype).float()), None, [], {})
     true_rounding = torch.cat([exact._logprobs(draw) - check._logprobs(draw) for draw in draws]).abs().mean()
     assert true_rounding < check.rounding < 4 * true_rounding
     with pytest.raises(RolloutError, match="rounding explains at most"):
@@ -120,19 +120,19 @@ def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
 
 def test_few_or_repeated_tokens_get_more_room_up_to_a_ceiling():
     model = tiny_model(dtype=torch.bfloat16)
-    check, draws = PolicyCheck(Policy(model), None, [torch.bfloat16], {}), draws_of(model, 1, 4)
+    check, draws = LogprobCheck(Policy(model), None, [torch.bfloat16], {}), draws_of(model, 1, 4)
     check.run(draws)
     limit, unsure = partial(check.limit, draws), -torch.linspace(3, 4, 256)
     assert limit(unsure / 1000) < limit(unsure) < limit(unsure[:4]) == pytest.approx(limit(unsure[:4].repeat(64)))
     check.rounding = 1.0
     assert limit(unsure) == 0.25
-    assert PolicyCheck(Policy(model), None, [torch.float32], {}).limit(draws, unsure) == 1e-3
-    assert PolicyCheck(Policy(model), None, [], {"kv_cache_dtype": "fp8"}).limit(draws, unsure) == 0.5
+    assert LogprobCheck(Policy(model), None, [torch.float32], {}).limit(draws, unsure) == 1e-3
+    assert LogprobCheck(Policy(model), None, [], {"kv_cache_dtype": "fp8"}).limit(draws, unsure) == 0.5
 
 
 def test_rotary_frequencies_in_16_bits_count_as_rounding():
     def rounding(model):
-        check = PolicyCheck(Policy(model), None, [torch.bfloat16], {})
+        check = LogprobCheck(Policy(model), None, [torch.bfloat16], {})
         check.run(draws_of(model, 1, 400))
         return check.rounding
 

@@ -81,7 +81,7 @@ def test_an_empty_batch(sampler):
 
 def test_each_group_reaches_the_model_once_in_first_seen_order(shared, sampler, model, monkeypatch):
     if shared[2] == "engine":
-        llm, requests = sampler._backend._engine.llm, []
+        llm, requests = sampler._core.backend._engine.llm, []
         real = llm.enqueue
         monkeypatch.setattr(llm, "enqueue", lambda *args, **kwargs: requests.append(args) or real(*args, **kwargs))
         sampler.generate([C, A, C, C, A, B], FREE)
@@ -286,7 +286,7 @@ def test_an_interrupted_call_leaves_nothing_behind(shared, sampler, model):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    running = model_of(sampler._backend._engine.llm) if shared[2] == "engine" else model
+    running = model_of(sampler._core.backend._engine.llm) if shared[2] == "engine" else model
     with running.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         sampler.generate([B, C], FREE, n=3)
     completions = sampler.generate([B], FREE)

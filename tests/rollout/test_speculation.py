@@ -21,8 +21,8 @@ from tests.helpers.families import family_model
 from tests.helpers.models import policy_logprobs, random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.resident import assert_same, decode, resident_decoder
 from trainers import GRPOConfig
-from trainers.config import translate
 from trainers.generation.open_groups import OpenGroup
+from trainers.setup.settings import translate
 
 A, B, C, RARE = tiny_tokenizer().convert_tokens_to_ids(list("abcz"))
 REPETITIVE = {A: 14.0, B: 12.0, C: 11.0, RARE: 9.0}  # so that many drafts are right, and many are not

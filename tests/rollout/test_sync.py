@@ -75,7 +75,7 @@ def test_a_failed_sync_raises_and_nothing_is_sampled_until_one_succeeds(monkeypa
 
         from rollout.backends.vllm.loading import reload_over_nans
 
-        llm = sampler._backend._engine.llm
+        llm = sampler._core.backend._engine.llm
         with pytest.raises(RolloutError, match=r"unwritten: model\.norm\.weight"):
             reload_over_nans(llm, [item for item in WeightStream(Policy(model)) if item[0] != "model.norm.weight"])
 
@@ -158,7 +158,7 @@ def test_an_interrupted_sync_leaves_the_sampler_usable(monkeypatch):
 def test_a_second_start_has_the_same_key_in_vllms_compile_cache():
     def key(**overrides):
         with open_sampler(tiny_model(**overrides)) as sampler:
-            return sampler._backend._engine.llm.llm_engine.vllm_config.model_config.compute_hash()
+            return sampler._core.backend._engine.llm.llm_engine.vllm_config.model_config.compute_hash()
 
     assert key() == key(seed=1) != key(rms_norm_eps=1e-3)
 
@@ -171,7 +171,9 @@ def test_a_small_cache_says_that_it_cut_a_row_and_close_frees_the_synced_weights
         assert "cut at" not in caplog.text
         sampler.generate([random_prompt(120)], Sampling(max_tokens=20, ignore_eos=True))
         assert "cut at 128 tokens" in caplog.text
-        (weights,) = sampler._backend._engine.llm.apply_model(lambda model: list(map(weakref.ref, model.parameters())))
+        (weights,) = sampler._core.backend._engine.llm.apply_model(
+            lambda model: list(map(weakref.ref, model.parameters()))
+        )
     gc.collect()
     assert [weight() for weight in weights] == [None] * len(weights)
 

@@ -1,5 +1,7 @@
 """A training rollout comes from the current policy, whatever a callback did, and that is checked at every step."""
 
+from functools import partial
+
 import pytest
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -41,7 +43,9 @@ def test_changed_weights_are_followed_and_a_lost_sync_of_a_small_step_stops_trai
     assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
     trainer.remove_callback(callback)
     trainer.sampler.sync_weights()
-    monkeypatch.setattr(trainer.sampler._backend, "load_weights", lambda: None)
+    monkeypatch.setattr(
+        trainer.sampler._core.backend, "load_weights", partial(setattr, trainer.sampler._core.backend, "version")
+    )
     with pytest.raises(RolloutError, match=r"by 0\.0\d+ on average.* at most 0\.001\. The engine holds other weights"):
         trainer.train()
     trainer.sampler.close()

@@ -64,8 +64,7 @@ def test_a_hook_added_during_training_acts_as_in_trl(tmp_path, monkeypatch, capl
     settings = {"prepare": prepare, "reward": by_row}
     ours = run(tmp_path, torch_compile=True, **settings)
     assert_same_training(ours, run(tmp_path, stock=True, **settings))
-    assert is_packed(ours)
-    assert ("has a hook" in caplog.text) == place.endswith("mlp")
+    assert is_packed(ours) == ("has a forward hook" not in caplog.text) == (place == "lm_head")
 
 
 @pytest.mark.parametrize("where", ["on_substep_end", "training_step", "_compute_loss"])
@@ -133,7 +132,7 @@ def test_each_row_keeps_its_sampling_masks_however_its_batch_is_made(tmp_path, m
     trainer = subclassed(tmp_path, mixin, **MASKED)
     trainer.train()
     assert max(logged(trainer, GAP)) < 1e-3
-    assert len(trainer._update.masks._rows["train"]) == (32 if mixin is SamplesTwice else 16)
+    assert len(trainer._rollouts.masks._rows["train"]) == (32 if mixin is SamplesTwice else 16)
 
 
 def test_an_old_row_whose_masks_are_gone_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import fields
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ class Recording(DistillationTrainer):
 
     def _generate_single_turn(self, *args, **kwargs):
         completion_ids = super()._generate_single_turn(*args, **kwargs)
-        completions = [draw.completion for draw in self.vllm_generation.calls[-1][0]]
+        completions = [draw.completion for draw in self.vllm_generation.rollout.calls[-1][0]]
         self.drawn += ([ids[:] for ids in completion_ids],)
         self.gaps += (gaps(self.model, completions, self.sampler.default_sampling.temperature).max(),)
         return completion_ids
@@ -72,7 +73,7 @@ def test_vllm_follows_the_student_and_the_loss_is_trls(tmp_path):
     assert logged(trainer, "rollout/rows") == [4, 4]
     assert 0 < max(logged(trainer, "rollout/logprob_gap")) < 1e-4
     # The check above would have seen old weights.
-    assert gaps(tiny_model(), [draw.completion for draw in trainer.vllm_generation.draws], 0.8).max() > 0.1
+    assert gaps(tiny_model(), [draw.completion for draw in trainer.vllm_generation.rollout.draws], 0.8).max() > 0.1
 
 
 def test_an_adapter_learns_from_two_teachers_at_another_temperature_than_it_samples_at(tmp_path):
@@ -83,7 +84,7 @@ def test_an_adapter_learns_from_two_teachers_at_another_temperature_than_it_samp
 
     settings = {"temperature": 2.0, "generation_kwargs": {"temperature": 0.5}}
     trainer = assert_trains_as_trl(tmp_path, options, {"decoder": "transformers"}, **settings)
-    assert {draw.sampling.temperature for draw in trainer.vllm_generation.draws} == {0.5}
+    assert {draw.sampling.temperature for draw in trainer.vllm_generation.rollout.draws} == {0.5}
 
 
 def test_tool_turns_are_masked_as_in_trl(tmp_path):
@@ -129,7 +130,9 @@ def test_a_resumed_run_goes_on_as_the_whole_one_did_and_a_lost_sync_stops_it(tmp
         resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
         assert resumed.drawn == whole.drawn[1:]
         assert logged(resumed, "loss") == pytest.approx(logged(whole, "loss"), rel=1e-5)
-        monkeypatch.setattr(resumed.sampler._backend, "load_weights", lambda: None)
+        monkeypatch.setattr(
+            resumed.sampler._core.backend, "load_weights", partial(setattr, resumed.sampler._core.backend, "version")
+        )
         with pytest.raises(RolloutError, match="logprobs"):
             resumed.train()
 
@@ -154,7 +157,7 @@ def test_a_constraint_is_honoured(tmp_path, source):
     setting = {source: "form" if source == "constraint_column" else "[xy]{3}"}
     trainer = build(tmp_path, options={"train_dataset": data, "eval_dataset": None}, use_vllm=False, **setting)
     trainer.train()
-    texts = [draw.completion.text for draw in trainer.vllm_generation.draws]
+    texts = [draw.completion.text for draw in trainer.vllm_generation.rollout.draws]
     assert [(len(text), text.strip("xy")) for text in texts] == [(3, "")] * 4
 
 

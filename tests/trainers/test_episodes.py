@@ -18,8 +18,8 @@ from tests.helpers.episodes import ROWS, WAIT, add, agent, any_calls, look
 from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
 from tests.helpers.training import GAP, RATIO, arguments, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
-from trainers.compat.trl import tool_result_encoder
-from trainers.generation import backend as generation
+from trainers.compat.tools import tool_result_encoder
+from trainers.generation import checking
 from trainers.generation.sampling_masks import find_spans
 
 
@@ -172,16 +172,16 @@ def test_a_rows_draws_are_searched_for_only_where_trl_drives_the_turns(tmp_path,
     trainer = agent(tmp_path, any_calls, top_k=100, dynamic_sampling=1, **settings | RATIO)
     if in_lockstep:
         trainer._generate_single_turn = trainer._generate_single_turn
-    searches, spans = [], trainer.vllm_generation.spans
+    searches, spans_of = [], checking.spans_of
 
-    def compared(*rows, **options):
-        found = spans(*rows, **options)
-        assert found == find_spans(trainer.vllm_generation.draws, *rows)
+    def compared(trainer, rollout, generated):
+        found = spans_of(trainer, rollout, generated)
+        assert found == find_spans(rollout.draws, generated.prompt_ids, generated.completion_ids)
         assert (max(map(len, found)) > 1) == ("tools" in settings)
         return found
 
-    monkeypatch.setattr(generation, "find_spans", lambda *args: searches.append(args) or find_spans(*args))
-    trainer.vllm_generation.spans = compared
+    monkeypatch.setattr(checking, "find_spans", lambda *args: searches.append(args) or find_spans(*args))
+    monkeypatch.setattr(checking, "spans_of", compared)
     trainer.train()
     assert bool(searches) == in_lockstep
     assert max(logged(trainer, GAP)) < 1e-3
@@ -219,7 +219,9 @@ def test_equal_prompts_are_tokenized_once_for_each_environment(tmp_path):
     trainer, found = agent(tmp_path, lambda *_: [], environment_factory={"plain": Plain, "search": Searching}), []
     trainer._tokenize_prompts = tokenize
     with pytest.raises(StopIteration):
-        trainer._make_batch([ROWS[0] | {"environment": name} for name in ("plain", "search") for _ in range(4)])
+        trainer._generate_and_score_completions(
+            [ROWS[0] | {"environment": name} for name in ("plain", "search") for _ in range(4)]
+        )
     assert found[0] == found[1]
     assert found[0][3] != found[0][4]
 
@@ -283,7 +285,7 @@ def test_an_environment_is_reset_once_with_the_row_that_a_subclass_has_changed(t
 
     trainer = agent(tmp_path, lambda *_: [], environment_factory=AsyncRoom if is_async else Room, tool_workers=2)
     trainer.__class__, walls = type("Fast", (GRPOTrainer, Building), {}), []
-    trainer._make_batch([ROWS[0] | {"maze": np.zeros(10_000, int)} for _ in range(8)])
+    trainer._generate_and_score_completions([ROWS[0] | {"maze": np.zeros(10_000, int)} for _ in range(8)])
     assert walls == [7] * 8
     assert all("walls: 7" in str(prompt) for prompt in trainer._logs["prompt"])
     assert all("reset" not in vars(room) for room in trainer.environments)

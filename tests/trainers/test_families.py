@@ -12,13 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGr
 from rollout import Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.backends.resident.eligibility import why_not_this_model
 from rollout.images import media_bans
-from rollout.model.check import PolicyCheck
+from rollout.model.check import LogprobCheck
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from tests.helpers.families import FAMILIES, family_model, gemma_3_with_processor
 from tests.helpers.images import picture
 from tests.helpers.mistral import save_tekken_model
 from tests.helpers.models import BOS, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.helpers.parity import compare, run, scripted
 from tests.helpers.training import GAP, RATIO, build_trainer, logged
 
 pytestmark = pytest.mark.cpu
@@ -85,7 +86,7 @@ def test_a_small_cache_of_states_limits_the_rows_and_no_row_starts_from_anothers
     model = family_model("qwen3_5_text")
     config = RolloutConfig(decoder="engine", max_model_len=256, engine_kwargs={"kv_cache_memory_bytes": 1 << 23})
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
-        engine = sampler._backend._engine.llm.llm_engine.vllm_config
+        engine = sampler._core.backend._engine.llm.llm_engine.vllm_config
         assert engine.scheduler_config.max_num_seqs == engine.cache_config.num_gpu_blocks < 256
         sampler.generate(PROMPTS, FREE, n=8)  # which leaves a state in every block
         assert gaps(model, sampler.generate([[9]], FREE, n=2)).mean() < 0.08
@@ -109,6 +110,20 @@ def test_longrope_keeps_one_set_of_factors_wherever_a_batch_ends(tmp_path, capsy
     assert trainer.sampler.stats.decoder == decoder
     assert max(logged(trainer, GAP) + logged(trainer, f"eval_{GAP}")) < 1e-3
     assert model.model.rotary_emb.rope_type == "longrope"
+
+
+def test_a_row_past_longropes_switch_is_never_scored_with_the_short_factors(tmp_path):
+    def rollout(prompts, trainer):
+        return scripted()(["x" * 100 + prompt for prompt in prompts], trainer)
+
+    def model():
+        return tiny_model("phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=64)
+
+    with pytest.raises(ValueError, match=r"short factors, which end at 64.*`vllm_max_model_length`"):
+        run(tmp_path, model, rollout=rollout)
+    compare(tmp_path, model=model, rollout=rollout, vllm_max_model_length=128)
+    with pytest.raises(ValueError, match="every dataset that you evaluate on"):
+        build_trainer(tmp_path, model(), decoder="transformers").evaluate(Dataset.from_dict({"prompt": ["x" * 70] * 2}))
 
 
 def test_padding_past_the_context_does_not_set_dynamic_scaling_off(tmp_path):
@@ -167,7 +182,7 @@ def test_a_trainer_falls_back_at_its_first_rollout_and_resumes_as_it_would_have(
 
     def train(**options):
         with monkeypatch.context() as patch:
-            patch.setattr("rollout.backends.referee.Referee.can_judge", lambda _: False)
+            patch.setattr("rollout.model.check.LogprobCheck.can_score", lambda _: False)
             trainer = build_trainer(tmp_path, family_model("gpt_oss"), save_strategy="steps", save_steps=1, **QUICK)
         assert trainer.sampler.plan
         trainer.train(**options)
@@ -198,7 +213,7 @@ def test_gemma_3_with_its_processor_gets_the_engine_without_a_cache_folder(tmp_p
 def test_gemma_3_attends_both_ways_within_an_image_in_the_check_and_is_left_to_trl_on_a_cpu(tmp_path, caplog):
     (model, processor), images = gemma_3_with_processor(), [picture(16, 16, 0)]
     inputs = processor(text=["a<start_of_image>b"], images=[images], return_tensors="pt")
-    checked = PolicyCheck(Policy(model), processor, [], {})._logits(inputs.input_ids[0].tolist(), 2, images)
+    checked = LogprobCheck(Policy(model), processor, [], {})._logits(inputs.input_ids[0].tolist(), 2, images)
     torch.testing.assert_close(checked, model(**inputs).logits[0, -2:])
 
     processor.chat_template, processor.tokenizer.pad_token = "a<start_of_image>b", "<pad>"

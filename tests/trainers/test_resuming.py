@@ -1,6 +1,5 @@
 """In a script, a resumed run is the unbroken run or is refused, and an error loses no finished step."""
 
-import inspect
 import json
 import os
 import shutil
@@ -33,8 +32,9 @@ from tests.helpers.runs import (
 from tests.helpers.training import RATIO, arguments, logged, low_ids
 from trainers import GRPOTrainer
 from trainers.checkpoints import files as checkpoints
-from trainers.checkpoints.hooks import ResumingTrainer
-from trainers.compat import state as trl_state
+from trainers.checkpoints.batch import batch_writer, can_save_batch, load_batch
+from trainers.checkpoints.files import last_whole
+from trainers.compat.state import start_at
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 REFERENCE = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 2}
@@ -78,20 +78,13 @@ def test_a_run_that_started_its_data_again_resumes_at_its_true_place(tmp_path):
     assert_goes_on_as(Run(tmp_path, table(12)).train(tmp_path / "again/checkpoint-3"), again, 3)
 
 
-@pytest.mark.parametrize("kind", [trl.GRPOTrainer, trl.RLOOTrainer, trl.DistillationTrainer])
-def test_every_hook_is_trls_and_no_other_method_shadows_one(kind):
-    source = inspect.getsource(ResumingTrainer)
-    for name in vars(ResumingTrainer):
-        assert name.startswith("__") or hasattr(kind, name) == (f"super().{name}(" in source), name
-
-
 def test_a_saved_batch_keeps_its_images(tmp_path):
     trainer = Run(tmp_path, table(4), num_iterations=2).trainer
     images = [Image.effect_noise((5, 3), 50).convert(mode) for mode in ("RGB", "P", "1")]
-    trl_state.start_at(trainer, 1, [{"images": [images, []], "advantages": torch.ones(2)}])
-    assert trl_state.can_save_batch(trainer)
-    trl_state.batch_writer(trainer)(tmp_path)
-    assert trl_state.load_batch(trainer, tmp_path)[0]["images"] == [images, []]
+    start_at(trainer, 1, [{"images": [images, []], "advantages": torch.ones(2)}])
+    assert can_save_batch(trainer)
+    batch_writer(trainer)(tmp_path)
+    assert load_batch(trainer, tmp_path)[0]["images"] == [images, []]
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +178,20 @@ def test_a_new_run_keeps_its_own_checkpoints_over_those_of_later_steps(tmp_path,
     folder = shutil.copytree(saved[0] / "table", tmp_path / "run")
     Run(folder, table(12), max_steps=2, save_total_limit=2, **SAVING).train()
     assert saved_steps(folder) == [1, 2]
+
+
+@pytest.mark.parametrize("error", [Crash, SystemExit])
+def test_a_second_run_in_a_folder_resumes_from_its_own_last_step(tmp_path, saved, error):
+    def reward(prompts, trainer_state, **columns):
+        if trainer_state.global_step == 2:
+            raise error("reward")
+        return noisy(prompts, **columns)
+
+    folder = shutil.copytree(saved[0] / "table", tmp_path / "run")
+    with pytest.raises(error):
+        Run(folder, table(12), reward=reward, **SAVING | {"save_steps": 100}).train()
+    assert max(saved_steps(folder)) > 2
+    assert last_whole(folder, needs_optimizer=True).name == "checkpoint-2"
 
 
 def test_a_subclass_of_trls_trainer_can_add_files_to_a_checkpoint(tmp_path):

@@ -17,7 +17,7 @@ def test_it_trains_through_vllm_on_current_weights(tmp_path):
     class Checked(RLOOTrainer):
         def _generate_single_turn(self, *args):
             completion_ids = super()._generate_single_turn(*args)
-            completions = [draw.completion for draw in self.vllm_generation.draws]
+            completions = [draw.completion for draw in self.vllm_generation.rollout.draws]
             assert completion_ids == [completion.token_ids for completion in completions]
             found.append(gaps(self.model, completions, temperature=0.8).max())
             return completion_ids

@@ -78,7 +78,7 @@ def draw(trainer):
 def assert_draws_as_trl(ours, stock):
     """TRL's own generation is made to pick the tokens that ours drew, and shows what it would have drawn them from."""
     drawn, shares = draw(ours), []
-    completions = [one.completion for one in ours.vllm_generation.draws]
+    completions = [one.completion for one in ours.vllm_generation.rollout.draws]
 
     def pick(probabilities, num_samples):
         step = len(shares)
@@ -110,7 +110,7 @@ def test_random_settings_give_trls_distribution_and_ends(tmp_path, seed):
     settings = some(rng, IN_CONFIG, 0.5) | {"generation_kwargs": some(rng, APPLIED | NEUTRAL, 0.2)}
     ours, stock = (build(tmp_path, library, model_with(**own), kind, **settings) for library in (trainers, trl))
     if seed % 3 == 0:
-        ours.sampler._backend._decoder = resident_decoder(ours.model)
+        ours.sampler._core.backend._decoder = resident_decoder(ours.model)
     assert_draws_as_trl(ours, stock)
 
     changed, changed_in_model = some(rng, APPLIED | NEUTRAL, 0.2), some(rng, APPLIED, 0.3)

@@ -18,7 +18,7 @@ from tests.helpers.parity import Gradients, assert_same_training, worst_error
 from tests.helpers.same_loss import PLAIN_STEPS, train_both
 from tests.helpers.training import RATIO, arguments, build_trainer, logged, low_ids
 from trainers import RLOOConfig, RLOOTrainer
-from trainers.config import translate
+from trainers.setup.settings import translate
 
 # Gradients are compared, so the optimizer must not magnify rounding. All else that a case leaves out is TRL's default.
 CHOICES = {

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -114,7 +115,7 @@ def test_many_slow_groups_at_the_start_do_not_pass_the_limit_while_quick_ones_ke
     data = rows(30)
     slow = {tuple(tiny_tokenizer()(prompt)["input_ids"]) for prompt in data["prompt"][3:9]}
     run = Run(tmp_path, data, shuffle_dataset=False, max_steps=8, generation_kwargs={"ignore_eos": True})
-    run.trainer.vllm_generation.rows = lambda prompts, _: [
+    run.trainer.vllm_generation.rows = lambda prompts, *_: [
         Prompt(ids, max_tokens=40 if tuple(ids) in slow else 1) for ids in prompts
     ]
     trained_at = {prompt: step for step, prompt, _ in run.train().groups}
@@ -146,7 +147,7 @@ def test_on_the_engine_it_trains_evaluates_resumes_and_still_notices_old_weights
     run.groups = []
     assert Counter(run.train(tmp_path / "checkpoint-2").prompts()) == Counter(one for at, one, _ in whole if at >= 2)
 
-    monkeypatch.setattr(sampler._backend, "load_weights", lambda: None)
+    monkeypatch.setattr(sampler._core.backend, "load_weights", partial(setattr, sampler._core.backend, "version"))
     with sampler, pytest.raises(LogprobsDiffer):
         run.train()
 

@@ -62,7 +62,7 @@ def test_a_group_is_scored_while_another_is_sampled_and_an_async_function_beside
     started, overlaps = threading.Event(), []
 
     def waits(prompts, **_):
-        overlaps.append((started.wait(WAIT), not trainer.sampler._batch.is_idle))
+        overlaps.append((started.wait(WAIT), not trainer.sampler._core.batch.is_idle))
         return [0.0] * len(prompts)
 
     async def starts(prompts, **_):
@@ -132,8 +132,7 @@ def test_a_function_may_sample_with_its_own_settings_and_nothing_is_open_in_the_
 
     settings = {"max_steps": 1, "max_completion_length": 4, "stream_rewards": streams}
     trainer, is_idle = plain(tmp_path, ["a", "b"], [judge], **settings | RATIO), []
-    make_batch = trainer._make_batch
-    trainer._make_batch = lambda rows: (make_batch(rows), is_idle.append(trainer.sampler._batch.is_idle))[0]
+    trainer._update.after_batch = lambda _: is_idle.append(trainer.sampler._core.batch.is_idle)
     trainer.train()
     assert is_idle == [True]
     assert trainer.sampler.state_dict()["side_calls"] == (0 if streams else 3)

@@ -49,6 +49,15 @@ def test_each_task_that_leaves_a_queue_is_sampled_from_once(tmp_path, case):
     assert not held_out.taken
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_at_the_defaults_a_queue_is_not_read_ahead_to_be_shuffled(tmp_path, capsys, kind):
+    queue = Queue(300)
+    run = Run(tmp_path, queue.stream, kind, shuffle_dataset=True)
+    assert run.train().numbers == queue.taken
+    assert run.train().numbers == queue.taken
+    assert capsys.readouterr().out.count("so it is not shuffled") == 1
+
+
 @pytest.mark.parametrize("settings", [{}, FEATURES["both"]], ids=["plain", "both"])
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_queue_is_trained_on_to_its_end(tmp_path, settings, shuffle):

@@ -51,7 +51,7 @@ def test_lora_trains_and_a_dropped_trainer_frees_its_engine(tmp_path):
     trainer.train()
     assert max(logged(trainer, GAP)) < 1e-3
     assert logged(trainer, "kl")[-1] > 1e-4
-    engine = weakref.ref(trainer.sampler._backend._engine)
+    engine = weakref.ref(trainer.sampler._core.backend._engine)
     del trainer
     gc.collect()
     assert engine() is None
@@ -73,7 +73,7 @@ def test_a_request_that_a_callback_leaves_open_does_not_turn_an_evaluation_into_
             trainer.sampler.submit("a", Sampling(max_tokens=40, ignore_eos=True))
 
         def on_log(self, *_, **__):
-            assert trainer.sampler._batch.is_idle
+            assert trainer.sampler._core.batch.is_idle
 
     settings = {"decoder": "transformers", "eval_strategy": "steps", "eval_steps": 1, "max_steps": 2}
     trainer = build_trainer(tmp_path, trainer_options={"callbacks": [Asks()]}, **settings)
@@ -219,7 +219,7 @@ def sampling_of(trainer):
 
 
 def engine_of(trainer):
-    return trainer.sampler._backend._engine.llm.llm_engine.model_config
+    return trainer.sampler._core.backend._engine.llm.llm_engine.model_config
 
 
 # Each of TRL's generation settings, off its default: how to see that it took effect, or the refusal that names it.

@@ -29,6 +29,7 @@ from tests.helpers.training import arguments, build_trainer
 from trainers.packed import budget as budgets
 from trainers.packed import compiler
 from trainers.packed.budget import Load
+from trainers.setup.memory import pass_settings
 
 pytestmark = pytest.mark.cpu
 RAGGED = {"train_dataset": Dataset.from_dict({"prompt": [random_text(n) for n in range(1, 49, 3)]})}
@@ -137,9 +138,8 @@ def test_on_a_fast_gpu_a_pass_lasts_as_long_as_its_launch(tmp_path, monkeypatch,
     model = random_model(shape, "meta")
     settings = {"num_generations": 16, "gradient_accumulation_steps": 32, "gradient_checkpointing": True}
     policy, lengths = Policy(with_lora(model) if lora else model), budgets.Lengths(192, 192, 512)
-    budget = budgets.Budget(
-        arguments(tmp_path, **settings), policy, lengths, "split", compiler.Compiler("", True), None
-    )
+    passes = pass_settings(arguments(tmp_path, **settings), None)
+    budget = budgets.Budget(passes, policy, lengths, "split", compiler.Compiler("", True))
     budget.size = min(gib * 2**30, budget.preferred_bytes)
     load, level = budget.best_pass()
     assert (load.tokens // (192 + 16 * 512), level > 0) == (groups, recomputes)

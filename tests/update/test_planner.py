@@ -1,7 +1,6 @@
 """Passes are sized by the memory budget, and not by the micro-batch. The gradient stays TRL's."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +21,8 @@ from tests.helpers.parity import (
 from tests.helpers.training import GAP, logged
 from trainers import GRPOTrainer
 from trainers.packed.budget import Load
+from trainers.packed.cutting import cut, row_costs
 from trainers.packed.packing import Rows
-from trainers.update.planner import Planner
 
 SMALL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
 
@@ -64,11 +63,11 @@ def test_merged_passes_skip_flat_groups(tmp_path, settings):
 @pytest.mark.parametrize("model", [tiny_model, lambda: with_lora(tiny_model())], ids=["full", "lora"])
 def test_the_old_policy_and_the_reference_take_fewer_passes_too(tmp_path, model):
     def watch(trainer):
-        def run_layers(mode, *args):
-            passes.append(torch.is_grad_enabled() if mode == "train" else None)
-            return real(mode, *args)
+        def score(model, *args, **options):
+            passes.append(torch.is_grad_enabled() if trainer.model.training else None)
+            return real(model, *args, **options)
 
-        real, trainer._update._run_layers = trainer._update._run_layers, run_layers
+        real, trainer._update.scorer.score = trainer._update.scorer.score, score
 
     passes = []
     settings = SMALL | {"model": model, "beta": 0.1, "num_iterations": 2, "max_steps": 2}
@@ -120,10 +119,8 @@ def rows_of(prompts, completions):
 
 
 def sizes_on(ranks, tokens, least_rows=1):
-    budget = SimpleNamespace(shares=lambda: Load(1 / tokens, 0))
-    planner = Planner(SimpleNamespace(device="cpu", gather=lambda _: costs), budget, True, True, False, None)
-    costs = torch.stack([torch.from_numpy(planner._costs(rows)) for rows in ranks])
-    return [span.stop - span.start for span in planner.split(ranks[0], least_rows)]
+    costs = torch.stack([row_costs(rows, Load(1 / tokens)) for rows in ranks])
+    return [span.stop - span.start for span in cut(costs, least_rows)]
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,11 @@ from trl.trainer.utils import add_fused_lm_head, pad
 from tests.helpers.models import PAD, random_prompt, tiny_model
 from tests.helpers.parity import Gradients, run, with_lora, worst_error
 from tests.helpers.training import GAP, RATIO, build_trainer, logged
+from trainers import PackedScorer
+from trainers.compat.head import FusedHead
 from trainers.generation.sampling_masks import DenseMasks
 from trainers.packed import head
-from trainers.packed.compiler import Compiler
-from trainers.update.logprobs import Scorer
+from trainers.packed.scoring import Scoring
 
 LENGTHS = (7, 2, 5)
 
@@ -43,10 +44,11 @@ def score(model, call, inputs, support_ids):
 
 
 def unpacked_scorer(model, temperature, constrained=False):
-    masks = DenseMasks(260)
-    masks.constrained = constrained
-    no_packing = {"pack": lambda *_: None, "run_layers": None, "compiler": Compiler("", False)}
-    return Scorer(model, temperature, False, masks, max(LENGTHS), check_images=lambda *_: None, **no_packing)
+    def score(inputs, is_scored, sampling_mask):
+        scoring = Scoring(temperature, DenseMasks(260).find(sampling_mask, is_scored), constrained)
+        return PackedScorer(model).score(model, None, inputs, is_scored, scoring)
+
+    return FusedHead(model, max(LENGTHS), score)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_the_trainers_loss_matches_trls_over_dense_sets(tmp_path):
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     batch = trainer._generate_and_score_completions(next(iter(trainer.get_train_dataloader())))
-    supports = [draw.completion.support for draw in trainer.vllm_generation.draws]
+    supports = [draw.completion.support for draw in trainer.vllm_generation.rollout.draws]
     sets = [pad([torch.tensor(ids) for ids in support], padding_value=-1) for support in supports]
     dense = batch | {"sampling_mask": pad(sets, padding_value=-1, pad_to_multiple_of=trainer.pad_to_multiple_of)}
 
@@ -114,7 +116,7 @@ def test_the_trainers_loss_matches_trls_over_dense_sets(tmp_path):
         return recorder.steps
 
     ours = gradients(batch)
-    trainer._update.masks = DenseMasks(0)
+    trainer._update._masks = DenseMasks(0)
     packed = gradients(dense)
     trainer._get_per_token_logps_and_entropies = partial(trl.GRPOTrainer._get_per_token_logps_and_entropies, trainer)
     assert worst_error(ours + packed, gradients(dense) * 2) < 1e-4

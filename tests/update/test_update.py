@@ -8,6 +8,7 @@ import trl
 from datasets import Dataset
 from transformers import HfArgumentParser
 
+from rollout.model.families import PACKED
 from tests.helpers.families import WINDOWS, family_model
 from tests.helpers.models import random_text, tiny_model, tiny_tokenizer
 from tests.helpers.parity import (
@@ -23,7 +24,6 @@ from tests.helpers.parity import (
 )
 from tests.helpers.training import arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
-from trainers.packed.backbones import FAMILIES as PACKED_FAMILIES
 
 ONE_ROW = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 
@@ -63,7 +63,7 @@ def test_settings_match_trl(tmp_path, settings):
     assert ours.model.config._attn_implementation == stock.model.config._attn_implementation
 
 
-@pytest.mark.parametrize("family", PACKED_FAMILIES)
+@pytest.mark.parametrize("family", PACKED)
 def test_each_family_matches_trl(tmp_path, family):
     shape = {"sliding_window": 5, "use_sliding_window": True} if family in ("mistral", "phi3", "qwen3_moe") else {}
     shape |= WINDOWS if family in ("qwen2", "qwen3", "smollm3") else {}

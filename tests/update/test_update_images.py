@@ -10,6 +10,7 @@ from datasets import Dataset
 from PIL import Image
 
 from rollout.memory.sizes import bytes_of
+from rollout.model.structure import changes_no_value
 from tests.helpers.families import family_model
 from tests.helpers.images import processor, rollout, with_images
 from tests.helpers.parity import by_row, compare, is_packed, run, with_lora, worst_error
@@ -35,7 +36,9 @@ def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp
     def count_patches(trainer):
         patches.append(own := [])
         encoder = next(module for name, module in trainer.model.named_modules() if name.endswith("visual"))
-        encoder.register_forward_hook(lambda _, inputs, __: own.append(len(inputs[0]) * torch.is_grad_enabled()))
+        encoder.register_forward_hook(
+            changes_no_value(lambda _, inputs, __: own.append(len(inputs[0]) * torch.is_grad_enabled()))
+        )
 
     options, patches = with_images(), []
     settings |= {"trainer_options": options, "rollout": rollout, "reward": by_row, "gradient_checkpointing": True}

@@ -7,16 +7,19 @@ from functools import partial
 import pytest
 import torch
 import trl
-from peft import LoraConfig, get_peft_model
-from transformers import TrainerCallback
+from accelerate import dispatch_model
+from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
+from rollout.model.families import PACKED
 from tests.helpers.customising import ONLY_DECODERS_BYPASS, OWN_CODE
 from tests.helpers.families import family_model
+from tests.helpers.images import processor
 from tests.helpers.models import random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.parity import assert_same_training, compare, is_packed, run, scripted, with_lora, worst_error
 from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOTrainer, RLOOConfig, RLOOTrainer
-from trainers.compat.trl import describe_loss
+from trainers.compat.loss import describe_loss
 from trainers.packed import backbones as families
 
 
@@ -53,10 +56,8 @@ def clip_gradients(model):
     model.model.layers[1].mlp.register_full_backward_hook(lambda _, grads, __: (grads[0].clamp(-1e-4, 1e-4),))
 
 
-@pytest.mark.parametrize(
-    ("hook", "reason"), [(steer_last_token, "its logprobs are"), (clip_gradients, "backward hook")]
-)
-def test_a_hook_that_needs_trls_layout_ends_packing_whenever_it_is_added(tmp_path, caplog, hook, reason):
+@pytest.mark.parametrize(("hook", "reason"), [(steer_last_token, "forward hook"), (clip_gradients, "backward hook")])
+def test_a_hook_ends_packing_whenever_it_is_added(tmp_path, caplog, hook, reason):
     class Later(TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
             if state.global_step == 1:
@@ -82,7 +83,7 @@ def test_a_packed_pass_that_no_longer_matches_the_library_is_found_at_the_start(
         build_trainer(tmp_path, tiny_model(dtype=dtype), decoder="transformers", share_prompts=True)
 
 
-@pytest.mark.parametrize("family", sorted(families.FAMILIES))
+@pytest.mark.parametrize("family", PACKED)
 def test_each_family_passes_the_comparison_in_bf16(tmp_path, family):
     trainer = build_trainer(tmp_path, family_model(family, torch.bfloat16), cache_implementation="dynamic")
     assert trainer._update.planner.packs
@@ -146,6 +147,43 @@ def test_the_ratio_measures_the_sampler_and_not_dropout(tmp_path, settings):
     trainer.train()
     assert max(logged(trainer, GAP)) < 1e-4
     assert logged(trainer, "sampling/importance_sampling_ratio/min") == pytest.approx([1, 1], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "noise"),
+    [("starcoder2", {"residual_dropout": 0.1}), ("phimoe", {"input_jitter_noise": 0.1, "router_jitter_noise": 0.0})],
+)
+def test_noise_is_kept_out_of_the_ratio_under_any_name(tmp_path, family, noise):
+    trainer = build_trainer(tmp_path, tiny_model(family, **noise), decoder="transformers", max_steps=1, **RATIO)
+    trainer.train()
+    assert logged(trainer, "sampling/importance_sampling_ratio/min") == pytest.approx([1], abs=1e-3)
+
+
+def test_a_float32_output_layer_trains_under_accelerates_device_hooks(tmp_path):
+    def model():
+        return dispatch_model(tiny_model(tie_word_embeddings=False), {"": "cpu"}, force_hooks=True)
+
+    assert is_packed(compare(tmp_path, model=model, cast_lm_head_to_fp32=True, max_steps=1)[0])
+
+
+def test_four_bits_that_compute_in_bf16_stay_packed_without_autocast(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantization, device_map="cpu")
+    trainer = build_trainer(tmp_path, with_lora(prepare_model_for_kbit_training(model)), decoder="transformers")
+    assert trainer._update.scorer.why_not_packed is None
+
+
+@pytest.mark.parametrize("lacks", ["template", "encoder"])
+def test_a_vision_model_trains_packed_on_text_though_it_could_take_no_image(tmp_path, lacks):
+    model, options = family_model("qwen3_vl"), {"processing_class": processor()}
+    if lacks == "template":
+        options["processing_class"].chat_template = None
+    else:
+        model.model.visual = None
+    trainer = build_trainer(tmp_path, model, trainer_options=options, use_vllm=False, max_steps=1)
+    trainer.train()
+    assert logged(trainer, "step/prompt_tokens_saved")[0] > 0.5
 
 
 def test_under_dropout_the_ratio_still_weighs_a_sampler_that_differs(tmp_path):

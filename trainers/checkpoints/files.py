@@ -7,8 +7,9 @@ import os
 import re
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from safetensors import SafetensorError, safe_open
 
 logger = logging.getLogger(__name__)
 
+Writer = Callable[[Path], object]
+"""Writes a rank's state, as it was when the writer was made, into a checkpoint. It uses no device and no collective."""
 STAGING = ".saving"  # everything is written here first, and renamed once it is whole
 WEIGHTS = ("model*.safetensors*", "adapter_model.*", "pytorch_model*")
 _MODEL = ("*.safetensors", "*.index.json", "*config.json", "tokenizer.json")
 _STATE = ("*.json", "*.pt", "*.pth", "*.bin", "global_step*/*.pt")
-_CONTENTS = "contents.json"
+_CONTENTS, _SAVED_AT = "contents.json", "saved_at.txt"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _TORCH_WRITE_FAILURES = ("PytorchStreamWriter failed writing", "unexpected pos")
 
@@ -72,6 +75,7 @@ def list_contents(checkpoint: Path) -> None:
     names = [str(file.relative_to(checkpoint)) for file in matching(checkpoint, _STATE)]
     checkable = [name for name in names if not _find_broken(checkpoint, (name,))]  # a subclass's may be in any format
     (checkpoint / _CONTENTS).write_text(json.dumps(checkable))
+    (checkpoint / _SAVED_AT).write_text(datetime.now(UTC).isoformat(timespec="microseconds"))
 
 
 def find_broken_file(folder: Path, only_model: bool = False) -> str | None:
@@ -97,11 +101,13 @@ def _find_broken(folder: Path, patterns: tuple[str, ...]) -> str | None:
 
 
 def last_whole(folder: Path, needs_optimizer: bool) -> Path:
-    """The checkpoint to resume from. Each later one is named, with what is wrong with it."""
+    """Returns the whole checkpoint that was saved last. Each later one is named, with what is wrong with it."""
     checkpoints = list_checkpoints(folder)
     for staged in list_checkpoints(folder / STAGING):
         if all(step_of(staged) > step_of(named) for named in checkpoints):  # an older one was being removed
             logger.warning("%s is skipped: the run ended while saving it.", staged)
+    if all((one / _SAVED_AT).exists() for one in checkpoints):  # an earlier run may have left one of a later step
+        checkpoints.sort(key=lambda one: (one / _SAVED_AT).read_bytes())
     for checkpoint in reversed(checkpoints):
         if not (damage := find_damage(checkpoint, needs_optimizer)):
             return checkpoint

@@ -1,6 +1,7 @@
 """The hooks that make a resumed run the unbroken run and keep every finished step, in the order of their calls."""
 
 import copy
+import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -15,19 +16,23 @@ from transformers import DefaultFlowCallback, TrainerControl
 
 from rollout.model.policy import Policy
 from trainers.checkpoints import files as checkpoints
-from trainers.checkpoints.files import STAGING
-from trainers.checkpoints.rescue import FinishedSteps, RandomState, Ranks, Snapshot, is_finite, steps_in_backward
-from trainers.compat import state as trl_state
-from trainers.compat.state import Writer
-from trainers.compat.trl import is_overridden, micro_steps_per_batch, with_groups
+from trainers.checkpoints.batch import batch_writer, can_save_batch, check_batch, load_batch
+from trainers.checkpoints.files import STAGING, Writer
+from trainers.checkpoints.reference import load_reference, reshard_reference, save_reference
+from trainers.checkpoints.rescue import FinishedSteps, RandomState, Ranks, Snapshot, is_finite
+from trainers.compat.configs import micro_steps_per_batch, with_groups
+from trainers.compat.overrides import is_overridden
+from trainers.compat.state import changing_attributes, is_inside_batch, renew_batch, start_at, sync_reference_first
 from trainers.data import order as data_order
 from trainers.data.order import Place
 from trainers.data.streams import Feed, Stream
+from trainers.packed.hooks import acts_in_backward
 from trainers.replacing import replaced
 
 logger = logging.getLogger(__name__)
 
 _FILES_OF_THE_PLACE = ("data_order", "batch_", "open_groups_", "dynamic_sampling")
+_SAMPLER_STATE = "sampler_state_{}.json"
 
 # TRL's trainer to a type checker, and nothing at run time, so that this class suits each of them.
 if TYPE_CHECKING:
@@ -36,7 +41,7 @@ else:
     Base = object
 
 
-class ResumingTrainer(Base):
+class Resuming(Base):
     _stream: Stream | None = None
     """The stream that the constructor was given, if any."""
     _feed: Feed | None = None
@@ -46,9 +51,16 @@ class ResumingTrainer(Base):
     _first_batch = 0
     """The number of the first batch that this call of `train` samples, counted from the start of the data."""
     _saved_step = 0
+    sampler: Any
+    _rollouts: Any
+    _dynamic_sampling: Any
     _has_restored_batch = _survives_failed_pass = False
 
-    def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
+    # The step's hooks call these three.
+
+    @contextmanager
+    def _resuming(self, resume_from_checkpoint: Any, trial: Any) -> Iterator[str | None]:
+        """Around `train`. It gives the checkpoint to resume from."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = checkpoints.last_whole(Path(self.args.output_dir), not self.args.save_only_model)
         checkpoint = str(resume_from_checkpoint) if resume_from_checkpoint else None
@@ -56,12 +68,31 @@ class ResumingTrainer(Base):
         self._table_keys = cache(partial(data_order.table_keys, self.train_dataset))
         self._first_batch, self._has_restored_batch = 0, False
         self._load_own_state(None)
-        trl_state.start_at(self, 0, None)
+        start_at(self, 0, None)
         try:
             with self._keeping_finished_steps(trial) if self.args.save_strategy != "no" else nullcontext():
-                return super().train(checkpoint, trial, *args, **kwargs)
+                yield checkpoint
         finally:
             self._close_feed()
+
+    def _use_restored_batch(self) -> None:
+        if self._has_restored_batch and self.model.training:
+            self._has_restored_batch = False
+            renew_batch(self)
+
+    def _after_training_step(self) -> None:
+        if self.is_fsdp_enabled and getattr(self.args, "sync_ref_model", False):
+            reshard_reference(self)
+
+    # Transformers' hooks.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        # Beside other adapters, such as the reference that TRL adds, Transformers leaves out the default one.
+        adapters = getattr(self.model, "peft_config", {})
+        is_saved = Path(resume_from_checkpoint, "adapter_config.json").exists() and not self.is_fsdp_enabled
+        if is_saved and "default" in adapters and len(adapters) > 1:
+            self.model.load_adapter(resume_from_checkpoint, "default", is_trainable=True)
 
     def _init_training_state(self, max_steps: int, steps_per_epoch: int, epochs: int, *args: Any) -> tuple[int, int]:
         """Returns the epoch to start in, and how many of its micro-batches to skip."""
@@ -75,7 +106,7 @@ class ResumingTrainer(Base):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         super()._load_optimizer_and_scheduler(checkpoint)
         if checkpoint and getattr(self.args, "sync_ref_model", False):
-            trl_state.load_reference(self, Path(checkpoint))
+            load_reference(self, Path(checkpoint))
 
     def _run_epoch(self, **loop: Any) -> None:
         loader, epoch, checkpoint = loop["train_dataloader"], loop["epoch"], loop["resume_from_checkpoint"]
@@ -102,12 +133,6 @@ class ResumingTrainer(Base):
         if is_overridden(self, "training_step"):  # which may start its passes in a way of its own
             self._begin_passes()
         return samples
-
-    def _prepare_inputs(self, generation_batch: Any) -> Any:
-        if self._has_restored_batch and self.model.training:
-            self._has_restored_batch = False
-            trl_state.renew_batch(self)
-        return super()._prepare_inputs(generation_batch)
 
     def compute_loss_context_manager(self) -> Any:
         if self.model.training:
@@ -164,20 +189,35 @@ class ResumingTrainer(Base):
         if self._steps:
             self._steps.latest = None
         super()._load_best_model()
+        self._rollouts.next_version()
 
-    # What each trainer adds to a checkpoint.
+    # What we add to a checkpoint.
 
     def _own_writers(self) -> list[Writer]:
-        """For this rank's state, as it is now."""
-        return []
+        """Returns those for this rank's state, as it is now."""
+        needs_batch = is_inside_batch(self) and not can_save_batch(self)
+        groups = self._rollouts.carry_over.writers(self.state.global_step, needs_batch)
+        writers = [*self._dynamic_sampling.writers(), *groups]
+        if self.sampler:
+            name, state = _SAMPLER_STATE.format(self.args.process_index), json.dumps(self.sampler.state_dict())
+            writers.append(lambda checkpoint: (checkpoint / name).write_text(state))
+        return writers
 
     def _load_own_state(self, checkpoint: str | None) -> None:
         """Given None, it returns to the state of a new run."""
+        self._dynamic_sampling.load(checkpoint)
+        self._rollouts.carry_over.load(checkpoint)
+        if not (self.sampler and checkpoint):
+            return
+        if (file := Path(checkpoint, _SAMPLER_STATE.format(self.args.process_index))).exists():
+            self.sampler.load_state_dict(json.loads(file.read_text()))
+        else:  # TRL's own, or one of fewer ranks: use streams that no earlier step had
+            self.sampler.load_state_dict(self.sampler.state_dict() | {"calls": self.state.global_step << 32})
 
     def _complete_checkpoint(self, checkpoint: Path) -> None:
         """Called on every rank once Transformers has written its files, and before the checkpoint gets its name."""
         if getattr(self.args, "sync_ref_model", False) and not self.args.save_only_model:
-            trl_state.save_reference(self, checkpoint)
+            save_reference(self, checkpoint)
         if not self.args.should_save:
             return
         self.state.save_to_json(str(checkpoint / "trainer_state.json"))
@@ -194,6 +234,7 @@ class ResumingTrainer(Base):
         args, data = self.args, self.train_dataset
         if args.ignore_data_skip:
             return None
+        self._rollouts.carry_over.check(checkpoint)
         if damage := checkpoints.find_damage(checkpoint, needs_optimizer=False):
             raise ValueError(f"{checkpoint} cannot be resumed: {damage}. Name another checkpoint.")
         for name in checkpoints.missing_files(checkpoint):
@@ -206,7 +247,7 @@ class ResumingTrainer(Base):
             place = data_order.place_in_stream(checkpoint, state, args, data, first_key)
         else:
             place = data_order.place_in_table(checkpoint, state, args, data, len(self.get_train_dataloader()))
-        trl_state.check_batch(checkpoint, args)
+        check_batch(checkpoint, args)
         return place
 
     def _return_to_place(self, checkpoint: str, place: Place, epoch_length: int) -> None:
@@ -214,9 +255,9 @@ class ResumingTrainer(Base):
         if self._feed and self._place:
             record = data_order.load(Path(checkpoint))
             micro_steps = self._feed.replay(checkpoint, place, record and record["stream"])
-        batch = trl_state.load_batch(self, Path(checkpoint)) if self._place else None
+        batch = load_batch(self, Path(checkpoint)) if self._place else None
         self._has_restored_batch = all(gather_object([batch is not None]))
-        trl_state.start_at(self, micro_steps, batch if self._has_restored_batch else None)
+        start_at(self, micro_steps, batch if self._has_restored_batch else None)
         self._first_batch = micro_steps // micro_steps_per_batch(with_groups(self.args)) + self._has_restored_batch
         self._load_rng_state(checkpoint)
 
@@ -242,7 +283,7 @@ class ResumingTrainer(Base):
 
     def _base_adds_files(self) -> bool:
         """A subclass of TRL's trainer that ours is mixed into expects the checkpoint under its name at once."""
-        bases = type(self).__mro__[type(self).__mro__.index(ResumingTrainer) + 1 :]
+        bases = type(self).__mro__[type(self).__mro__.index(Resuming) + 1 :]
         homes = (base.__module__ for base in bases if "_save_checkpoint" in vars(base))
         return not all(home.startswith(("trl.", "transformers.")) for home in homes)
 
@@ -255,14 +296,14 @@ class ResumingTrainer(Base):
             self._steps.note()
 
     def _rank_writers(self) -> list[Writer]:
-        batch = [trl_state.batch_writer(self)] if trl_state.can_save_batch(self) else []
+        batch = [batch_writer(self)] if can_save_batch(self) else []
         return [*batch, *self._own_writers()]
 
     def _snapshot(self) -> Snapshot:
         state = copy.copy(self.state)
         state.log_history = state.log_history[:]
         writers = [RandomState(self.args).write, *self._rank_writers()]
-        return Snapshot(state, trl_state.changing_attributes(self), self._stream_state(), writers)
+        return Snapshot(state, changing_attributes(self), self._stream_state(), writers)
 
     @contextmanager
     def _keeping_finished_steps(self, trial: Any) -> Iterator[None]:
@@ -271,9 +312,9 @@ class ResumingTrainer(Base):
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or Policy(self.model).is_sharded
         is_sharded |= bool(getattr(self.accelerator.parallelism_config, "tp_enabled", False))
         # A failed pass leaves a sharded model half gathered, and DeepSpeed steps inside the backward pass.
-        survives = not (is_sharded or steps_in_backward(args, self.model))
+        survives = not (is_sharded or acts_in_backward(self.model, args.optim))
         ranks = Ranks(args, steps) if args.world_size > 1 else None
-        trl_state.sync_reference_first(self)
+        sync_reference_first(self)
         with ExitStack() as stack:
             stack.enter_context(replaced(self.__dict__, _steps=steps, _survives_failed_pass=survives))
             stack.enter_context(steps.following(self.callback_handler))
@@ -281,7 +322,7 @@ class ResumingTrainer(Base):
                 stack.enter_context(ranks.answering())
             try:
                 yield
-            except Exception:
+            except (Exception, SystemExit):
                 try:
                     self._rescue(steps.latest, ranks, is_sharded, trial)
                 except Exception as failure:  # it must not take the place of the error that ended training

@@ -17,7 +17,7 @@ from accelerate.utils import DistributedType, gather_object
 from torch.distributed.tensor import DTensor
 from transformers import TrainerState
 
-from trainers.compat.state import Writer
+from trainers.checkpoints.files import Writer
 from trainers.replacing import replaced
 
 _POLL_SECONDS = 0.2
@@ -111,12 +111,6 @@ class FinishedSteps:
         hooks = (on_pre_optimizer_step, on_optimizer_step, on_step_end)
         with replaced(vars(callbacks), **{hook.__name__: hook for hook in hooks}):
             yield
-
-
-def steps_in_backward(args: Any, model: Any) -> bool:
-    """Whether the backward pass itself changes weights."""
-    has_hooks = any(getattr(one, "_post_accumulate_grad_hooks", None) for one in model.parameters())
-    return has_hooks or any(name in args.optim for name in ("lomo", "layerwise"))
 
 
 def is_finite(parameter: torch.Tensor) -> bool:

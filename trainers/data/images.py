@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 from datasets import Dataset
-from transformers.image_utils import is_pil_image
+
+from trainers.compat.batches import copied
 
 
 def with_each_row_read_once(data: Any, repeats: int) -> Any:
@@ -31,16 +32,3 @@ class _BatchReader:
             self._rows, self._indices, self._left = [copied(read[at]) for at in indices], indices, self._repeats
         self._left -= 1
         return self._rows
-
-
-def copied(value: Any) -> Any:
-    """An environment or a reward function may draw on its row's image. `deepcopy` takes several times as long."""
-    if isinstance(value, dict):
-        return {key: copied(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [copied(item) for item in value]
-    if not is_pil_image(value):
-        return value
-    image = value.copy()
-    image.format, image.filename = value.format, getattr(value, "filename", "")
-    return image

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from datasets import Dataset, Value
 
-from trainers.compat.trl import micro_steps_per_batch, with_groups
+from trainers.compat.configs import micro_steps_per_batch, with_groups
 
 _FILE, _FORMAT = "data_order.pt", 1
 

@@ -12,12 +12,12 @@ from accelerate.utils import gather_object, send_to_device
 from datasets import IterableDataset
 from datasets.iterable_dataset import ExamplesIterable
 
-from trainers.compat.trl import micro_steps_per_batch, with_groups
+from trainers.compat.batches import Examples
+from trainers.compat.configs import micro_steps_per_batch, with_groups
 from trainers.data.order import Place, batch_key, refuse, row_key
 from trainers.setup.staleness import max_staleness
 
 Example = dict[str, Any]
-Examples = list[Example]
 
 
 class Stream:
@@ -40,6 +40,17 @@ class Stream:
             return next(iter(self.dataset), {})
         self._held = self._held or list(islice(self._data, 1))
         return self._held[0] if self._held else {}
+
+    def is_queue(self) -> bool:
+        """Whether its generator goes on when it is called again. Both rows that show this are kept for training."""
+        if not self._keeps_rows or self._data.info.builder_name != "generator":
+            return False
+        first = self.first_row()
+        if not first or not (again := next(iter(self._data), None)):
+            return True
+        if differs := row_key(again) != row_key(first):
+            self._held.append(again)
+        return differs
 
     def first_key(self) -> int:
         return row_key(self.first_row())

@@ -4,42 +4,29 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rollout import Completion, Constraint, Prompt, Sampling
 from rollout.completion import Stats
 from rollout.config import reorders_filters
-from rollout.errors import ModelNotServed
 from rollout.managed import ManagedSampler
 from rollout.model.check import Draw
-from trainers.compat.trl import LastToken, NoEngine
-from trainers.config import Settings
-from trainers.generation.sampling_masks import Span, find_spans
+from trainers.compat.backend import LastToken, NoEngine, generated
+from trainers.generation.record import Finished, Rollout
 from trainers.setup.sampling import (
     CONFIG_FIELDS,
     TRANSFORMERS_OPTIONS,
+    SettingNotServed,
     asked_options,
     config_options,
     to_sampling,
     token_ids,
     why_scoring_differs,
 )
+from trainers.setup.settings import Settings
 from trainers.setup.staleness import refuse
-
-
-class SettingNotServed(ModelNotServed):
-    """A generation config has come to hold something that only Transformers' `generate` can apply."""
-
-
-class Finished(NamedTuple):
-    """A batch that was sampled before TRL asked for it, partly by older weights."""
-
-    draws: list[Draw]
-    stats: Stats
-    checkable: list[Draw]
-    """What the latest weights drew, for this batch or later ones. The policy is checked against these instead."""
 
 
 class Generation:
@@ -63,24 +50,9 @@ class Generation:
         self._generation_config = generation_config
         self._first_options = config_options(args) | copy.deepcopy(self.generation_kwargs)
         self._eos_token_ids = self._model.eos_token_ids()
-        self.constraints: list[Constraint | None] = []
-        """Of the rows of the next rollout, as dataset columns do not reach `generate`."""
-        self.calls: list[tuple[list[Draw], Stats]] = []
-        """Of the latest rollout."""
-        self.turns: list[list[Completion]] = []
-        """Of the latest rollout, by row. Empty where turns are taken in lockstep, as TRL does not name their rows."""
-        self.episode_tokens = 0
-        """In tool turns, the most for all of a row's turns together. The sampling settings limit each one."""
-        self.on_row_end: Callable[[int, Completion], None] | None = None
-        self.finished: Finished | None = None
-        """If set, it is the answer to the next `generate`."""
-        self._probes: list[Draw] = []
-        self._checkable: list[Draw] | None = None
+        self.rollout = Rollout()
+        """The record of the latest one."""
         self.follow_settings()
-
-    @property
-    def draws(self) -> list[Draw]:
-        return [draw for draws, _ in self.calls for draw in draws]
 
     @property
     def has_new_stops(self) -> bool:
@@ -88,7 +60,7 @@ class Generation:
         now, first = self._sampler.default_sampling, self.settings.sampling
         return (now.stop, now.stop_token_ids) != (first.stop, first.stop_token_ids)
 
-    def objection(self) -> SettingNotServed | None:
+    def why_not_served(self) -> SettingNotServed | None:
         """Why the sampler cannot make the next rollout, if the settings have changed in such a way."""
         try:
             self._current_sampling()
@@ -102,51 +74,41 @@ class Generation:
             self._sampler.default_sampling = sampling
 
     @contextmanager
-    def rollout(self, training: bool) -> Iterator[None]:
-        """Collective. Everything that is sampled inside makes one batch."""
+    def sampling(self, rollout: Rollout, training: bool) -> Iterator[None]:
+        """Collective. Everything that is sampled inside goes into `rollout`."""
         self.follow_settings()
-        self.calls, self.turns, self._probes, self._checkable = [], [], [], None
-        try:
-            with self._sampler.rollout(training, self._record):
-                yield
-                unusual = [draw for draw in self.draws if draw.sampling.extra]
-                self._probes = [self._sampler.probe(draw) for draw in unusual[:1]]
-        finally:
-            self.constraints = []
+        self.rollout = rollout
+        with self._sampler.rollout(training, self._record):
+            yield
+            unusual = [draw for draw in rollout.draws if draw.sampling.extra]
+            rollout.probes = [self._sampler.probe(draw) for draw in unusual[:1]]
+        rollout.constraints, rollout.episode_tokens = [], 0  # a callback's own call has other rows
 
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
-        if self.finished:
-            completions = self._replay(self.finished, prompts)
+        rollout = self.rollout
+        if rollout.finished and not rollout.calls:
+            completions = self._replay(rollout.finished, prompts)
         else:
             self.follow_settings()  # a `rollout_func` may change them between its turns
-            rows = self.rows(prompts, images)
+            rows = self.rows(prompts, images, rollout.constraints)
             with profiler or nullcontext():
-                completions = self._stream(rows, self.on_row_end) if self.on_row_end else self._sampler.generate(rows)
-        self.turns = [[completion] for completion in completions]
-        token_ids = [completion.token_ids[:] for completion in completions]
-        return prompts, token_ids, [list(zip(completion.logprobs)) for completion in completions], None, None
+                on_row_end = rollout.on_row_end
+                completions = self._stream(rows, on_row_end) if on_row_end else self._sampler.generate(rows)
+        rollout.turns = [[completion] for completion in completions]
+        return generated(prompts, completions)
 
     def sleep(self) -> None:
         """TRL asks for this after its last turn. The engine sleeps by itself when the rollout ends."""
 
-    def rows(self, prompts: list[list[int]], images: Any) -> list[Prompt]:
-        """A batch as the sampler takes it."""
+    def rows(self, prompts: list[list[int]], images: Any, constraints: list[Constraint | None]) -> list[Prompt]:
+        """Returns a batch as the sampler takes it."""
         nothing = [None] * len(prompts)
-        settings = zip(prompts, images or nothing, self.constraints or nothing, self._limits(prompts), strict=True)
+        settings = zip(prompts, images or nothing, constraints or nothing, self._limits(prompts), strict=True)
         return [Prompt(ids, images=own, constraint=rule, max_tokens=limit) for ids, own, rule, limit in settings]
 
-    def spans(self, prompts: list[list[int]], completions: list[list[int]], in_our_order: bool) -> list[list[Span]]:
-        """The draws that each row of the latest rollout holds. Only rows that others put together are searched."""
-        if not (in_our_order and self.turns):
-            return find_spans(self.draws, prompts, completions)
-        draws = {id(draw.completion): draw for draw in self.draws}
-        rows = zip(self.turns, prompts, strict=True)
-        return [[(len(turn.prompt_token_ids) - len(ids), draws[id(turn)]) for turn in turns] for turns, ids in rows]
-
-    def check(self, draws: list[Draw], autocast: Any) -> Any:
-        """Collective. Raises unless `draws`, which the batch is made of, can be trained on. Returns their gaps."""
-        draws = draws if self._checkable is None else self._checkable
+    def check_settings(self, draws: list[Draw]) -> None:
+        """Raises if the importance ratio would be biased by the settings that these were drawn with."""
         if self.settings.uses_importance_ratio:
             for sampling in {id(draw.sampling): draw.sampling for draw in draws}.values():
                 problem = why_scoring_differs(sampling, self.settings.sampling.temperature, self._banned)
@@ -154,13 +116,10 @@ class Generation:
                     raise ValueError(f"This batch was sampled with other settings than the trainer's. {problem}.")
                 if problem:
                     self._warn(f"The sampling settings have changed. {problem}.")
-        replayable = [draw for draw in draws if not draw.sampling.extra]
-        return self._sampler.check_against_policy(replayable + self._probes, autocast)
 
     def _replay(self, finished: Finished, prompts: list[list[int]]) -> list[Completion]:
         if [draw.completion.prompt_token_ids for draw in finished.draws] != [list(ids) for ids in prompts]:
             refuse("A subclass has changed the prompts since their completions were started")
-        self.finished, self._checkable = None, finished.checkable
         self._record(finished.draws, finished.stats)
         return [draw.completion for draw in finished.draws]
 
@@ -202,7 +161,7 @@ class Generation:
         return changed
 
     def _record(self, draws: list[Draw], stats: Stats) -> None:
-        self.calls.append((draws, stats))
+        self.rollout.calls.append((draws, stats))
         for completion, _, sampling in draws:
             if completion.finish_reason == "stop" and (sampling.stop or sampling.stop_token_ids):
                 completion.token_ids[-1] = LastToken(completion.token_ids[-1])
@@ -210,12 +169,14 @@ class Generation:
     def _limits(self, prompts: list[list[int]]) -> list[int]:
         """In a tool turn, what is left of each row's budget. TRL would ask for all of it again, and cut the excess."""
         most = self._sampler.default_sampling.max_tokens
-        if not self.episode_tokens:  # nothing cuts a turn outside the tool loop, such as one of a `rollout_func`
+        if (
+            not self.rollout.episode_tokens
+        ):  # nothing cuts a turn outside the tool loop, such as one of a `rollout_func`
             return [most] * len(prompts)
-        first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.calls[:1] for draw in draws}
+        first_turn = {tuple(draw.completion.prompt_token_ids) for draws, _ in self.rollout.calls[:1] for draw in draws}
         starts = sorted(map(list, first_turn), key=len, reverse=True)
         spent = (next((len(ids) - len(start) for start in starts if ids[: len(start)] == start), 0) for ids in prompts)
-        return [max(1, min(most, self.episode_tokens - tokens)) for tokens in spent]
+        return [max(1, min(most, self.rollout.episode_tokens - tokens)) for tokens in spent]
 
 
 def _differ(one: Any, other: Any) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from transformers import TrainerState
 from rollout import Prompt
 from rollout.managed import ManagedSampler
 from rollout.model.check import Draw
-from trainers.compat.state import Writer
-from trainers.data.streams import Examples
+from trainers.checkpoints.files import Writer
+from trainers.compat.batches import Examples
+from trainers.compat.configs import micro_steps_per_batch
 from trainers.generation import open_groups
-from trainers.generation.backend import Finished
 from trainers.generation.open_groups import OpenGroup
+from trainers.generation.record import Finished
 from trainers.metrics import Metrics, summed_counts
 from trainers.setup.staleness import Schedule, max_staleness
 
@@ -113,8 +115,8 @@ class CarryOver:
 
         calls = [group.call for group in self._taken]
         counts: Any = summed_counts(call.stats("", {}) for call in calls)
-        sampler.stats = replace(sampler.take_stats(), **counts)
-        finished = Finished([draw for call in calls for draw in call.draws()], sampler.stats, self._checkable)
+        stats = sampler.take_stats(counts)
+        finished = Finished([draw for call in calls for draw in call.draws()], stats, self._checkable)
         return [row for group in self._taken for row in group.inputs], finished
 
     def writers(self, step: int, needs_batch: bool) -> list[Writer]:
@@ -125,6 +127,10 @@ class CarryOver:
             return []
         saved = open_groups.Saved(self._groups_read, self._drawn_tokens, self._saved)
         return [open_groups.writer(self._args, saved, groups)]
+
+    def check(self, checkpoint: Path) -> None:
+        """Raises `ValueError` if the checkpoint's groups could not go on under these settings."""
+        open_groups.load(checkpoint, self._args)
 
     def load(self, checkpoint: str | None) -> None:
         self.clear()
@@ -173,6 +179,13 @@ def _groups(
         rows = rows_of(inputs)
         for at in range(0, len(inputs), size):
             yield inputs[at : at + size], rows[at : at + size]
+
+
+def training_batches(trainer: Any, first: int) -> Iterator[Examples | None]:
+    """Reads the trainer's batches from a number on."""
+    if trainer._feed:
+        return trainer._feed.numbered_from(first)
+    return table_batches(trainer.get_train_dataloader(), micro_steps_per_batch(trainer.args), first)
 
 
 def table_batches(loader: Any, repeats: int, first: int) -> Iterator[Examples]:

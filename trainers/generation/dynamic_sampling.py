@@ -3,56 +3,50 @@
 import itertools
 import json
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from datasets import Dataset
 
-from trainers.compat.state import Writer
-from trainers.compat.trl import Generated
-from trainers.data.images import copied
-from trainers.data.streams import Examples, Feed
+from trainers import metrics
+from trainers.checkpoints.files import Writer
+from trainers.compat.batches import Examples, MicroBatch, copied
+from trainers.compat.phases import Generated, Phases, Scored
+from trainers.compat.rewards import flat_groups, has_ended
+from trainers.compat.state import metrics_of
+from trainers.data.streams import Feed
 
 _STATE_FILE, _STATE_FORMAT = "dynamic_sampling.json", 1
 
 
-class Round(NamedTuple):
-    """A whole batch, sampled and scored. `rewards` and `flat` cover all ranks, and the rest this rank's rows."""
-
-    inputs: Examples
-    prompts: list[Any]
-    generated: Generated
-    extra_logs: dict[str, list[Any]]
-    rewards: torch.Tensor
-    flat: list[bool]
-
-
 class DynamicSampling:
     def __init__(self, args: Any) -> None:
-        self._args = args
+        self._args, self.is_on = args, bool(getattr(args, "dynamic_sampling", 0))
         self._fresh: Iterator[dict[str, Any]] | None = None
         self._prompts_drawn = 0
 
-    def choose(
-        self, inputs: Examples, data: Dataset | Feed, sample: Callable[[Examples], Round]
-    ) -> tuple[Round, list[Round]]:
-        """Collective. Returns the chosen groups, as if one round had given them, and all the rounds.
-
-        Fresh prompts are a stream's next ones, since a second reader could take rows from the first.
-        """
-        args, columns = self._args, list(inputs[0])
-        rounds = [sample(inputs)]
-        while True:
-            sources = fill([sampled.flat for sampled in rounds], args.num_generations, len(inputs))
-            if len(rounds) > args.dynamic_sampling or not any(rounds[at].flat[group] for at, group in sources):
-                break
-            fresh = data.take_fresh() if isinstance(data, Feed) else self._fresh_rows(data, columns, len(inputs))
-            if not fresh:
-                break
-            rounds.append(sample(fresh))
-        return _combine(rounds, sources, args.num_generations, args.process_index), rounds
+    def make_batch(self, trainer: Any, phases: Phases, inputs: Examples, data: Dataset | Feed) -> MicroBatch:
+        """Collective. Samples until no group is flat or the rounds are used up. `inputs` become the chosen rows."""
+        args, columns, log = self._args, list(inputs[0]), metrics_of(trainer)
+        rounds: list[Scored] = []
+        flat: list[list[bool]] = []
+        with metrics.as_one_rollout(log):
+            rows: Examples | None = inputs
+            while rows:
+                rounds.append(phases.sample_and_score(rows))
+                flat.append(flat_groups(trainer, rounds[-1].rewards).tolist())
+                sources = fill(flat, args.num_generations, len(inputs))
+                if len(rounds) > args.dynamic_sampling or not any(flat[at][group] for at, group in sources):
+                    break
+                # Fresh prompts are a stream's next ones, since a second reader could take rows from the first.
+                rows = data.take_fresh() if isinstance(data, Feed) else self._fresh_rows(data, columns, len(inputs))
+        chosen = _combine(rounds, sources, args.num_generations, args.process_index)
+        _log_rounds(trainer, chosen, rounds)
+        inputs[:] = chosen.inputs
+        return phases.build_batch(chosen._replace(inputs=inputs), then=partial(trainer._clock.enter, "update"))
 
     def writers(self) -> list[Writer]:
         if not (self._prompts_drawn and self._args.should_save):
@@ -98,7 +92,7 @@ def fill(flat: list[list[bool]], group_size: int, rows_per_rank: int) -> list[tu
     ]
 
 
-def _combine(rounds: list[Round], sources: list[tuple[int, int]], group_size: int, rank: int) -> Round:
+def _combine(rounds: list[Scored], sources: list[tuple[int, int]], group_size: int, rank: int) -> Scored:
     count = len(rounds[0].inputs)
     rows = [(at, group * group_size + member) for at, group in sources for member in range(group_size)]
     own = [(at, row - rank * count) for at, row in rows[rank * count : (rank + 1) * count]]
@@ -121,7 +115,19 @@ def _combine(rounds: list[Round], sources: list[tuple[int, int]], group_size: in
     logs = {name: values for name in names if (values := pick([sampled.extra_logs.get(name) for sampled in rounds]))}
     inputs, prompts = pick([sampled.inputs for sampled in rounds]), pick([sampled.prompts for sampled in rounds])
     rewards = torch.stack([rounds[at].rewards[row] for at, row in rows])
-    return Round(inputs, prompts, chosen, logs, rewards, [rounds[at].flat[group] for at, group in sources])
+    return Scored(inputs, prompts, chosen, logs, rewards)
+
+
+def _log_rounds(trainer: Any, chosen: Scored, rounds: list[Scored]) -> None:
+    log, rewards = metrics_of(trainer), rounds[0].rewards
+    rewards = (rewards * trainer.reward_weights.to(rewards.device))[~rewards.isnan().all(1)].nansum(1)
+    log["dynamic_sampling/sampled_reward"].append(rewards.mean().item())
+    log["dynamic_sampling/discarded"].append(1 - 1 / len(rounds))
+    log["dynamic_sampling/extra_rounds"].append(len(rounds) - 1)
+    completions, tool_masks = chosen.generated.completion_ids, chosen.generated.tool_mask
+    lengths = [sum(mask) for mask in tool_masks] if tool_masks else [len(ids) for ids in completions]
+    own = torch.tensor([lengths, [has_ended(trainer, ids) for ids in completions]], device=trainer.accelerator.device)
+    metrics.log_lengths(log, *trainer.accelerator.gather(own.T.contiguous()).float().T)
 
 
 def _shuffled(data: Dataset, seed: int) -> Iterator[dict[str, Any]]:

@@ -15,9 +15,38 @@ from rollout.backends.resident.launching import between_launches
 from rollout.completion import Stats
 from rollout.managed import ManagedSampler
 from rollout.model.check import Draw
+from trainers.compat import tools
+from trainers.generation.record import Rollout
 from trainers.metrics import summed_counts
 
 _PATIENCE = 5.0  # seconds for the other episodes to stop, once one has failed
+
+
+def tool_encoder(trainer: Any, processor: Any) -> Callable[..., Any]:
+    """Episodes encode their tools' results one at a time, and not while a prefill is launched."""
+    return between_launches()(tools.tool_result_encoder(trainer, processor))
+
+
+def run_episodes(
+    trainer: Any, ours: type, rollout: Rollout, encode: Callable[..., Any], columns: tuple[Any, ...]
+) -> Any:
+    """Takes the place of TRL's tool loop, whose arguments are `columns`. `ours` is the class that overrides it."""
+    episodes, earlier = Episodes(trainer.sampler, getattr(trainer.args, "tool_workers", 0)), len(rollout.calls)
+    loops = []
+    for row, ids in enumerate(tools.loop_prompt_ids(columns)):
+        generate = episodes.turns(row, len(ids) + (trainer.max_completion_length or 0))
+        alone = tools.for_one_row(trainer, row, episodes.sync_tool, generate, encode)
+        loops.append(tools.loop_of_row(alone, ours, columns, row))
+
+    def on_end(row: int, result: Any, is_sampling: Callable[[], bool]) -> None:
+        if rollout.rewards and rollout.rewards.has_begun:
+            rollout.rewards.end_row(row, *tools.loop_completion(result), is_sampling)
+
+    results = episodes.run(loops, on_end)
+    rollout.calls[earlier:] = [episodes.as_one_call(rollout.calls[earlier:])]
+    for row, turns in enumerate(rollout.turns):
+        turns += episodes.completions(row)
+    return tools.join_tool_loops(results)
 
 
 class _Stopped(BaseException):

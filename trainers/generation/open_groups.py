@@ -15,8 +15,8 @@ from rollout.batching.calls import Call
 from rollout.batching.groups import Progress, Sample
 from rollout.model.check import Draw
 from rollout.support import Support
-from trainers.compat.state import Writer
-from trainers.data.streams import Examples
+from trainers.checkpoints.files import Writer
+from trainers.compat.batches import Examples
 from trainers.setup.staleness import Schedule
 
 _FILE, _FORMAT = "open_groups_{}.pt", 1

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from trl.trainer.utils import is_async_callable
 
+from trainers.compat.batches import Examples
+from trainers.compat.rewards import group_size, log_extra, reward_arguments
+
 _COMPARED = "prompts", "completions", "completion_ids"
 
 
@@ -29,10 +32,14 @@ class _Scoring(NamedTuple):
 class StreamedRewards:
     """Of one batch. Reward models are left to TRL, which runs them on all rows at the end."""
 
-    def __init__(self, functions: list[Any], names: list[str], loop: Any, rows: range, group_size: int) -> None:
-        """`rows` are this rank's places in the whole batch. It scores its own part of a group that ranks share."""
-        self._functions, self._names, self._loop = functions, names, loop
-        runs = groupby(range(len(rows)), key=lambda row: rows[row] // group_size)
+    def __init__(self, trainer: Any, inputs: Examples) -> None:
+        """A rank scores its own part of a group that it shares with others."""
+        self._trainer, self.inputs = trainer, inputs
+        self._functions, self._names = trainer.reward_funcs, trainer.reward_func_names
+        self._loop = getattr(trainer, "async_loop", None)
+        self._prompts: list[Any] = []
+        start, size = trainer.args.process_index * len(inputs), group_size(trainer)
+        runs = groupby(range(len(inputs)), key=lambda row: (start + row) // size)
         self._groups = [range(same[0], same[-1] + 1) for _, run in runs for same in [list(run)]]
         self._group_of = [group for group in self._groups for _ in group]
         self._ended: dict[int, tuple[Any, list[int]]] = {}
@@ -40,15 +47,26 @@ class StreamedRewards:
         self._queued: deque[tuple[Future[list[Any]], Callable[[], Any]]] = deque()  # calls of synchronous functions
 
     @property
-    def has_every_row(self) -> bool:
-        return len(self._ended) == len(self._group_of)
+    def has_begun(self) -> bool:
+        return bool(self._prompts)
 
-    def end_row(self, arguments_of: Callable[..., dict[str, Any]], row: int, completion: Any, ids: list[int]) -> None:
-        """`arguments_of` takes some rows, their completions and their ids."""
+    def begin(self, prompts: list[Any], on_last_row: Callable[[], None]) -> None:
+        """Call it before the first `end_row`, with the prompts as the reward functions are to get them."""
+        self._prompts, self._on_last_row = prompts, on_last_row
+
+    def end_row(self, row: int, completion: Any, ids: list[int], is_sampling: Callable[[], bool]) -> None:
+        """Starts to score the row's group if that is now whole, and works for as long as `is_sampling`."""
         self._ended[row] = completion, ids
         if all(other in self._ended for other in self._group_of[row]):
             group = self._group_of[row]
-            self._start(group, arguments_of(group, *map(list, zip(*map(self._ended.get, group), strict=True))))
+            completions, token_ids = map(list, zip(*(self._ended[other] for other in group), strict=True))
+            self._start(
+                group, reward_arguments(self._trainer, self.inputs, self._prompts, group, completions, token_ids)
+            )
+        # After the last row, the rest come before TRL's next collective, as a function may have its own.
+        if is_last := len(self._ended) == len(self._group_of):
+            self._on_last_row()
+        self.work_while(lambda: is_last or is_sampling())
 
     def work_while(self, is_sampling: Callable[[], bool]) -> None:
         """Runs the synchronous functions. Once sampling is over, every group's async ones should start first."""
@@ -63,17 +81,18 @@ class StreamedRewards:
             for rewards in scoring.rewards.values():
                 rewards.result()
 
-    def finish(self, arguments_of: Callable[[range], dict[str, Any]], log_extra: Callable[..., None]) -> list[Any]:
-        """Stand-ins for the functions, which answer for the whole batch. A group that has changed is scored again."""
+    def finish(self, prompts: list[Any], completions: list[Any], ids: list[list[int]]) -> list[Any]:
+        """Returns stand-ins that answer for the whole batch. A group that changed after its end is scored again."""
         for group in self._groups:
-            arguments = arguments_of(group)
+            own_rows = completions[group.start : group.stop], ids[group.start : group.stop]
+            arguments = reward_arguments(self._trainer, self.inputs, prompts, group, *own_rows)
             if group not in self._scored or not _are_same(self._scored[group].arguments, arguments):
                 self._start(group, arguments)
         self.wait()
         logs = [(len(group), self._scored[group].extra_logs) for group in self._groups]
         for column in dict.fromkeys(column for _, own in logs for column in own):
             for size, own in logs:  # one value for each row, even if its group logged none
-                log_extra(column, ([None] * size + own.get(column, []))[-size:])
+                log_extra(self._trainer)(column, ([None] * size + own.get(column, []))[-size:])
         return [one if _is_model(one) else partial(self._collect, at) for at, one in enumerate(self._functions)]
 
     def cancel(self) -> None:
@@ -86,6 +105,7 @@ class StreamedRewards:
         for at, function in enumerate(self._functions):
             call = partial(function, **arguments | {"log_extra": scoring.log_extra})
             if is_async_callable(function):
+                assert self._loop
                 scoring.rewards[at] = asyncio.run_coroutine_threadsafe(_awaited(call), self._loop)
             elif not _is_model(function):
                 scoring.rewards[at] = Future()

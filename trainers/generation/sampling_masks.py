@@ -7,11 +7,13 @@ stay here, and TRL's `sampling_mask` holds only each row's number, which it carr
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import count
+from typing import Any
 
 import torch
 
 from rollout.model.check import Draw
 from rollout.support import Support
+from trainers.compat.head import scored_vocab_size
 
 Span = tuple[int, Draw]  # where in the row's completion it starts
 
@@ -52,6 +54,11 @@ class SamplingMasks:
         self._rows: dict[str, dict[int, Support]] = {"train": {}, "eval": {}}
         self.constrained = False
         """If so, entropy is that of the allowed tokens too, so that a forced token carries no gradient."""
+
+    @classmethod
+    def for_model(cls, model: Any) -> "SamplingMasks":
+        text = model.config.get_text_config()
+        return cls(scored_vocab_size(text) or text.vocab_size)
 
     def clear(self, mode: str) -> None:
         self._rows[mode].clear()

@@ -1,4 +1,4 @@
-"""What each family's backbone does around its layers, for a packed row. One like Llama needs only its name here."""
+"""What each kind of backbone does around its layers, for a packed row. The table of families says which a model has."""
 
 from collections import UserDict
 from collections.abc import Callable, Sequence
@@ -9,12 +9,10 @@ import torch
 from torch import Tensor
 
 from rollout.images import media_tokens
-from rollout.model.policy import Policy, unwrap
-from rollout.model.structure import BACKWARD_HOOKS, find_hook, find_own_code
+from rollout.model.policy import unwrap
 from trainers.packed import delta_tree
 from trainers.packed.compiler import CompileFailed
 from trainers.packed.delta_net import Buckets, packed_forward
-from trainers.packed.hooks import has_users_hooks
 from trainers.packed.packing import PackedBatch
 
 Run = Callable[[dict[str, Any], list[tuple[Tensor, int]]], Tensor]
@@ -34,7 +32,7 @@ def backbone_of(model: Any) -> Any:
 class Llama:
     """Tokens meet only in attention, which is causal, perhaps windowed, and sees positions only as rotary offsets."""
 
-    shares_between_layers = packs_images = False
+    shares_between_layers = False
 
     def __init__(self, model: Any, batch: PackedBatch) -> None:
         self.model, self.backbone, self.batch = model, backbone_of(model), batch
@@ -117,8 +115,6 @@ class Gemma4(Gemma3):
 class QwenVL(Llama):
     """An image's features take the place of its tokens. A position has three parts, which are equal in text."""
 
-    packs_images = True
-
     def __init__(self, model: Any, batch: PackedBatch) -> None:
         super().__init__(model, batch)
         self._positions, self._deep_features = batch.positions.repeat(3, 1, 1), list[Tensor]()
@@ -189,53 +185,6 @@ class Qwen35(QwenVL):
         return run(arguments, row.varying if row else [])
 
 
-_LLAMAS = "gemma", "glm4", "llama", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"
-FAMILIES: dict[str, type[Llama]] = dict.fromkeys(_LLAMAS, Llama) | {
-    "granite": Granite, "olmo3": Gemma3, "gemma3": Gemma3, "gemma3_text": Gemma3, "gemma4": Gemma4,
-    "gemma4_text": Gemma4, "qwen2_5_vl": QwenVL, "qwen3_vl": QwenVL, "qwen3_5": Qwen35, "qwen3_5_text": Qwen35,
-}  # fmt: skip
-_MUST_BE_OFF = ("attn_logit_softcapping", "use_bidirectional_attention", "router_jitter_noise", "attention_dropout")
-
-
-def why_not_packed(args: Any, policy: Policy, parallelism: Any, has_images: bool) -> str | None:
-    """The reason, and the cure where there is one."""
-    if policy.config.model_type not in FAMILIES or not policy.architecture.__module__.startswith("transformers."):
-        return f"it runs {', '.join(sorted(FAMILIES))} models, not {policy.architecture.__name__}"
-    if has_images and not FAMILIES[policy.config.model_type].packs_images:
-        return "of models that are given images, it runs Qwen's"
-    text = policy.config.get_text_config()
-    if name := next((name for name in _MUST_BE_OFF if getattr(text, name, None) not in (None, 0, "vision")), None):
-        return f"the model sets `{name}`" + ". Set it to 0 in the model's config" * name.endswith(("dropout", "noise"))
-    if policy.rotary_depends_on_length:
-        return "the model's rotary frequencies depend on the batch's length"
-    for adapter in getattr(policy.module, "peft_config", {}).values():
-        if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
-            return "the adapter is not a plain LoRA. Use `LoraConfig`"
-    if policy.spec.state_bytes and not all(map(_is_plain_delta_net, policy.module.modules())):
-        return "a Gated DeltaNet is adapted as a whole, in its convolution, or sharded by ZeRO-3. Use FSDP2 and LoRA"
-    if change := why_bypassed(policy):
-        return change
-    if args.neftune_noise_alpha:
-        return "`neftune_noise_alpha` is set. Unset it"
-    if getattr(parallelism, "non_data_parallel_size", 1) > 1:
-        return "`parallelism_config` splits the model. Use FSDP2 or ZeRO-3 instead"
-    return None
-
-
-def why_bypassed(policy: Policy) -> str | None:
-    """A user's change to the model that a packed pass would leave out, or that a forward pass could not show."""
-    if change := find_own_code(policy) or find_hook(policy, BACKWARD_HOOKS):
-        return change
-    composite = policy.base.base_model
-    if composite is not backbone_of(policy.base) and has_users_hooks(composite):
-        return "the module around the language model has a hook"
-    return None
-
-
-def _is_plain_delta_net(module: Any) -> bool:
-    """Or holds none. Its convolution's weight is read, and the module is never called."""
-    if not (mixer := module._modules.get("linear_attn")):
-        return True
-    convolution = mixer._modules.get("conv1d")
-    is_whole = type(convolution) is torch.nn.Conv1d and not hasattr(convolution.weight, "ds_id")
-    return is_whole and not hasattr(convolution, "_hf_hook") and mixer.activation == "silu"
+BACKBONES: dict[str | None, type[Llama]] = {
+    kind.__name__: kind for kind in (Llama, Granite, Gemma3, Gemma4, QwenVL, Qwen35)
+}

@@ -28,6 +28,19 @@ class Lengths(NamedTuple):
     pixel_bytes: int = 0  # of a mean row's images, as the processor prepares them
 
 
+class PassSettings(NamedTuple):
+    device: torch.device
+    is_mixed: bool  # whether the passes run under autocast
+    group_size: int
+    batch_rows: int
+    micro_batch_rows: int = 1
+    eval_rows: int = 0
+    pad_multiple: int = 1
+    may_recompute: bool = True
+    is_sharded: bool = False
+    recomputes_unasked: bool = False  # even in a layer whose own gradient checkpointing is off
+
+
 class Load(NamedTuple):
     tokens: float
     keys: float = 0  # counting each completion's copy of its prompt
@@ -40,11 +53,13 @@ class Load(NamedTuple):
 class PassMemory:
     """A *level* says how much a pass recomputes: that many layers and, one past the last, the logits too."""
 
-    def __init__(self, args: Any, policy: Policy, is_compiled: bool, padded_row: int, lengths: Lengths) -> None:
+    def __init__(
+        self, settings: PassSettings, policy: Policy, is_compiled: bool, padded_row: int, lengths: Lengths
+    ) -> None:
         """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
         spec, modules = policy.spec, list(policy.module.modules())
         hidden, attention, mlp = spec.hidden_size, spec.attention_width, spec.mlp_width
-        size = 2 if args.bf16 or args.fp16 else policy.dtype.itemsize
+        size = 2 if settings.is_mixed else policy.dtype.itemsize
         self.layers, self._layer_input = len(spec.layers), hidden * policy.dtype.itemsize
         self._key, self._logits = 3 * size * attention, size * spec.vocab_size
 
@@ -65,9 +80,11 @@ class PassMemory:
             keys = sum(layer.kv_heads * layer.head_size for layer in scans) // self.layers
             self.layer += size * (7 * attention // 2 + 6 * keys if is_compiled else 9 * attention + 8 * keys)
             # One scan's backward pass, in the kernels or else in PyTorch. Both round each row up to whole chunks.
-            row = lengths.completion + lengths.mean_prompt / args.num_generations
+            row = lengths.completion + lengths.mean_prompt / settings.group_size
             self._scan = scans[0].heads * (6_000 if is_compiled else 20_000) * (1 + TREE_CHUNK / row)
-        self._vision = size * _vision_activations(policy.config, args) * (lengths.has_images and not padded_row)
+        self._vision = (
+            size * _vision_activations(policy.config, settings.may_recompute) * (lengths.has_images and not padded_row)
+        )
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -93,11 +110,11 @@ class PassMemory:
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
 
 
-def _vision_activations(config: Any, args: Any) -> int:
+def _vision_activations(config: Any, recomputes: bool) -> int:
     """How many numbers Qwen's image encoder keeps for one token, which is four patches."""
     vision = getattr(config, "vision_config", None)
     depth, width = getattr(vision, "depth", 0), getattr(vision, "hidden_size", 0)
-    return 4 * width * (depth + 40 if args.gradient_checkpointing else 20 * depth)
+    return 4 * width * (depth + 40 if recomputes else 20 * depth)
 
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
@@ -119,35 +136,33 @@ class Budget:
     """The memory plan sets `size`, between `least` and `preferred_bytes`. All are bytes."""
 
     def __init__(
-        self, args: Any, policy: Policy, lengths: Lengths, layout: PassLayout, compiler: Compiler, state: Any
+        self, settings: PassSettings, policy: Policy, lengths: Lengths, layout: PassLayout, compiler: Compiler
     ) -> None:
-        """`state` is the accelerator's."""
-        self.compiler, self.lengths, self._group = compiler, lengths, args.num_generations
-        fsdp, deepspeed = getattr(state, "fsdp_plugin", None), getattr(state, "deepspeed_plugin", None)
-        self._may_recompute = bool(args.gradient_checkpointing or getattr(fsdp, "activation_checkpointing", False))
+        self.settings, self.compiler, self.lengths = settings, compiler, lengths
+        self._group, self._may_recompute = settings.group_size, settings.may_recompute
         # A backward pass costs as much as two forward passes, or as one if only adapters train.
         self._forward_share = 1 / 2 if hasattr(policy.module, "peft_config") else 1 / 3
 
-        multiple = args.pad_to_multiple_of if layout == "padded" and isinstance(args.pad_to_multiple_of, int) else 1
+        multiple = settings.pad_multiple if layout == "padded" else 1
         self._row = row = sum(-(-part // multiple) * multiple for part in lengths[1:3])
         padded_row = row * (layout == "padded")
-        self._memory = {one: PassMemory(args, policy, one, padded_row, lengths) for one in (False, True)}
+        self._memory = {one: PassMemory(settings, policy, one, padded_row, lengths) for one in (False, True)}
         self.layers = self._memory[False].layers
         self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
-        if layout == "padded" or fsdp or deepspeed:  # what sharding gathers is not estimated, so it recomputes all
+        if layout == "padded" or settings.is_sharded:  # what sharding gathers is not estimated, so it recomputes all
             self._levels = self._levels[-1:]
 
-        self.least_rows = 1 if layout == "split" else args.per_device_train_batch_size
-        low, high = _GPU_TOKENS if args.device.type == "cuda" else _CPU_TOKENS
+        self.least_rows = 1 if layout == "split" else settings.micro_batch_rows
+        low, high = _GPU_TOKENS if settings.device.type == "cuda" else _CPU_TOKENS
         group = 1.1 * (lengths.longest_prompt + self._group * lengths.completion)  # the lengths are estimates
-        step = args.per_device_train_batch_size * args.steps_per_generation * row
-        self._launch = launch_tokens(policy, args.device)
+        step = settings.batch_rows * row
+        self._launch = launch_tokens(policy, settings.device)
         tokens = max(min(max(group, low, self._launch), high, step), self.least_rows * row)
         rows = max(self._group * max(1, tokens / group), self.least_rows)
         self._full = Load(tokens, tokens + rows * lengths.longest_prompt)
         self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
         self.preferred_bytes = self._peak(self._full, 0) if 0 in self._levels else self.least
-        tokens = args.per_device_eval_batch_size * row
+        tokens = settings.eval_rows * row
         self.scoring = tokens * self._memory[False].layer + self._memory[False].chunk(tokens)
 
     def level(self, load: Load) -> int:
@@ -182,6 +197,12 @@ class Budget:
         token, key = (self._peak(unit, level) - self._peak(Load(0), level) for unit in (Load(1), Load(0, 1)))
         room = load.tokens * token + load.keys * key
         return Load(token / room, key / room)
+
+    def padded_tokens(self, bytes_per_token: int) -> int:
+        """Returns how many tokens a padded pass can hold, if each takes so much more than in TRL's."""
+        empty, level = self._peak(Load(0), self._levels[-1]), self._levels[-1]
+        per_token = self._peak(Load(1), level) - empty + bytes_per_token
+        return int(min((self.size - empty) / per_token, self._full.tokens))
 
     def describe(self) -> str:
         load, level = self.best_pass()

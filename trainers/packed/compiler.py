@@ -17,10 +17,9 @@ _OPTIONS = {
 }
 
 
-def should_compile(args: Any, model: torch.nn.Module) -> bool:
+def pays_to_compile(model: torch.nn.Module, device: torch.device) -> bool:
     count = sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters())
-    pays = args.device.type == "cuda" and count >= _LEAST_PARAMETERS
-    return (pays or args.torch_compile) and not torch._dynamo.config.disable
+    return device.type == "cuda" and count >= _LEAST_PARAMETERS
 
 
 class CompileFailed(Exception):

@@ -12,35 +12,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from rollout.model.families import family_of
 from rollout.model.policy import is_a, unwrap
 from trainers.packed.attention import Segments, packed_attention
-from trainers.packed.backbones import FAMILIES, Llama, backbone_of
+from trainers.packed.backbones import BACKBONES, Llama, backbone_of
 from trainers.packed.budget import Budget, Load
 from trainers.packed.casts import Casts
 from trainers.packed.compiler import CompileFailed, Compiler
-from trainers.packed.hooks import has_users_hooks
 from trainers.packed.packing import PackedBatch
 from trainers.replacing import replaced
-
-_PLAIN_NORMS = {
-    f"{family}RMSNorm"
-    for family in [
-        "Glm4",
-        "Granite",
-        "Llama",
-        "Mistral",
-        "Mixtral",
-        "Olmo2",
-        "Olmo3",
-        "Phi3",
-        "Qwen2",
-        "Qwen2_5_VL",
-        "Qwen3",
-        "Qwen3Moe",
-        "Qwen3VLText",
-        "SmolLM3",
-    ]
-}
 
 
 class States(NamedTuple):
@@ -51,10 +31,7 @@ class States(NamedTuple):
 
 def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> States:
     """The forward pass of the model's backbone, without masks or a cache."""
-    backbone, kind = backbone_of(model), FAMILIES[model.config.model_type]
-    inner = (module for layer in backbone.layers for module in layer.modules() if module is not layer)
-    if budget.compiler.is_on and any(map(has_users_hooks, inner)):  # compiled code misses hooks that come and go
-        budget.compiler.turn_off("a module inside one has a hook")
+    backbone, kind = backbone_of(model), BACKBONES[family_of(model.config).packed_as]
     routed: dict[Any, Tensor] | None = None if batch.copies is None else {}
 
     def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
@@ -62,7 +39,7 @@ def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, m
         hidden = _through_layers(kind(model, batch), input_ids, hidden, routed, budget, casts, may_compile)
         return BaseModelOutputWithPast(backbone.norm(hidden))
 
-    with replaced(vars(backbone), forward=forward):  # so that its hooks run
+    with replaced(vars(backbone), forward=forward):  # its own call runs the hooks of libraries
         ids = batch.ids if backbone is model.base_model else kind.text_ids(model.config, batch.ids)
         hidden = backbone(input_ids=ids).last_hidden_state[0, batch.predictors]
     return States(hidden, tuple((routed or {}).values()), budget.level(Load.of(batch)) <= budget.layers)
@@ -87,9 +64,12 @@ def _through_layers(
             forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
         call = partial(_LayerCall(family, compiler, casts, is_kept, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
-        if is_kept or not (has_grad and layer.training and layer.gradient_checkpointing):
+        is_asked = layer.training and layer.gradient_checkpointing
+        if is_kept or not has_grad or not (is_asked or budget.settings.recomputes_unasked):
             hidden = call(hidden)
-        elif family.shares_between_layers or routed is not None:  # the reentrant form would cut those gradients
+        elif (
+            not is_asked or family.shares_between_layers or routed is not None
+        ):  # the reentrant form cuts their gradients
             hidden = checkpoint(call, hidden, use_reentrant=False)
         else:
             hidden = layer._gradient_checkpointing_func(call, hidden)
@@ -135,7 +115,8 @@ class _LayerCall:
                     run = partial(_run_compiled, self.compiler, layer, hidden, attention_mask)
                     return self.family.run_compiled(run, layer, arguments)
                 self.compiler = None
-            for norm in filter(_is_plain_norm, layer.modules()):
+            fuses = family_of(self.family.model.config).has_llama_norms
+            for norm in filter(_is_plain_norm, layer.modules()) if fuses else ():
                 stack.enter_context(replaced(vars(norm), forward=partial(_fused_norm, norm)))
             return _layer_forward(layer, hidden, attention_mask, arguments)
 
@@ -164,11 +145,9 @@ def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], 
 
 
 def _is_plain_norm(module: Any) -> bool:
-    """True for a norm that is known to be Llama's, unless a library has replaced its forward pass."""
-    kind = type(module)
-    return (
-        kind.__name__ in _PLAIN_NORMS and kind.__module__.startswith("transformers.") and "forward" not in vars(module)
-    )
+    """True for one of Transformers' own norms, unless a library has replaced its forward pass."""
+    is_stock = type(module).__module__.startswith("transformers.") and "forward" not in vars(module)
+    return is_stock and type(module).__name__.endswith("RMSNorm")
 
 
 def _fused_norm(norm: Any, states: Tensor) -> Any:

@@ -23,8 +23,10 @@ def without_users_hooks(module: Any) -> Iterator[None]:
         yield
 
 
-def acts_in_backward(model: Any) -> bool:
-    """Whether code may step or change a gradient in each backward pass, as a layerwise optimizer does."""
+def acts_in_backward(model: Any, optim: str) -> bool:
+    """Whether code may step or change a gradient in each backward pass. `optim` is the optimizer's name."""
+    if "lomo" in optim or "layerwise" in optim:  # these add their hooks only when training starts
+        return True
     for parameter in model.parameters():
         hooks = [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
         if hasattr(parameter, "_in_backward_optimizers"):

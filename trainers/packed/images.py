@@ -27,7 +27,7 @@ class ImageReader:
     """Makes the pixels of each row's images once for a batch, however many rows and scoring calls use them."""
 
     def __init__(self, image_inputs: ImageInputs, image_token: int) -> None:
-        self._image_inputs, self._image_token = image_inputs, image_token
+        self.image_inputs, self._image_token = image_inputs, image_token
         # Each entry holds its images too, so that no other object can get their ids.
         self._by_identity: dict[tuple[int, ...], tuple[RowImages, Pixels | None]] = {}
         self._by_sum: dict[int, list[Pixels]] = defaultdict(list)
@@ -49,7 +49,7 @@ class ImageReader:
     def _read(self, images: Sequence[Any], ids: Tensor) -> Pixels | None:
         key = tuple(map(id, images))
         if key not in self._by_identity:
-            inputs = self._image_inputs([images], ids[:1])
+            inputs = self.image_inputs([images], ids[:1])
             is_known = inputs.keys() == _QWEN_INPUTS
             found = self._shared(inputs["pixel_values"], inputs["image_grid_thw"]) if is_known else None
             self._by_identity[key] = images, found

@@ -6,6 +6,7 @@
 A prompt's last token goes with each completion, because it predicts another token for each.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,17 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, ids: torch.Tensor, mask: torch.Tensor, width: int, images: list[Pixels | None] | None = None) -> "Rows":
         return cls(ids.cpu().numpy(), mask.cpu().numpy().astype(bool), width, np.array(images) if images else None)
+
+    @classmethod
+    def padding(cls, prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]) -> "Rows":
+        """Pads the prompts on the left and the completions on the right, as TRL does."""
+        first, width = max(map(len, prompts)), max(map(len, completions))
+        ids = np.zeros((len(prompts), first + width), dtype=np.int64)
+        mask = np.zeros(ids.shape, dtype=bool)
+        for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            own = slice(first - len(prompt), first + len(completion))
+            ids[row, own], mask[row, own] = [*prompt, *completion], True
+        return cls(ids, mask, width)
 
     def select(self, rows: Any) -> "Rows":
         return Rows(self.ids[rows], self.mask[rows], self.width, None if self.images is None else self.images[rows])

@@ -9,10 +9,9 @@ from rollout.errors import ModelNotServed
 from rollout.managed import ManagedSampler
 from rollout.model.policy import Policy
 from rollout.model.weights import why_not_streamed
-from trainers.config import Settings, requires_vllm, translate
-from trainers.generation.backend import SettingNotServed
 from trainers.setup.model_settings import ModelSettings
-from trainers.setup.sampling import check_trl_can_generate
+from trainers.setup.sampling import SettingNotServed, check_trl_can_generate
+from trainers.setup.settings import Settings, requires_vllm, translate
 
 
 class Choice(NamedTuple):
@@ -43,11 +42,11 @@ def choose_again(
     return Choice(replace(settings, notes=settings.notes[1:]), reason), settings.notes[0]
 
 
-def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str) -> str:
+def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str, rotary: str | None) -> str:
     """What a job got, in the few lines that a trainer prints when it starts."""
     reason = choice.why_trl_generates if choice else "it has a vLLM server or engine of its own"
-    lines = [sampler.describe() if sampler else f"Sampling with TRL's own code, because {reason}."]
-    lines += [*(choice.settings.notes if choice else []), update]
+    lines: list[str | None] = [sampler.describe() if sampler else f"Sampling with TRL's own code, because {reason}."]
+    lines += [*(choice.settings.notes if choice else []), rotary, update]
     if sampler and choice and choice.settings.uses_importance_ratio:
         lines.append("The loss has TRL's importance ratio for vLLM.")
     lines.append(str(sampler.plan) if sampler and sampler.plan else "No engine, so no memory plan.")

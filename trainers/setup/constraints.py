@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from rollout import Constraint, Sampling
 from rollout.constraints.constraint import KINDS
-from trainers.compat.trl import is_distillation, is_grpo
+from trainers.compat.configs import is_distillation, is_grpo
 
 _FIELDS = {*KINDS, "after"}
 

@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.utils import gather_object
 from datasets import Dataset
 
-from trainers.compat.trl import with_groups
+from trainers.compat.configs import with_groups
 
 logger = logging.getLogger(__name__)
 _IDLE_BATCHES = 5
@@ -44,9 +44,10 @@ class Warnings:
         self._args, self._given = args, set[str]()
         self._idle, self._has_learnt = 0, False
 
-    def before_training(self, model: Any, data: Any, reward_weights: Any, has_own_optimizer: bool) -> None:
-        """`reward_weights` is None for a trainer that compares no rewards."""
-        args, has_rewards = with_groups(self._args), reward_weights is not None
+    def before_training(self, trainer: Any) -> None:
+        args, model, data = with_groups(self._args), trainer.model, trainer.train_dataset
+        reward_weights: Any = getattr(trainer, "reward_weights", None)  # distillation has none
+        has_rewards, has_own_optimizer = reward_weights is not None, trainer.optimizer is not None
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ValueError(
                 "No parameter of the model requires a gradient. If you loaded an adapter, pass `is_trainable=True`."

@@ -4,12 +4,16 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
+from trainers.compat.overrides import is_overridden
+
 _MEDIA = ("image", "video", "audio")
 
 
-def check_media(prompts: list[Any], processing_class: Any) -> None:
+def check_media(trainer: Any, prompts: list[Any]) -> None:
     """The template would write such a part's tokens, and rows that differ only in it would become one prompt."""
-    has_processor = isinstance(processing_class, ProcessorMixin)
+    if is_overridden(trainer, "_get_image_inputs"):  # where a subclass would add them
+        return
+    has_processor = isinstance(trainer.processing_class, ProcessorMixin)
     for row, prompt in enumerate(prompts):
         contents = [] if isinstance(prompt, str) else [message.get("content") for message in prompt]
         parts = [part for content in contents if isinstance(content, list) for part in content]

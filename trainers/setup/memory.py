@@ -1,8 +1,10 @@
 """Working out, before step one, the memory that a trainer will need on each device."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -13,8 +15,10 @@ from transformers.image_utils import is_valid_image
 from rollout.memory.needs import TrainingNeeds, frozen_bytes
 from rollout.memory.sizes import budget_bytes, bytes_of, held_bytes
 from rollout.model.policy import Policy, is_a
-from trainers.compat.trl import divergence_bytes, micro_steps_per_batch, with_groups
-from trainers.packed.budget import Budget, Lengths, PassMemory
+from trainers.compat.configs import is_distillation, micro_steps_per_batch, with_groups
+from trainers.compat.loss import divergence_bytes
+from trainers.packed.budget import Budget, Lengths, PassMemory, PassSettings
+from trainers.setup.staleness import Schedule, max_staleness
 
 _SAMPLED_PROMPTS, _SAMPLED_IMAGE_ROWS = 256, 16
 _STREAM_PROMPT, _STREAM_MARGIN = 2048, 4  # the least that is planned for, and the multiple of the first prompt
@@ -64,6 +68,37 @@ def _pixel_bytes(processor: Any, images: list[Any]) -> int:
 def _holds_image(message: Any) -> bool:
     parts = message.get("content") if isinstance(message, dict) else None
     return isinstance(parts, list) and any(part.get("type") != "text" for part in parts)
+
+
+def pass_settings(args: Any, state: Any) -> PassSettings:
+    """`state` is the accelerator's."""
+    args, fsdp = with_groups(args), getattr(state, "fsdp_plugin", None)
+    return PassSettings(
+        device=args.device,
+        is_mixed=bool(args.bf16 or args.fp16),
+        group_size=args.num_generations,
+        batch_rows=args.per_device_train_batch_size * args.steps_per_generation,
+        micro_batch_rows=args.per_device_train_batch_size,
+        eval_rows=args.per_device_eval_batch_size,
+        pad_multiple=args.pad_to_multiple_of if isinstance(args.pad_to_multiple_of, int) else 1,
+        may_recompute=bool(args.gradient_checkpointing or getattr(fsdp, "activation_checkpointing", False)),
+        is_sharded=bool(fsdp or getattr(state, "deepspeed_plugin", None)),
+    )
+
+
+def needs_of(trainer: Any, budget: Budget, long_factors: bool | None) -> TrainingNeeds:
+    args, state = trainer.args, trainer.accelerator.state
+    teachers = list(trainer.teacher_models.values()) if is_distillation(args) else []
+    others = teachers if is_distillation(args) else [trainer.ref_model, *trainer.reward_funcs]
+    models = [one for one in (trainer.model, *others) if isinstance(one, torch.nn.Module)]
+    optimizer = partial(getattr, weakref.proxy(trainer), "optimizer")  # the plan must not keep the trainer alive
+    needs = training_needs(with_groups(args), state, models, optimizer, budget, trainer.eval_dataset is not None)
+    if is_distillation(args):
+        needs = with_teachers(needs, args, teachers, budget)
+    if max_staleness(args):  # carried groups add rows, but no cache: that is planned for rows at the length limit
+        rows = Schedule.of(args).open_groups * args.num_generations
+        needs = replace(needs, rows=max(needs.rows or 0, rows), keeps_cache=True)
+    return replace(needs, long_factors=long_factors)
 
 
 def training_needs(
@@ -116,14 +151,15 @@ def training_needs(
     )
 
 
-def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], lengths: Lengths) -> TrainingNeeds:
+def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], budget: Budget) -> TrainingNeeds:
     """Adds the loss and a teacher's pass, which run while the student's activations are held. Teachers take turns."""
+    lengths = budget.lengths
     row = lengths.longest_prompt + lengths.completion
 
     def one_pass(teacher: Policy, rows: int) -> int:
         # Autocast keeps its copy of each weight that requires a gradient, even in a pass that computes none.
         cast = [one for one in teacher.module.parameters() if one.requires_grad and one.element_size() > 2]
-        layer = PassMemory(with_groups(args), teacher, False, row, lengths).layer
+        layer = PassMemory(budget.settings, teacher, False, row, lengths).layer
         return rows * row * layer + 2 * sum(map(_numel, cast)) * bool(args.bf16 or args.fp16)
 
     def added(rows: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from transformers import GenerationConfig
 
 from rollout import Constraint, Sampling
+from rollout.errors import ModelNotServed
 
 TRANSFORMERS_OPTIONS = frozenset(vars(GenerationConfig()))
 CONFIG_FIELDS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -131,3 +132,7 @@ def why_scoring_differs(
     if names := [name for name in differs if differs[name]] + list(sampling.extra):
         return f"The trainer does not apply this `{names[0]}` when it scores, so its importance ratio would be biased"
     return None
+
+
+class SettingNotServed(ModelNotServed):
+    """A generation config has come to hold something that only Transformers' `generate` can apply."""

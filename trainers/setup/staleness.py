@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from rollout.config import check_whole
-from trainers.compat.trl import is_overridden, micro_steps_per_batch
+from trainers.compat.configs import micro_steps_per_batch
+from trainers.compat.overrides import is_overridden
 
 MAX_STALENESS = 64
 

@@ -4,28 +4,27 @@ TRL divides the policy's probability in training mode by the sampler's. A sample
 mostly noise. The true one is measured in a pass of its own, and the sampler's logprobs are shifted to give it.
 """
 
-from collections.abc import Callable
+import re
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
 from rollout.model.policy import Policy
-from trainers.compat.trl import MicroBatch
-from trainers.update.batches import padded
+from trainers.compat.batches import MicroBatch
+from trainers.compat.loss import has_importance_ratio, score_rows
 
 _LOG_RATIO, _SAMPLED = "sampler_log_ratio", "sampling_per_token_logps"
+_NOISE = re.compile(r"^(?!classifier|summary).*(drop|jitter|noise)")  # a language model has no classifier
 
 
-def has_training_noise(policy: Policy, args: Any) -> bool:
-    rates = [value for name, value in vars(policy.config.get_text_config()).items() if _names_noise(name)]
-    rates += [module.p for module in policy.module.modules() if isinstance(module, torch.nn.Dropout)]
-    return any(isinstance(rate, float) and rate for rate in [*rates, args.neftune_noise_alpha])
-
-
-def measure_ratio(batch: MicroBatch, policy: Policy, score: Callable[..., Any]) -> None:
-    """Collective. Adds the true ratio to a whole batch. `score` is TRL's scoring call, bound to the model."""
+def measure_ratio(trainer: Any, batch: MicroBatch) -> None:
+    """Collective. Adds the true ratio to a whole batch, if the loss has a ratio and the training passes have noise."""
+    policy = Policy(trainer.model)
+    if not has_importance_ratio(trainer) or not _has_training_noise(policy, trainer.args):
+        return
     with torch.no_grad(), policy.evaluating():
-        logprobs = score(*padded(batch), images=batch.get("images"), sampling_mask=batch.get("sampling_mask"))[0]
+        logprobs = score_rows(trainer, trainer.model, batch, batch_size=trainer.args.per_device_train_batch_size)[0]
     batch[_LOG_RATIO] = logprobs - batch[_SAMPLED]
     if "old_per_token_logps" in batch:
         batch[_SAMPLED] = batch["old_per_token_logps"] - batch.pop(_LOG_RATIO)
@@ -37,5 +36,12 @@ def apply_ratio(rows: MicroBatch, logprobs: torch.Tensor) -> None:
         rows[_SAMPLED] = logprobs.detach() - rows[_LOG_RATIO][:, : logprobs.size(1)]
 
 
-def _names_noise(name: str) -> bool:
-    return name in ("attention_dropout", "router_jitter_noise", "hidden_dropout", "dropout")
+def _has_training_noise(policy: Policy, args: Any) -> bool:
+    """Models keep a rate in a module or in a config, under many names."""
+    rates = [args.neftune_noise_alpha]
+    for module in policy.module.modules():
+        config = vars(module).get("config")
+        settings = vars(module) | (vars(config) if isinstance(config, PreTrainedConfig) else {})
+        rates += [value for name, value in settings.items() if isinstance(value, float) and _NOISE.search(name)]
+        rates += [module.p] if isinstance(module, torch.nn.modules.dropout._DropoutNd) else []
+    return any(rates)

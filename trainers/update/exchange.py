@@ -11,15 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from trl.trainer.utils import permute_sequence_dict
 
 from rollout.ranks.link import Link
-from trainers.compat.trl import MicroBatch
+from trainers.compat.batches import MicroBatch, join, padded, select
 from trainers.generation.sampling_masks import SamplingMasks
 from trainers.packed.budget import PASS_COST, Load
 from trainers.packed.packing import Rows
 from trainers.update.balance import GroupCost, Part, RowCost, share_out
-from trainers.update.batches import join, padded
 
 
 class RankLoad(NamedTuple):
@@ -105,7 +103,7 @@ def _places(parts: list[Part], rank: int) -> list[int]:
 
 
 def _payload(batch: MicroBatch, places: list[int], masks: SamplingMasks) -> tuple[MicroBatch, Any]:
-    rows = {key: value.cpu() for key, value in permute_sequence_dict(batch, torch.tensor(places)).items()}
+    rows = {key: value.cpu() for key, value in select(batch, places).items()}
     return rows, masks.export(rows["sampling_mask"]) if "sampling_mask" in rows else None
 
 

@@ -2,20 +2,19 @@
 
 import math
 from collections import Counter
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from trl.trainer.utils import permute_sequence_dict
 
 from rollout.ranks.link import Link
-from trainers.compat.trl import NORMALISED_BY_WHOLE_BATCH, Loss, MicroBatch
+from trainers.compat.batches import MicroBatch, join, loss_mask, padded, select
+from trainers.compat.loss import NORMALISED_BY_WHOLE_BATCH, Loss
 from trainers.generation.sampling_masks import SamplingMasks
 from trainers.packed.budget import Budget
+from trainers.packed.cutting import cut, row_costs
 from trainers.packed.images import ImageReader, Pixels
 from trainers.packed.packing import PackedBatch, Rows, pack
-from trainers.update.batches import join, padded
 from trainers.update.exchange import exchange
 
 
@@ -47,7 +46,7 @@ class Planner:
         self._counts: Counter[str] = Counter()
 
     def skips_rows(self, loss: Loss) -> bool:
-        return self._is_on and loss.is_separable and not loss.has_kl
+        return self._is_on and loss.is_separable and not loss.needs_flat_rows
 
     def plan_rollout(
         self, batches: list[MicroBatch], loss: Loss, accumulation_steps: int, masks: SamplingMasks
@@ -76,7 +75,7 @@ class Planner:
             can_skip &= "images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
             passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*padded(batch)))]
         if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
-            passes = [Pass(permute_sequence_dict(batch, torch.arange(1)), None, share=0)]
+            passes = [Pass(select(batch, [0]), None, share=0)]
         self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
         for rows, packed, *_ in passes:
             run = rows["prompt_mask"].sum() - (packed.shared_tokens if packed else 0)
@@ -110,18 +109,8 @@ class Planner:
 
     def split(self, rows: Rows, least_rows: int = 1, is_collective: bool = True) -> list[slice]:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""
-        costs = torch.from_numpy(self._costs(rows))[None].to(self._accelerator.device)
-        prompt_costs, row_costs, repeats = (self._accelerator.gather(costs) if is_collective else costs).cpu().unbind(1)
-        total, repeats = repeats.size(1), repeats.bool()
-        group_ends = [*(~repeats).all(0).nonzero()[:, 0].tolist(), total]
-        costs = row_costs + prompt_costs.masked_fill(repeats, 0)
-        spans, start = [], 0
-        while start < total:
-            filled = costs[:, start:].cumsum(1) + (prompt_costs[:, start] * repeats[:, start])[:, None]
-            least = min(start + least_rows, total)
-            most = max(least, start + int((filled <= 1).all(0).sum()))
-            spans.append(slice(start, start := max((end for end in group_ends if least <= end <= most), default=most)))
-        return spans
+        costs = row_costs(rows, self.budget.shares())[None].to(self._accelerator.device)
+        return cut((self._accelerator.gather(costs) if is_collective else costs).cpu(), least_rows)
 
     def _has_packable_images(self, batch: MicroBatch) -> bool:
         return self.packable_images(batch["images"], *padded(batch)) is not None
@@ -150,7 +139,7 @@ class Planner:
         lengths = rows.mask.sum(1) + rows.mask.shape[1] * (rows.completion_lengths == 0)
         for places, sizes in zip(assignment.parts, assignment.sizes, strict=True):
             part = places or [int(lengths.argmin())]
-            own = permute_sequence_dict(assignment.batch, torch.tensor(part))
+            own = select(assignment.batch, part)
             share = _share(loss, len(part), len(active) // len(run)) if places else 0
             packed = pack(rows.select(part), batch["prompt_ids"].device)
             passes.append(Pass(own, packed, share, [size or 1 for size in sizes]))
@@ -173,7 +162,7 @@ class Planner:
             parts = np.array_split(order, micro_batches) if count else []
         passes = []
         for part in parts:
-            own = permute_sequence_dict(batch, torch.from_numpy(part))
+            own = select(batch, part)
             share: Any = _share(loss, len(part), total // micro_batches)
             if loss.kind == "bnpo":
                 share = _loss_tokens(own) / _loss_tokens(batch)
@@ -183,20 +172,10 @@ class Planner:
             passes.append(Pass(own, packed, share))
         return passes
 
-    def _costs(self, rows: Rows) -> np.ndarray:
-        """`[3, rows]`: the shares of a pass that a row's prompt and completion take, and if the prompt is a repeat."""
-        prompts, share = rows.prompts, self.budget.shares()
-        lengths = np.array([len(prompt) for prompt in prompts])
-        repeats = [key == before for before, key in pairwise([None, *rows.prompt_keys()])]
-        own = rows.completion_lengths * sum(share) + lengths * share.keys
-        if not rows.can_pack:
-            own = np.full(len(own), rows.ids.shape[1] * sum(share))
-        return np.stack([lengths * sum(share), own, repeats]).astype(np.float32)
-
 
 def _share(loss: Loss, rows: int, micro_batch_rows: int) -> float:
     return 1 if loss.kind in NORMALISED_BY_WHOLE_BATCH else rows / micro_batch_rows
 
 
 def _loss_tokens(batch: MicroBatch) -> torch.Tensor:
-    return (batch["completion_mask"] * batch.get("tool_mask", 1)).sum().clamp(min=1)
+    return loss_mask(batch).sum().clamp(min=1)

@@ -1,208 +1,257 @@
-"""The update: it owns the planner, the budget and the compilers, and runs the passes of each micro-batch."""
+"""The update on TRL's batches: it plans each batch's passes, and has TRL's loss score them through a `PackedScorer`."""
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from transformers import ProcessorMixin
 
 from rollout.errors import PolicyFails
+from rollout.model.check import trial_tokens
+from rollout.model.families import family_of
 from rollout.model.policy import Policy, unwrap
-from rollout.model.structure import FORWARD_HOOKS, users_hooks
 from rollout.ranks.link import Link
-from trainers.compat.trl import Loss, MicroBatch
-from trainers.config import sharing_choice
+from trainers import metrics
+from trainers.compat.batches import MicroBatch
+from trainers.compat.head import FusedHead, image_inputs
+from trainers.compat.loss import Loss, accumulation_divisor, describe_loss
+from trainers.compat.overrides import is_overridden
+from trainers.compat.rewards import flat_rows
+from trainers.compat.state import metrics_of, mode
 from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
-from trainers.packed.backbones import FAMILIES, why_bypassed
-from trainers.packed.budget import Budget, Lengths, PassLayout
-from trainers.packed.casts import Casts
-from trainers.packed.check import Trial, compare
-from trainers.packed.compiler import Compiler, should_compile
-from trainers.packed.forward import States, final_states
+from trainers.packed.budget import Budget, Lengths
+from trainers.packed.check import Trial, image_trial, text_trial
+from trainers.packed.compiler import pays_to_compile
+from trainers.packed.eligibility import why_not_packed
 from trainers.packed.hooks import acts_in_backward
-from trainers.packed.images import ImageInputs, ImageReader, trains_encoder
+from trainers.packed.images import ImageReader, trains_encoder
 from trainers.packed.packing import PackedBatch, Rows, pack
+from trainers.packed.scorer import PackedScorer
+from trainers.packed.scoring import Scores, Scoring
 from trainers.replacing import replaced
+from trainers.setup.guards import note_split_groups
+from trainers.setup.memory import activations_without_engine
+from trainers.setup.settings import added, sharing_choice
+from trainers.update import dropout
 from trainers.update.exchange import gather_uneven
-from trainers.update.logprobs import Scorer
-from trainers.update.planner import Pass, Planner
+from trainers.update.plain import TrlUpdate
+from trainers.update.planner import Pass, Planner, has_gradient
 
 logger = logging.getLogger(__name__)
 
 
-class Update:
-    def __init__(
-        self, args: Any, policy: Policy, processor: Any, accelerator: Any, loss: Loss, lengths: Lengths,
-        why_not_packed: str | None, image_inputs: ImageInputs,
-    ) -> None:  # fmt: skip
-        """Collective."""
-        self._args, self._policy, self._processor, self._accelerator = args, policy, processor, accelerator
-        self._loss, self._lengths, self._image_inputs = loss, lengths, image_inputs
-        self._form = args.temperature, getattr(args, "cast_lm_head_to_fp32", False)  # TRL too reads them only once
-        self._deepspeed = getattr(accelerator.state, "deepspeed_plugin", None)
-        self._autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
-        self._head = Compiler("its output layer", should_compile(args, policy.module))
-        self._link = Link() if accelerator.num_processes > 1 else None
-        self.casts = Casts()
-        self.masks: SamplingMasks = DenseMasks(0)
-        self._prepared: PackedBatch | None = None
-        self._is_stepping = self._is_mid_step = self._is_idle = False
-        self._compared_with: list[Any] | None = None  # the user's hooks when the packed pass was last compared
-        self.has_mixed_images = False  # whether several ranks have met prompts both with and without
-        self.acts_in_backward = acts_in_backward(policy.module)
-        self._choose("`share_prompts` is off" if sharing_choice(args) == "false" else why_not_packed)
-        is_placed = not (self._deepspeed or getattr(accelerator.state, "fsdp_plugin", None))
-        if self.planner.packs and is_placed and policy.device.type == args.device.type:
-            with suppress(PolicyFails):  # the first step tries again
-                if reason := self._why_packing_is_wrong():
-                    self._choose(reason)
+class Update(TrlUpdate):
+    """Its methods are collective, and stand in the order in which a step calls them."""
 
-    def _choose(self, why_not_packed: str | None) -> None:
-        """Sets the update up, packed unless there is a reason."""
-        args, policy, loss, choice = self._args, self._policy, self._loss, sharing_choice(self._args)
-        if why_not_packed and choice == "true":
-            raise ValueError(f"`share_prompts=True` cannot be honoured: {why_not_packed}.")
-        self._why_not_packed, family = why_not_packed, None if why_not_packed else FAMILIES[policy.config.model_type]
-        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
-            "under ZeRO-3, which is slower. Under FSDP2 they are": self._deepspeed and self._deepspeed.zero_stage == 3,
-            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
-        }
-        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
-        why_plain = family.why_plain(policy.config, args.device, self._autocast or policy.dtype) if family else None
-        self._why_plain = why_plain if args.device.type == "cuda" or args.torch_compile else None
-        compiler = Compiler("its layers", self._head.is_on and not (why_not_packed or self._why_eager or why_plain))
-        layout: PassLayout = "padded" if not family else "split" if loss.may_split else "packed"
-        self.budget = Budget(args, policy, self._lengths, layout, compiler, self._accelerator.state)
-        self._packs_images = bool(family and family.packs_images and hasattr(self._processor, "image_processor"))
-        self._packs_images &= hasattr(policy.config, "vision_config")
-        images = ImageReader(self._image_inputs, policy.config.image_token_id) if self._packs_images else None
-        self.planner = Planner(
-            self._accelerator, self.budget, bool(family), choice != "false", loss.has_aux_loss, images, self._link
+    def __init__(self, trainer: Any, lengths: Lengths, masks: SamplingMasks) -> None:
+        super().__init__(trainer, lengths, masks)
+        self._args, self._accelerator, self._policy = trainer.args, trainer.accelerator, Policy(trainer.model)
+        # TRL too reads these only once.
+        self._temperature, self._has_float32_head = (
+            self._args.temperature,
+            getattr(self._args, "cast_lm_head_to_fp32", False),
         )
+        self._deepspeed = getattr(self._accelerator.state, "deepspeed_plugin", None)
+        self._link = Link() if self._accelerator.num_processes > 1 else None
+        self._acts_in_backward = acts_in_backward(self._policy.module, self._args.optim)
+        self._running: Pass | None = None
+        self._is_sized_without_engine = False
+        self._packs_images = self._lengths.has_images or bool(getattr(trainer, "environment_factories", None))
+        self._is_stepping = self._is_mid_step = self._is_idle = False
+        self.has_mixed_images = False  # whether several ranks have met prompts both with and without
 
-    def verify(self) -> None:
-        """Collective, before each optimizer step and evaluation batch. A user may change the model at any time."""
-        if self._is_mid_step:
-            return
-        self.acts_in_backward = acts_in_backward(self._policy.module)
-        if self.planner.packs and (reason := self._why_packing_is_wrong()):
-            self._choose(reason)
-            if self._accelerator.is_main_process:
-                logger.warning("%s", self.describe(self._loss))
+        compiles = self._args.torch_compile or pays_to_compile(self._policy.module, self._args.device)
+        self.scorer = PackedScorer(trainer.model, compile=compiles)
+        self.scorer.why_not_packed = self._why_job_is_not_packed(self.scorer.why_not_packed)
+        self._set_up()
+        if not self._settings.is_sharded and self._policy.device.type == self._args.device.type:
+            with suppress(PolicyFails):  # the first step tries again
+                self._verify()
 
-    def _why_packing_is_wrong(self) -> str | None:
-        """Collective. All ranks get one answer."""
-        hooks = [hook for module in self._policy.module.modules() for hook in users_hooks(module, FORWARD_HOOKS)]
-        ranks = gather_object([(why_bypassed(self._policy), hooks != self._compared_with)])
-        if any(is_new for _, is_new in ranks) and not any(reason for reason, _ in ranks):
-            image_inputs = self._image_inputs if self._packs_images else None
-            reason = compare(self._policy, self._processor, image_inputs, self._autocast, self._packed_logprobs)
-            ranks = gather_object([(reason, True)])
-            self._compared_with = hooks
-        return next((reason for reason, _ in ranks if reason), None)
+    @property
+    def budget(self) -> Budget:
+        return self.scorer.budget
 
-    def _packed_logprobs(self, trial: Trial) -> torch.Tensor:
-        ids, mask, width = trial.ids, trial.mask, trial.width
-        images = self.planner.packable_images(trial.images, ids, mask, width) if trial.images else None
-        if trial.images and not images:
-            raise ValueError("the processor makes image inputs that it does not know")
-        packed = pack(Rows.of(ids, mask, width, images), ids.device)
-        scorer = Scorer(
-            self._policy.module, 1.0, self._form[1], DenseMasks(0), width, lambda *_: packed,
-            partial(self._run_layers, "eval"), Compiler("its output layer", False), lambda *_: None,
-        )  # fmt: skip
-        output = scorer(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100), fused_lm_head=True)
-        return output.log_probs[mask[:, -width:].bool()].cpu()
+    def describe(self) -> str:
+        loss, lines = self._loss, list[str | None]()
+        if reason := self.scorer.why_not_packed:
+            lines.append(f"The update is not packed, which is slower: {reason}.")
+        else:
+            kind = "packed and compiled" if self.budget.compiler.is_on else "packed"
+            lines.append(f"The update is {kind}. {self.budget.describe()}")
+            if self._why_eager and self.scorer.head_compiler.is_on:
+                lines.append(f"Its layers are not compiled {self._why_eager}.")
+            if self._why_slow:
+                lines.append(f"It is much slower, and its layers are not compiled, because {self._why_slow}.")
+            if loss.limited_by:
+                lines.append(f"It keeps TRL's micro-batches, which is slower, because {loss.limited_by}.")
+        lines.append(note_split_groups(self._args) if self._trainer.sampler else None)
+        return "\n".join(filter(None, lines))
 
-    def describe(self, loss: Loss) -> str:
-        if self._why_not_packed:
-            return f"The update is not packed, which is slower: {self._why_not_packed}."
-        lines = [f"The update is packed{' and compiled' * self.budget.compiler.is_on}. {self.budget.describe()}"]
-        if self._why_eager and self._head.is_on:
-            lines.append(f"Its layers are not compiled {self._why_eager}.")
-        if self._why_plain:
-            lines.append(f"It is much slower, and its layers are not compiled, because {self._why_plain}.")
-        if loss.limited_by:
-            lines.append(f"It keeps TRL's micro-batches, which is slower, because {loss.limited_by}.")
-        return "\n".join(lines)
+    def fit_memory(self) -> None:
+        """Takes the room that the memory plan leaves. An engine that starts again may have made another plan."""
+        trainer = self._trainer
+        if plan := trainer.sampler and trainer.sampler.plan:
+            self.budget.size = plan.demand.training.activations
+        elif not self._is_sized_without_engine:
+            setting = added(self._args, "memory_budget")
+            self.budget.size = activations_without_engine(trainer._training_needs(), setting, self._args.device)
+        self._is_sized_without_engine = not plan
 
     @contextmanager
-    def stepping(self, model: Any, loss: Loss) -> Iterator[None]:
+    def stepping(self, model: Any) -> Iterator[None]:
         """Around one micro-batch of a training step."""
+        if not self._is_mid_step:
+            self._check_model()
+        leaves_weights = self._loss.leaves_weights
         # The trainer sets the mode of every module for each one, though most have nothing else to do.
-        is_set, self._is_mid_step = self._is_mid_step and loss.leaves_weights and model.training, False
+        is_set, self._is_mid_step = self._is_mid_step and leaves_weights and model.training, False
         backward = partial(self._backward_unless_idle, self._accelerator.backward)
-        with (
-            replaced(vars(self), _is_stepping=True, _is_idle=False),
-            replaced(vars(self._accelerator), backward=backward) if self._deepspeed else nullcontext(),
-            replaced(vars(self.casts), may_keep=loss.leaves_weights),
-            replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
-        ):
-            yield
+        self._is_stepping, self._is_idle, self.scorer.casts.may_keep = True, False, leaves_weights
+        try:
+            with (
+                replaced(vars(self._accelerator), backward=backward) if self._deepspeed else nullcontext(),
+                replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
+            ):
+                yield
+        finally:
+            self._is_stepping = self.scorer.casts.may_keep = False
         self._is_mid_step = not self._accelerator.sync_gradients
         if not self._is_mid_step:  # the optimizer is about to step
-            self.casts.clear()
+            self.release()
 
-    def loss(
-        self, model: Any, batch: MicroBatch, traits: Loss, loss_of: Callable[[MicroBatch, int], Any], divisor: int
-    ) -> Any:
-        """Collective. The loss of the micro-batch's passes, which the caller will divide by `divisor`.
+    def before_batch(self) -> None:
+        self.planner.forget_images()
+        if mode(self._trainer) == "eval" and not self._is_mid_step:
+            self._check_model()
 
-        `loss_of` takes this rank's rows, and the ranks' mean number of them.
+    def release(self) -> None:
+        """Frees the 16-bit copies of the weights, as the sampler needs the room or the weights are about to change."""
+        self.scorer.casts.clear()
+
+    def after_batch(self, batch: MicroBatch) -> None:
+        """Takes noise out of a new training batch: dropout from its ratio, and rounding from flat groups."""
+        trainer = self._trainer
+        if mode(trainer) == "eval":
+            return
+        dropout.measure_ratio(trainer, batch)
+        flat = flat_rows(trainer, len(batch["advantages"])).to(batch["advantages"].device)
+        if self.planner.skips_rows(self._loss) and not is_overridden(trainer, "_generate_and_score_completions"):
+            batch["advantages"][flat] = 0
+        if not trainer.token_loss_func:  # which may learn from flat groups
+            trainer._warnings.after_batch(bool(self._accelerator.gather((has_gradient(batch) & ~flat).sum()).any()))
+
+    def plan(self, batches: list[MicroBatch]) -> None:
+        """Chooses which rows of a new batch share a pass."""
+        self.fit_memory()
+        self.planner.plan_rollout(batches, self._loss, self._args.gradient_accumulation_steps, self._masks)
+
+    def loss(self, model: Any, batch: MicroBatch, loss_of: Callable[[MicroBatch], Any]) -> Any:
+        """Returns the loss of a micro-batch's passes, each weighted by its share of the step.
+
         The caller makes one backward pass. Where there are more, the others are made here, to free their memory.
         """
-        accelerator, is_last = self._accelerator, self._accelerator.sync_gradients
+        trainer, accelerator, is_last = self._trainer, self._accelerator, self._accelerator.sync_gradients
+        if mode(trainer) == "eval":
+            return loss_of(batch)
         # A step's last backward pass reduces the gradients, and leaves zeros where the optimizer would skip a None.
-        needs_one = is_last or (bool(self._deepspeed) and not self._is_stepping)
-        passes = self.planner.passes(batch, traits, needs_one)
+        passes = self.planner.passes(batch, self._loss, is_last or (bool(self._deepspeed) and not self._is_stepping))
         self._is_idle = not passes
         total = torch.zeros((), device=accelerator.device, requires_grad=True)
         for one in passes:
             goes_back_now = self._is_stepping and one is not passes[-1]
             with accelerator.no_sync(model) if goes_back_now and is_last else nullcontext():
-                loss = self._forward(one, loss_of) * one.share
+                with self._in_pass(one):
+                    loss = loss_of(one.rows) * one.share
                 if goes_back_now:
-                    accelerator.backward(loss / divisor)
+                    accelerator.backward(loss / accumulation_divisor(trainer))
             total = total + (loss.detach() if goes_back_now else loss)
+        for name, saved in self.planner.take_savings().items() if is_last else ():
+            metrics_of(trainer)[name].append(saved)
         return total
 
-    def score(
-        self, trl_score: Callable[..., Any], mode: str, loss: Loss, may_pack: bool, model: Any,
-        input_ids: Any, attention_mask: Any, logits_to_keep: int, batch_size: int | None = None,
-        *args: Any, **kwargs: Any,
+    def score(  # type: ignore[override]
+        self, trl_score: Callable[..., Any], model: Any, input_ids: Any, attention_mask: Any, logits_to_keep: int,
+        batch_size: int | None = None, *args: Any, **kwargs: Any,
     ) -> Any:  # fmt: skip
-        """Makes TRL's scoring call with a `Scorer` in place of the model. From `model` on, the arguments are TRL's."""
-        width = logits_to_keep
-        if kwargs.get("sampling_mask") is not None and not isinstance(self.masks, DenseMasks):
+        """Answers TRL's scoring call, whose arguments these are from `model` on."""
+        width, is_stock = logits_to_keep, self._loss.is_stock
+        if kwargs.get("sampling_mask") is not None and not isinstance(self._masks, DenseMasks):
             kwargs["sampling_mask"] = kwargs["sampling_mask"][:, :1]  # the row's number, without TRL's padding
-        given = {name: value for name, value in kwargs.items() if value is not None}
+        if is_stock and self._running and self._running.packed:  # the loss, on a pass that was planned
+            with self._accelerator.autocast():
+                is_scored = attention_mask[:, -width:].bool()
+                scores = self._score(model, self._running.packed, {}, is_scored, kwargs.get("sampling_mask"))
+        elif (
+            is_stock
+            and batch_size
+            and not args
+            and (spans := self._split(model, input_ids, attention_mask, width, kwargs))
+        ):
+            scores = self._score_batch(model, spans, attention_mask[:, -width:].bool(), kwargs.get("sampling_mask"))
+        else:  # TRL's own call, or a subclass's, makes the model's inputs
+            stand_in = FusedHead(model, width, partial(self._score_inputs, model))
+            scores = trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
+        if self._running and torch.is_grad_enabled():
+            dropout.apply_ratio(self._running.rows, scores[0])
+        return scores
 
-        def scorer(packed: PackedBatch | None) -> Scorer:
-            def find(ids: torch.Tensor, mask: torch.Tensor) -> PackedBatch | None:
-                return (packed or self.planner.pack(ids, mask, width)) if may_pack else None
+    # Scoring.
 
-            run_layers = partial(self._run_layers, mode)
-            return Scorer(model, *self._form, self.masks, width, find, run_layers, self._head, self._check_images)
+    def _score(
+        self, model: Any, packed: PackedBatch | None, inputs: dict[str, Any], is_scored: Any, sampling_mask: Any
+    ) -> Scores:
+        self._check_images(model, bool(packed.images) if packed else "pixel_values" in inputs)
+        support = None if sampling_mask is None else self._masks.find(sampling_mask, is_scored)
+        scoring = Scoring(self._temperature, support, self._masks.constrained, self._has_float32_head)
+        # Evaluation runs its layers eagerly, or it would compile in the middle of a run.
+        return self.scorer.score(model, packed, inputs, is_scored, scoring, may_compile=mode(self._trainer) == "train")
 
-        images = None
-        if batch_size and "images" in given and not _is_collective(model):
-            images = self.planner.packable_images(given["images"], input_ids, attention_mask, width)
-        if images:  # they reach the model in the packed row
-            del given["images"]
-        is_whole_batch = batch_size and not args and given.keys() <= {"sampling_mask"}  # of the reference or old policy
-        if not (is_whole_batch and may_pack and self.planner.packs and loss.is_stock):
-            stand_in = scorer(self._prepared if loss.is_stock else None)
-            return trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
-        rows, logps = Rows.of(input_ids, attention_mask, width, images), []
-        spans = self.planner.split(rows, is_collective=_is_collective(model))
-        for span, packed in [(span, pack(rows.select(span), input_ids.device)) for span in spans]:
-            own = {name: value[span] for name, value in given.items()}
-            logps.append(trl_score(scorer(packed), input_ids[span], attention_mask[span], width, **own)[0])
-        self.casts.clear()  # a reference model's would take the room of the policy's
-        return torch.cat(logps), None, None
+    def _score_inputs(self, model: Any, inputs: dict[str, Any], is_scored: Any, sampling_mask: Any) -> Scores | None:
+        """Packs them if they are only text. Returns None where TRL's own output layer will do."""
+        packed = None
+        if inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"} and self._may_pack(model):
+            rows = Rows.of(inputs["input_ids"], inputs["attention_mask"], is_scored.size(1))
+            packed = pack(rows, is_scored.device, counts_copies="output_router_logits" in inputs)
+        if packed or sampling_mask is not None:
+            return self._score(model, packed, inputs, is_scored, sampling_mask)
+        self._check_images(model, "pixel_values" in inputs)
+        return None
+
+    def _split(
+        self, model: Any, ids: Any, mask: Any, width: int, given: dict[str, Any]
+    ) -> list[tuple[slice, PackedBatch | None]]:
+        """Returns the passes for a whole batch, as the old policy and the reference score it, or none if unpacked."""
+        others = {name for name, value in given.items() if value is not None} - {"images", "sampling_mask"}
+        if others or not self._may_pack(model):
+            return []
+        images, is_collective = given.get("images"), model is not unwrap(model) or Policy(model).is_sharded
+        pixels = self.planner.packable_images(images, ids, mask, width) if images and not is_collective else None
+        rows = Rows.of(ids, mask, width, pixels)
+        can_pack = rows.can_pack and bool(pixels or not images)
+        if not all(gather_object([can_pack]) if is_collective else [can_pack]):
+            return []
+        return [(span, pack(rows.select(span), ids.device)) for span in self.planner.split(rows, 1, is_collective)]
+
+    def _score_batch(self, model: Any, spans: list[Any], is_scored: Any, sampling_mask: Any) -> Any:
+        logprobs = []
+        for span, packed in spans:
+            own_mask = None if sampling_mask is None else sampling_mask[span]
+            with self._accelerator.autocast():
+                logprobs.append(self._score(model, packed, {}, is_scored[span], own_mask).logprobs)
+        self.release()  # a reference model's copies would take the room of the policy's
+        return torch.cat(logprobs), None, None
+
+    def _may_pack(self, model: Any) -> bool:
+        """True for the policy, and for a reference that has no code of a user's."""
+        policy = Policy(model)
+        if not self.planner.packs or policy.config is self._policy.config:
+            return self.planner.packs
+        return model is self._trainer.ref_model and not why_not_packed(policy)
 
     def _check_images(self, model: Any, has_images: bool) -> None:
         """Collective where the image encoder is, as ranks that skipped it would leave the others waiting."""
@@ -216,27 +265,113 @@ class Update:
                 "Give every prompt an image, or use DDP."
             )
 
+    @contextmanager
+    def _in_pass(self, one: Pass) -> Iterator[None]:
+        """Around the loss of one pass. Its metrics count once for each of its rows."""
+        accelerator, sizes = self._accelerator, one.sizes or [len(one.rows["advantages"])]
+        gather, log = (
+            partial(gather_uneven, accelerator.gather, sizes, accelerator.process_index),
+            metrics_of(self._trainer),
+        )
+        self._running = one
+        try:
+            with (
+                replaced(vars(accelerator), gather=gather) if len(set(sizes)) > 1 else nullcontext(),
+                metrics.weighted(log, round(sum(sizes) / len(sizes))),
+            ):
+                yield
+        finally:
+            self._running = None
+        self._trainer._warnings.after_pass(log.get("sampling/importance_sampling_ratio/min", []))
+
     def _backward_unless_idle(self, backward: Callable[..., None], loss: torch.Tensor, **options: Any) -> None:
         """DeepSpeed expects gradients of each backward pass. Accelerate tells it which is a step's last."""
         if not self._is_idle:
             backward(loss, **options)
 
-    def _forward(self, one: Pass, loss_of: Callable[[MicroBatch, int], Any]) -> Any:
-        accelerator, sizes = self._accelerator, one.sizes or [len(one.rows["advantages"])]
-        gather = partial(gather_uneven, accelerator.gather, sizes, accelerator.process_index)
-        with (
-            replaced(vars(self), _prepared=one.packed),
-            replaced(vars(accelerator), gather=gather) if len(set(sizes)) > 1 else nullcontext(),
-        ):
-            return loss_of(one.rows, round(sum(sizes) / len(sizes)))
+    # Whether the passes are packed.
 
-    def _run_layers(self, mode: str, model: Any, packed: PackedBatch) -> States:
-        # Evaluation runs eagerly, or it would compile in the middle of a run.
-        return final_states(model, packed, self.budget, self.casts, may_compile=mode == "train")
+    @property
+    def _loss(self) -> Loss:
+        return describe_loss(self._trainer, self._acts_in_backward)
 
+    def _why_job_is_not_packed(self, of_model: str | None) -> str | None:
+        trainer, takes_images = self._trainer, family_of(self._policy.config).takes_images
+        if sharing_choice(self._args) == "false":
+            return "`share_prompts` is off"
+        if isinstance(trainer.processing_class, ProcessorMixin) and getattr(trainer, "tools", None):
+            return "a tool may return images. Pass the tokenizer in place of the processor if none does"
+        if of_model:
+            return of_model
+        if self._lengths.has_images and not takes_images:
+            return "of models that are given images, it runs Qwen's"
+        if self._args.neftune_noise_alpha:
+            return "`neftune_noise_alpha` is set. Unset it"
+        if getattr(self._accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
+            return "`parallelism_config` splits the model. Use FSDP2 or ZeRO-3 instead"
+        return None
 
-def _is_collective(model: Any) -> bool:
-    return model is not unwrap(model) or Policy(model).is_sharded
+    def _set_up(self) -> None:
+        """Makes the budget and the planner, for packed passes unless the scorer has a reason against them."""
+        args, scorer, loss, choice = self._args, self.scorer, self._loss, sharing_choice(self._args)
+        if scorer.why_not_packed and choice == "true":
+            raise ValueError(f"`share_prompts=True` cannot be honoured: {scorer.why_not_packed}.")
+        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
+            "under ZeRO-3, which is slower. Under FSDP2 they are": self._deepspeed and self._deepspeed.zero_stage == 3,
+            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
+        }
+        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
+        scorer.layer_compiler.is_on &= not self._why_eager
+        why_slow = scorer.why_slow(args.device, self._autocast_dtype or self._policy.dtype)
+        self._why_slow = why_slow if args.device.type == "cuda" or args.torch_compile else None
+        scorer.plan(self._settings, self._lengths, "split" if loss.may_split else "packed")
+        self._is_sized_without_engine = False
+
+        self._images, packs = None, not scorer.why_not_packed
+        has_images = self._packs_images and hasattr(self._trainer.processing_class, "image_processor")
+        if packs and has_images and family_of(self._policy.config).takes_images:
+            held = self._held
+            self._images = ImageReader(lambda *rows: image_inputs(held(), *rows), self._policy.config.image_token_id)
+        is_on = choice != "false"
+        self.planner = Planner(
+            self._accelerator, self.budget, packs, is_on, loss.has_aux_loss, self._images, self._link
+        )
+
+    def _check_model(self) -> None:
+        """Before each optimizer step and evaluation batch, as a user may change the model at any time."""
+        self._acts_in_backward = acts_in_backward(self._policy.module, self._args.optim)
+        if self._verify():
+            self.fit_memory()
+            if self._accelerator.is_main_process:
+                logger.warning("The update is not packed any more, which is slower: %s.", self.scorer.why_not_packed)
+
+    def _verify(self) -> bool:
+        """Returns whether it has ended packing."""
+        if not self.planner.packs:
+            return False
+        with self._autocast():
+            try:
+                self.scorer.verify(partial(self._make_trial, self._images), True, self._has_float32_head)
+            except PolicyFails:
+                if not self._images:
+                    raise
+                self.scorer.verify(partial(self._make_trial, None), True, self._has_float32_head)
+                self._packs_images = False  # it runs text, so its template or its encoder takes no such image
+        if self.scorer.why_not_packed or (self._images and not self._packs_images):
+            self._set_up()
+        return not self.planner.packs
+
+    def _make_trial(self, images: ImageReader | None) -> Trial:
+        processor = self._trainer.processing_class
+        tokens = trial_tokens(self._policy, processor)
+        return image_trial(self._policy, tokens, processor, images) if images else text_trial(self._policy, tokens)
+
+    @property
+    def _autocast_dtype(self) -> torch.dtype | None:
+        return torch.bfloat16 if self._args.bf16 else torch.float16 if self._args.fp16 else None
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._args.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
 
 
 def _set_mode(model: Any, mode: bool = True) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.model import activation
-from rollout.model.families import FAMILIES
+from rollout.model.families import RESIDENT
 from rollout.model.spec import ModelSpec
 
 # Engine options that change how the engine holds its weights or cache, or what it computes from them.
@@ -30,8 +30,8 @@ def why_not_resident(
 
 
 def why_not_this_model(config: Any, dtype: torch.dtype, engine_kwargs: Mapping[str, Any]) -> str | None:
-    if config.model_type not in FAMILIES:
-        return f"it runs {', '.join(sorted(FAMILIES))} models, not {config.model_type}"
+    if config.model_type not in RESIDENT:
+        return f"it runs {', '.join(RESIDENT)} models, not {config.model_type}"
     if dtype not in (torch.bfloat16, torch.float16):
         return f"it runs 16-bit weights, not {dtype}. Unset `dtype` in `engine_kwargs`"
     if reason := _why_not_these_layers(config.get_text_config()):

@@ -14,7 +14,7 @@ from rollout.backends.resident.cache import Cache, State
 from rollout.backends.resident.layers import Attention, DeltaNet, LayerEmbedding, Mlp, ResidualNorm, WholeNormAttention
 from rollout.backends.resident.speculation.depth import StepCost
 from rollout.memory.sizes import bytes_of
-from rollout.model.families import FAMILIES
+from rollout.model.families import family_of
 from rollout.model.spec import ModelSpec
 
 
@@ -40,7 +40,7 @@ class Model:
     def __init__(self, ops: Any, meta_model: Any, parts: Parts, max_length: int) -> None:
         """`meta_model` is the Transformers model. Its weights are not read, and may be on the meta device."""
         self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, parts.cache, parts.logits_dtype
-        self._family, self._scan = FAMILIES[meta_model.config.model_type], parts.scan
+        self._family, self._scan = family_of(meta_model.config), parts.scan
         self._config = config = meta_model.config.get_text_config()
         self._backbone = backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
         self._spec = spec = ModelSpec.from_config(config)

@@ -7,15 +7,15 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from rollout.backends.referee import Referee
+from rollout.backends.base import trial_draws
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.eligibility import why_not_resident
 from rollout.backends.vllm.decoder import EngineDecoder
 from rollout.backends.vllm.engine import Engine, check_engine_kwargs, check_no_live_engine
 from rollout.backends.vllm.estimate import plan_memory
 from rollout.backends.vllm.internals import misreads_images
-from rollout.backends.vllm.lending import build_resident, cache_memory
-from rollout.backends.vllm.loading import IN_PLACE_FAMILIES, Weights, load_in_place, reload, reload_over_nans
+from rollout.backends.vllm.lending import build_resident, cache_memory, resident_ops
+from rollout.backends.vllm.loading import Weights, load_in_place, reload, reload_over_nans
 from rollout.backends.vllm.model_config import vllm_config_for
 from rollout.backends.vllm.options import default_options, engine_device, engine_dtype, fit_length
 from rollout.backends.vllm.resources import pending_shutdown_bytes
@@ -23,9 +23,10 @@ from rollout.batching.groups import Decoder
 from rollout.config import RolloutConfig, Sampling, needs_resident
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.offload import HostOffload, repack_small
-from rollout.model.check import Draw
+from rollout.model.check import Draw, LogprobCheck
+from rollout.model.families import family_of
 from rollout.model.policy import Policy
-from rollout.model.structure import FORWARD_HOOKS, find_hook, find_other_module, find_own_code
+from rollout.model.structure import FORWARD_HOOKS, fill_constants, find_hook, find_other_module, find_own_code
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 
@@ -40,12 +41,14 @@ class EngineBackend:
     _decoder: EngineDecoder
     _resident: ResidentDecoder | None
     _cache_owner: Decoder | None
+    version: int | None
     has_paused_rows, cache_salt = False, b""
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig) -> None:
         check_engine_kwargs(config.engine_kwargs)
         check_no_live_engine()
         self._policy, self._weights = policy, WeightStream(policy)
+        fill_constants(self._weights.meta_model)
         if reason := self.why_not_served():
             raise ModelNotServed(reason)
         self._processing_class, has_images = processing_class, hasattr(processing_class, "image_processor")
@@ -78,7 +81,7 @@ class EngineBackend:
             has_images, self.plan.demand.training.long_factors, config.max_model_len,
         )  # fmt: skip
         is_plain = config.tensor_parallel_size == 1 and not options.get("quantization")
-        self._in_place = device.type == "cuda" and policy.config.model_type in IN_PLACE_FAMILIES and is_plain
+        self._in_place = device.type == "cuda" and family_of(policy.config).syncs_in_place and is_plain
         self._weights.merges_into = dtype
         self._weights.rounds_to = dtype if self._in_place else None
         self._weights.keeps_frozen = bool(self.plan.kept_frozen)
@@ -108,43 +111,42 @@ class EngineBackend:
         change = find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, stock)
         return change and f"vLLM and the resident decoder run the stock model, but {change}. Undo that to use them."
 
-    def verify(self, referee: Referee) -> None:
-        if reason := self.why_not_served():
-            raise ModelNotServed(reason)
+    def compare(self, check: LogprobCheck) -> None:
         if self.plan.demand.training.has_images and misreads_images(self._engine.llm):
             raise ModelNotServed(_CAUSAL_IMAGES)
         draws: dict[str, list[Draw]] = {}
-        objections: dict[str, str | None] = {}
+        faults: dict[str, str | None] = {}
         try:
             self._prove_load()
             self._engine.wake("kv_cache")
             for name in ["resident"] * self._expects_resident + ["engine"]:
                 try:
                     decoder = self._hand_cache_to(self._build_resident() if name == "resident" else self._decoder)
-                    draws[name] = referee.draw(decoder, self.max_model_len)
+                    draws[name] = trial_draws(decoder, check, self.max_model_len)
                 except Exception as error:  # a missing C compiler, say, or a GPU that cannot run a kernel
-                    objections[name] = f"it failed ({type(error).__name__}: {error})"
+                    faults[name] = f"it failed ({type(error).__name__}: {error})"
             self._clear_caches()
             self.sleep()  # the policy may need the room
         except Exception as error:
             raise ModelNotServed(str(error) or repr(error)) from error
         finally:
-            self.has_weights = False  # the caller may change them before its first call
+            self.version = None  # the caller may change them before its first call
             self._offload.restore()
         if not self._vllm_config.is_approximate:
-            objections |= {name: referee.objection(own, self.dtype) for name, own in draws.items()}
-        if reason := objections.get("resident"):
+            faults |= {name: check.why_they_differ(own) for name, own in draws.items()}
+        if reason := faults.get("resident"):
             self._resident = None
             self._give_up_resident(reason, logging.WARNING)
-        self._why_not_engine = objections.get("engine")
+        self._why_not_engine = faults.get("engine")
         if self._why_not_engine and not self._resident:
             raise ModelNotServed(f"vLLM does not run this model as Transformers does: {self._why_not_engine}.")
 
     def describe(self) -> str:
         return self._description
 
-    def load_weights(self) -> None:
+    def load_weights(self, version: int) -> None:
         self._load(load_in_place if self._in_place else reload, keeps_cache=self.has_paused_rows and not self.sleeps)
+        self.version = version
 
     def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         is_constrained = any(request.constraint for request in requests)
@@ -171,7 +173,7 @@ class EngineBackend:
 
     def sleep(self) -> None:
         if self.sleeps:
-            self.has_weights = False
+            self.version = None
             try:
                 self._clear_caches()
                 self._engine.sleep()
@@ -197,7 +199,7 @@ class EngineBackend:
 
     def _start_engine(self) -> None:
         self._resident = self._cache_owner = None
-        self.has_weights = False
+        self.version = None
         try:
             self._make_room()
             self._engine = Engine(self._vllm_config, self._processing_class, self.device, self._weights.classes)
@@ -211,7 +213,7 @@ class EngineBackend:
         if self._is_broken:
             self.close()
             self._start_engine()
-        self.has_weights = False
+        self.version = None
         self._make_room()
         self._engine.wake("weights")
         try:
@@ -224,7 +226,6 @@ class EngineBackend:
             self._forget_images()
         else:
             self._clear_caches()
-        self.has_weights = True
 
     def _prove_load(self) -> None:
         if self._in_place:
@@ -239,12 +240,10 @@ class EngineBackend:
                 raise error from error.__cause__
 
     def _build_resident(self) -> ResidentDecoder:
-        from rollout.backends.resident.ops import kernels
-
         parts = self._engine.llm, self._vllm_config, self._weights.meta_model, self._processing_class
         needs = self.plan.demand.training
         needs = replace(needs, row_tokens=needs.row_tokens or self._asked_length)
-        self._resident = build_resident(kernels, *parts, needs, self._speculation)
+        self._resident = build_resident(resident_ops(), *parts, needs, self._speculation)
         return self._resident
 
     def _need_of_engine(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> str | None:

@@ -1,6 +1,7 @@
 """Building the resident decoder from what an engine holds."""
 
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,8 +15,13 @@ from rollout.backends.vllm import internals
 from rollout.backends.vllm.estimate import step_rows
 from rollout.backends.vllm.model_config import VllmConfig
 from rollout.memory.needs import TrainingNeeds
-from rollout.model.families import FAMILIES
+from rollout.model.families import family_of
 from rollout.model.spec import ModelSpec
+
+
+def resident_ops() -> Any:
+    """Returns the Triton kernels, which are slow to import and only a GPU can run."""
+    return import_module("rollout.backends.resident.ops.kernels")
 
 
 def build_resident(
@@ -33,7 +39,7 @@ def build_resident(
     weights |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(".layer_scalar")}
     logits_dtype = internals.config_of(llm).model_config.head_dtype
     vision = None
-    has_encoder = FAMILIES[meta_model.config.model_type].takes_images and any("visual." in name for name in weights)
+    has_encoder = family_of(meta_model.config).takes_images and any("visual." in name for name in weights)
     prepares_otherwise = options.get("mm_processor_kwargs") or options.get("mm_device_do_normalize")
     if has_encoder and hasattr(processing_class, "image_processor") and not prepares_otherwise:
         vision = Vision(meta_model, processing_class.image_processor, partial(internals.encode_images, llm))

@@ -11,7 +11,6 @@ from rollout.errors import RolloutError
 from rollout.model.weights import NamedTensors, name_some
 
 Weights = Iterable[tuple[str, torch.Tensor]]
-IN_PLACE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from rollout.backends.vllm import internals
+from rollout.model.families import family_of
 from rollout.model.policy import Policy
 from rollout.model.rotary import changes_with_length
 from rollout.model.spec import ModelSpec
@@ -46,54 +47,54 @@ def vllm_config_for(
     own_length: int | None,
 ) -> VllmConfig:
     """`long_factors` is a trainer's choice under LongRoPE, and `own_length` the user's `max_model_len`."""
-    form = VllmConfig(copy.deepcopy(config), dict(options))
-    text = form.config.get_text_config()
-    _match_rotary(form, text, long_factors, own_length)
-    form.is_approximate &= changes_with_length(policy.base)
+    result = VllmConfig(copy.deepcopy(config), dict(options))
+    text = result.config.get_text_config()
+    _match_rotary(result, text, long_factors, own_length)
+    result.is_approximate &= changes_with_length(policy.base)
     if getattr(text, "attn_logit_softcapping", None) and policy.config._attn_implementation == "sdpa":
         text.attn_logit_softcapping = None  # which the policy's attention ignores
     if policy.spec.state_bytes:
-        form.has_states = True
-        form.options.setdefault("mamba_ssm_cache_dtype", "float32")
-        form.options.setdefault("gdn_prefill_backend", "triton")  # FlashInfer's may be missing, and is slow to build
-    if text.model_type in ("qwen3_5_text", "qwen3_5_moe_text") and not internals.has_class(config.architectures[0]):
-        form.config = AutoConfig.for_model(text.model_type.removesuffix("_text"), text_config=text.to_dict())
-        form.config.architectures = [config.architectures[0].replace("CausalLM", "ConditionalGeneration")]
-        form.config.tie_word_embeddings, form.backbone_name = text.tie_word_embeddings, "model.language_model."
-    if form.config.get_text_config() is not form.config and not has_images:
-        form.options.setdefault("language_model_only", True)
+        result.has_states = True
+        result.options.setdefault("mamba_ssm_cache_dtype", "float32")
+        result.options.setdefault("gdn_prefill_backend", "triton")  # FlashInfer's may be missing, and is slow to build
+    if family_of(text).in_vllm == "inside its vision model" and not internals.has_class(config.architectures[0]):
+        result.config = AutoConfig.for_model(text.model_type.removesuffix("_text"), text_config=text.to_dict())
+        result.config.architectures = [config.architectures[0].replace("CausalLM", "ConditionalGeneration")]
+        result.config.tie_word_embeddings, result.backbone_name = text.tie_word_embeddings, "model.language_model."
+    if result.config.get_text_config() is not result.config and not has_images:
+        result.options.setdefault("language_model_only", True)
     if has_images and internals.can_normalise_images_itself():  # its encoder must take what the processor makes
-        form.options.setdefault("mm_device_do_normalize", False)
-    if text.model_type == "gemma4_text" and not internals.reads_per_layer_configs():
-        _flatten_gemma_4(form, text, policy.spec)
-    return form
+        result.options.setdefault("mm_device_do_normalize", False)
+    if family_of(text).in_vllm == "with one head size" and not internals.reads_per_layer_configs():
+        _flatten_gemma_4(result, text, policy.spec)
+    return result
 
 
-def _flatten_gemma_4(form: VllmConfig, text: Any, spec: ModelSpec) -> None:
+def _flatten_gemma_4(result: VllmConfig, text: Any, spec: ModelSpec) -> None:
     full = spec.layers[-1]
     flat = {"per_layer_config": None, "global_head_dim": full.head_size, "num_global_key_value_heads": full.kv_heads}
-    overrides, backbone = (flat, "model") if text is form.config else ({"text_config": flat}, "model.language_model")
-    form.options["hf_overrides"] = overrides | form.options.get("hf_overrides", {})
+    overrides, backbone = (flat, "model") if text is result.config else ({"text_config": flat}, "model.language_model")
+    result.options["hf_overrides"] = overrides | result.options.get("hf_overrides", {})
     for index, layer in enumerate(spec.layers):
         if layer.kv_source is not None:
             projection = layer.kv_heads * layer.head_size, spec.hidden_size
             shapes = {"k_proj": projection, "v_proj": projection, "k_norm": (layer.head_size,)}
-            form.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
+            result.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
 
 
-def _match_rotary(form: VllmConfig, text: Any, long_factors: bool | None, own_length: int | None) -> None:
+def _match_rotary(result: VllmConfig, text: Any, long_factors: bool | None, own_length: int | None) -> None:
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "dynamic":  # Transformers scales only past the context, and vLLM at every position
         rope["rope_type"] = "default"
         del rope["factor"]
     elif rope.get("rope_type") == "yarn":
         rope.pop("attn_factor", None)  # Transformers ignores it
-        text.max_position_embeddings = max(text.max_position_embeddings, form.options["max_model_len"])
+        text.max_position_embeddings = max(text.max_position_embeddings, result.options["max_model_len"])
     elif rope.get("rope_type") == "longrope":
         # The policy takes its long factors for a batch that passes this length. An engine has one set for all.
         switch = rope["original_max_position_embeddings"]
-        form.is_approximate = (own_length or 0) > switch if long_factors is None else long_factors
-        if not form.is_approximate:
-            rope["long_factor"], form.rotary_switch = rope["short_factor"], switch
+        result.is_approximate = (own_length or 0) > switch if long_factors is None else long_factors
+        if not result.is_approximate:
+            rope["long_factor"], result.rotary_switch = rope["short_factor"], switch
         elif long_factors is None:
             logger.warning("The engine has LongRoPE's long factors, so rows of under %d tokens are inexact.", switch)

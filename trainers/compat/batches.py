@@ -3,8 +3,12 @@
 from typing import Any
 
 import torch
+from transformers.image_utils import is_pil_image
+from trl.trainer.utils import permute_sequence_dict
 
-from trainers.compat.trl import MicroBatch
+Examples = list[dict[str, Any]]
+"""Rows of the dataset, each repeated for its group."""
+MicroBatch = dict[str, Any]
 
 
 def padded(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor, int]:
@@ -30,3 +34,25 @@ def _join(key: str, parts: list[Any]) -> Any:
         columns = (slice(-size, None) if key.startswith("prompt_") else slice(size) for size in part.shape[1:])
         rows[:, *columns] = part
     return joined
+
+
+def select(batch: MicroBatch, rows: Any) -> MicroBatch:
+    return permute_sequence_dict(batch, torch.as_tensor(rows))
+
+
+def loss_mask(batch: MicroBatch) -> torch.Tensor:
+    """Marks the completions' tokens that the loss counts, which leaves out those of tools."""
+    return batch["completion_mask"] * batch.get("tool_mask", 1)
+
+
+def copied(value: Any) -> Any:
+    """An environment or a reward function may draw on its row's image. `deepcopy` takes several times as long."""
+    if isinstance(value, dict):
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [copied(item) for item in value]
+    if not is_pil_image(value):
+        return value
+    image = value.copy()
+    image.format, image.filename = value.format, getattr(value, "filename", "")
+    return image

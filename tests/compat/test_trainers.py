@@ -10,47 +10,48 @@ from triton.runtime.autotuner import Autotuner
 from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.parity import half_flat, scripted
 from tests.helpers.training import arguments, build_trainer, prompts
-from trainers import DistillationTrainer
-from trainers.base import BaseTrainer
+from trainers.checkpoints.hooks import Resuming
 from trainers.compat import kernels as trl_kernels
-from trainers.compat import trl as trl_compat
-from trainers.config import RATIO_FIELDS
+from trainers.compat.configs import is_distillation, is_grpo, with_groups
+from trainers.compat.loss import describe_loss
+from trainers.compat.overrides import SCORER
+from trainers.compat.phases import Generated
+from trainers.compat.rewards import flat_rows
+from trainers.setup.settings import RATIO_FIELDS
 from trainers.trainer import Trainer
 
 
-def assert_hooks_fit(ours, kind):
-    for owner in (BaseTrainer, ours):
-        source = inspect.getsource(owner)
-        for name in (name for name, value in vars(owner).items() if inspect.isfunction(value)):
-            fills_in_base = owner is ours and hasattr(BaseTrainer, name) and not hasattr(kind, name)
-            assert fills_in_base or hasattr(kind, name) == (f"super().{name}" in source), name
-
-
-def test_distillation_has_the_same_hooks_and_makes_batches_as_we_say(tmp_path):
-    assert_hooks_fit(DistillationTrainer, trl.DistillationTrainer)
+def test_distillation_makes_batches_as_we_say(tmp_path):
     sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 3, "max_completion_length": 2}
     args = trl.DistillationConfig(str(tmp_path), use_cpu=True, bf16=False, report_to="none", **sizes)
     trainer = trl.DistillationTrainer(tiny_model().train(), tiny_model(), args, prompts(), None, tiny_tokenizer())
-    batch, grouped = next(iter(trainer.get_train_dataloader())), trl_compat.with_groups(args)
+    batch, grouped = next(iter(trainer.get_train_dataloader())), with_groups(args)
     trainer._prepare_inputs(batch)
     assert (
         len(batch) == len({row["prompt"] for row in batch}) * grouped.num_generations == grouped.generation_batch_size
     )
     assert len(trainer._buffered_inputs) == grouped.steps_per_generation
-    assert (trl_compat.is_distillation(args), trl_compat.is_distillation(arguments(tmp_path))) == (True, False)
+    assert (is_distillation(args), is_distillation(arguments(tmp_path))) == (True, False)
+
+
+def test_every_hook_that_we_override_is_trls_and_no_other_method_shadows_one():
+    kinds = trl.GRPOTrainer, trl.RLOOTrainer, trl.DistillationTrainer
+    for owner in (Trainer, Resuming):
+        source = inspect.getsource(owner)
+        for name in (name for name, value in vars(owner).items() if inspect.isfunction(value)):
+            assert any(hasattr(kind, name) for kind in kinds) == (f"super().{name}" in source), name
 
 
 @pytest.mark.parametrize("kind", [trl.GRPOTrainer, trl.RLOOTrainer])
-def test_every_hook_that_we_override_is_trls_and_no_other_method_shadows_one(kind):
-    assert_hooks_fit(Trainer, kind)
-    scorer = list(inspect.signature(getattr(kind, trl_compat.SCORER)).parameters)
+def test_the_arguments_of_the_scoring_call(kind):
+    scorer = list(inspect.signature(getattr(kind, SCORER)).parameters)
     assert scorer[:6] == ["self", "model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"]
 
 
 def test_the_places_in_what_generate_returns(tmp_path):
     trainer = build_trainer(tmp_path, stock=True, trainer_options={"rollout_func": scripted(tools=True)})
     expected = scripted(tools=True)(["ab", "c"], trainer)
-    generated = trl_compat.Generated(*trainer._generate(["ab", "c"]))
+    generated = Generated(*trainer._generate(["ab", "c"]))
     assert generated.tool_mask == expected.pop("env_mask")
     assert {name: getattr(generated, name) for name in expected} == expected
     assert (generated.sampling_mask, generated.extra_fields, generated.images) == (None, {}, None)
@@ -62,13 +63,13 @@ def test_the_log_gives_the_flat_rows_and_micro_batches_keep_their_identity(tmp_p
     args = arguments(tmp_path, config, beta=0.0)
     trainer = kind(tiny_model().train(), half_flat, args, prompts(), None, tiny_tokenizer())
     assert trainer._prepare_inputs([{"prompt": "ab"}] * 4 + [{"prompt": "abc"}] * 4) is trainer._buffered_inputs[0]
-    assert torch.equal(trl_compat.flat_rows(trainer, 8), torch.arange(8) < 4)
-    assert trl_compat.is_grpo(args) == (kind is trl.GRPOTrainer)
-    assert trl_compat.describe_loss(trainer).limited_by is None
+    assert torch.equal(flat_rows(trainer, 8), torch.arange(8) < 4)
+    assert is_grpo(args) == (kind is trl.GRPOTrainer)
+    assert describe_loss(trainer).limited_by is None
 
 
 def test_the_private_flags_and_fields_that_we_read(tmp_path):
-    assert not trl_compat.describe_loss(build_trainer(tmp_path, stock=True, entropy_coef=0.1)).is_separable
+    assert not describe_loss(build_trainer(tmp_path, stock=True, entropy_coef=0.1)).is_separable
     assert set(RATIO_FIELDS) == {name for name in vars(arguments(tmp_path)) if name.startswith("vllm_importance")}
 
 

@@ -1,0 +1,81 @@
+"""After a rollout: checking its draws against the policy, logging them, and passing on what the loss needs of them."""
+
+from collections.abc import Callable
+from itertools import repeat
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+
+from rollout.model.check import Draw
+from trainers import metrics
+from trainers.compat.configs import is_grpo
+from trainers.compat.overrides import keeps_rows
+from trainers.compat.phases import Generated
+from trainers.compat.state import metrics_of, mode
+from trainers.generation.record import Rollout
+from trainers.generation.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
+
+_OTHER_TOKENS = (
+    "`rollout_func` returned tokens that the sampler did not draw after that row's prompt. They are trained on, but "
+    "cannot be checked against the policy, and may be off-policy. `rollout/unchecked_rows` counts their rows."
+)
+
+
+def check_rollout(
+    trainer: Any, rollout: Rollout, output: Any, masks: SamplingMasks, warn: Callable[[str], None]
+) -> Any:
+    """Collective. `output` is what TRL's generation has returned. Raises unless it can be trained on."""
+    args, log = trainer.args, metrics_of(trainer)
+    if not is_grpo(args):
+        _check(trainer, rollout, rollout.draws)
+        return output
+
+    generated, draws, unchecked = Generated(*output), rollout.draws, 0
+    if trainer.rollout_func:  # it may sample more than it returns, and return what it has not sampled
+        spans = spans_of(trainer, rollout, generated)
+        draws = [draw for row in spans for _, draw in row]
+        own = map(_has_other_tokens, spans, generated.completion_ids, generated.tool_mask or repeat(None))
+        log["rollout/unchecked_rows"].append(unchecked := sum(gather_object([sum(own)])))
+        if unchecked:
+            warn(_OTHER_TOKENS)
+    elif rollout.turns and keeps_rows(trainer):  # what a tool or a reward has sampled for itself is not trained on
+        turns = {id(turn) for row in rollout.turns for turn in row}
+        draws = [draw for draw in draws if id(draw.completion) in turns]
+    gaps = _check(trainer, rollout, draws)
+
+    has_ratio = trainer.vllm_generation.settings.uses_importance_ratio
+    if args.vllm_importance_sampling_correction and not has_ratio and not unchecked:
+        metrics.log_unit_ratio(log, gaps)
+    if any(gather_object([needs_masks(draws, has_ratio)])):
+        numbers = masks.add(mode(trainer), spans_of(trainer, rollout, generated), generated.completion_ids)
+        generated = generated._replace(sampling_mask=numbers)
+    # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
+    uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func or trainer.token_loss_func
+    return generated if uses_logprobs else generated._replace(logprobs=None)
+
+
+def spans_of(trainer: Any, rollout: Rollout, generated: Generated) -> list[list[Span]]:
+    """Returns the draws that each row holds. Only rows that others have put together are searched."""
+    if not (rollout.turns and keeps_rows(trainer)):
+        return find_spans(rollout.draws, generated.prompt_ids, generated.completion_ids)
+    draws = {id(draw.completion): draw for draw in rollout.draws}
+    rows = zip(rollout.turns, generated.prompt_ids, strict=True)
+    return [[(len(turn.prompt_token_ids) - len(ids), draws[id(turn)]) for turn in turns] for turns, ids in rows]
+
+
+def _check(trainer: Any, rollout: Rollout, draws: list[Draw]) -> torch.Tensor:
+    """Returns the gaps between the sampler's and the policy's logprobs."""
+    draws = rollout.finished.checkable if rollout.finished else draws
+    trainer.vllm_generation.check_settings(draws)
+    replayable = [draw for draw in draws if not draw.sampling.extra]
+    autocast = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
+    gaps = trainer.sampler.check_against_policy(replayable + rollout.probes, autocast)
+    metrics.log_rollout(metrics_of(trainer), [stats for _, stats in rollout.calls], gaps)
+    return gaps
+
+
+def _has_other_tokens(spans: list[Span], completion: list[int], mask: list[int] | None) -> bool:
+    """Whether the loss counts a token of the row that is in none of its draws."""
+    drawn = {at for start, draw in spans for at in range(start, start + len(draw.completion.token_ids))}
+    return any(at not in drawn and (mask is None or mask[at]) for at in range(len(completion)))
