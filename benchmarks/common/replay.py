@@ -4,16 +4,18 @@ The drafter and the model do all their work. Only the outcome is replaced, so a 
 """
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from benchmarks.experiments.acceptance import HITS
 from rollout.backends.resident.batch import DrawInputs
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.speculation.drafter import Drafter
+
+HITS = Path(__file__).parents[1] / "results/drafts/hits.json"
 
 
 def replaying(decoder: ResidentDecoder, hits: list[str] | None = None) -> ResidentDecoder:

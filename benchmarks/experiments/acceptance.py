@@ -6,13 +6,13 @@ Run `python -m benchmarks.experiments.acceptance`.
 import argparse
 import json
 from array import array
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.common.replay import HITS
 from benchmarks.common.workloads import GROUP_SIZE
 from benchmarks.experiments.questions import QUESTIONS
 from rollout import RolloutConfig, RolloutSampler, Sampling
@@ -20,7 +20,7 @@ from rollout.backends.resident.ops import plain
 from rollout.backends.resident.speculation.drafter import MAX_WIDTH, Drafter
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-ANSWERS, HITS = (Path(__file__).parents[1] / f"results/drafts/{name}.json" for name in ("answers", "hits"))
+ANSWERS = HITS.with_name("answers.json")
 
 
 def sample_answers() -> list[dict[str, Any]]:

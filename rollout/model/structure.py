@@ -104,7 +104,7 @@ def find_own_code(policy: Policy) -> str | None:
             continue
         # Accelerate's wrappers keep what they have replaced under names of their own.
         for method in vars(module).keys() & {*methods[kind], "_old_forward", "_original_forward"}:
-            if not _is_stock_method(vars(module)[method], kind):
+            if not _is_stock_method(vars(module)[method], kind, method):
                 return f"{_label(name)} has its `{method}` replaced"
         if isinstance(config := vars(module).get("config"), PreTrainedConfig) and _has_own_attention(config):
             return f"the attention function `{config._attn_implementation}` is not Transformers' own"
@@ -173,11 +173,12 @@ def _is_users(hook: Any) -> bool:
     return any(step.opname.startswith(("BINARY", "UNARY")) for step in dis.get_instructions(code))
 
 
-def _is_stock_method(method: Any, kind: type) -> bool:
+def _is_stock_method(method: Any, kind: type, method_name: str) -> bool:
     """A library may wrap a method, or replace it with its own. A bare function of PyTorch's is a user's choice."""
     reached = [getattr(function, "__func__", function) for _, function in _reached(type(None), {"": method})]
     packages = {home.partition(".")[0] for function in reached for home in homes(function)}
-    wraps_own = any(getattr(kind, getattr(function, "__name__", ""), None) is function for function in reached)
+    owns = [vars(base).get(name) for base in kind.__mro__ for name in ("forward", method_name)]
+    wraps_own = any(function is own for function in reached for own in owns)
     return all(map(is_known, reached)) and (wraps_own or not packages <= {"torch", "builtins"})
 
 

@@ -88,7 +88,7 @@ def patched_in_torch(_, monkeypatch):
 
 def patched_under_attention(_, monkeypatch):
     repeat = sdpa_attention.repeat_kv
-    monkeypatch.setattr(sdpa_attention, "repeat_kv", lambda *args: repeat(*args).detach())
+    monkeypatch.setattr(sdpa_attention, "repeat_kv", lambda *args: 0.99 * repeat(*args))
 
 
 def in_module_named_like_a_library(model, monkeypatch):

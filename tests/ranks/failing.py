@@ -45,6 +45,7 @@ def job(name, rank, port):
         model, tiny_tokenizer(), RolloutConfig(decoder="transformers", stall_timeout=TIMEOUT)
     ) as sampler:
         assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGALRM)]
+        sampler.sync_weights()  # which compares the decoder with the policy
         if rank == 1 and name in FAULTS:
             model.register_forward_pre_hook(lambda *_: FAULTS[name]())
         if rank == 1 and name == "slow":

@@ -121,7 +121,7 @@ def test_a_hook_added_during_training_counts_from_the_next_rollout(tmp_path, cap
     trainer.train()
     assert decoders == ["engine", "transformers", "transformers"]
     assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
-    assert caplog.text.count("has a forward hook") == 1
+    assert caplog.text.count("has a forward hook") == 2  # for the sampler, and for the update
 
 
 @pytest.mark.cpu

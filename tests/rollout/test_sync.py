@@ -122,12 +122,13 @@ def test_start_and_close_leave_the_process_as_it_was():
 
 
 @pytest.mark.parametrize("is_ready", [True, False])
-def test_an_engine_that_runs_another_function_than_the_policy_is_left_or_refused(caplog, is_ready):
+def test_an_engine_that_runs_another_function_than_the_policy_is_left_or_refused(monkeypatch, caplog, is_ready):
     """A policy that cannot run when the sampler is built judges at the first sync."""
 
     def sample(**config):
         model = tiny_model()
         model.model.rotary_emb.inv_freq *= 2  # which the config does not say
+        monkeypatch.setattr("rollout.backends.vllm.backend.find_other_module", lambda *_: None)  # or that would find it
         model.model.norm.to(torch.float32 if is_ready else torch.float64)
         with open_sampler(model, **config) as sampler:
             model.model.norm.float()

@@ -15,7 +15,9 @@ from tests.helpers.training import arguments, build_trainer, logged, low_ids, pr
 
 @pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer"])
 def test_the_signature_is_trls(name):
-    assert inspect.signature(getattr(trainers, name)) == inspect.signature(getattr(trl, name))
+    ours, trls = (dict(inspect.signature(getattr(package, name)).parameters) for package in (trainers, trl))
+    assert bool(ours.pop("token_loss_func", None)) == (name == "GRPOTrainer")
+    assert list(ours.values()) == list(trls.values())
 
 
 @pytest.mark.parametrize("ours_first", [True, False])

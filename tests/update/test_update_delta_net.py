@@ -6,7 +6,11 @@ from datasets import Dataset
 from torch._dynamo.utils import counters
 
 from tests.helpers.compiling import CountsGraphs, compile_with
-from tests.helpers.delta_net import TREES, errors_from_the_plain_scan
+from tests.helpers.delta_net import (
+    TREES,
+    errors_from_the_plain_scan,
+    interpreted,  # noqa: F401
+)
 from tests.helpers.families import family_model
 from tests.helpers.models import random_text
 from tests.helpers.parity import assert_same_training, by_row, is_packed, run, scripted
@@ -18,12 +22,14 @@ from tests.helpers.training import build_trainer
     ("tree", "dtype", "limit"),
     [("groups", torch.float32, 1e-5), ("groups", torch.float16, 2e-3), ("roots", torch.float32, 1e-5)],
 )
-def test_values_and_gradients_match_the_plain_scan(interpreted, tree, dtype, limit):
+@pytest.mark.usefixtures("interpreted")
+def test_values_and_gradients_match_the_plain_scan(tree, dtype, limit):
     assert max(errors_from_the_plain_scan(TREES[tree], dtype, 1, 2, 32)) < limit
 
 
 @pytest.mark.cpu
-def test_the_layers_compile_once_around_the_kernels_and_match_trl(tmp_path, monkeypatch, interpreted):
+@pytest.mark.usefixtures("interpreted")
+def test_the_layers_compile_once_around_the_kernels_and_match_trl(tmp_path, monkeypatch):
     def model():
         sizes = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 16}
         kinds = {"layer_types": ["linear_attention", "linear_attention", "full_attention"], "num_hidden_layers": 3}

@@ -13,7 +13,7 @@ from rollout.memory.sizes import bytes_of
 from rollout.model.structure import changes_no_value
 from tests.helpers.families import family_model
 from tests.helpers.images import processor, rollout, with_images
-from tests.helpers.parity import by_row, compare, is_packed, run, with_lora, worst_error
+from tests.helpers.parity import assert_same_training, by_row, compare, is_packed, run, with_lora, worst_error
 from tests.helpers.training import arguments, build_trainer, logged
 from trainers import GRPOTrainer
 from trainers.generation.dynamic_sampling import DynamicSampling
@@ -46,6 +46,17 @@ def test_a_groups_images_are_encoded_once_and_never_shared_with_other_images(tmp
     assert is_packed(ours)
     assert min(logged(ours, "step/prompt_tokens_saved")) > 0.3
     assert sum(patches[0]) <= sum(patches[1]) / (4 if family == "qwen3_5" else 1.5)
+
+
+@pytest.mark.parametrize("but", [(), (1, 2)])
+@pytest.mark.parametrize(
+    "settings", [{"entropy_coef": 0.1}, {"top_entropy_quantile": 0.5}, {"share_prompts": False}], ids=str
+)
+def test_a_micro_batch_that_stays_whole_keeps_its_images(tmp_path, settings, but):
+    shown = {"model": partial(family_model, "qwen3_vl"), "trainer_options": with_images(but), "rollout": rollout}
+    train = partial(run, tmp_path, reward=by_row, max_steps=1, **shown)
+    trls = {name: value for name, value in settings.items() if name != "share_prompts"}
+    assert_same_training(train(**settings), train(stock=True, **trls))
 
 
 @pytest.mark.parametrize("groups", [2, 4])  # with 4, each epoch has the same one batch

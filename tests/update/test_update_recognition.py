@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
 from rollout.model.families import PACKED
+from tests.helpers.compiling import compile_with
 from tests.helpers.customising import ONLY_DECODERS_BYPASS, OWN_CODE
 from tests.helpers.families import family_model
 from tests.helpers.images import processor
@@ -157,6 +158,14 @@ def test_noise_is_kept_out_of_the_ratio_under_any_name(tmp_path, family, noise):
     trainer = build_trainer(tmp_path, tiny_model(family, **noise), decoder="transformers", max_steps=1, **RATIO)
     trainer.train()
     assert logged(trainer, "sampling/importance_sampling_ratio/min") == pytest.approx([1], abs=1e-3)
+
+
+def test_a_compiled_reference_is_scored(tmp_path, monkeypatch):
+    compile_with(monkeypatch, "eager")
+    trainer = run(
+        tmp_path, beta=0.1, max_steps=1, prepare=lambda own: setattr(own, "ref_model", torch.compile(own.ref_model))
+    )
+    assert logged(trainer, "kl")[0] > 0
 
 
 def test_a_float32_output_layer_trains_under_accelerates_device_hooks(tmp_path):

@@ -62,7 +62,8 @@ class Prompts:
         """Inside, a token is scored with the rotary frequencies that it was drawn with."""
         if self.long_factors is None:
             return nullcontext()
-        return fixed_frequencies(filter(None, [trainer.model, getattr(trainer, "ref_model", None)]), self.long_factors)
+        models = trainer.model, getattr(trainer, "ref_model", None)
+        return fixed_frequencies((model for model in models if model is not None), self.long_factors)
 
     def check_rotary(self, generated: Any) -> None:
         """Raises if a row that TRL's `_generate` has returned is too long for the factors that the model keeps to."""

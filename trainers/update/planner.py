@@ -73,7 +73,7 @@ class Planner:
         if passes is None:
             can_skip = loss.is_separable and self._is_on and not self._leaves_images
             can_skip &= "images" not in batch or self._has_packable_images(batch)  # a subclass may have made it
-            passes = self._plan([batch], loss, needs_one) if can_skip else [Pass(batch, self.pack(*padded(batch)))]
+            passes = self._plan([batch], loss, needs_one) if can_skip else [self._whole(batch)]
         if needs_one and not passes:  # a step was cut short, so later ones end elsewhere than planned
             passes = [Pass(select(batch, [0]), None, share=0)]
         self._counts.update(rows=len(batch["prompt_mask"]), tokens=batch["prompt_mask"].sum())
@@ -90,9 +90,6 @@ class Planner:
         tokens, tokens_run, rows, rows_run, load = ranks.sum(0).tolist()
         savings = {"step/prompt_tokens_saved": 1 - tokens_run / tokens, "step/rows_skipped": 1 - rows_run / rows}
         return savings | ({"step/busiest_rank": int(ranks[:, -1].max()) * len(ranks) / load} if len(ranks) > 1 else {})
-
-    def pack(self, ids: torch.Tensor, mask: torch.Tensor, width: int) -> PackedBatch | None:
-        return pack(Rows.of(ids, mask, width), ids.device, self._has_aux_loss) if self.packs else None
 
     def packable_images(
         self, images: list[Any], ids: torch.Tensor, mask: torch.Tensor, width: int
@@ -111,6 +108,12 @@ class Planner:
         """Into passes that fit on every rank. Each ends with a whole group where it can."""
         costs = row_costs(rows, self.budget.shares())[None].to(self._accelerator.device)
         return cut((self._accelerator.gather(costs) if is_collective else costs).cpu(), least_rows)
+
+    def _whole(self, batch: MicroBatch) -> Pass:
+        """Returns a micro-batch as one pass. With images it stays padded, as TRL's own call then makes their pixels."""
+        if not self.packs or "images" in batch:
+            return Pass(batch, None)
+        return Pass(batch, pack(Rows.of(*padded(batch)), batch["prompt_ids"].device, self._has_aux_loss))
 
     def _has_packable_images(self, batch: MicroBatch) -> bool:
         return self.packable_images(batch["images"], *padded(batch)) is not None
