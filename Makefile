@@ -18,15 +18,16 @@ test: $(READY)
 	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile $(TESTS)
 
 # For the edit loop: the files that start no engine and no other process.
-FAST := planner resident_scheduler resident_loop scoring trl_compat constraints_language data recipes
+FAST := planner resident_scheduler resident_loop scoring scorer trl_helpers trl_trainers constraints_language data recipes
 FILES = $(wildcard $(foreach name,$(1),tests/test_$(name).py tests/*/test_$(name).py))
 test-fast: $(READY)
 	$(BIN)/python -m pytest -q --exitfirst --failed-first $(call FILES,$(FAST))
 
 # What the README's `pip install` gives today. Without a GPU that vLLM cannot start, so these are the files that lean on
 # other libraries' insides and can do without an engine.
-NEWEST := update update_images update_recognition recognition rounding trl_compat scoring same_loss same_draws \
-	resident_loop customised rloo distillation families episodes planner released resuming streams data recipes_split
+NEWEST := update update_images update_recognition recognition rounding trl_helpers trl_trainers scoring scorer \
+	token_loss same_loss same_draws resident_loop customised rloo distillation families episodes planner \
+	released resuming streams data recipes_split
 test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
 	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math]" --group dev

@@ -30,7 +30,7 @@ def open_backend(policy: Policy, processing_class: Any, config: RolloutConfig) -
         return PolicyBackend(policy, processing_class, config)
     from rollout.backends.vllm.backend import EngineBackend
 
-    for sampler, give_way in list(before_an_engine_starts.items()):
-        give_way(sampler)
+    for sampler, lend_engine in list(before_an_engine_starts.items()):
+        lend_engine(sampler)
     with failing_together():
         return EngineBackend(policy, processing_class, config)

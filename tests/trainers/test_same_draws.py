@@ -146,6 +146,12 @@ def test_the_engine_applies_the_filters_in_trls_order_unless_vllm_is_asked_for(t
         assert own.default_sampling == Sampling(max_tokens=8, top_p=0.7, min_p=0.1)
 
 
+def test_both_filters_fall_back_where_vllm_has_no_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollout.backends.vllm.internals.device_type", lambda: "")
+    ours = build(tmp_path, trainers, tiny_model(), decoder="auto", top_p=0.7, min_p=0.1)
+    assert ours.sampler.plan is None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("decoder", ["auto", "engine"])
 def test_min_p_comes_last_on_a_gpu(tmp_path, decoder):

@@ -7,7 +7,7 @@ from typing import Any
 from rollout import RolloutConfig, Sampling
 from rollout.backends.resident.eligibility import why_not_resident
 from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
-from rollout.errors import INSTALL_VLLM
+from rollout.errors import INSTALL_VLLM, ModelNotServed
 from rollout.model.policy import Policy
 from trainers.compat.configs import is_distillation, is_grpo, trl_default
 from trainers.setup.constraints import run_constraint, why_constraints_cannot_train
@@ -139,7 +139,11 @@ def _engine_decodes(args: Any, decoder: str, policy: Policy, engine_kwargs: dict
         return decoder == "engine"
     from rollout.backends.vllm.options import engine_device, engine_dtype  # which import vLLM
 
-    device, options = engine_device(policy), engine_kwargs | {"tensor_parallel_size": args.vllm_tensor_parallel_size}
+    try:
+        device = engine_device(policy)
+    except ModelNotServed:  # the start then fails in the same way, and falls back
+        return False
+    options = engine_kwargs | {"tensor_parallel_size": args.vllm_tensor_parallel_size}
     dtype = engine_dtype(policy, device, options.get("dtype", "auto"))
     return bool(why_not_resident(policy.config, device, dtype, options))
 
