@@ -1,11 +1,10 @@
 """One training step: each of TRL's hooks that we override, once, in the order in which they are called.
 
-A hook only passes the call on. `Rollouts` makes a batch's completions, `Update` runs its passes, and TRL's own code
-does all between. The hooks for saving and resuming are in `checkpoints/hooks.py`.
+A hook does little but pass its call on. `Rollouts` makes a batch's completions, `Update` runs its passes, and TRL's
+own code does all between. The hooks for saving and resuming are in `checkpoints/hooks.py`.
 """
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from rollout.managed import ManagedSampler
@@ -142,6 +141,7 @@ class Trainer(Resuming):
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
         check_media(self, prompts)
+        self._rollouts.current.check_order(prompts)
         return tokenize_each_once(self, super()._tokenize_prompts, prompts)
 
     def _tool_call_loop(self, *columns: Any, **named: Any) -> Any:
@@ -151,16 +151,15 @@ class Trainer(Resuming):
         with self._rollouts.rewarding(inputs, prompts, completions, completion_ids_list):
             return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
 
-    def compute_loss(
-        self, model: Any, inputs: MicroBatch, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """The update calls `loss_of` for each pass that it has planned for this micro-batch."""
-        loss_of = partial(
-            super().compute_loss, model, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-        )
-        if self.token_loss_func and not return_outputs:
-            loss_of = partial(token_loss, self, model)
-        return self._update.loss(model, inputs, loss_of)
+    def compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
+        """The update has TRL compute its loss on each pass that is planned for this micro-batch."""
+        trl_loss = super().compute_loss
+        return self._update.loss(model, inputs, lambda rows: trl_loss(model, rows, *args, **kwargs))
+
+    def _compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
+        if self.token_loss_func:
+            return token_loss(self, model, inputs)
+        return super()._compute_loss(model, inputs, *args, **kwargs)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL calls it in the loss, and on a whole batch for the old policy and the reference."""

@@ -328,6 +328,18 @@ def an_own_loop_gets_the_mean_gradient(folder):
         assert (scorer.why_not_packed is None) == (build is not MODELS[-1])
 
 
+def ddp_refuses_an_order_that_would_leave_gradients_unaveraged(folder):
+    def passes():
+        return trainers.PackedScorer(DistributedDataParallel(tiny_model()), memory_budget="1MiB").passes(ragged())
+
+    first = [*passes()][0]  # noqa: RUF015
+    with pytest.raises(RuntimeError, match="on each pass before you take the next"):
+        first.logprobs.sum().backward()
+    next(rest := passes()).logprobs.sum().backward()
+    with pytest.raises(RuntimeError, match="on the last pass too"):
+        list(rest)
+
+
 def fully_sharded(model):
     mesh = init_device_mesh("cpu", (2,))
     for layer in model.get_decoder().layers:
@@ -349,6 +361,7 @@ def a_token_loss_has_the_built_in_gradient(folder):
 
 
 OWN = [
+    ddp_refuses_an_order_that_would_leave_gradients_unaveraged,
     an_own_loop_gets_the_mean_gradient, a_token_loss_has_the_built_in_gradient,
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,

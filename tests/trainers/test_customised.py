@@ -1,6 +1,7 @@
 """What users do to TRL's trainer and to their models has the same effect here."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial, wraps
 
 import pytest
@@ -11,6 +12,7 @@ from trl.experimental.gmpo import GMPOConfig, GMPOTrainer
 from trl.trainer.utils import add_fused_lm_head
 
 from tests.helpers.compiling import compile_with
+from tests.helpers.families import family_model
 from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.parity import assert_same_training, by_row, compare, half_flat, is_packed, run, scripted, worst_error
 from tests.helpers.same_loss import train_both
@@ -179,3 +181,31 @@ def test_a_callback_may_change_the_generation_config(tmp_path, caplog, change, w
     trainer.train()
     assert (len({tuple(ids) for ids in seen[1]}) <= 2) == (warning is None)
     assert not warning or caplog.text.count(warning) == 1
+
+
+@pytest.mark.parametrize("does", ["samples twice", "reorders"])
+def test_a_subclass_never_gives_a_row_another_rows_constraint(tmp_path, does):
+    class Behind(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            return super()._generate_and_score_completions(inputs[::-1] if does == "reorders" else inputs)
+
+    class Mine(GRPOTrainer, Behind):
+        def _generate(self, prompts):
+            super()._generate(prompts)
+            return super()._generate(prompts)
+
+    def reward(completions, letter, completion_ids, **_):
+        assert completions == [3 * one for one in letter]
+        return low_ids(completion_ids)
+
+    data = prompts(2).add_column("letter", ["x", "y"]).add_column("rule", ['{"regex": "xxx"}', '{"regex": "yyy"}'])
+    args = arguments(tmp_path, decoder="transformers", constraint_column="rule", max_steps=2)
+    with pytest.raises(ValueError, match="has reordered") if does == "reorders" else nullcontext():
+        Mine(tiny_model(), reward, args, data, None, tiny_tokenizer()).train()
+
+
+def test_an_auxiliary_loss_may_be_turned_on_after_the_constructor(tmp_path):
+    def turn_on(trainer):
+        trainer.aux_loss_enabled, trainer.router_aux_loss_coef = True, 0.1
+
+    compare(tmp_path, model=lambda: family_model("qwen3_moe"), router_aux_loss_coef=0.0, prepare=turn_on, max_steps=1)

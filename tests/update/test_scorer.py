@@ -107,6 +107,13 @@ def test_mixed_precision_rounds_no_more_than_the_models_own_pass(how):
     assert rounding / 10 < worst_error([found], [exact]) < 1.5 * rounding
 
 
+def test_passes_that_are_taken_outside_their_block_are_refused():
+    with torch.no_grad():
+        passes = PackedScorer(tiny_model()).passes(ragged())
+    with pytest.raises(RuntimeError, match="runs only when it is taken"):
+        next(passes)
+
+
 def test_no_completions_make_no_pass():
     assert list(PackedScorer(tiny_model()).passes([])) == []
 
@@ -121,6 +128,8 @@ ROW = Completion([5, 6], [7, 8], [0.0, 0.0], "length")
         ([ROW, replace(ROW, token_ids=[])], {}, "Row 1 needs at least one token"),
         ([replace(ROW, token_ids=[7, 999])], {}, "outside the model's vocabulary of 260"),
         ([replace(ROW, support=[[7]])], {}, "has 2 tokens, but its support has 1"),
+        ([replace(ROW, support=[None, [7]])], {}, "Token 1 of row 0 is not in its support"),
+        ([ROW], {"tool_masks": torch.ones(1, 3)}, "has 2 tokens, but its tool mask has 3"),
         ([ROW], {"tool_masks": []}, "1 completions, but 0 `tool_masks`"),
         ([ROW], {"tool_masks": [[1]]}, "has 2 tokens, but its tool mask has 1"),
         ([ROW], {"temperature": 0}, "`temperature` must be above 0"),

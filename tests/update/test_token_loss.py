@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import trl
 
 from tests.helpers.families import family_model
+from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.parity import (
     LONG_PROMPTS,
     LOSSES,
@@ -17,7 +19,8 @@ from tests.helpers.parity import (
     run,
     scripted,
 )
-from tests.helpers.training import build_trainer, logged
+from tests.helpers.training import RATIO, arguments, build_trainer, logged, low_ids, prompts
+from trainers import GRPOTrainer
 
 
 def dapo(x):
@@ -84,11 +87,60 @@ def test_with_an_entropy_term_flat_groups_get_their_gradient(tmp_path):
     assert is_packed(ours)
 
 
+@pytest.mark.parametrize(
+    ("settings", "has_them"),
+    [({}, True), ({"top_k": 5}, False), ({"top_k": 5} | RATIO, True), ({"repetition_penalty": 1.5}, False)],
+    ids=str,
+)
+def test_the_samplers_logprobs_are_given_only_if_they_are_of_the_same_distribution(tmp_path, settings, has_them):
+    def watching(x):
+        assert (x.sampling_logprobs is not None) == has_them
+        seen.append(((x.logprobs - x.sampling_logprobs) * x.mask).abs().max() if has_them else 0)
+        return dapo(x)
+
+    seen = []
+    train(tmp_path, watching, {"rollout_func": None}, max_steps=1, **settings)
+    assert max(seen) < 1e-3
+
+
+def test_an_unknown_logprob_makes_no_gradient_nan(tmp_path):
+    def rollout(prompts, trainer):
+        rows = scripted(tools=True)(prompts, trainer)
+        return rows | {"logprobs": [[-6.0 if counts else torch.nan for counts in mask] for mask in rows["env_mask"]]}
+
+    ours = train(tmp_path, lambda x: -(x.logprobs - x.sampling_logprobs).exp() * x.advantages, rollout=rollout)
+    assert all(gradient.isfinite().all() for step in ours.gradients for gradient in step.values())
+
+
+def test_a_base_class_that_wraps_the_loss_still_has_its_say(tmp_path):
+    class Doubling(trl.GRPOTrainer):
+        def compute_loss(self, model, inputs, num_items_in_batch=None):
+            return 2 * super().compute_loss(model, inputs)
+
+    class Both(GRPOTrainer, Doubling):
+        pass
+
+    def norm(kind):
+        args = arguments(tmp_path, decoder="transformers", max_steps=1)
+        (trainer := kind(tiny_model(), low_ids, args, prompts(), None, tiny_tokenizer(), token_loss_func=dapo)).train()
+        return logged(trainer, "grad_norm")[0]
+
+    assert norm(Both) == pytest.approx(2 * norm(GRPOTrainer), rel=1e-4)
+
+
 def test_the_objective_in_the_docs_trains_and_evaluates_on_sampled_rows(tmp_path):
     text, names = (Path(__file__).parents[2] / "docs/own-losses.md").read_text(), {"torch": torch}
     exec(re.search(r"^def dppo.*?\n\n", text, re.DOTALL | re.MULTILINE)[0], names)
     options = {"token_loss_func": names["dppo"]}
-    trainer = build_trainer(tmp_path, trainer_options=options, decoder="transformers", num_iterations=2, max_steps=2)
+    trainer = build_trainer(
+        tmp_path,
+        trainer_options=options,
+        decoder="transformers",
+        num_iterations=2,
+        max_steps=2,
+        top_p=0.8,
+        vllm_importance_sampling_mode="token_truncate",
+    )
     trainer.train()
     assert min(logged(trainer, "grad_norm")) > 0
     assert torch.tensor(trainer.evaluate()["eval_loss"]).isfinite()
@@ -100,6 +152,8 @@ def test_the_objective_in_the_docs_trains_and_evaluates_on_sampled_rows(tmp_path
         ("dapo", {}, "must be a function, not str"),
         (dapo, {"entropy_coef": 0.1}, "takes the place of the entropy bonus"),
         (dapo, {"top_entropy_quantile": 0.2}, "takes the place of `top_entropy_quantile`"),
+        (dapo, {"importance_sampling_level": "sequence"}, "takes the place of `importance_sampling_level`"),
+        (dapo, {"delta": 2.0}, "takes the place of `delta`"),
         (lambda x: dapo(x).sum(1), {}, r"must return \[rows, tokens\], here .* of shape \[\d+\]"),
         (lambda x: None, {}, "It gave .*NoneType"),
         (lambda x: dapo(x).detach(), {}, "has no gradient"),

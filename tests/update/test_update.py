@@ -69,7 +69,7 @@ def test_each_family_matches_trl(tmp_path, family):
     shape |= WINDOWS if family in ("qwen2", "qwen3", "smollm3") else {}
     settings = {"max_steps": 1, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0, "room": (100, 1)}
     ours, _ = compare(tmp_path, model=partial(family_model, family, **shape), **settings)
-    assert is_packed(ours)
+    assert is_packed(ours), ours._update.scorer.why_not_packed
 
 
 @pytest.mark.parametrize("lora", [False, True])

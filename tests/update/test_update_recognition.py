@@ -87,7 +87,7 @@ def test_a_packed_pass_that_no_longer_matches_the_library_is_found_at_the_start(
 @pytest.mark.parametrize("family", PACKED)
 def test_each_family_passes_the_comparison_in_bf16(tmp_path, family):
     trainer = build_trainer(tmp_path, family_model(family, torch.bfloat16), cache_implementation="dynamic")
-    assert trainer._update.planner.packs
+    assert trainer._update.planner.packs, trainer._update.scorer.why_not_packed
 
 
 def test_a_subclass_in_a_module_named_as_ours_are_keeps_its_loss(tmp_path, monkeypatch):

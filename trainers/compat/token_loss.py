@@ -19,11 +19,11 @@ class TokenLossInputs:
 
     logprobs: Tensor
     old_logprobs: Tensor
-    """The policy's when the batch was sampled. They equal `logprobs`, detached, if no step has come between."""
+    """The policy's before its first step on this batch. In that step they equal `logprobs`, detached."""
     ref_logprobs: Tensor | None
     """None where `beta` is 0."""
     sampling_logprobs: Tensor | None
-    """The sampler's. None where TRL generates with Transformers."""
+    """The sampler's. None unless they are of the distribution that `logprobs` are of."""
     entropies: Tensor
     mask: Tensor
     advantages: Tensor
@@ -40,6 +40,8 @@ def check_token_loss(trainer: Any, function: Any) -> None:
         "the entropy bonus": trainer._entropy_bonus_enabled,
         "`top_entropy_quantile`": trainer.top_entropy_quantile < 1,
         "`off_policy_mask_threshold`": trainer.off_policy_mask_threshold is not None,
+        "`importance_sampling_level`": trainer.importance_sampling_level != "token",
+        "`delta`": trainer.args.delta is not None,
         "a subclass's `_compute_loss`": is_overridden(trainer, "_compute_loss"),
     }
     if term := next(filter(replaced_terms.get, replaced_terms), None):
@@ -50,11 +52,12 @@ def token_loss(trainer: Any, model: Any, rows: MicroBatch) -> Tensor:
     """Collective. Takes the place of TRL's `_compute_loss`."""
     options = {"compute_entropy": True, "compute_aux_loss": trainer.aux_loss_enabled}
     logprobs, entropies, aux_loss = score_rows(trainer, model, rows, **options)
+    old, sampled = rows.get("old_per_token_logps", logprobs.detach()), rows.get("sampling_per_token_logps")
     x = TokenLossInputs(
         logprobs=logprobs,
-        old_logprobs=rows.get("old_per_token_logps", logprobs.detach()),
+        old_logprobs=old,
         ref_logprobs=rows.get("ref_per_token_logps"),
-        sampling_logprobs=rows.get("sampling_per_token_logps"),
+        sampling_logprobs=None if sampled is None else sampled.where(~sampled.isnan(), old),  # NaN is unknown
         entropies=entropies,
         mask=loss_mask(rows),
         advantages=rows["advantages"].view(len(logprobs), -1),
@@ -89,7 +92,7 @@ def _importance_ratio(trainer: Any, x: TokenLossInputs, logged: dict[str, Tensor
     level, _, treatment = trainer.vllm_importance_sampling_mode.partition("_")
     if level not in ("token", "sequence") or treatment not in ("truncate", "mask"):
         raise ValueError(f"Unknown `vllm_importance_sampling_mode`: {trainer.vllm_importance_sampling_mode!r}.")
-    differences = ((x.old_logprobs - x.sampling_logprobs) * x.mask).nan_to_num(0.0)  # NaN is an unknown logprob
+    differences = (x.old_logprobs - x.sampling_logprobs) * x.mask
     raw = (differences.sum(1, keepdim=True) if level == "sequence" else differences).exp()
     low, high = trainer.vllm_importance_sampling_clip_min, trainer.vllm_importance_sampling_clip_max
     clipped = raw.clamp(low or 0.0, torch.inf if high is None else high)

@@ -82,7 +82,7 @@ class Generation:
             yield
             unusual = [draw for draw in rollout.draws if draw.sampling.extra]
             rollout.probes = [self._sampler.probe(draw) for draw in unusual[:1]]
-        rollout.constraints, rollout.episode_tokens = [], 0  # a callback's own call has other rows
+        rollout.episode_tokens = 0  # a callback's own call has other rows
 
     def generate(self, prompts: list[list[int]], images: Any, num_generations: int, profiler: Any = None) -> tuple:
         """The rows are already repeated, so `num_generations` is not needed: the sampler finds the groups."""
@@ -116,6 +116,11 @@ class Generation:
                     raise ValueError(f"This batch was sampled with other settings than the trainer's. {problem}.")
                 if problem:
                     self._warn(f"The sampling settings have changed. {problem}.")
+
+    def is_scored_otherwise(self, draws: list[Draw]) -> bool:
+        """Whether any was drawn with a setting that the trainer leaves out when it scores, such as a penalty."""
+        temperature = self.settings.sampling.temperature
+        return any(why_scoring_differs(draw.sampling, temperature, self._banned) for draw in draws)
 
     def _replay(self, finished: Finished, prompts: list[list[int]]) -> list[Completion]:
         if [draw.completion.prompt_token_ids for draw in finished.draws] != [list(ids) for ids in prompts]:

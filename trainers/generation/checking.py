@@ -47,11 +47,14 @@ def check_rollout(
     has_ratio = trainer.vllm_generation.settings.uses_importance_ratio
     if args.vllm_importance_sampling_correction and not has_ratio and not unchecked:
         metrics.log_unit_ratio(log, gaps)
-    if any(gather_object([needs_masks(draws, has_ratio)])):
+    if has_masks := any(gather_object([needs_masks(draws, has_ratio)])):
         numbers = masks.add(mode(trainer), spans_of(trainer, rollout, generated), generated.completion_ids)
         generated = generated._replace(sampling_mask=numbers)
     # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
-    uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func or trainer.token_loss_func
+    uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func
+    if trainer.token_loss_func and not has_ratio:  # it gets them only if they are of the distribution that is scored
+        is_filtered = needs_masks(draws, True) and not has_masks
+        uses_logprobs = not any(gather_object([is_filtered or trainer.vllm_generation.is_scored_otherwise(draws)]))
     return generated if uses_logprobs else generated._replace(logprobs=None)
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollout import Completion, Constraint
 from rollout.completion import Stats
+from rollout.images import are_equal
 from rollout.model.check import Draw
 from trainers.generation.rewards import StreamedRewards
 
@@ -24,6 +25,8 @@ class Rollout:
     # What is asked for.
     constraints: list[Constraint | None] = field(default_factory=list)
     """By row, as the dataset's columns do not reach the backend's `generate`."""
+    prompts: list[Any] = field(default_factory=list)
+    """Those of the rows that have the `constraints`."""
     finished: Finished | None = None
     """Under `max_staleness`, the completions that take the place of new ones."""
     rewards: StreamedRewards | None = None
@@ -44,3 +47,14 @@ class Rollout:
     @property
     def draws(self) -> list[Draw]:
         return [draw for draws, _ in self.calls for draw in draws]
+
+    def check_order(self, prompts: list[Any]) -> None:
+        """Raises if the rows that are about to be sampled are not in the order of their constraints."""
+        if not self.constraints:
+            return
+        changed = [now for now, first in zip(prompts, self.prompts, strict=False) if not are_equal(now, first)]
+        if len(prompts) != len(self.prompts) or any(are_equal(now, first) for now in changed for first in self.prompts):
+            raise ValueError(
+                "A subclass has reordered, added or removed rows, so `constraint_column` would give them other rows' "
+                "constraints. Change the rows before they reach our `_generate_and_score_completions`."
+            )

@@ -91,21 +91,23 @@ class Rollouts:
         if state.mode(trainer) == "train" and not is_distillation(self._args):
             check_groups(inputs, trainer.num_generations)
         finished = None if self.current.has_begun else self.current.finished
-        self.current = rollout = Rollout(self._constraints(inputs), finished, self._streamed_rewards(inputs))
+        prompts, rewards = [row.get("prompt") for row in inputs], self._streamed_rewards(inputs)
+        self.current = rollout = Rollout(self._constraints(inputs), prompts, finished, rewards)
         try:
             with self._resetting(inputs), self._logging_images(inputs):
                 yield
         finally:
             if rollout.rewards:
                 rollout.rewards.cancel()
-            rollout.rewards = None
+            rollout.rewards, rollout.prompts = None, []
+            rollout.constraints.clear()  # a later rollout of this round shares the list
 
     @contextmanager
     def sampling(self, prompts: list[Any]) -> Iterator[None]:
         """Around TRL's generation. Inside, the sampler is awake and holds the current weights."""
         trainer = self._trainer
-        if self.current.has_begun:  # a subclass makes its batch in a way of its own
-            self.current = Rollout()
+        if self.current.has_begun:  # a subclass makes its batch in a way of its own, or samples it again
+            self.current = Rollout(self.current.constraints, self.current.prompts)
         rollout = self.current
         rollout.has_begun = True
         self._drop_old_masks()
@@ -204,7 +206,7 @@ class Rollouts:
         prompts, images = Phases(self._trainer).tokenize(inputs)
         if len(prompts) != len(inputs):
             staleness.refuse("A subclass makes its batches with other rows than the data loader's")
-        return self._trainer.vllm_generation.rows(prompts, images, self.current.constraints)
+        return self._trainer.vllm_generation.rows(prompts, images, self._constraints(inputs))
 
     def _constraints(self, inputs: Examples) -> list[Constraint | None]:
         column = added(self._args, "constraint_column")

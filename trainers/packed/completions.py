@@ -33,9 +33,16 @@ def check_completions(policy: Policy, completions: Sequence[Completion], tool_ma
             )
         if ids.min() < 0 or ids.max() >= vocab_size:
             raise ValueError(f"Row {row} holds a token id outside the model's vocabulary of {vocab_size}.")
-        for name, values in {"support": one.support, "tool mask": tool_masks[row] if tool_masks else None}.items():
+        for name, values in {
+            "support": one.support,
+            "tool mask": None if tool_masks is None else tool_masks[row],
+        }.items():
             if values is not None and len(values) != len(one.token_ids):
                 raise ValueError(f"Row {row} has {len(one.token_ids)} tokens, but its {name} has {len(values)}.")
+        if one.support is not None and not isinstance(one.support, Support):  # a loop has put it together
+            for at, (token, allowed) in enumerate(zip(one.token_ids, one.support, strict=True)):
+                if allowed is not None and token not in allowed:
+                    raise ValueError(f"Token {at} of row {row} is not in its support. A tool's token takes None there.")
 
 
 def lengths_of(completions: Sequence[Completion]) -> tuple[Lengths, int]:

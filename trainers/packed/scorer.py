@@ -15,6 +15,7 @@ from rollout import Completion
 from rollout.memory.sizes import budget_bytes, held_bytes, parse_budget
 from rollout.model.families import family_of
 from rollout.model.policy import Policy
+from trainers.packed.averaging import BackwardOrder
 from trainers.packed.backbones import BACKBONES
 from trainers.packed.budget import Budget, Lengths, PassLayout, PassSettings
 from trainers.packed.casts import Casts
@@ -93,7 +94,7 @@ class PackedScorer:
             raise ValueError(f"`temperature` must be above 0, not {temperature!r}.")
         completions = list(completions)
         check_completions(self._policy, completions, tool_masks)
-        return self._passes(completions, temperature, tool_masks)
+        return self._passes(completions, temperature, tool_masks, torch.is_grad_enabled())
 
     # What follows is also for a client that plans its own passes, as the trainer does.
 
@@ -167,31 +168,36 @@ class PackedScorer:
         return Scores(logprobs, entropies, aux_loss)
 
     def _passes(
-        self, completions: list[Completion], temperature: float, tool_masks: ToolMasks | None
+        self, completions: list[Completion], temperature: float, tool_masks: ToolMasks | None, has_grad: bool
     ) -> Iterator[ScoredPass]:
         policy, is_sharded = self._policy, self._policy.is_sharded
-        averages = torch.is_grad_enabled() and hasattr(self._model, "no_sync")
+        averages, order = has_grad and hasattr(self._model, "no_sync"), BackwardOrder()
         with self._autocast():
             self._prepare(completions or [_FILLER], is_sharded)
         parts = self._cut(completions)
         # Other ranks wait for this one's passes. One without rows still has a graph, and a gradient of zero.
         count = max(_of_ranks(len(parts), is_sharded)) if is_sharded else max(len(parts), averages)
         for number, rows in enumerate(parts + [[]] * (count - len(parts)), 1):
+            if torch.is_grad_enabled() != has_grad:
+                raise RuntimeError("A pass runs only when it is taken. Take all in the block that has called `passes`.")
             own = [completions[row] for row in rows] or [_FILLER]
             padded = _padded(own)
             mask = torch.from_numpy(padded.mask[:, -padded.width :]).to(policy.device)
             scoring = Scoring(temperature, support_of(own, policy.spec.vocab_size))
-            model = self._model if torch.is_grad_enabled() else policy.module
+            model = self._model if has_grad else policy.module
             with self._autocast(), self._model.no_sync() if averages and number < count else nullcontext():
                 if self.why_not_packed:
                     scores = plain_scores(model, own, mask, scoring)
                 else:
                     scores = self.score(model, pack(padded, policy.device), {}, mask, scoring)
             logprobs, entropies = scores.logprobs, scores.entropies
+            if averages:
+                order.watch(logprobs, entropies)
             if tool_masks is not None:
                 mask = without_tools(mask, [tool_masks[row] for row in rows])
                 logprobs, entropies = logprobs * mask, entropies * mask
             yield ScoredPass(rows, logprobs[: len(rows)], entropies[: len(rows)], mask[: len(rows)])
+        order.check_end()
 
     def _autocast(self) -> AbstractContextManager[Any]:
         dtype = self._autocast_dtype

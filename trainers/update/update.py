@@ -182,10 +182,11 @@ class Update(TrlUpdate):
         width, is_stock = logits_to_keep, self._loss.is_stock
         if kwargs.get("sampling_mask") is not None and not isinstance(self._masks, DenseMasks):
             kwargs["sampling_mask"] = kwargs["sampling_mask"][:, :1]  # the row's number, without TRL's padding
-        if is_stock and self._running and self._running.packed:  # the loss, on a pass that was planned
+        planned = self._running.packed if self._running and is_stock else None
+        if planned and bool(kwargs.get("compute_aux_loss")) == (planned.copies is not None):  # the loss, on its pass
             with self._accelerator.autocast():
                 is_scored = attention_mask[:, -width:].bool()
-                scores = self._score(model, self._running.packed, {}, is_scored, kwargs.get("sampling_mask"))
+                scores = self._score(model, planned, {}, is_scored, kwargs.get("sampling_mask"))
         elif (
             is_stock
             and batch_size
