@@ -18,7 +18,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q --numprocesses $(if $(filter cuda,$(BUILD)),0,2) --dist loadfile $(TESTS)
 
 # For the edit loop: the files that start no engine and no other process.
-FAST := planner resident_scheduler resident_loop scoring scorer trl_helpers trl_trainers constraints_language data recipes
+FAST := planner resident_scheduler resident_loop resident_weights scoring scorer trl_helpers trl_trainers constraints_language data recipes
 FILES = $(wildcard $(foreach name,$(1),tests/test_$(name).py tests/*/test_$(name).py))
 test-fast: $(READY)
 	$(BIN)/python -m pytest -q --exitfirst --failed-first $(call FILES,$(FAST))
@@ -26,7 +26,7 @@ test-fast: $(READY)
 # What the README's `pip install` gives today. Without a GPU that vLLM cannot start, so these are the files that lean on
 # other libraries' insides and can do without an engine.
 NEWEST := update update_images update_recognition recognition rounding trl_helpers trl_trainers scoring scorer \
-	token_loss same_loss same_draws resident_loop customised rloo distillation families episodes planner \
+	token_loss same_loss same_draws resident_loop resident_weights customised rloo distillation families episodes planner \
 	released resuming streams data recipes_split
 test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
@@ -37,7 +37,7 @@ test-newest: $(READY)
 # The engine's tests again, on the newest CPU build of vLLM. It packs Qwen3.5's convolution, as no GPU build does.
 test-newest-engine: .newest/.venv/.ready-newest
 	CUDA_VISIBLE_DEVICES= .newest/.venv/bin/python -m pytest -q tests/rollout/test_sampler.py tests/rollout/test_sync.py tests/rollout/test_open_batch.py \
-		tests/rollout/test_resident_engine.py -k "not qwen3_5"
+		tests/rollout/test_resident_backend.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

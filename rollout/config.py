@@ -145,7 +145,7 @@ class RolloutConfig:
     max_model_len: int | None = None
     """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
     memory_budget: str | float = "auto"
-    """The memory of trainer and engine together on one device: "auto", a fraction of it, or a size such as "40GiB"."""
+    """The memory of trainer and sampler together on one device: "auto", a fraction of it, or a size such as "40GiB"."""
     reserve: int | TrainingNeeds | None = None
     """Bytes that training will need beyond what is allocated now. By default, four times the trained weights."""
     tensor_parallel_size: int = 1
@@ -153,7 +153,7 @@ class RolloutConfig:
     """Seconds without progress in generation or sync after which a job of several ranks is ended."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     engine_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments for `vllm.LLM`, which override the sampler's own."""
+    """Arguments for `vllm.LLM`, which override the sampler's own. The resident decoder honours some."""
 
     def __post_init__(self) -> None:
         for name in ("chat_template_kwargs", "engine_kwargs"):
@@ -177,7 +177,7 @@ class RolloutConfig:
 
 
 def needs_engine(config: RolloutConfig) -> str | None:
-    """Returns the name of a setting that needs vLLM, if one is set."""
+    """Returns the name of a setting that the Transformers decoder cannot honour, if one is set."""
     settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
     settings["speculation=True"] = config.speculation is True
     return next((name for name, is_set in settings.items() if is_set), None)

@@ -13,22 +13,21 @@ from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rollout.backends.base import Backend
-from rollout.backends.choice import open_backend
+from rollout.backends.choice import choose_decoder, open_backend
 from rollout.batching.batch import OpenBatch, Request
 from rollout.batching.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
 from rollout.batching.groups import Job, derive_seed, group_rows
 from rollout.batching.streams import RandomStreams
 from rollout.batching.tensor_parallel import TensorParallelGroup
 from rollout.completion import Completion, Stats
-from rollout.config import RolloutConfig, Sampling, needs_engine
-from rollout.errors import ModelNotServed, PolicyFails, RolloutError
+from rollout.config import RolloutConfig, Sampling, needs_engine, needs_resident
+from rollout.errors import ModelNotServed, PolicyFails, ResidentFails, RolloutError
 from rollout.memory.growth import GrowthWatch
 from rollout.model.check import Draw, LogprobCheck
 from rollout.model.fingerprint import Fingerprint
@@ -36,6 +35,7 @@ from rollout.model.policy import Policy
 from rollout.model.tokenizers import with_text_tokenizer
 from rollout.prompts import EncodedRow, PromptEncoder
 from rollout.ranks.activity import activity
+from rollout.ranks.agreement import failing_together
 from rollout.ranks.watchdog import start_watchdog
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ Recorder = Callable[[list[Draw], Stats], None]
 
 class SamplerCore:
     def __init__(self, model: Any, processing_class: Any, config: RolloutConfig, falls_back: bool) -> None:
-        """Unless it `falls_back` to the Transformers decoder, it raises `ModelNotServed` where vLLM cannot serve."""
+        """Unless it `falls_back` to the next decoder, it raises `ModelNotServed` where the chosen one cannot serve."""
         self.policy = Policy(model)
         self.processing_class = with_text_tokenizer(processing_class, self.policy.base)
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
@@ -61,7 +61,7 @@ class SamplerCore:
         self.batch = OpenBatch()
         self.lock = threading.RLock()  # for all but running steps
         self.stats = Stats()
-        self.holds = 0  # the engine sleeps when there are none
+        self.holds = 0  # the backend sleeps when there are none
         self._falls_back = falls_back
         self._cache_limits_rows = False
         self._seconds: dict[str, float] = {}
@@ -104,7 +104,7 @@ class SamplerCore:
                 self.batch.run_until(lambda: request.has_ended)
             finally:
                 self._leave(request)
-            if request.error:  # the engine could not sleep, say
+            if request.error:  # the backend could not sleep, say
                 raise request.error
 
         next(started := rows())  # so that closing it aborts the rows, even before the first is asked for
@@ -157,7 +157,7 @@ class SamplerCore:
         then: Callable[[Call, Request], None] | None = None,
         stream: Sequence[int] = (),
     ) -> tuple[Call, Request]:
-        """Puts the rows in the batch. The engine stays awake until they have left it."""
+        """Puts the rows in the batch. The backend stays awake until they have left it."""
         with self.lock:
             self._seconds = {"sync": self._seconds.get("sync", 0.0)}
             call, rows = self.make_call(prompts, sampling, n, stream or (self.streams.next,))
@@ -277,10 +277,11 @@ class SamplerCore:
             raise RolloutError("The sampler is closed. Build a new one.")
         return self._backend
 
-    def start(self, config: RolloutConfig) -> None:
+    def start(self, config: RolloutConfig, resident_failure: str | None = None) -> None:
         self.config, self._is_compared = config, False
+        self.choice = choose_decoder(self.policy, config, resident_failure)
         try:
-            self._backend = open_backend(self.policy, self.processing_class, config)
+            self._backend = open_backend(self.choice, self.policy, self.processing_class, config)
         except ModelNotServed as error:
             return self._fall_back(error)
         vocab_size, length = self.policy.spec.vocab_size, self._backend.max_model_len
@@ -292,7 +293,7 @@ class SamplerCore:
             try:
                 with suppress(PolicyFails):  # its owner may have yet to prepare it
                     self.check_backend()
-            except BaseException:  # its traceback would keep the engine alive
+            except BaseException:  # its traceback would keep the backend alive
                 self.close()
                 raise
 
@@ -302,22 +303,26 @@ class SamplerCore:
             if reason := self.backend.why_not_served():
                 raise ModelNotServed(reason)
             if not self._is_compared and (check := self.logprob_check(self.policy.autocast_dtype)).can_score():
-                self.backend.compare(check)
+                # An engine takes the resident decoder's place only if all ranks start it.
+                is_joint = self._falls_back and self.choice.decoder == "resident"
+                with failing_together() if is_joint else nullcontext():
+                    self.backend.compare(check)
                 self._is_compared = True
         except ModelNotServed as error:
             self._fall_back(error)
+            self.check_backend()
 
     def logprob_check(self, autocast: torch.dtype | None) -> LogprobCheck:
         dtypes = [self.backend.dtype, self.policy.dtype, autocast]
         return LogprobCheck(self.policy, self.processing_class, dtypes, self.config.engine_kwargs)
 
     def awake(self) -> AbstractContextManager[None]:
-        # Where the engine takes the place of the policy's frozen weights, the code inside could not run the policy.
+        # Where the backend takes the place of the policy's frozen weights, the code inside could not run the policy.
         return nullcontext() if self.backend.moves_policy else self.holding()
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Inside, the engine does not go to sleep."""
+        """Inside, the backend does not go to sleep."""
         with self.lock:
             _ = self.backend  # which raises if the sampler is closed
             self.holds += 1
@@ -353,8 +358,13 @@ class SamplerCore:
 
     def _fall_back(self, error: ModelNotServed) -> None:
         config = self.config
-        asks_for_vllm = config.decoder != "auto" or needs_engine(config)
-        if not self._falls_back or asks_for_vllm or self.policy.is_sharded or not find_spec("vllm"):
+        if not self._falls_back or self.choice.decoder == "transformers" or needs_resident(config):
+            raise error
+        if isinstance(error, ResidentFails):
+            logger.warning("%s Going on with another, which is slower.", error)
+            self.close()
+            return self.start(config, error.args[0])
+        if config.decoder != "auto" or needs_engine(config) or self.policy.is_sharded:
             raise error
         logger.warning("Going on without vLLM, which is slower. %s", error)
         self.close()

@@ -13,6 +13,17 @@ class ModelNotServed(RolloutError):
     """A decoder cannot start, load or match this model. Another may."""
 
 
+class ResidentFails(ModelNotServed):
+    """The resident decoder cannot start or match this model, though vLLM may. Its argument is the reason, a clause."""
+
+    def __str__(self) -> str:
+        return f"The resident decoder cannot serve this job: {self.args[0]}."
+
+
+class WeightsChanged(RolloutError):
+    """The policy's weights changed under a decoder that reads them. Its unfinished rows must start again."""
+
+
 class PolicyFails(RolloutError):
     """Its argument is what the policy's own forward pass raised."""
 
@@ -26,8 +37,8 @@ class LogprobsDiffer(RolloutError):
     def __str__(self) -> str:
         return (
             "The sampler's logprobs differ from the policy's by {:.3g} on average, and rounding explains at most "
-            "{:.3g}. The engine holds other weights, or computes another model. Do not change weights or adapters in "
-            "the middle of a rollout. If nothing did, vLLM does not run this model as Transformers does: use "
+            "{:.3g}. The decoder has other weights, or computes another model. Do not change weights or adapters in "
+            "the middle of a rollout. If nothing did, it does not run this model as Transformers does: use "
             '`decoder="transformers"`.'
         ).format(*self.args)
 

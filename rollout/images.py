@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from transformers.image_transforms import to_pil_image
 from transformers.image_utils import is_pil_image
 
@@ -29,6 +30,11 @@ def media_tokens(config: Any) -> list[int]:
 def media_bans(config: Any) -> dict[int, float]:
     """Returns a `logit_bias` that bans the media tokens. If one were drawn, it would have no media to stand for."""
     return {token: -100.0 for token in media_tokens(config) if 0 <= token < config.get_text_config().vocab_size}
+
+
+def joined_features(features: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+    """Transformers gives some features whole and some by image, and which depends on its release."""
+    return features if isinstance(features, torch.Tensor) else torch.cat(list(features))
 
 
 def are_equal(one: Any, other: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The sampler as a trainer holds it: it samples in rollouts, and gives its engine up for a newer one."""
+"""The sampler as a trainer holds it: it samples in rollouts, and gives its memory up for a newer one."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from rollout.backends.choice import before_an_engine_starts
+from rollout.backends.choice import before_a_backend_starts
 from rollout.batching.calls import Call
 from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling
@@ -35,8 +35,8 @@ class ManagedSampler:
         self._held.streams.is_aside = True
         self._rollout_version: int | None = None
         self._check: LogprobCheck | None = None
-        self._has_lent_engine = False
-        before_an_engine_starts[self] = ManagedSampler._lend_engine
+        self._has_given_way = False
+        before_a_backend_starts[self] = ManagedSampler._give_way
 
     # As in `RolloutSampler`.
 
@@ -72,7 +72,7 @@ class ManagedSampler:
         self._held.streams.load_state_dict(state)
 
     def close(self) -> None:
-        self._has_lent_engine = False
+        self._has_given_way = False
         self._held.close()
 
     def __enter__(self) -> Self:
@@ -84,8 +84,13 @@ class ManagedSampler:
     # For the trainer.
 
     @property
+    def decoder(self) -> str:
+        """The name of the decoder that was chosen at start-up."""
+        return self._core.choice.decoder
+
+    @property
     def plan(self) -> Plan | None:
-        """The memory plan, or None without an engine."""
+        """The memory plan, or None for the Transformers decoder."""
         return self._core.backend.plan
 
     @property
@@ -102,22 +107,22 @@ class ManagedSampler:
 
     def why_not_served(self) -> ModelNotServed | None:
         """Collective, before a rollout. Returns the first rank's reason why its backend cannot serve the policy."""
-        problem = None
+        problem: ModelNotServed | None = None
         try:
             with self._held.phase("sync", collective=self._held.policy.is_sharded):
                 self._core.check_backend()
         except ModelNotServed as error:
-            problem = str(error)
+            problem = type(error)(*error.args)  # without its traceback
         problems = [problem] * (dist.get_world_size() if dist.is_initialized() else 1)
         if len(problems) > 1:
             dist.all_gather_object(problems, problem)
-        return next((ModelNotServed(problem) for problem in problems if problem), None)
+        return next(filter(None, problems), None)
 
     @contextmanager
     def rollout(self, training: bool, record: Recorder) -> Iterator[None]:
         """Collective. The calls inside make one batch, from the current policy, and are given to `record`.
 
-        The engine stays awake throughout, so a tool turn neither sleeps, nor syncs, nor runs a collective.
+        The backend stays awake throughout, so a tool turn neither sleeps, nor syncs, nor runs a collective.
         """
         core = self._core
         with core.holding():
@@ -139,7 +144,7 @@ class ManagedSampler:
                 core.record, core.streams.is_aside = None, True
 
     def finish_open_requests(self) -> None:
-        """Open requests keep the engine awake, in memory that the update may need."""
+        """Open requests keep the backend awake, in memory that the update may need."""
         self._held.batch.settle()
 
     def take_stream(self) -> int:
@@ -220,14 +225,14 @@ class ManagedSampler:
 
     @property
     def _core(self) -> SamplerCore:
-        """The held core, with its engine started again if another sampler has had it."""
-        if self._has_lent_engine:
+        """The held core, with its backend started again if it has given way to another sampler."""
+        if self._has_given_way:
             needs = self._needs()
             self._held.start(replace(self._held.config, reserve=needs() if needs else None))
-            self._has_lent_engine = False
+            self._has_given_way = False
         return self._held
 
-    def _lend_engine(self) -> None:
+    def _give_way(self) -> None:
         if self._held.is_open and self._held.backend.plan and not self._held.holds:
             self._held.close()
-            self._has_lent_engine = True
+            self._has_given_way = True

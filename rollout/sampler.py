@@ -53,13 +53,13 @@ class RolloutSampler:
     def sync_weights(self) -> None:
         """Makes every later completion come from the model's current weights. A sharded model needs this call.
 
-        Open requests finish first. Collective under sharding. An engine that is asleep stays so, and the next call
-        does the copying.
+        Open requests finish first. Collective under sharding. A sampler that is asleep stays so, and the next call
+        does the work.
         """
         self._core.sync_weights()
 
     def awake(self) -> AbstractContextManager[None]:
-        """Keeps the engine's memory across the calls inside, such as tool turns or evaluation batches."""
+        """Keeps the sampler's memory across the calls inside, such as tool turns or evaluation batches."""
         return self._core.awake()
 
     def state_dict(self) -> dict[str, int]:
@@ -70,7 +70,7 @@ class RolloutSampler:
         self._core.streams.load_state_dict(state)
 
     def close(self) -> None:
-        """Frees the engine's memory. Open requests fail. Safe to call twice. The caller's process group stays alive."""
+        """Frees the sampler's memory. Open requests fail. Safe to call twice. Your process group stays alive."""
         self._core.close()
 
     def __enter__(self) -> Self:

@@ -38,15 +38,15 @@ def skipping_engines(request):
     if HAS_ENGINE:
         yield
         return
-    from rollout.backends.vllm import backend
+    from rollout.backends.vllm import options
 
     def engine_device(policy):
         if request.session.current.get_closest_marker("cpu"):
             pytest.skip("needs vLLM's CPU build")
         return real(policy)
 
-    real = backend.engine_device
-    with mock.patch.object(backend, "engine_device", engine_device):
+    real = options.engine_device
+    with mock.patch.object(options, "engine_device", engine_device):
         yield
 
 

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.common.replay import replaying
 from rollout.backends.resident.decoder import ResidentDecoder
-from rollout.backends.resident.ops import kernels, plain
+from rollout.backends.resident.ops import kernels
 from rollout.backends.resident.segments import Heads
 
 Call = Callable[..., Any]
@@ -22,7 +22,7 @@ def ablated(sampler: Any, call: Call) -> dict[str, Call]:
     def unshared(shapes: Heads, device: torch.device) -> Any:
         return kernels.tiling(shapes, device)._replace(min_shared=1 << 30)
 
-    cublas = {"project": plain.project, "gate": kernels.matmul.gate_by_cublas}
+    cublas = {"project": lambda *args: kernels.matmul._by_cublas(*args)[None], "gate": kernels.matmul.gate_by_cublas}
     builders: dict[str, Callable[[], ResidentDecoder]] = {
         "resident": partial(rebuilt, sampler, False, **cublas, tiling=unshared),
         "resident+shared": partial(rebuilt, sampler, False, **cublas),
@@ -34,22 +34,23 @@ def ablated(sampler: Any, call: Call) -> dict[str, Call]:
 
 def rebuilt(sampler: Any, speculation: bool | str, **operations: Any) -> ResidentDecoder:
     """Another decoder over the sampler's weights and cache."""
-    whole = sampler._core.backend._resident
+    backend = sampler._core.backend
+    whole = backend._built.decoder
     model = copy.copy(whole._model)
     model.ops = SimpleNamespace(**vars(model.ops) | operations)
-    return ResidentDecoder(model, None, whole.vision, speculation=speculation)
+    return ResidentDecoder(model, None, whole.vision, backend._prefill_tokens, speculation)
 
 
 def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *args: Any) -> Any:
-    backend = sampler._core.backend
-    whole, backend._resident = backend._resident, decoder()
+    built = sampler._core.backend._built
+    whole, built.decoder = built.decoder, decoder()
     try:
         return call(*args)
     finally:
-        backend._resident = whole
+        built.decoder = whole
         whole.reset()
 
 
 def replay_drafts(trainer: Any) -> None:
-    """For the rest of its training."""
-    trainer.sampler._core.backend._resident = replaying(rebuilt(trainer.sampler, "auto"))
+    """For the rest of its training, unless its weights move."""
+    trainer.sampler._core.backend._built.decoder = replaying(rebuilt(trainer.sampler, "auto"))

@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from rollout.model.policy import Policy
+from rollout.model.rotary import FixedRotary
 from rollout.model.spec import ModelSpec
 
 
@@ -39,14 +40,15 @@ def engine_form_of(config: Any, has_images: bool = False) -> Any:
 
     with torch.device("meta"):
         policy = Policy(getattr(transformers, config.architectures[0])._from_config(config))
-    return vllm_config_for(config, policy, {"max_model_len": 0}, has_images, None, None)
+    config = FixedRotary(policy.base, config, 0, None, None).config
+    return vllm_config_for(config, policy, {"max_model_len": 0}, has_images)
 
 
 def vllm_options(config: Any, has_images: bool) -> dict[str, Any]:
     """What a plain engine needs for this model. It is nothing for one like Llama."""
     options = engine_form_of(config, has_images).options
     del options["max_model_len"]
-    options.pop("mm_device_do_normalize", None)  # only the resident decoder needs it off
+    options.pop("mm_device_do_normalize", None)  # only a sampler needs it off
     if find_spec("flashinfer"):  # vLLM's own choice on Hopper, which it makes without checking that it is installed
         options.pop("gdn_prefill_backend", None)
     return options | (

@@ -1,19 +1,25 @@
-"""What a sampler asks of its backend, which is a vLLM engine with its two decoders, or the policy alone."""
+"""What a sampler asks of its backend, which is the resident decoder, a vLLM engine, or the policy alone."""
 
 from array import array
 from collections.abc import Sequence
+from itertools import count
 from typing import Protocol
 
 import torch
 
 from rollout.batching.groups import Decoder, Group, Member
 from rollout.config import Sampling
+from rollout.errors import ModelNotServed
 from rollout.images import media_bans
 from rollout.memory.plan import Plan
 from rollout.model.check import Draw, LogprobCheck
+from rollout.model.policy import Policy
+from rollout.model.structure import FORWARD_HOOKS, fill_constants, find_hook, find_other_module, find_own_code
+from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 
 _TRIAL_PROMPTS, _TRIAL_GROUP, _TRIAL_TOKENS = (150, 37), 2, 16
+_salts = count(1)
 
 
 class Backend(Protocol):
@@ -22,18 +28,20 @@ class Backend(Protocol):
     dtype: torch.dtype
     version: int | None
     """That of the policy whose weights it holds. None before a load, after a failed one, and while it sleeps."""
-    sleeps: bool
-    """Whether `sleep` drops the weights."""
     moves_policy: bool
     """Whether part of the policy is on the host from `load_weights` until `sleep`."""
     has_paused_rows: bool
-    """Set by the sampler. An engine that stays awake then keeps its cache through a load, with a new `cache_salt`."""
+    """Set by the sampler. A backend that stays awake then keeps its cache through a load, with a new `cache_salt`."""
     cache_salt: bytes
     """For the jobs that start under the current weights."""
 
     @property
     def plan(self) -> Plan | None:
-        """None without an engine."""
+        """None for the policy alone."""
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether `sleep` frees anything. A load must then follow it."""
 
     def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
         """Raise `ValueError` for what this backend cannot honour."""
@@ -45,7 +53,7 @@ class Backend(Protocol):
         """What the user has changed in the policy that this backend would bypass, as a sentence with the cure."""
 
     def compare(self, check: LogprobCheck) -> None:
-        """Compares each decoder with the policy, and raises `ModelNotServed` if none matches. Collective."""
+        """Compares the decoder with the policy, and raises `ModelNotServed` if they differ. Collective."""
 
     def load_weights(self, version: int) -> None: ...
 
@@ -77,3 +85,47 @@ def trial_draws(decoder: Decoder, check: LogprobCheck, max_length: int) -> list[
         for group in groups
         for member in group.members
     ]
+
+
+def decoder_dtype(policy: Policy, device: torch.device, asked: str | torch.dtype) -> torch.dtype:
+    if asked != "auto":
+        dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"`engine_kwargs` has an unknown dtype, {asked!r}.")
+        return dtype
+    if device.type == "cuda" and policy.dtype != torch.float16:  # float32 is the master copy of mixed precision
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return policy.dtype
+
+
+def stock_weights(policy: Policy) -> WeightStream:
+    """Returns the policy's weights, or raises `ModelNotServed` if it is not the stock model that they describe."""
+    weights = WeightStream(policy)
+    fill_constants(weights.meta_model)
+    if reason := why_not_stock(policy, weights):
+        raise ModelNotServed(reason)
+    return weights
+
+
+def why_not_stock(policy: Policy, weights: WeightStream) -> str | None:
+    change = find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, weights.meta_model)
+    return change and f"vLLM and the resident decoder run the stock model, but {change}. Undo that to use them."
+
+
+def new_cache_salt() -> bytes:
+    """Older salts sort first, so the resident decoder lets their rows in first. A row may outlive its backend."""
+    return next(_salts).to_bytes(8)
+
+
+def engine_key(sampling: Sampling) -> bool:
+    """Returns an engine's `decoder_key`. Beside a greedy row, vLLM would not draw the others from their seeds alone."""
+    return sampling.temperature == 0
+
+
+def check_engine_can_pause(sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+    is_constrained = any(request.constraint for request in requests)
+    if is_constrained or sampling.extra:
+        raise ValueError(
+            f"`max_staleness` cannot be honoured with {'a constraint' if is_constrained else '`extra`'} on vLLM's "
+            "engine decoder, which cannot go on with such a row after a pause."
+        )

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rollout.batching.groups import Decoder, Job
+from rollout.errors import WeightsChanged
 
 logger = logging.getLogger(__name__)
 
@@ -197,7 +198,9 @@ class OpenBatch:
         A row's draws follow from its seed, so starting again changes nothing for the others.
         """
         active, decoder, self._active, self._decoder = self._active, self._decoder, [], None
-        if isinstance(error, Exception) and len(active) == 1:
+        if isinstance(error, WeightsChanged):
+            logger.info("The weights have changed, so the unfinished rows of %d calls start again.", len(active))
+        elif isinstance(error, Exception) and len(active) == 1:
             active[0].abort(error)
             self._most_active = math.inf
         elif isinstance(error, Exception):

@@ -1,1 +1,1 @@
-"""One budget for trainer and engine: what each needs, and the cheapest way to fit both."""
+"""One budget for trainer and sampler: what each needs, and the cheapest way to fit both."""

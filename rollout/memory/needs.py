@@ -25,7 +25,7 @@ class TrainingNeeds:
     preferred_activations: int = 0
     """What the update would take to run at full speed. `activations` is the least that it can do with."""
     scoring: int = 0
-    """The activations of evaluation, during which the engine stays awake."""
+    """The activations of evaluation, during which the sampler stays awake."""
     rows: int | None = None
     """The most rows in one call."""
     kv_tokens: int | None = None
@@ -35,10 +35,12 @@ class TrainingNeeds:
     long_factors: bool | None = None
     """Under LongRoPE, whether the trainer fixes the policy to the long factors or to the short ones."""
     keeps_cache: bool = False
-    """True if rows span several rollouts, so that an engine that slept would have to recompute their KV cache."""
+    """True if rows span several rollouts, so that a sampler that slept would have to recompute their KV cache."""
     optimizer_state: Tensors | None = None
     """Returns the optimizer's state, if it may be offloaded to the host during rollouts. Likewise `frozen_weights`."""
     frozen_weights: Tensors | None = None
+    is_sharded: bool = False
+    """True if FSDP or ZeRO-3 has sharded the policy, or will."""
     sharded_frozen: int = 0
     """Unsharded size of the frozen weights, if they are sharded. Where there is room, a sync keeps what it gathers."""
     is_guess: bool = False
@@ -67,6 +69,7 @@ def custom_loop_needs(model: torch.nn.Module, reserve: int | None, is_sharded: b
         gradients=gradients,
         activations=total - optimizer - gradients,
         frozen_weights=None if is_sharded else lambda: [p for p in model.parameters() if not p.requires_grad],
+        is_sharded=is_sharded,
         sharded_frozen=frozen_bytes(model) if is_sharded and reserve is not None else 0,
         is_guess=reserve is None,
     )

@@ -1,4 +1,4 @@
-"""Offloads a trainer's tensors to the host while the engine has the device."""
+"""Offloads a trainer's tensors to the host while the sampler has the device."""
 
 from collections.abc import Iterable
 

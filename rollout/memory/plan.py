@@ -8,7 +8,7 @@ from rollout.memory.sizes import GIB, gib
 
 
 class Placement(NamedTuple):
-    """A way for trainer and engine to share the device."""
+    """A way for trainer and sampler to share the device."""
 
     description: str
     sleeps: bool = False
@@ -16,24 +16,25 @@ class Placement(NamedTuple):
     moves_frozen: bool = False
 
 
-# Cheapest first. Dropping the engine's weights with its cache costs nothing more: a sync rewrites them anyway.
+# Cheapest first. Dropping the sampler's weights with its cache costs nothing more: a sync rewrites them anyway.
 PLACEMENTS = (
     Placement("everything stays on the device"),
-    Placement("the engine frees its memory between rollouts", True),
-    Placement("the engine frees its memory between rollouts, and optimizer state waits on the host", True, True),
-    Placement("the engine frees its memory between rollouts, and frozen weights wait on the host", True, True, True),
+    Placement("the sampler frees its memory between rollouts", True),
+    Placement("the sampler frees its memory between rollouts, and optimizer state waits on the host", True, True),
+    Placement("the sampler frees its memory between rollouts, and frozen weights wait on the host", True, True, True),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demand:
     budget: int
-    held: int  # by this process before the engine starts
+    held: int  # by this process before the sampler starts
     training: TrainingNeeds
     movable_frozen: int
-    engine_weights: int
-    engine_runtime: int  # buffers and graphs, which stay while the engine sleeps
-    engine_scratch: int  # activations of a prefill
+    weights: int  # what the sampler copies of them, or derives
+    faster_weights: int = 0  # the same with adapters merged and 4 bits expanded, if that would be faster
+    runtime: int  # buffers and graphs, which stay while the sampler sleeps
+    scratch: int  # activations of a prefill
     kv_least: int  # one row of the greatest length
     kv_batch: int
     kv_preferred: int  # the cache that is worth having if memory is to spare
@@ -45,29 +46,27 @@ class Plan:
     placement: Placement
     kv_bytes: int
     kept_frozen: int = 0  # bytes of unsharded frozen weights, kept so that a sync need not gather them again
+    merges: bool = False  # whether the sampler has its `faster_weights`
 
     def lines(self) -> list[tuple[str, int, int]]:
         """Returns each item's name, its bytes during a rollout, and its bytes during an update."""
         demand, training, placement = self.demand, self.demand.training, self.placement
         held = demand.held + training.lasting
         offloaded = demand.movable_frozen if placement.moves_frozen else 0
-        scoring = 0 if placement.moves_frozen else training.scoring  # the engine then sleeps after each batch
+        scoring = 0 if placement.moves_frozen else training.scoring  # the sampler then sleeps after each batch
+        weights, is_awake = demand.faster_weights if self.merges else demand.weights, not placement.sleeps
         lines = [
             ("models and what is already there", held - offloaded, held),
             ("optimizer state", 0 if self.moves_optimizer else training.optimizer, training.optimizer),
-        ]
-        if training.images:
-            lines.append(("a batch's images", training.images, training.images))
-        lines += [
+            ("a batch's images", training.images, training.images),
             ("gradients", 0, training.gradients),
-            ("activations", max(demand.engine_scratch, scoring), training.activations),
-            ("engine weights", demand.engine_weights, 0 if placement.sleeps else demand.engine_weights),
-            ("engine buffers and graphs", demand.engine_runtime, demand.engine_runtime),
-            ("KV cache", self.kv_bytes, 0 if placement.sleeps else self.kv_bytes),
+            ("activations", max(demand.scratch, scoring), training.activations),
+            ("the sampler's weights", weights, weights * is_awake),
+            ("the sampler's buffers and graphs", demand.runtime, demand.runtime),
+            ("KV cache", self.kv_bytes, self.kv_bytes * is_awake),
+            ("whole copy of the frozen weights", self.kept_frozen, self.kept_frozen),
         ]
-        if self.kept_frozen:
-            lines.append(("whole copy of the frozen weights", self.kept_frozen, self.kept_frozen))
-        return lines
+        return [line for line in lines if any(line[1:])]
 
     @property
     def moves_optimizer(self) -> bool:
@@ -101,6 +100,23 @@ class Plan:
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
     """Returns the fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, and are kept if given."""
+    plan = _with_activations(demand, sleeps, kv_bytes)
+    # Each of these makes a step faster, and may take only KV cache that no batch needs.
+    if demand.faster_weights:
+        copying = [replace(plan, merges=True)]
+        if sleeps is None and not plan.placement.sleeps and not demand.training.keeps_cache:
+            copying.append(replace(plan, merges=True, placement=PLACEMENTS[1]))
+        plan = _first_with_room(copying, kv_bytes) or plan
+    return _first_with_room([replace(plan, kept_frozen=demand.training.sharded_frozen)], kv_bytes) or plan
+
+
+def _first_with_room(plans: list[Plan], own_kv_bytes: int | None) -> Plan | None:
+    fitting = (plan for plan in plans if plan.kv_room >= (own_kv_bytes or plan.demand.kv_batch))
+    return next((replace(plan, kv_bytes=min(plan.kv_bytes, plan.kv_room)) for plan in fitting), None)
+
+
+def _with_activations(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
+    """Returns a plan that gives the update as much of the memory that it prefers as it can."""
     training = demand.training
     if training.preferred_activations <= training.activations:
         return _place(demand, sleeps, kv_bytes)
@@ -112,7 +128,7 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     least = max(training.activations, training.preferred_activations // 3)
     if sleeps is None and training.keeps_cache and training.preferred_activations + room >= least:
         sleeps = False
-    # Sleeping costs less than recomputing does. An engine that must stay awake takes no more cache than a batch needs.
+    # Sleeping costs less than recomputing does. A sampler that must stay awake takes no more cache than a batch needs.
     if sleeps is False:
         plan = _place(replace(demand, kv_preferred=0), False, kv_bytes)
     else:
@@ -131,7 +147,7 @@ def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:
         wanted = max(demand.kv_batch, min(demand.kv_preferred, plan.kv_room // 2))
         return replace(plan, kv_bytes=min(plan.kv_room, wanted))
     if demand.training.is_guess:
-        bare = TrainingNeeds(frozen_weights=demand.training.frozen_weights)
+        bare = TrainingNeeds(frozen_weights=demand.training.frozen_weights, is_sharded=demand.training.is_sharded)
         return _place(replace(demand, training=bare), sleeps, None)
     raise ValueError(_refusal(min((replace(plan, kv_bytes=demand.kv_least) for plan in options), key=lambda p: p.peak)))
 
@@ -152,7 +168,11 @@ def _refusal(plan: Plan) -> str:
             fixes.append(f"LoRA, bfloat16 weights, an 8-bit optimizer, or FSDP2 (training state takes {gib(trained)})")
     if rollout > demand.budget:
         fixes.append(f"a smaller `max_model_len` (one row's KV takes {gib(demand.kv_least)})")
-        fixes.append(f"a larger `tensor_parallel_size` (engine weights take {gib(demand.engine_weights)})")
+        if demand.weights > demand.kv_least:
+            fixes.append(
+                "16-bit or 4-bit weights, which the resident decoder need not copy, or a larger `tensor_parallel_size`"
+                f" (the sampler's weights take {gib(demand.weights)})"
+            )
     return (
         f"The job needs {gib(plan.peak)} and has {gib(demand.budget)}, even when {plan.placement.description}.\n"
         f"{plan.table()}\nWhat would help:\n" + "\n".join(f"  - {fix}" for fix in fixes)

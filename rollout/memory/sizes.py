@@ -13,6 +13,8 @@ _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": GIB, "t
 _MARGIN = 0.03  # of what is free, for fragmentation
 _CUDA_CONTEXT = 3 * GIB // 4  # the driver's and NCCL's share, which torch does not count
 _written_off: list[int] = []
+mapped: dict[int, int] = {}
+"""The size of each `Block` that is awake and that torch does not count, by its address."""
 
 
 def parse_budget(value: Any) -> int | float | None:
@@ -59,7 +61,7 @@ def held_bytes(device: torch.device) -> int:
     """Returns the bytes that this process uses now."""
     if device.type != "cuda":
         return psutil.Process().memory_info().rss
-    return torch.cuda.memory_allocated(device) + _CUDA_CONTEXT
+    return torch.cuda.memory_allocated(device) + sum(mapped.values()) + _CUDA_CONTEXT
 
 
 def budget_bytes(setting: Any, device: torch.device, held: int) -> int:

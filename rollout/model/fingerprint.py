@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rollout.model.policy import Policy, is_a
+from rollout.model.weights import checksum
 
 
 class Fingerprint:
@@ -45,7 +46,5 @@ def _adapter_state(layer: Any) -> tuple[Any, ...]:
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """The wrapping sum of its bits sees the least change. That of its values sees a doubling, which the bits hide."""
-    raw = tensor.data.reshape(-1).view(torch.uint8)
-    is_aligned = raw.numel() % 4 == 0 and raw.storage_offset() % 4 == 0
-    bits = (raw.view(torch.int32) if is_aligned else raw).sum(dtype=torch.int32)
+    bits = checksum(tensor.data)
     return bits + tensor.data.sum().float().view(torch.int32) if tensor.is_floating_point() else bits

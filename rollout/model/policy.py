@@ -110,10 +110,11 @@ class Policy:
         return ModelSpec.from_config(self.config)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        """Dropout and gradient checkpointing off, and afterwards each module back in the mode that it was in."""
-        modes = {module: module.training for module in self.module.modules()}
-        self.module.eval()
+    def evaluating(self, part: Any = None) -> Iterator[None]:
+        """Turns dropout and gradient checkpointing off in `part`, or in the whole model, and afterwards back again."""
+        part = self.module if part is None else part
+        modes = {module: module.training for module in part.modules()}
+        part.eval()
         for module in modes:
             if is_a(module, "Linear4bit"):  # in evaluation on a CPU, bitsandbytes repacks its weight for good
                 module.training = modes[module]
@@ -125,19 +126,10 @@ class Policy:
                 module.training = mode
 
     def watch_weights(self) -> Callable[[], bool]:
-        """Returns whether the trained weights are still as they are now. It is cheap, and so it samples them.
-
-        PyTorch counts most writes in place, but not those of a fused optimizer, which change every weight.
-        """
+        """Returns a function that says whether the same weights are still trained, and are as they are now."""
         trained = [one for one in self.module.parameters() if one.requires_grad]
-        trained = [one for one in trained if not one.is_meta and not one.is_inference()]
-
-        def state() -> list[Any]:
-            starts = [one.detach().flatten()[:256].float().nan_to_num() for one in trained[:: len(trained) // 8 + 1]]
-            return [(one._version, one.requires_grad) for one in trained] + [_listed(starts)]
-
-        before = state()
-        return lambda: state() == before
+        is_unchanged = watch_tensors(trained)
+        return lambda: all(one.requires_grad for one in trained) and is_unchanged()
 
     def context_length(self, requested: int | None) -> int:
         """The most tokens that a row may reach: `requested`, or else all that the model has positions for."""
@@ -151,6 +143,18 @@ class Policy:
         return int(requested or limit or 32768)
 
 
-def _listed(tensors: list[torch.Tensor]) -> list[float]:
-    """It waits for the device only once."""
-    return torch.cat([one.to(tensors[0].device) for one in tensors]).tolist() if tensors else []
+def watch_tensors(tensors: list[torch.Tensor]) -> Callable[[], bool]:
+    """Returns a function that says whether the tensors are still as they are now. It is cheap, and so it samples them.
+
+    PyTorch counts most writes in place, but not those of a fused optimizer, which change every trained weight.
+    """
+    tensors = [one for one in tensors if not one.is_meta and not one.is_inference()]
+    trained = [one for one in tensors if one.requires_grad]
+    sampled = trained[:: len(trained) // 8 + 1] + trained[-1:]
+
+    def state() -> tuple[list[int], bytes]:
+        starts = [one.detach().flatten()[:256].view(torch.uint8).to(sampled[0].device) for one in sampled]
+        return [one._version for one in tensors], torch.cat(starts).cpu().numpy().tobytes() if starts else b""
+
+    before = state()
+    return lambda: state() == before

@@ -61,6 +61,11 @@ class ModelSpec(NamedTuple):
     def state_bytes(self) -> int:
         return sum(layer.state_bytes for layer in self.layers)
 
+    @property
+    def window(self) -> int:
+        """The widest sliding window, or 0 if no layer has one."""
+        return max(layer.window for layer in self.layers)
+
     def kv_bytes(self, dtype: torch.dtype, ranks: int = 1) -> int:
         """Returns one token's KV size on each of `ranks` tensor-parallel ranks.
 

@@ -20,6 +20,12 @@ from rollout.ranks.activity import activity
 NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
+class Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    merges: list[Merge]
+
+
 class WeightStream:
     """Yields parameters and persistent buffers one by one, unsharded and with adapters merged. It changes nothing.
 
@@ -46,8 +52,8 @@ class WeightStream:
         self.classes = {type(module) for module in plain.modules()}
         self._names = set(plain.state_dict())
         unique = dict(plain.named_parameters()) | dict(plain.named_buffers())
-        self._shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
-        self.numel = sum(shape.numel() for shape in self._shapes.values())
+        self.shapes = {name: tensor.shape for name, tensor in unique.items() if name in self._names}
+        self.numel = sum(shape.numel() for shape in self.shapes.values())
         self.rounds_to: torch.dtype | None = None
         """Set it if every tensor will be cast to this type. Shards are then cast before they are sent."""
         self.merges_into = torch.float32
@@ -57,23 +63,31 @@ class WeightStream:
         self._kept: dict[str, torch.Tensor] = {}
 
     def __iter__(self) -> NamedTensors:
+        return self.whole(self.find())
+
+    def find(self) -> list[Weight]:
+        """Returns the policy's weights as they are held now, each with its active adapters."""
         found = list(_walk(self._policy.base, ""))
         for name, tensor, _ in found:
             if name not in self._names and isinstance(tensor, nn.Parameter):
-                raise RolloutError(f"The policy has a weight that its architecture, and so the engine, lacks: {name}.")
-        weights = [weight for weight in found if weight.name in self._shapes]
+                raise RolloutError(f"The policy has a weight that its architecture, and so the sampler, lacks: {name}.")
+        weights = [weight for weight in found if weight.name in self.shapes]
         # vLLM reports a fused weight as loaded when any one of its parts came, so completeness is checked here.
-        if missing := self._shapes.keys() - {weight.name for weight in weights}:
-            raise RolloutError(f"The policy lacks weights that the engine needs: {name_some(missing)}.")
+        if missing := self.shapes.keys() - {weight.name for weight in weights}:
+            raise RolloutError(f"The policy lacks weights that the sampler needs: {name_some(missing)}.")
+        return weights
+
+    def whole(self, weights: list[Weight]) -> NamedTensors:
+        """Yields these weights, in the form in which the stream does."""
         parts = self._whole_parts(weights)
         for name, _, merges in weights:
             tensor = next(parts)
             if merges:
                 adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
                 tensor = merged(tensor, merges, adapters, self.merges_into, seed=zlib.crc32(name.encode()))
-            if tensor.shape != self._shapes[name] or tensor.is_meta:
+            if tensor.shape != self.shapes[name] or tensor.is_meta:
                 has = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
-                raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self._shapes[name])}.")
+                raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self.shapes[name])}.")
             activity.tick()
             yield name, tensor.detach()
 
@@ -83,7 +97,7 @@ class WeightStream:
         for name, tensor in self:
             yield from revert_weight_conversion(self.meta_model, {name: tensor}).items()
 
-    def _whole_parts(self, weights: list["_Weight"]) -> Iterator[torch.Tensor]:
+    def _whole_parts(self, weights: list[Weight]) -> Iterator[torch.Tensor]:
         """Yields each weight unsharded, followed by the weights of its adapters."""
         parts: list[tuple[str | None, torch.Tensor, Shard | None]] = []  # with the name under which it is kept
         for name, tensor, merges in weights:
@@ -111,13 +125,19 @@ def name_some(names: Iterable[str]) -> str:
     return ", ".join(ordered[:5]) + (f" and {len(ordered) - 5} more" if len(ordered) > 5 else "")
 
 
-class _Weight(NamedTuple):
-    name: str
-    tensor: torch.Tensor
-    merges: list[Merge]
+def checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """The wrapping sum of the bits, which neither fusing tensors nor padding them with zeros changes."""
+    bits = tensor.detach().flatten().view(torch.uint8)
+    if len(bits) % 4 or bits.storage_offset() % 4:
+        bits = torch.cat([bits, bits.new_zeros(-len(bits) % 4)])
+    return bits.view(torch.int32).sum(dtype=torch.int32)
 
 
-def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
+def total_checksum(checksums: list[torch.Tensor]) -> int:
+    return int(torch.stack([one.to(checksums[0].device) for one in checksums]).sum(dtype=torch.int32))
+
+
+def _walk(module: Any, prefix: str) -> Iterator[Weight]:
     module = unwrap(module)
     if is_a(module, "ModulesToSaveWrapper"):
         active = [name for name in module.active_adapters if name in module.modules_to_save]
@@ -131,9 +151,9 @@ def _walk(module: Any, prefix: str) -> Iterator[_Weight]:
         module = unwrap(module.base_layer)
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
-        yield _Weight(prefix + name, parameter, list(map(Merge, layers)))
+        yield Weight(prefix + name, parameter, list(map(Merge, layers)))
     for name, buffer in module.named_buffers(recurse=False):
-        yield _Weight(prefix + name, buffer, [])
+        yield Weight(prefix + name, buffer, [])
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")
@@ -147,11 +167,11 @@ def _whole(parameter: Any) -> torch.Tensor:
         import deepspeed
 
         with deepspeed.zero.GatheredParameters([parameter]):
-            return _dequantised(parameter).detach().clone()  # the storage goes when the gather ends
-    return _dequantised(parameter)
+            return dequantised(parameter).detach().clone()  # the storage goes when the gather ends
+    return dequantised(parameter)
 
 
-def _dequantised(parameter: Any) -> torch.Tensor:
+def dequantised(parameter: Any) -> torch.Tensor:
     if is_a(parameter, "Params4bit"):
         import bitsandbytes
 

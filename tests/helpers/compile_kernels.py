@@ -18,7 +18,9 @@ from rollout import Sampling
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
+from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops import kernels
+from tests.helpers.linear import random_linear
 
 
 def launch_everything():
@@ -28,8 +30,13 @@ def launch_everything():
     ints, floats = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256)
     batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16, slots=ints, shifts=ints)
     for rows in (16, 32, 64, 128, 256):
-        kernels.gate(half(rows, 256), half(128, 256), is_gelu=rows == 64)
-        kernels.project(half(rows, 256), half(128, 256))
+        kernels.gate(half(rows, 256), Linear((half(128, 256),)), is_gelu=rows == 64)
+        kernels.project(half(rows, 256), Linear((half(128, 256),)))
+    kernels.gate(half(128, 256), random_linear((64, 64), 256, torch.bfloat16, rank=64), is_gelu=False)
+    kernels.project(half(64, 256), random_linear((64, 32, 32), 256, torch.bfloat16, rank=128))
+    kernels.gate(half(16, 256), random_linear((64, 64), 256, torch.bfloat16, rank=16, bits="nf4"), is_gelu=False)
+    for rows in (64, 512):
+        kernels.project(half(rows, 192), random_linear((64, 32, 32), 192, torch.bfloat16, bits="fp4"))
     kernels.add_norm(
         half(4, 16, 256), floats, ResidualNorm(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1))
     )
@@ -40,8 +47,9 @@ def launch_everything():
         for partials in (ints, None):
             kernels.attend(queries, cache, batch._replace(partials=partials), 1.0, window)
     state = State(torch.zeros(1, 16, 128, 128), torch.zeros(1, 16, PENDING, 260), half(1, TAPS, 6144))
-    layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6, None)
+    layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6)
     kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
+    kernels.scan(half(16, 16, 128), half(16, 16, 128), half(16, 16, 128), floats, floats, state.matrix, ints)
     kernels.best_match(ints, ints, ints.long())
     kernels.squash(half(16, 4096), 1.0, 30.0)
     kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))

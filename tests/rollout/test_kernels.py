@@ -1,5 +1,6 @@
 """Each Triton kernel against its plain twin: on the GPU if there is one, else in Triton's interpreter."""
 
+import operator
 import re
 from dataclasses import replace
 
@@ -12,11 +13,13 @@ from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
+from rollout.backends.resident.ops.kernels import four_bit
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.backends.resident.stepper import settings_of
 from rollout.support import pack
 from tests.helpers.families import family_model
 from tests.helpers.launching import run_python
+from tests.helpers.linear import random_linear
 from tests.helpers.models import DEVICE, policy_logprobs, random_prompt
 from tests.helpers.resident import decode, resident_decoder
 
@@ -56,10 +59,58 @@ def assert_close(result, expected, tolerance=4e-3):
     ],
 )
 def test_matrix_products(rows, columns, depth):
-    inputs, weight = normal(rows, depth), normal(columns, depth) * depth**-0.5
+    inputs, weight = normal(rows, depth), random_linear([columns], depth, DTYPE)
     assert_close(kernels.project(inputs, weight).sum(0), plain.project(inputs, weight).sum(0))
     for is_gelu in (False, True):
         assert_close(kernels.gate(inputs, weight, is_gelu), plain.gate(inputs, weight, is_gelu))
+
+
+@pytest.mark.parametrize(("bits", "rank"), [(None, 0), (None, 16), (None, 128), ("nf4", 0), ("nf4", 32), ("fp4", 16)])
+@pytest.mark.parametrize(
+    ("rows", "widths", "depth"),
+    [(16, [64], 1280), (3, [40, 24, 24], 192), (30, [48, 48], 256), (100, [32, 32], 128), (300, [96, 32, 32], 128)],
+)
+def test_products_of_several_pieces_in_4_bits_and_with_adapters(rows, widths, depth, bits, rank):
+    inputs, linear = normal(rows, depth), random_linear(widths, depth, DTYPE, rank, bits)
+    assert_close(kernels.project(inputs, linear).float().sum(0), plain.project(inputs, linear).float().sum(0))
+    assert_close(kernels.gate(inputs / 2, linear, False), plain.gate(inputs / 2, linear, False))
+
+
+@pytest.mark.parametrize("rows", [16, 300])
+def test_an_adapter_below_the_bases_rounding_is_not_lost(rows):
+    inputs, linear = normal(rows, 128), random_linear([128, 128], 128, DTYPE, rank=16)
+    linear.adapter.up.mul_(1e-4)
+    added = plain.project(inputs, linear)[1].float()
+    found = kernels.project(inputs, linear).sum(0) - kernels.project(inputs, linear._replace(adapter=None)).sum(0)
+    assert (found * added).sum() / added.square().sum() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("bits", ["nf4", "fp4"])
+def test_the_lookup_in_registers_gives_the_tables_values(bits):
+    """Triton's interpreter cannot run PTX, so its few instructions are followed here."""
+    table = four_bit.table_of(bits)
+    packed = torch.cat([torch.arange(256).repeat_interleave(4), torch.randint(256, (1024,))]).to(torch.uint8)
+    results = [follow_ptx(four_bit.lookup_code(bits), word) for word in packed.view(torch.uint32).tolist()]
+    expected = table[torch.stack([packed >> 4, packed & 15], 1).long()]
+    assert torch.tensor(results, dtype=torch.uint16).view(torch.float16).view(-1, 2).equal(expected)
+
+
+def follow_ptx(code, word):
+    def prmt(low, high, picks):
+        assert not picks & 0x8888, "these bits would ask for a byte's sign"
+        return sum(((high << 32 | low) >> 8 * (picks >> 4 * at & 7) & 255) << 8 * at for at in range(4))
+
+    operations = {"shr": operator.rshift, "and": operator.and_, "or": operator.or_, "prmt": prmt}
+    operations |= {"mov": int, "mul.lo": operator.mul}
+    registers = {"$8": word, "lanemask_le": 0b111}
+    for name, operands in re.findall(r"^([\w.]+)\.[bu]32 (.*);", code, re.MULTILINE):
+        target, *sources = re.findall(r"[$\w]+", operands)
+        if operands.startswith("{"):  # it splits a register, and names the low half first
+            registers[sources[0]], registers[target] = divmod(registers[sources[1]], 1 << 16)
+        else:
+            values = (int(one, 0) if one[0].isdigit() else registers[one] for one in sources)
+            registers[target] = operations[name](*values)
+    return [registers[f"${at}"] for at in range(8)]
 
 
 @pytest.mark.parametrize(("scale", "cap"), [(0.125, 0), (1.0, 30.0)])
@@ -114,7 +165,7 @@ def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(
     pending = torch.zeros(4, heads, PENDING, 260, device=DEVICE)
     state = State(normal(4, heads, 128, 128, **floats), pending, normal(4, TAPS, channels))
     weights = normal(channels, 1, TAPS), normal(heads, **floats) - 2, normal(heads), normal(128)
-    layer = DeltaNet(None, None, *weights, torch.empty(1, heads * 128), state, 1e-6, None)
+    layer = DeltaNet(None, None, *weights, None, state, 1e-6)
     twin, writes = replace(layer, state=State(*(part.clone() for part in state))), 0
     for step in range(2 * PENDING + 1):
         batch = ForwardBatch(None, ints([8 + step, -1, 13 + step]), None, None, None, slots=ints([2, 0, 0]))
@@ -127,15 +178,12 @@ def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(
     assert_close(state.inputs, twin.state.inputs)
 
 
-@pytest.mark.gpu
-def test_vllms_delta_rule_is_the_plain_one():
-    from rollout.backends.vllm.internals import delta_rule
-
-    queries, keys, values = (normal(203, heads, 128, dtype=torch.bfloat16) for heads in (2, 2, 4))
-    decays, rates = -torch.rand(203, 4, device=DEVICE) / 20, torch.rand(203, 4, device=DEVICE)
-    inputs = queries, keys, values, decays, rates, normal(3, 4, 128, 128, dtype=torch.float32), ints([0, 1, 140, 203])
-    for result, expected in zip(delta_rule(*inputs), plain.scan(*inputs), strict=True):
-        assert (result.float() - expected).norm() < 0.01 * expected.float().norm()
+def test_the_delta_rule_in_a_prefill():
+    queries, keys, values = (normal(7, heads, 128) for heads in (1, 1, 2))
+    decays, rates = -torch.rand(7, 2, device=DEVICE) / 2, torch.rand(7, 2, device=DEVICE)
+    inputs = queries, keys, values, decays, rates, normal(2, 2, 128, 128, dtype=torch.float32), ints([0, 1, 7])
+    for result, expected in zip(kernels.scan(*inputs), plain.scan(*inputs), strict=True):
+        assert_close(result, expected, 1e-3)
 
 
 def paged_cache(lengths, common, kv_heads, size):

@@ -11,7 +11,6 @@ import torch
 from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
-from rollout.backends.vllm.estimate import keeping_frozen
 from rollout.memory.growth import GrowthWatch
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import PLACEMENTS, Demand, make_plan
@@ -25,7 +24,7 @@ KEEP, SLEEP, MOVE_OPTIMIZER, MOVE_FROZEN = PLACEMENTS
 
 def demand(budget, **changes):
     training = TrainingNeeds(optimizer=6 * GIB, gradients=3 * GIB, activations=2 * GIB, optimizer_state=list)
-    sizes = {"held": 8, "movable_frozen": 4, "engine_weights": 8, "engine_runtime": 1, "engine_scratch": 1}
+    sizes = {"held": 8, "movable_frozen": 4, "weights": 8, "runtime": 1, "scratch": 1}
     sizes |= {"kv_least": 1, "kv_batch": 10, "kv_preferred": 16, "budget": budget} | changes
     return Demand(training=training, **{name: int(size * GIB) for name, size in sizes.items()})
 
@@ -75,15 +74,27 @@ def test_the_engine_stays_awake_for_carried_rows_unless_the_update_would_lose_mo
 @pytest.mark.parametrize(("budget", "kept", "kv"), [(80, 8, 16), (47, 8, 10), (45, 0, 10)])
 def test_a_sharded_base_is_kept_whole_only_if_a_batch_still_has_its_cache(budget, kept, kv):
     asked = demand(budget)
-    plan = keeping_frozen(make_plan(replace(asked, training=replace(asked.training, sharded_frozen=8 * GIB))), None)
+    plan = make_plan(replace(asked, training=replace(asked.training, sharded_frozen=8 * GIB)))
     assert (plan.placement, plan.kept_frozen, plan.kv_bytes) == (KEEP, kept * GIB, kv * GIB)
+    assert plan.peak <= asked.budget
+
+
+@pytest.mark.parametrize(
+    ("budget", "keeps_cache", "placement", "merges"),
+    [(80, False, KEEP, True), (35, False, SLEEP, True), (35, True, KEEP, False), (33, False, KEEP, False)],
+)
+def test_a_merged_copy_takes_only_memory_that_nothing_else_needs(budget, keeps_cache, placement, merges):
+    asked = demand(budget, weights=0.5, faster_weights=8)
+    plan = make_plan(replace(asked, training=replace(asked.training, keeps_cache=keeps_cache)))
+    assert (plan.placement, plan.merges) == (placement, merges)
+    assert plan.kv_bytes >= asked.kv_batch
     assert plan.peak <= asked.budget
 
 
 def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():
     rng = random.Random(0)
     for _ in range(500):
-        sizes = {name: rng.uniform(0, 12) for name in ("engine_weights", "engine_scratch", "movable_frozen")}
+        sizes = {name: rng.uniform(0, 12) for name in ("weights", "faster_weights", "scratch", "movable_frozen")}
         asked = demand(rng.uniform(1, 70), held=12 + rng.uniform(0, 9), **sizes)
         needs = replace(asked.training, preferred_activations=rng.randrange(30) * GIB, keeps_cache=rng.random() < 0.5)
         asked = replace(asked, training=needs)

@@ -16,7 +16,7 @@ import torch
 
 from rollout import Constraint, Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
 from tests.helpers.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
-from tests.helpers.resident import resident_sampler
+from tests.helpers.resident import decoder_of, resident_sampler
 from tests.helpers.training import build_trainer, logged
 
 pytestmark = pytest.mark.cpu
@@ -64,7 +64,7 @@ def sampler(shared):
     sampler._core.batch.settle()
     assert not sampler._core.holds
     if name == "resident":
-        pool = sampler._core.backend._resident._pool
+        pool = decoder_of(sampler)._pool
         assert pool.free == pool.pages
     if name == "engine":
         assert not sampler._core.backend._engine.llm.llm_engine.has_unfinished_requests()

@@ -9,7 +9,7 @@ from rollout import Constraint, Prompt, RolloutConfig, Sampling
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
 from tests.helpers.models import gaps, policy_logprobs, random_prompt, randomise, tiny_model, tiny_tokenizer
-from tests.helpers.resident import resident_sampler
+from tests.helpers.resident import decoder_of, resident_sampler
 
 pytestmark = pytest.mark.cpu
 PROMPT = random_prompt(300)  # over two of the engine's blocks, and four of the resident decoder's pages
@@ -92,8 +92,8 @@ def test_paused_rows_keep_their_cache_while_it_lasts_and_new_rows_never_read_it(
     rollout(sampler, call, tokens=10)
     drawn, call.job.prefill_tokens = len(call.job.paused[0].token_ids), 0
     randomise(model, 1 + loses_cache)
-    if loses_cache and sampler.plan:
-        sampler._core.backend._clear_caches()  # as a sleep does
+    if loses_cache and decoder != "transformers":  # as in a sleep
+        decoder_of(sampler).reset() if decoder == "resident" else sampler._core.backend._engine.reset_caches()
     rollout(sampler, call, new := prepare(sampler, [Prompt(PROMPT), Prompt(PROMPT[:200])], stream=1))
 
     assert gaps(model, new.completions()).max() < 1e-3

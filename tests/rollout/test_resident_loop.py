@@ -34,6 +34,7 @@ VARIANTS = [
     ("qwen3", {"head_dim": 64, "tie_word_embeddings": False}),
     ("mistral", {"num_key_value_heads": 1, "sliding_window": 6}),
     ("phi3", {"sliding_window": 11}),
+    ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("qwen3_5_text", {"num_hidden_layers": 3, "layer_types": [*DELTA_NET["layer_types"], "linear_attention"]}),
 ]
 
@@ -41,7 +42,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("family", "overrides"), [(family, {}) for family in RESIDENT] + VARIANTS)
 def test_each_family_matches_the_policys_forward_pass(family, overrides):
     model = family_model(family, **overrides)
-    assert why_not_this_model(model.config, torch.bfloat16, {}) is None
+    assert why_not_this_model(model.config, {}) is None
     prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8), random_prompt(2)]
     sampling = Sampling(max_tokens=12, temperature=0.6, logit_bias={77: -100})  # Gemma 4's image token
     samples, _ = decode(resident_decoder(model), prompts, sampling)
@@ -67,6 +68,24 @@ def test_any_batch_under_any_schedule_gives_the_reference_draws(seed, family):
     expected = reference(model, prompts, sampling, limits)
     for _ in ("cold", "with the first call's pages still cached"):
         assert_same(decode(decoder, prompts, sampling, limits)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("seed", "family", "overrides"),
+    [(0, "gemma3_text", {}), (1, "gemma4_text", {}), (2, "mistral", {"sliding_window": 6}), (3, "gemma3_text", {})],
+)
+def test_rows_give_up_the_pages_that_have_left_their_window(seed, family, overrides):
+    """The window pages would hold only two of these rows whole."""
+    model, sampling = family_model(family, **overrides), Sampling(max_tokens=50, ignore_eos=True, top_k=2 + 99 * seed)
+    prompts = [random_prompt(60, seed)] * 3 + [random_prompt(60, seed)[:45], random_prompt(3)]
+    decoder = resident_decoder(model, window_pages=60, speculation=seed == 0)
+    samples, prefilled = decode(decoder, prompts, sampling)
+    assert_same(samples, reference(model, prompts, sampling))
+    assert prefilled <= 60 + 2 + 45 + 3, "no row was preempted"
+    later, sampling = [prompts[0] + samples[0].token_ids + [9]], Sampling(max_tokens=5)
+    samples, prefilled = decode(decoder, later, sampling)
+    assert_same(samples, reference(model, later, sampling))
+    assert prefilled <= 4, "a later turn finds its history"
 
 
 def test_rows_that_give_way_are_recomputed_and_not_cut_short(model):
@@ -124,8 +143,9 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
         ("llama", {"mlp_bias": True}, {}, "bias"),
         ("llama", {"head_dim": 96}, {}, "head size"),
         ("llama", {}, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ("llama", {}, {"an_option_of_a_later_vllm": True}, "an_option_of_a_later_vllm"),
         ("llama", {}, {"hf_overrides": {"rms_norm_eps": 1.0}}, "hf_overrides"),
     ],
 )
 def test_what_does_not_qualify_gets_its_reason(family, overrides, engine_kwargs, reason):
-    assert reason in why_not_this_model(family_model(family, **overrides).config, torch.bfloat16, engine_kwargs)
+    assert reason in why_not_this_model(family_model(family, **overrides).config, engine_kwargs)

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from rollout import Sampling
-from rollout.backends.resident.cache import Cache, State
+from rollout.backends.resident.cache import Cache, State, fit_cache
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import page_tables
 from rollout.backends.resident.scheduler import Scheduler, by_prompt, common_prefixes
 from rollout.backends.resident.segments import END, START, Tiling, plan_step
+from rollout.backends.resident.windows import WindowedPool
 from rollout.batching.groups import Job, group_rows
 from rollout.batching.stops import StopStrings
 from rollout.model.spec import LayerSpec, ModelSpec
@@ -26,18 +27,32 @@ def prefix(row, position):
     return row.tokens[: position + 1].tobytes()
 
 
-def slot(pages, position):
-    return pages[position // PAGE], position % PAGE
+class Memory:
+    """One layer's slots. With a `window`, they are those of the window pages, and only that many keys are read."""
 
+    def __init__(self, pool, window=0):
+        self.pool, self.window, self.slots = pool, window, {}
 
-def assert_stored(memory, row, length):
-    assert all(memory[slot(row.pages, at)] == prefix(row, at) for at in range(length))
+    def page(self, page):
+        return int(self.pool.window_pages[page]) if self.window else page
+
+    def write(self, row, position):
+        self.slots[self.page(row.pages[position // PAGE]), position % PAGE] = prefix(row, position)
+
+    def copy(self, source, target):
+        self.slots |= {(self.page(target), at): self.slots.get((self.page(source), at)) for at in range(PAGE)}
+
+    def assert_stored(self, row, query, pages=None, keys=None):
+        pages, first = row.pages if pages is None else pages, max(0, query + 1 - self.window) if self.window else 0
+        for key in set(range(first, query)).intersection(range(query) if keys is None else keys):
+            assert self.slots[self.page(pages[key // PAGE]), key % PAGE] == prefix(row, key)
 
 
 def assert_plan_covers_each_key_once(memory, scheduler, tiling):
     rows = by_prompt(scheduler.running)
     pages, tables = page_tables(rows)
-    plan = plan_step(common_prefixes(rows), np.array([len(row.tokens) for row in rows]), tables, tiling, PAGE)
+    lengths, passed = np.array([(len(row.tokens), row.passed) for row in rows]).T
+    plan = plan_step(common_prefixes(rows), lengths, tables, tiling, PAGE, passed=passed if memory.window else None)
     keys, partials = [[] for _ in rows], []
     for first, count, table, start, end, piece in plan.segments.tolist():
         assert count <= tiling.shared_rows
@@ -45,8 +60,7 @@ def assert_plan_covers_each_key_once(memory, scheduler, tiling):
             assert piece < plan.partials[at, 1]
             partials.append(plan.partials[at, 0] + piece)
             keys[at] += range(start, end)
-            stored = range(start, min(end, rows[at].stored))
-            assert all(memory[slot(pages[table:], key)] == prefix(rows[at], key) for key in stored)
+            memory.assert_stored(rows[at], rows[at].stored, pages[table:], range(start, end))
     assert [sorted(found) for found in keys] == [list(range(len(row.tokens))) for row in rows]
     assert sorted(partials) == list(range(plan.partials[:, 1].sum()))
     assert np.all(np.array([len(plan.segments), len(partials)]) <= tiling.capacity(len(rows)))
@@ -68,21 +82,25 @@ def run_calls(rng, pool, memory, calls):
         admission = scheduler.schedule(steps)
         assert 0 < len({row.slot for row in scheduler.running}) == len(scheduler.running) <= max_rows
         for row, start in admission.prefills:
-            assert_stored(memory, row, start)
-            memory.update({slot(row.pages, at): prefix(row, at) for at in range(start, row.stored)})
+            memory.assert_stored(row, start)
+            for at in range(start, row.stored):
+                memory.write(row, at)
         for source, target in admission.copies:
-            memory.update({(target, at): memory.get((source, at)) for at in range(PAGE)})
+            memory.copy(source, target)
         assert_plan_covers_each_key_once(memory, scheduler, tiling)
         holders = Counter(page for row in scheduler.running for page in row.pages)
         assert len(holders) + pool.free == pool.pages
+        if memory.window:
+            held = {memory.page(page) for row in scheduler.running for page in row.pages[row.passed :]}
+            assert len(held - {-1}) + pool.free_windows == pool._window_pages
         for row in scheduler.running:
             for _ in range(steps):
                 if not row.finish_reason:
-                    assert holders[slot(row.pages, row.stored)[0]] == 1, "a row writes only to a page of its own"
-                    memory[slot(row.pages, row.stored)] = prefix(row, row.stored)
+                    assert holders[row.pages[row.stored // PAGE]] == 1, "a row writes only to a page of its own"
+                    memory.write(row, row.stored)
                     row.extend([rng.randrange(2)], [0.0], None, rng.random() < 0.02)
         for row in scheduler.running:
-            assert_stored(memory, row, row.stored)
+            memory.assert_stored(row, row.stored)
         scheduler.retire()
         if rng.random() < 0.03 and (job := rng.choice(jobs)) not in later:
             scheduler.abort(job)
@@ -95,10 +113,12 @@ def run_calls(rng, pool, memory, calls):
     return [[*group.prompt, *job.samples[member.row].token_ids] for job, group, member in rows]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
     rng = random.Random(seed)
-    pool, memory, history = PagePool(rng.choice([15, 16, 25, 60, 500]), PAGE), {}, []
+    pages, window = rng.choice([15, 16, 25, 60, 500]), rng.choice([1, 3, 4, 9, 30]) * (seed % 2)
+    pool = WindowedPool(pages, rng.choice([15, 18, 40]), window, PAGE) if window else PagePool(pages, PAGE)
+    memory, history = Memory(pool, window), []
     for _ in range(3):
         # With two token values, prefixes coincide all the time.
         distinct = [[rng.randrange(2) for _ in range(rng.randint(1, 25))] for _ in range(rng.randint(1, 5))]
@@ -120,18 +140,19 @@ def test_a_groups_prompt_is_stored_and_read_once():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_layers_get_memory_of_their_own_however_the_engine_has_split_it(seed):
+def test_layers_get_memory_of_their_own_and_leave_little_unused(seed):
     rng = random.Random(seed)
-    kinds = [
-        LayerSpec(mixer, 2, 1, size, 0, None, 0, 0) for mixer, size in [("full", 64), ("full", 32), ("linear", 16)]
-    ]
+    shapes = [("full", 64, 0), ("window", 32, 8), ("linear", 16, 0)]
+    kinds = [LayerSpec(mixer, 2, 1, size, window, None, 0, 0) for mixer, size, window in shapes]
     spec = ModelSpec(0, 0, (kinds[0], *rng.choices(kinds, k=24), kinds[0]._replace(kv_source=0)))
-    memory = [torch.zeros(1 << 19, dtype=torch.uint8) for _ in range(rng.randint(1, 5))]
-    cache = Cache(spec, memory, torch.float16, PAGE, rows=rng.choice([2, 1000]), length=100)
+    memory, share = torch.zeros(rng.randint(1, 5) << 19, dtype=torch.uint8), rng.choice([1.0, 0.2])
+    size = fit_cache(spec, len(memory), torch.float16, PAGE, rng.choice([2, 1000]), 100, share)
+    cache = Cache(spec, size, torch.float16, memory)
     assert cache.of_layers[-1] is cache.of_layers[0]
-    assert cache.pages * PAGE >= 100
+    assert size.longest_row >= 100
+    assert size.window_pages in ((0,) if share == 1 or size.pages <= 25 else (25, int(size.pages * share)))
     tensors = [part for one in cache.of_layers[:-1] for part in (one if isinstance(one, State) else [one])]
     for tensor in tensors:
         tensor.view(torch.uint8).add_(1)
-    assert torch.cat(memory).sum() == sum(tensor.nbytes for tensor in tensors) == torch.cat(memory).count_nonzero()
-    assert torch.cat(memory).float().mean() > 0.85
+    assert memory.sum() == sum(tensor.nbytes for tensor in tensors) == memory.count_nonzero()
+    assert memory.float().mean() > 0.95

@@ -128,7 +128,7 @@ def test_an_engine_that_runs_another_function_than_the_policy_is_left_or_refused
     def sample(**config):
         model = tiny_model()
         model.model.rotary_emb.inv_freq *= 2  # which the config does not say
-        monkeypatch.setattr("rollout.backends.vllm.backend.find_other_module", lambda *_: None)  # or that would find it
+        monkeypatch.setattr("rollout.backends.base.find_other_module", lambda *_: None)  # or that would find it
         model.model.norm.to(torch.float32 if is_ready else torch.float64)
         with open_sampler(model, **config) as sampler:
             model.model.norm.float()

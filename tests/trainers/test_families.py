@@ -51,7 +51,7 @@ def test_each_family_trains_as_the_table_says(tmp_path, caplog, family):
     assert min(logged(trainer, "grad_norm")) > 0
     assert decoder == on_cpu
     assert caplog.text.count("Going on with") == ["engine", "transformers", "TRL's"].index(decoder)
-    assert (why_not_this_model(model.config, torch.bfloat16, {}) is None) == (on_gpu == "resident")
+    assert (why_not_this_model(model.config, {}) is None) == (on_gpu == "resident")
     assert trainer._update.planner.packs == (packed == "yes")
     # The engine has left Transformers as it was, for models old and new.
     assert untouched(input_ids=torch.tensor(PROMPTS[1:])).logits.equal(before)

@@ -143,7 +143,7 @@ class Generation:
         sampling, unapplied = to_sampling(options, first.constraint, self._like_vllm, self._model.banned)
         if unapplied:
             raise SettingNotServed(f"a generation config now sets `{unapplied[0]}`, which the sampler cannot apply")
-        if reorders_filters(sampling) and not reorders_filters(first) and self._sampler.plan:
+        if reorders_filters(sampling) and not reorders_filters(first) and self._sampler.decoder == "engine":
             raise SettingNotServed("`min_p` and `top_p` are now both set, and the engine was not started for that")
         if sampling.temperature == 0 and self.settings.uses_importance_ratio:  # this way each ratio is 1
             sampling = replace(sampling, temperature=first.temperature, top_k=1)

@@ -1,11 +1,12 @@
-"""Who generates for a trainer: the sampler on vLLM, the sampler on Transformers, or else TRL's own code."""
+"""Who generates for a trainer: the sampler, with one of its decoders, or else TRL's own code."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers import ProcessorMixin
 
-from rollout.errors import ModelNotServed
+from rollout.config import needs_resident
+from rollout.errors import ModelNotServed, ResidentFails
 from rollout.managed import ManagedSampler
 from rollout.model.policy import Policy
 from rollout.model.weights import why_not_streamed
@@ -19,9 +20,13 @@ class Choice(NamedTuple):
     why_trl_generates: str | None
 
 
-def choose(args: Any, policy: Policy, processing_class: Any, state: Any, engine_problem: str | None = None) -> Choice:
-    """`state` is the accelerator's."""
-    settings = translate(args, engine_problem or why_not_streamed(policy), ModelSettings(policy, processing_class))
+def choose(
+    args: Any, policy: Policy, processing_class: Any, state: Any, failure: ModelNotServed | None = None
+) -> Choice:
+    """`state` is the accelerator's, and `failure` is what ended the last choice."""
+    has_resident_failed = isinstance(failure, ResidentFails)
+    problem = str(failure) if failure and not has_resident_failed else why_not_streamed(policy)
+    settings = translate(args, problem, ModelSettings(policy, processing_class), has_resident_failed)
     return _checked(args, settings, settings.needs_trl or _why_not_sampler(settings, policy, processing_class, state))
 
 
@@ -36,7 +41,11 @@ def choose_again(
     if failed.config.decoder == "transformers":
         choice = _checked(args, failed, "the sampler cannot run this model")
         return choice, f"Going on with TRL's own generation, which is slower. {error}"
-    settings, reason = choose(args, policy, processing_class, state, str(error))
+    if needs_resident(failed.config):
+        raise error
+    settings, reason = choose(args, policy, processing_class, state, error)
+    if isinstance(error, ResidentFails):
+        return Choice(settings, reason), f"{error} Going on with another, which is slower."
     if settings.config.decoder != "transformers":
         raise error
     return Choice(replace(settings, notes=settings.notes[1:]), reason), settings.notes[0]
@@ -49,7 +58,9 @@ def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str
     lines += [*(choice.settings.notes if choice else []), rotary, update]
     if sampler and choice and choice.settings.uses_importance_ratio:
         lines.append("The loss has TRL's importance ratio for vLLM.")
-    lines.append(str(sampler.plan) if sampler and sampler.plan else "No engine, so no memory plan.")
+    lines.append(
+        str(sampler.plan) if sampler and sampler.plan else "The policy itself generates, so there is no memory plan."
+    )
     return "\n".join(filter(None, lines))
 
 

@@ -7,8 +7,7 @@ from typing import Any
 from rollout import RolloutConfig, Sampling
 from rollout.backends.resident.eligibility import why_not_resident
 from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
-from rollout.errors import INSTALL_VLLM, ModelNotServed
-from rollout.model.policy import Policy
+from rollout.errors import INSTALL_VLLM
 from trainers.compat.configs import is_distillation, is_grpo, trl_default
 from trainers.setup.constraints import run_constraint, why_constraints_cannot_train
 from trainers.setup.model_settings import ModelSettings
@@ -70,24 +69,29 @@ def _choice(args: Any, name: str) -> str:
     return choice
 
 
-def translate(args: Any, engine_problem: str | None = None, model: ModelSettings | None = None) -> Settings:
+def translate(
+    args: Any, engine_problem: str | None = None, model: ModelSettings | None = None, has_resident_failed: bool = False
+) -> Settings:
     """Raises `ValueError` for a setting that cannot be honoured, or that would bias training.
 
-    `engine_problem` is why vLLM cannot load the policy, once that is known. Until there is a `model`, the settings
-    that it brings are left out.
+    `engine_problem` is why neither vLLM nor the resident decoder can run the policy, once that is known. Until there
+    is a `model`, the settings that it brings are left out.
     """
     if args.vllm_mode not in ("colocate", "server"):
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     check_config(args)
     decoder, notes = _decoder(args), []
     speculation = _CHOICES[_choice(args, "speculation")]
-    if not find_spec("vllm"):
+    sampling, unapplied = _sampling(args, model)
+    is_resident = decoder != "engine" and not (has_resident_failed or sampling.extra) and _may_be_resident(args, model)
+    if not find_spec("vllm") and not is_resident:
         engine_problem = f"It is not installed. {INSTALL_VLLM}"
     if decoder == "auto" and engine_problem and not (requires_vllm(args) or added(args, "engine_kwargs")):
         decoder = "transformers"
         notes.append(f"Going on without vLLM, which is slower. {engine_problem}")
+    elif decoder == "auto" and (has_resident_failed or sampling.extra) and speculation is not True:
+        decoder = "engine"
 
-    sampling, unapplied = _sampling(args, model)
     needs_trl = _why_trl_must_generate(args, unapplied, model)
     if not needs_trl and sampling.extra and decoder in ("transformers", "resident"):
         raise ValueError(f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder.")
@@ -104,8 +108,8 @@ def translate(args: Any, engine_problem: str | None = None, model: ModelSettings
         ratio = False
         notes.append(f"{problem}. The ratio is left out.")
     engine_kwargs = _engine_kwargs(args, has_engine=decoder != "transformers")
-    needs_processor = reorders_filters(sampling) and not (engine_problem or needs_trl)
-    if model and needs_processor and _engine_decodes(args, decoder, model.policy, engine_kwargs):
+    engine_decodes = decoder in ("auto", "engine") and not (is_resident or engine_problem or needs_trl)
+    if model and engine_decodes and reorders_filters(sampling):
         processors = [*(engine_kwargs.get("logits_processors") or ()), MIN_P_LAST_PROCESSOR]
         engine_kwargs["logits_processors"] = list(dict.fromkeys(processors))
     config = RolloutConfig(
@@ -133,19 +137,10 @@ def _decoder(args: Any) -> str:
     return "transformers" if decoder == "auto" and refuses_vllm else decoder
 
 
-def _engine_decodes(args: Any, decoder: str, policy: Policy, engine_kwargs: dict[str, Any]) -> bool:
-    """Whether it is known before the start that vLLM's own scheduler will serve, and not the resident decoder."""
-    if decoder != "auto":
-        return decoder == "engine"
-    from rollout.backends.vllm.options import engine_device, engine_dtype  # which import vLLM
-
-    try:
-        device = engine_device(policy)
-    except ModelNotServed:  # the start then fails in the same way, and falls back
-        return False
-    options = engine_kwargs | {"tensor_parallel_size": args.vllm_tensor_parallel_size}
-    dtype = engine_dtype(policy, device, options.get("dtype", "auto"))
-    return bool(why_not_resident(policy.config, device, dtype, options))
+def _may_be_resident(args: Any, model: ModelSettings | None) -> bool:
+    if model is None:
+        return True
+    return not why_not_resident(model.policy, _engine_kwargs(args, has_engine=True), args.vllm_tensor_parallel_size)
 
 
 def _sampling(args: Any, model: ModelSettings | None) -> Translation:

@@ -34,6 +34,7 @@ class ForwardBatch(NamedTuple):
     # The image tokens' indices, and features by level.
     images: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None
     layer_embeddings: torch.Tensor | None = None
+    window_pages: torch.Tensor | None = None  # as `pages`, for the layers with a sliding window, if theirs differ
 
 
 class DrawInputs(NamedTuple):

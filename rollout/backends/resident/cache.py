@@ -1,20 +1,17 @@
 """The layers' KV pages and recurrent states, as views of raw memory."""
 
-import math
 from bisect import bisect_left
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from rollout.memory.block import Piece, cut, size_of
 from rollout.model.spec import LayerSpec, ModelSpec
 
 PENDING = 8  # tokens between two writes of a state. A write costs as much as the read that every token needs.
 TAPS = 4  # the kernel size of a Gated DeltaNet's convolution
-_ALIGNMENT = 256
 _FORKS_AT_ONCE = 64  # each takes a temporary copy
-_Piece = tuple[tuple[int, ...], torch.dtype]
 
 
 class State(NamedTuple):
@@ -29,58 +26,73 @@ class State(NamedTuple):
     inputs: Tensor  # [slots, TAPS, channels]: the convolution's latest inputs
 
 
+class CacheSize(NamedTuple):
+    page_size: int
+    slots: int  # the most rows that run at once
+    pages: int
+    window_pages: int = 0  # for layers with a sliding window, if they need fewer than the others
+
+    @property
+    def longest_row(self) -> int:
+        """A prefill holds window pages for all of its tokens."""
+        return (self.window_pages or self.pages) * self.page_size
+
+
+def fit_cache(
+    spec: ModelSpec, size: int, dtype: torch.dtype, page_size: int, rows: int, length: int, window_share: float = 1.0
+) -> CacheSize:
+    """Divides up `size` bytes.
+
+    It fits up to `rows` states beside one row of `length` tokens, if it can, and gives the rest to pages. Layers with a
+    sliding window get `window_share` as many pages as the others, but enough for that row.
+    """
+    least_pages = -(-length // page_size)
+
+    def sized(slots: int, pages: int) -> CacheSize:
+        window_pages = max(least_pages, int(window_share * pages), 1)
+        return CacheSize(page_size, slots, pages, window_pages if window_pages < pages and spec.window else 0)
+
+    def is_too_large(slots: int, pages: int) -> bool:
+        return size_of([one for layer in spec.layers for one in _pieces(layer, dtype, sized(slots, pages))]) > size
+
+    if spec.state_bytes:
+        rows = min(rows, 2 * size // (3 * spec.state_bytes))  # the rest is for pages
+        rows = max(1, bisect_left(range(1, rows + 1), True, key=lambda slots: is_too_large(slots, least_pages)))
+    counts = range(1, int(size / (page_size * spec.kv_bytes(dtype) * window_share)) + 1)
+    return sized(rows, bisect_left(counts, True, key=lambda pages: is_too_large(rows, pages)))
+
+
 class Cache:
     """Holds each layer's `State` or KV pages.
 
     Pages are `[pages, kv_heads, page_size, 2 * head_size]`, key then value.
     """
 
-    def __init__(
-        self, spec: ModelSpec, memory: Sequence[Tensor], dtype: torch.dtype, page_size: int, rows: int, length: int
-    ) -> None:
-        """Divides up `memory`, which is flat byte tensors.
-
-        It fits up to `rows` states beside one row of `length` tokens, if it can, and gives the rest to pages.
-        """
-
-        def pieces(pages: int, slots: int) -> list[_Piece]:
-            return [one for layer in spec.layers for one in _pieces(layer, dtype, pages, page_size, slots)]
-
-        def does_not_fit(pages: int, slots: int) -> bool:
-            return _place(pieces(pages, slots), memory) is None
-
-        total = sum(map(len, memory))
-        least_pages = -(-length // page_size)
-        if spec.state_bytes:
-            rows = min(rows, 2 * total // (3 * spec.state_bytes))  # the rest is for pages
-            rows = bisect_left(range(1, rows + 1), True, key=lambda slots: does_not_fit(least_pages, slots))
-        self.slots = max(1, rows)
-        counts = range(1, total // (page_size * spec.kv_bytes(dtype)) + 1)
-        self.pages = bisect_left(counts, True, key=lambda pages: does_not_fit(pages, self.slots))
-        self.page_size = page_size
-
-        chosen = pieces(self.pages, self.slots)
-        tensors = (
-            memory[home][start:][: math.prod(shape) * kind.itemsize].view(kind).view(shape)
-            for (shape, kind), (home, start) in zip(chosen, _place(chosen, memory) or [], strict=True)
-        )
+    def __init__(self, spec: ModelSpec, size: CacheSize, dtype: torch.dtype, memory: Tensor) -> None:
+        """`memory` is the flat bytes that `size` was fitted to."""
+        self.size = size
+        tensors = iter(cut(memory, [one for layer in spec.layers for one in _pieces(layer, dtype, size)]))
         self.of_layers: list[Tensor | State] = []
+        self._paged: list[tuple[Tensor, bool]] = []  # with whether they are window pages
         for layer in spec.layers:
             if layer.mixer == "linear":
                 self.of_layers.append(State(next(tensors), next(tensors), next(tensors)))
+            elif layer.kv_source is not None:
+                self.of_layers.append(self.of_layers[layer.kv_source])
             else:
-                self.of_layers.append(next(tensors) if layer.kv_source is None else self.of_layers[layer.kv_source])
-        self._paged = list({id(one): one for one in self.of_layers if isinstance(one, Tensor)}.values())
+                self.of_layers.append(pages := next(tensors))
+                self._paged.append((pages, bool(layer.window and size.window_pages)))
         self._states = [part for one in self.of_layers if isinstance(one, State) for part in one]
 
     @property
     def has_states(self) -> bool:
         return bool(self._states)
 
-    def copy_pages(self, copies: Tensor) -> None:
+    def copy_pages(self, copies: Tensor, window_copies: Tensor | None) -> None:
         """Copies pages in every layer. `copies` is `[count, 2]`: source page, target page."""
-        for pages in self._paged:
-            pages[copies[:, 1]] = pages[copies[:, 0]]
+        for pages, is_window in self._paged:
+            sources, targets = (window_copies if is_window and window_copies is not None else copies).T
+            pages[targets] = pages[sources]
 
     def clear_states(self, slots: Tensor) -> None:
         for part in self._states:
@@ -93,28 +105,15 @@ class Cache:
                 part.index_copy_(0, targets, part.index_select(0, sources))
 
 
-def _pieces(layer: LayerSpec, dtype: torch.dtype, pages: int, page_size: int, slots: int) -> list[_Piece]:
-    size = layer.head_size
+def _pieces(layer: LayerSpec, dtype: torch.dtype, sizes: CacheSize) -> list[Piece]:
+    size, slots = layer.head_size, sizes.slots
     if layer.mixer != "linear":
         if layer.kv_source is not None:
             return []
-        return [((pages, layer.kv_heads, page_size, 2 * size), dtype)]
+        pages = sizes.window_pages if layer.window and sizes.window_pages else sizes.pages
+        return [((pages, layer.kv_heads, sizes.page_size, 2 * size), dtype)]
     return [
         ((slots, layer.heads, size, size), torch.float32),
         ((slots, layer.heads, PENDING, 2 * size + 4), torch.float32),
         ((slots, TAPS, (2 * layer.kv_heads + layer.heads) * size), dtype),
     ]
-
-
-def _place(pieces: list[_Piece], memory: Sequence[Tensor]) -> list[tuple[int, int]] | None:
-    """Returns each piece's tensor and offset, or None if they do not fit.
-
-    The largest goes first, each to the tensor with most room.
-    """
-    sizes = [-(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for shape, dtype in pieces]
-    room, places = [len(flat) for flat in memory], [(0, 0)] * len(pieces)
-    for piece in sorted(range(len(pieces)), key=sizes.__getitem__, reverse=True):
-        home = room.index(max(room))
-        places[piece] = home, len(memory[home]) - room[home]
-        room[home] -= sizes[piece]
-    return places if min(room) >= 0 else None

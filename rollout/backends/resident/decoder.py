@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,15 @@ from rollout.backends.resident.scheduler import PagedRow, Scheduler, by_prompt, 
 from rollout.backends.resident.speculation.depth import Speculation
 from rollout.backends.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.backends.resident.vision import Vision
+from rollout.backends.resident.watch import WeightWatch
+from rollout.backends.resident.windows import WindowedPool
 from rollout.batching.groups import Decoder, Job
 from rollout.batching.stops import StopStrings
 from rollout.config import Sampling
 from rollout.errors import NonFiniteLogprob
 from rollout.ranks.activity import activity
 
-MAX_RUNNING_ROWS = 1024  # a larger step is no cheaper for each row, so further rows wait
-PAGE_SIZE, PREFILL_TOKENS = 64, 8192
+PAGE_SIZE = 64
 _FIRST_STEPS = 16
 
 
@@ -30,23 +32,22 @@ class ResidentDecoder(Decoder):
     name = "resident"
 
     def __init__(
-        self,
-        model: Model,
-        tokenizer: Any,
-        vision: Vision | None = None,
-        prefill_tokens: int = PREFILL_TOKENS,
-        speculation: bool | str = "auto",
+        self, model: Model, tokenizer: Any, vision: Vision | None, prefill_tokens: int, speculation: bool | str
     ) -> None:
         self._model, self._tokenizer, self.vision = model, tokenizer, vision
-        self._max_rows, self._prefill_tokens = model.cache.slots, prefill_tokens
-        self.longest_row = model.cache.pages * model.cache.page_size
+        self._prefill_tokens, size = prefill_tokens, model.cache.size
         self._tiling = model.ops.tiling(model.heads, model.device)
+        self.watch: WeightWatch | None = None
         # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
-        self._pool = PagePool(model.cache.pages, model.cache.page_size, remembers=not model.cache.has_states)
+        remembers = not model.cache.has_states
+        if size.window_pages:
+            self._pool: PagePool = WindowedPool(size.pages, size.window_pages, model.window, size.page_size, remembers)
+        else:
+            self._pool = PagePool(size.pages, size.page_size, remembers)
         speculation = not model.cache.has_states and speculation  # a recurrent state cannot undo a wrong draft
         self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
-            self._stepper = Stepper(model, self._tiling, self._max_rows, drafts=bool(speculation))
+            self._stepper = Stepper(model, self._pool, self._tiling, drafts=bool(speculation))
         self.reset()
 
     @property
@@ -56,9 +57,12 @@ class ResidentDecoder(Decoder):
     def reset(self) -> None:
         """Drops every job, and clears the prefix cache."""
         self._pool.clear()
-        self._scheduler = Scheduler(self._pool, self._max_rows)
+        self._scheduler = Scheduler(self._pool, self._model.cache.size.slots)
         self._steps = _FIRST_STEPS
         self._bursts = 0
+        self.forget_images()
+
+    def forget_images(self) -> None:
         if self.vision:
             self.vision.forget()
 
@@ -74,10 +78,14 @@ class ResidentDecoder(Decoder):
     @torch.no_grad()
     def step(self) -> bool:
         scheduler, speculation, device = self._scheduler, self._speculation, self._model.device
-        with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+        with (
+            self.watch.steady() if self.watch else nullcontext(),
+            torch.autocast(device.type, enabled=False),
+            torch.accelerator.device_index(device.index),
+        ):
             admission = scheduler.schedule(reach := self._steps * speculation.width)
             with launching():
-                prefill(self._model, self.vision, admission, self._tiling, self._prefill_tokens)
+                prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
             # A graph draws with one set of settings, so rows with different ones take turns.
             kinds = list(dict.fromkeys(row.job.draws for row in scheduler.running))
@@ -90,8 +98,8 @@ class ResidentDecoder(Decoder):
         _collect(rows, burst, rows[0].job.sampling)
         scheduler.retire()
         activity.tick()
-        if self.vision and scheduler.done:
-            self.vision.forget()
+        if scheduler.done:
+            self.forget_images()
         # Each return to the host costs time for each row, but a long burst keeps finished rows in the batch.
         self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         return any(row.finish_reason for row in rows)

@@ -6,42 +6,67 @@ from typing import Any
 
 import torch
 
+from rollout.backends.base import decoder_dtype
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.model import activation
 from rollout.model.families import RESIDENT
+from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
+from rollout.model.weights import why_not_streamed
 
-# Engine options that change how the engine holds its weights or cache, or what it computes from them.
-_FOREIGN_OPTIONS = (
-    "quantization", "quantization_config", "speculative_config", "logits_processors",
-    "enable_lora", "cpu_offload_gb", "offload_group_size",
-)  # fmt: skip
+# Of vLLM's options, those that it honours, and those that change only how fast an engine would run, or what it logs.
+_HONOURED = {"dtype", "enable_sleep_mode", "gpu_memory_utilization", "kv_cache_memory_bytes", "trust_remote_code"}
+_FOR_AN_ENGINE = {
+    "async_scheduling", "attention_backend", "block_size", "compilation_config", "cudagraph_capture_sizes",
+    "disable_cascade_attn", "disable_custom_all_reduce", "disable_log_stats", "enable_chunked_prefill",
+    "enable_prefix_caching", "enforce_eager", "gdn_prefill_backend", "limit_mm_per_prompt",
+    "max_cudagraph_capture_size", "max_num_batched_tokens", "max_num_seqs", "mm_processor_cache_gb", "model_impl",
+    "skip_mm_profiling", "use_tqdm_on_load",
+}  # fmt: skip
+_HEAD_DTYPES = {"model": None, "float32": torch.float32, torch.float32: torch.float32}
 _MUST_BE_OFF = "mlp_bias", "attention_bias", "enable_moe_block", "attn_logit_softcapping", "use_bidirectional_attention"
 
 
-def why_not_resident(
-    config: Any, device: torch.device, dtype: torch.dtype, engine_kwargs: Mapping[str, Any]
-) -> str | None:
-    if device.type != "cuda" or not torch.version.cuda or not find_spec("triton"):
-        return "it needs an NVIDIA GPU and Triton"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "it needs a GPU of compute capability 8.0 or later"
-    return why_not_this_model(config, dtype, engine_kwargs)
+def resident_device(policy: Policy) -> torch.device | None:
+    """Returns the GPU to decode on. The policy may be elsewhere, until its trainer places it or for good."""
+    if not torch.cuda.is_available() or not torch.version.cuda or not find_spec("triton"):
+        return None
+    device = policy.device if policy.device.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
+    return device if torch.cuda.get_device_capability(device) >= (8, 0) else None
 
 
-def why_not_this_model(config: Any, dtype: torch.dtype, engine_kwargs: Mapping[str, Any]) -> str | None:
+def why_not_resident(policy: Policy, engine_kwargs: Mapping[str, Any], tensor_parallel_size: int) -> str | None:
+    if (device := resident_device(policy)) is None:
+        return "it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later"
+    if tensor_parallel_size > 1:
+        return "it does not run with tensor_parallel_size. Unset that"
+    if problem := why_not_streamed(policy):
+        return problem.removesuffix(".")
+    dtype = decoder_dtype(policy, device, engine_kwargs.get("dtype", "auto"))
+    if device.type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
+        return f"it runs 16-bit weights, not {dtype}. Unset `dtype` in `engine_kwargs`"
+    return why_not_this_model(policy.config, engine_kwargs)
+
+
+def logits_dtype(engine_kwargs: Mapping[str, Any], dtype: torch.dtype) -> torch.dtype:
+    return _HEAD_DTYPES[(engine_kwargs.get("hf_overrides") or {}).get("head_dtype", "model")] or dtype
+
+
+def why_not_this_model(config: Any, engine_kwargs: Mapping[str, Any]) -> str | None:
     if config.model_type not in RESIDENT:
         return f"it runs {', '.join(RESIDENT)} models, not {config.model_type}"
-    if dtype not in (torch.bfloat16, torch.float16):
-        return f"it runs 16-bit weights, not {dtype}. Unset `dtype` in `engine_kwargs`"
     if reason := _why_not_these_layers(config.get_text_config()):
         return reason
-    foreign = [name for name in _FOREIGN_OPTIONS if engine_kwargs.get(name)]
-    foreign += ["tensor_parallel_size"] * (engine_kwargs.get("tensor_parallel_size", 1) > 1)
-    foreign += ["kv_cache_dtype"] * (engine_kwargs.get("kv_cache_dtype", "auto") != "auto")
-    overrides = engine_kwargs.get("hf_overrides") or {}
-    foreign += ["hf_overrides"] * (callable(overrides) or bool(set(overrides) - {"head_dtype"}))
+    foreign = [name for name, value in engine_kwargs.items() if not _is_known_option(name, value)]
     return f"it does not run with {', '.join(foreign)}. Unset that" if foreign else None
+
+
+def _is_known_option(name: str, value: Any) -> bool:
+    if name in _HONOURED or name in _FOR_AN_ENGINE or value is None:
+        return True
+    if name == "hf_overrides" and isinstance(value, Mapping):
+        return all(key == "head_dtype" and own in _HEAD_DTYPES for key, own in value.items())
+    return (name, value) == ("kv_cache_dtype", "auto")
 
 
 def _why_not_these_layers(config: Any) -> str | None:

@@ -1,6 +1,5 @@
 """The parts of a layer, each holding its weights. `ops` is `kernels` on a GPU, or `plain`, its reference."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import ForwardBatch, Spans
 from rollout.backends.resident.cache import State
+from rollout.backends.resident.linear import Linear
 
 
 class ResidualNorm(NamedTuple):
@@ -29,8 +29,8 @@ class ResidualNorm(NamedTuple):
 
 @dataclass
 class Attention:
-    qkv: Tensor  # only the queries, in a layer that reads another's cache
-    output: Tensor
+    qkv: Linear  # only the queries, in a layer that reads another's cache
+    output: Linear
     cache: Tensor
     heads: int
     scale: float
@@ -47,7 +47,7 @@ class Attention:
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv, queries = self.store(ops, hidden, batch)
-        attended = ops.attend(queries, self.cache, batch, self.scale, self.window)
+        attended = ops.attend(queries, self.cache, self._on_own_pages(batch), self.scale, self.window)
         if self.is_gated:
             gates = qkv.unflatten(2, (-1, queries.size(2)))[:, :, 1 : 2 * self.heads : 2]
             attended *= gates.sum(0, dtype=torch.float32).sigmoid_()
@@ -55,7 +55,11 @@ class Attention:
 
     def store(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         qkv = self._project(ops, hidden)
-        return qkv, ops.rotate_and_store(qkv, self, self.angles if batch.angles is None else batch.angles, batch)
+        angles = self.angles if batch.angles is None else batch.angles
+        return qkv, ops.rotate_and_store(qkv, self, angles, self._on_own_pages(batch))
+
+    def _on_own_pages(self, batch: ForwardBatch) -> ForwardBatch:
+        return batch._replace(pages=batch.window_pages) if self.window and batch.window_pages is not None else batch
 
     def _project(self, ops: Any, hidden: Tensor) -> Tensor:
         return ops.project(hidden, self.qkv)
@@ -79,16 +83,15 @@ class WholeNormAttention(Attention):
 class DeltaNet:
     """A Gated DeltaNet: a short convolution, then for each head a matrix that decays and learns to map key to value."""
 
-    qkvz: Tensor  # z gates the result
-    rates: Tensor  # projects to each head's beta, and then to the input of its decay
+    qkvz: Linear  # z gates the result
+    rates: Linear  # projects to each head's beta, and then to the input of its decay
     convolution: Tensor  # [channels, 1, TAPS]
     log_decay: Tensor
     decay_bias: Tensor
     norm: Tensor
-    output: Tensor
+    output: Linear
     state: State
     eps: float
-    scan: Callable[..., tuple[Tensor, Tensor]]  # has the signature of `plain.scan`
     stores = True
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
@@ -99,7 +102,7 @@ class DeltaNet:
         if batch.spans is None:
             return ops.delta_step(qkvz, rates, self, batch)
         qkvz = qkvz[0] if len(qkvz) == 1 else qkvz.sum(0)
-        return self._prefill(qkvz.to(hidden.dtype), rates.sum(0, dtype=torch.float32), batch.spans)
+        return self._prefill(ops, qkvz.to(hidden.dtype), rates.sum(0, dtype=torch.float32), batch.spans)
 
     def split(self, convolved: Tensor) -> tuple[Tensor, ...]:
         """Applies SiLU, and returns the queries, keys and values, each `[tokens, heads, size]`."""
@@ -116,7 +119,7 @@ class DeltaNet:
         normed = F.rms_norm(results.float(), self.norm.shape, self.norm.float(), self.eps)
         return normed.flatten(1).mul_(F.silu(gates.float())).to(self.norm.dtype)
 
-    def _prefill(self, qkvz: Tensor, rates: Tensor, spans: Spans) -> Tensor:
+    def _prefill(self, ops: Any, qkvz: Tensor, rates: Tensor, spans: Spans) -> Tensor:
         """Runs whole spans of tokens. The state has no pending updates before this or after it."""
         (matrix, _, inputs), channels = self.state, len(self.convolution)
         known = torch.cat([inputs[spans.slots].flatten(0, 1), qkvz[:, :channels]])
@@ -127,7 +130,7 @@ class DeltaNet:
         queries, keys, values = (part.to(qkvz.dtype).contiguous() for part in self.split(convolved))
         del known, convolved
         decays, learning = self.decays_and_rates(rates)
-        results, matrix[spans.slots] = self.scan(
+        results, matrix[spans.slots] = ops.scan(
             queries, keys, values, decays, learning, matrix[spans.slots], spans.bounds
         )
         return self.gated(results, qkvz[:, channels:])
@@ -135,8 +138,8 @@ class DeltaNet:
 
 @dataclass
 class Mlp:
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Linear
+    down: Linear
     is_gelu: bool
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
@@ -148,10 +151,10 @@ class LayerEmbedding:
     """Gemma 4 has an embedding of each token for each layer, which the layer gates and adds."""
 
     index: int
-    gate: Tensor
-    output: Tensor
+    gate: Linear
+    output: Linear
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         assert batch.layer_embeddings is not None
-        gates = F.gelu(F.linear(hidden, self.gate), approximate="tanh")
+        gates = F.gelu(ops.project(hidden, self.gate).sum(0).to(hidden.dtype), approximate="tanh")
         return ops.project(gates.mul_(batch.layer_embeddings[:, self.index]), self.output)

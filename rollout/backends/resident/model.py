@@ -1,8 +1,7 @@
-"""A model's forward pass, over weights and memory that belong to the engine."""
+"""A model's forward pass, over the decoder's weights and cache."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +12,8 @@ from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.cache import Cache, State
 from rollout.backends.resident.layers import Attention, DeltaNet, LayerEmbedding, Mlp, ResidualNorm, WholeNormAttention
 from rollout.backends.resident.speculation.depth import StepCost
-from rollout.memory.sizes import bytes_of
 from rollout.model.families import family_of
 from rollout.model.spec import ModelSpec
-
-
-class Parts(NamedTuple):
-    """What the engine lends."""
-
-    config: Any  # of its language model, which says what rotary frequencies it has
-    weights: Mapping[str, Tensor]  # with vLLM's names and fused layout
-    cache: Cache
-    scan: Callable[..., tuple[Tensor, Tensor]]  # as `plain.scan`
-    logits_dtype: torch.dtype
 
 
 class _Step(NamedTuple):
@@ -37,30 +25,38 @@ class _Step(NamedTuple):
 
 
 class Model:
-    def __init__(self, ops: Any, meta_model: Any, parts: Parts, max_length: int) -> None:
-        """`meta_model` is the Transformers model. Its weights are not read, and may be on the meta device."""
-        self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, parts.cache, parts.logits_dtype
-        self._family, self._scan = family_of(meta_model.config), parts.scan
+    def __init__(
+        self,
+        ops: Any,
+        meta_model: Any,
+        rotary_config: Any,
+        weights: Mapping[str, Any],
+        cache: Cache,
+        max_length: int,
+        logits_dtype: torch.dtype,
+    ) -> None:
+        """`meta_model` is the Transformers model, whose own weights are not read. `weights` is `Weights.by_name`."""
+        self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, cache, logits_dtype
+        self._family = family_of(meta_model.config)
         self._config = config = meta_model.config.get_text_config()
         self._backbone = backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
         self._spec = spec = ModelSpec.from_config(config)
-        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
+        self.vocab_size, self.hidden_size, self.window = spec.vocab_size, spec.hidden_size, spec.window
         self.heads = [(one.heads, one.kv_heads, one.head_size) for one in spec.layers if one.mixer != "linear"]
 
-        prefix = "language_model." * ("model.norm.weight" not in parts.weights)
-        self._left = {n.removeprefix(prefix): w.detach() for n, w in parts.weights.items() if n.startswith(prefix)}
-        read = [weight for name, weight in self._left.items() if name.startswith("model.layers.")]
-        self._embeddings = self._left.pop("model.embed_tokens.weight")
-        self._head = self._left.pop("lm_head.weight", self._embeddings)[: self.vocab_size]
+        self._left = dict(weights)
+        self._embeddings = self._left.pop("embed_tokens.weight")
+        self._head = self._left.pop("lm_head.weight", self._embeddings)
         self.device, self.dtype = self._head.device, self._head.dtype
-        self.step_cost = StepCost(len(spec.layers), bytes_of([*read, self._head]), spec.kv_bytes(self.dtype))
-        self._rotary = type(backbone.rotary_emb)(parts.config).to(self.device)
-        self._table = cache(lambda *kind: self.angles_at(torch.arange(max_length, device=self.device), *kind))
+        read = self._head.nbytes + sum(one.nbytes for name, one in weights.items() if name.startswith("layers."))
+        self.step_cost = StepCost(len(spec.layers), read, spec.kv_bytes(self.dtype))
+        self._rotary = type(backbone.rotary_emb)(rotary_config).to(self.device)
+        self._tables: dict[tuple[str, ...], Tensor] = {}
 
         scale = getattr(backbone.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
         self._embedding_scale = torch.tensor(scale, dtype=self.dtype).item()  # rounded, as Transformers has it
         names = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
-        self._per_layer = [self._left.pop(key) for name in names if (key := f"model.{name}.weight") in self._left]
+        self._per_layer = [self._left.pop(key) for name in names if (key := f"{name}.weight") in self._left]
         self._steps, self._last_join = self._take_layers()
         self._last_store = max(at for at, step in enumerate(self._steps) if getattr(step.part, "stores", False))
         assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
@@ -95,6 +91,11 @@ class Model:
         cos, sin = self._rotary(self._head, positions.unsqueeze(-2), *kind)
         return torch.cat([cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]], 1)
 
+    def _table(self, *kind: str) -> Tensor:
+        if kind not in self._tables:
+            self._tables[kind] = self.angles_at(torch.arange(self.max_length, device=self.device), *kind)
+        return self._tables[kind]
+
     def _layer_embeddings(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         table, projection, norm = self._per_layer
         projected = (F.linear(embedded, projection) * embedded.size(1) ** -0.5).unflatten(1, (-1, len(norm)))
@@ -108,7 +109,7 @@ class Model:
         for index, memory in enumerate(self.cache.of_layers):
 
             def take(name: str | None, suffix: str = ".weight", index: int = index) -> Any:
-                return self._left.pop(f"model.layers.{index}.{name}{suffix}", None)
+                return self._left.pop(f"layers.{index}.{name}{suffix}", None)
 
             mixer = self._delta_net(take, memory) if isinstance(memory, State) else self._attention(take, memory, index)
             mlp = Mlp(take("mlp.gate_up_proj"), take("mlp.down_proj"), is_gelu)
@@ -120,27 +121,25 @@ class Model:
                 steps.append(_Step(join._replace(before=take(before)), part, index if part is mixer else None))
                 join = join._replace(after=take(after), scale=getattr(config, "residual_multiplier", 1.0), keep=None)
             join = join._replace(keep=take("layer_scalar", ""))
-        return steps, join._replace(before=self._left.pop("model.norm.weight"))
+        return steps, join._replace(before=self._left.pop("norm.weight"))
 
     def _attention(self, take: Callable[..., Any], pages: Tensor, index: int) -> Attention:
         spec, config, module = self._spec.layers[index], self._config, self._backbone.layers[index].self_attn
         kind = [config.layer_types[index]] if "rope_type" not in config.rope_parameters else []
-        qkv, stores = take("self_attn.qkv_proj"), spec.kv_source is None
-        qkv = take("self_attn.q_proj") if qkv is None else qkv
         attention = Attention(
-            qkv if stores else qkv[: spec.heads * spec.head_size],
+            take("self_attn.qkv_proj"),
             take("self_attn.o_proj"),
             pages,
             spec.heads,
             module.scaling,
             self._table(*kind) if getattr(module, "use_rope", True) else None,
             config.rms_norm_eps,
-            window=spec.window * (spec.window < self.max_length),
+            window=spec.window if spec.window < self.max_length or self.cache.size.window_pages else 0,
             bias=take("self_attn.qkv_proj", ".bias"),
             norm_offset=self._family.norm_offset,
             norms_values=self._family.norms_values,
             is_gated=self._family.gates_attention,
-            stores=stores,
+            stores=spec.kv_source is None,
         )
         query_norm, key_norm = take("self_attn.q_norm"), take("self_attn.k_norm")
         if query_norm is not None and len(query_norm) > spec.head_size:
@@ -151,7 +150,7 @@ class Model:
         names = "in_proj_qkvz.weight", "in_proj_ba.weight", "conv1d.weight", "A_log", "dt_bias", "norm.weight"
         qkvz, rates, convolution, log_decay, bias, norm = (take(f"linear_attn.{name}", "") for name in names)
         output, eps = take("linear_attn.out_proj"), self._config.rms_norm_eps
-        return DeltaNet(qkvz, rates, convolution, log_decay, bias, norm, output, state, eps, self._scan)
+        return DeltaNet(qkvz, rates, convolution, log_decay, bias, norm, output, state, eps)
 
 
 def activation(config: Any) -> str:

@@ -4,6 +4,8 @@ from array import array
 from collections import OrderedDict
 from itertools import count
 
+import numpy as np
+
 from rollout.prompts import Tokens
 
 Pages = array  # of int32 page numbers; page `i` of a row holds its positions from `i * page_size`
@@ -15,6 +17,9 @@ class PagePool:
 
     Pages are looked up by their tokens and by the digest of the prompt's `images`. `remembers=False` caches nothing.
     """
+
+    window_pages: np.ndarray | None = None
+    """For each page, the one that layers with a sliding window use in its place, if they have a pool of their own."""
 
     def __init__(self, pages: int, page_size: int, remembers: bool = True) -> None:
         self.pages, self.page_size, self._remembers = pages, page_size, remembers
@@ -44,8 +49,16 @@ class PagePool:
             name = self._known[page][0]
         return pages
 
-    def unheld(self, pages: Pages) -> int:
-        return sum(not self._ref_counts[page] for page in pages)
+    def has_room(self, amount: int, shared: Pages) -> bool:
+        """Whether `amount` pages are free once `shared` is held."""
+        return amount + sum(not self._ref_counts[page] for page in shared) <= self.free
+
+    def passed(self, position: int) -> int:
+        """Returns how many of a row's pages have left the sliding window of a query at `position`."""
+        return 0
+
+    def release_windows(self, pages: Pages) -> None:
+        """Says that a row's window no longer reaches these pages."""
 
     def hold(self, pages: Pages) -> None:
         ref_counts = self._ref_counts

@@ -9,6 +9,7 @@ import torch
 from rollout.backends.resident.batch import ForwardBatch, Spans
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.model import Model
+from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.scheduler import Admission, PagedRow, Prefill
 from rollout.backends.resident.segments import Tiling, plan_prefill
 from rollout.backends.resident.vision import ImageLayout, Vision
@@ -23,7 +24,9 @@ class _Span(NamedTuple):
     layout: ImageLayout | None
 
 
-def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: Tiling, chunk_tokens: int) -> None:
+def prefill(
+    model: Model, vision: Vision | None, admission: Admission, pool: PagePool, tiling: Tiling, chunk_tokens: int
+) -> None:
     """Runs an admission's prefills and copies.
 
     It needs no logits, as a row's last token goes in with its first step.
@@ -31,6 +34,10 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
     cache, device, prefills = model.cache, model.device, admission.prefills
     if cache.has_states and prefills:
         cache.clear_states(upload(np.array([row.slot for row, _ in prefills]), device))
+
+    def in_windows(pages: np.ndarray) -> torch.Tensor | None:
+        return None if pool.window_pages is None else upload(pool.window_pages[pages], device)
+
     most_spans = _STATES_AT_ONCE if cache.has_states else chunk_tokens
     for spans in _chunks(_laid_out(prefills, vision), chunk_tokens, most_spans):
         starts, ends = np.array([(span.start, span.end) for span in spans]).T
@@ -39,7 +46,7 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
         positions = np.concatenate([np.arange(start, end) for _, start, end, _ in spans])
         arrays = tokens, positions, np.repeat(tables, ends - starts), pages, plan_prefill(starts, ends, tables, tiling)
         tokens_at, positions_at, tables_at, pages_at, segments = (upload(values, device) for values in arrays)
-        batch = ForwardBatch(tokens_at, positions_at, tables_at, pages_at, segments)
+        batch = ForwardBatch(tokens_at, positions_at, tables_at, pages_at, segments, window_pages=in_windows(pages))
         if cache.has_states:
             slots = np.array([span.row.slot for span in spans])
             batch = batch._replace(
@@ -48,7 +55,8 @@ def prefill(model: Model, vision: Vision | None, admission: Admission, tiling: T
         model.forward(_with_images(batch, spans, model) if any(span.layout for span in spans) else batch)
 
     if admission.copies:
-        cache.copy_pages(upload(np.array(admission.copies), device))
+        copies = np.array(admission.copies)
+        cache.copy_pages(upload(copies, device), in_windows(copies))
     if cache.has_states and admission.forks:
         cache.fork_states(upload(np.array([(first.slot, fork.slot) for first, fork in admission.forks]), device))
     for first, fork in admission.forks:
@@ -131,5 +139,5 @@ def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model) -> Forwa
     batch = batch._replace(angles=angles, shifts=shifts)
     if not places:
         return batch
-    levels = torch.cat(features).to(model.dtype).split(model.hidden_size, 1)
+    levels = torch.cat(features).split(model.hidden_size, 1)
     return batch._replace(images=(upload(np.concatenate(places), model.device).long(), levels))

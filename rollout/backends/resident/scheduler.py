@@ -28,6 +28,7 @@ class PagedRow(Row):
         self.images, self.image_digest, self.key = group.images, key[0], key
         self.shift = 0  # rotary position minus cache index, which is 0 without images
         self.pages: Pages = array("i")
+        self.passed = 0  # how many of them have left its sliding window
         self.siblings: list[array] = []  # the tokens of each row of its group, ended or not
         self.slot = -1  # its place in per-row device state, which it keeps while it runs
         self.shortcut = group.grammar.shortcut if group.grammar and not member.progress else None
@@ -91,9 +92,11 @@ class Scheduler:
         """Give the running rows pages for `steps` more tokens, then let in the waiting rows that fit."""
         self._waiting += by_prompt(self._arrived)
         self._arrived = []
+        for row in self.running:
+            self._slide(row, self._pool.passed(row.stored))
         missing = [self._missing_pages(row, steps) for row in self.running]
         needed = sum(missing)
-        while needed > self._pool.free:  # the last row is preempted, and later recomputed from its tokens
+        while not self._pool.has_room(needed, array("i")):  # the last row is preempted, and later recomputed
             needed -= missing.pop()
             self._waiting.appendleft(self.running.pop())
             self._release(self._waiting[0])
@@ -124,11 +127,12 @@ class Scheduler:
         shared = source.pages[:full_pages] if source else pool.find(row.tokens, row.stored, row.image_digest)
         fresh = self._missing_pages(row, steps) - len(shared)
         # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
-        if fresh + (0 if source else pool.unheld(shared)) + len(self.running) > pool.free:
+        if not pool.has_room(fresh + len(self.running), array("i") if source else shared):
             assert self.running, "the cache holds one row of the greatest length"
             return False
         pool.hold(shared)
         row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
+        row.passed = pool.passed(len(shared) * pool.page_size)
         if source:
             admission.forks.append((source, row))
             if row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
@@ -139,8 +143,14 @@ class Scheduler:
         admission.rows.append(row)
         return True
 
+    def _slide(self, row: PagedRow, passed: int) -> None:
+        if passed > row.passed:
+            self._pool.release_windows(row.pages[row.passed : passed])
+            row.passed = passed
+
     def _release(self, row: PagedRow) -> None:
         self._pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
+        self._slide(row, len(row.pages))
         self._pool.release(row.pages)
         self._free_slots.append(row.slot)
         row.pages = array("i")

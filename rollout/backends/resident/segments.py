@@ -45,12 +45,18 @@ class StepPlan(NamedTuple):
 
 
 def plan_step(
-    common: np.ndarray, lengths: np.ndarray, tables: np.ndarray, tiling: Tiling, page_size: int, width: int = 1
+    common: np.ndarray,
+    lengths: np.ndarray,
+    tables: np.ndarray,
+    tiling: Tiling,
+    page_size: int,
+    width: int = 1,
+    passed: np.ndarray | None = None,
 ) -> StepPlan:
     """Plans the attention segments of a decode step, in which each row has `width` adjacent queries.
 
     `common[i]` is the length of the prefix that row i shares with row i - 1, and `lengths[i]` the most keys it will
-    have.
+    have. A prefix is read from the pages of the row that has `passed` fewest, which every window reaches.
     """
     first, count, prefix = _runs(common.tolist(), tiling._replace(shared_rows=tiling.shared_rows // width)).T
     row_prefix = np.repeat(prefix, count)
@@ -59,7 +65,8 @@ def plan_step(
     own_pieces = _pieces(lengths - row_prefix, waves * tiling.own_segments, waves * tiling.min_piece)
     before_own = np.repeat(shared_pieces, count)
     total = np.repeat(before_own + own_pieces, width)
-    shared = _cut(first, count, tables[first], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size)
+    owners = first if passed is None else np.minimum.reduceat(passed * len(rows) + rows, first) % len(rows)
+    shared = _cut(first, count, tables[owners], 0 * prefix, prefix, 0 * prefix, shared_pieces, page_size)
     own = _cut(rows, 1 + 0 * rows, tables, row_prefix, lengths, before_own, own_pieces, page_size)
     segments = np.concatenate([shared, own])
     segments[:, [FIRST, COUNT]] *= width

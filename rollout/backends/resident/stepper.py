@@ -14,6 +14,7 @@ from rollout.backends.resident.buffers import StepBuffer, StepInputs, padded
 from rollout.backends.resident.graphs import Graphs
 from rollout.backends.resident.guide import Guide
 from rollout.backends.resident.model import Model
+from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import page_tables, upload
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
@@ -45,14 +46,16 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 
 
 class Stepper:
-    def __init__(self, model: Model, tiling: Tiling, max_rows: int, drafts: bool) -> None:
-        self._model, self._tiling = model, tiling
+    def __init__(self, model: Model, pool: PagePool, tiling: Tiling, drafts: bool) -> None:
+        self._model, self._pool, self._tiling, max_rows = model, pool, tiling, model.cache.size.slots
         self._graphs = Graphs(model.device)
         rows, words = padded(max_rows), -(-model.vocab_size // 32)
         size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
-        self._inputs = StepBuffer(tiling, size, rows * -(-model.max_length // model.cache.page_size), model.device)
+        max_pages = rows * -(-model.max_length // pool.page_size)
+        self._inputs = StepBuffer(tiling, size, max_pages, model.device)
         with torch.device(model.device):
+            self._window_pages = None if pool.window_pages is None else torch.zeros(max_pages, dtype=torch.int32)
             self._step = torch.zeros(1, dtype=torch.long)
             self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
             self._logprobs = torch.zeros(MAX_STEPS, size)
@@ -151,7 +154,11 @@ class Stepper:
         ).T
         pages, tables = page_tables(rows)
         lengths = np.minimum(positions + steps * width, last + 1)
-        plan = plan_step(common, lengths, tables, self._tiling, self._model.cache.page_size, width)
+        passed = None
+        if self._window_pages is not None and self._pool.window_pages is not None:
+            passed = np.array([row.passed for row in rows])
+            self._window_pages[: len(pages)].copy_(torch.from_numpy(self._pool.window_pages[pages]))
+        plan = plan_step(common, lengths, tables, self._tiling, self._pool.page_size, width, passed)
         by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
         self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
         self._step.zero_()
@@ -164,7 +171,7 @@ class Stepper:
             self._drafter.propose(*_by_row(width, inputs.tokens, inputs.positions, inputs.last))
         batch = ForwardBatch(
             inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
-            self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts,
+            self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts, window_pages=self._window_pages,
         )  # fmt: skip
         self._model.forward(batch, self._logits[:size])
 

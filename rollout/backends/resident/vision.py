@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.images import Images
+from rollout.images import Images, joined_features
+from rollout.model.policy import Policy
 from rollout.prompts import Tokens
 
 
@@ -22,9 +23,10 @@ class ImageLayout(NamedTuple):
 
 
 class Vision:
-    def __init__(self, meta_model: Any, image_processor: Any, encode: Callable[[Tensor, Tensor], Tensor]) -> None:
-        """`encode` turns the processor's `pixel_values` and `image_grid_thw` into image features."""
-        self._base, self._processor, self._encode = meta_model.base_model, image_processor, encode
+    def __init__(self, policy: Policy, image_processor: Any, device: torch.device, dtype: torch.dtype) -> None:
+        """The policy's own encoder makes the features, which the decoder takes on `device` and in `dtype`."""
+        self._policy, self._processor, self._device, self._dtype = policy, image_processor, device, dtype
+        self._base = policy.base.base_model
         self.forget()
 
     def forget(self) -> None:
@@ -44,3 +46,11 @@ class Vision:
             raise ValueError(f"A prompt has {found} image tokens. Its images need {wanted}, and a token after them.")
         positions, shift = self._base.get_rope_index(ids, is_image.int(), image_grid_thw=grids)
         return ImageLayout(np.flatnonzero(is_image[0].numpy()), positions[:, 0].numpy(), int(shift), features)
+
+    def _encode(self, pixels: Tensor, grids: Tensor) -> Tensor:
+        encoder = self._base.visual
+        device, is_mixed = next(encoder.parameters()).device, self._dtype != torch.float32
+        with self._policy.evaluating(encoder), torch.autocast(device.type, self._dtype, is_mixed):
+            encoded = self._base.get_image_features(pixels.to(device), grids.to(device), return_dict=True)
+        levels = [encoded.pooler_output, *(encoded.get("deepstack_features") or [])]
+        return torch.cat([joined_features(level).to(self._device, self._dtype) for level in levels], 1)

@@ -113,31 +113,6 @@ def misreads_images(llm: Any) -> bool:
     return device_type() == "cpu" and getattr(config_of(llm).model_config, "is_mm_prefix_lm", False)
 
 
-def kv_caches(llm: Any) -> list[torch.Tensor]:
-    layers = config_of(llm).compilation_config.static_forward_context.values()
-    held = [layer.kv_cache for layer in layers if hasattr(layer, "kv_cache")]
-    return [cache for one in held for cache in ([one] if isinstance(one, torch.Tensor) else one)]  # or recurrent states
-
-
-def encode_images(llm: Any, pixels: torch.Tensor, grids: torch.Tensor) -> torch.Tensor:
-    """Encodes images with the engine's own vision encoder, for Qwen's models."""
-    model = model_of(llm)
-    pixels = pixels.to(next(model.parameters()).device)
-    return torch.cat(model.embed_multimodal(pixel_values=pixels, image_grid_thw=grids))
-
-
-def delta_rule(*tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Computes `plain.scan` with vLLM's copy of flash-linear-attention's kernels, which transpose the matrices."""
-    from vllm.third_party.flash_linear_attention.ops import chunk_gated_delta_rule
-
-    *by_token, matrices, bounds = tensors
-    results, matrices = chunk_gated_delta_rule(
-        *(one[None] for one in by_token), initial_state=matrices.mT.contiguous(), output_final_state=True,
-        cu_seqlens=bounds, use_qk_l2norm_in_kernel=True,
-    )  # fmt: skip
-    return results[0], matrices.mT
-
-
 @contextmanager
 def reloading(llm: Any) -> Iterator[None]:
     """Inside, `load_weights` takes the checkpoint layout, and each layer is repacked for its kernel when complete.

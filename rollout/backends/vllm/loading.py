@@ -8,7 +8,7 @@ import torch
 
 from rollout.backends.vllm import internals
 from rollout.errors import RolloutError
-from rollout.model.weights import NamedTensors, name_some
+from rollout.model.weights import NamedTensors, checksum, name_some, total_checksum
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -21,11 +21,11 @@ def load_in_place(llm: Any, weights: Weights) -> None:
     def summed() -> NamedTensors:
         for name, tensor in weights:
             tensor = tensor.to(dtype)
-            sent.append(_checksum(tensor))
+            sent.append(checksum(tensor))
             yield name, tensor
 
     _load(model, summed())
-    if _total(sent) != _total([_checksum(parameter) for parameter in model.parameters()]):
+    if total_checksum(sent) != total_checksum([checksum(parameter) for parameter in model.parameters()]):
         raise RolloutError("After the sync, the checksum of the engine's weights is not that of the policy's.")
 
 
@@ -68,12 +68,3 @@ def _new_memory_is_nan() -> Iterator[None]:
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
-
-
-def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The wrapping sum of the bits, which neither fusing tensors nor padding them with zeros changes."""
-    return tensor.detach().contiguous().view(torch.int32).sum(dtype=torch.int32)
-
-
-def _total(checksums: list[torch.Tensor]) -> int:
-    return int(torch.stack([checksum.to(checksums[0].device) for checksum in checksums]).sum(dtype=torch.int32))

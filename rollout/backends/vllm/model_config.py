@@ -1,7 +1,6 @@
 """A model in the form in which vLLM runs it as Transformers does, where its own config will not do."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +10,8 @@ from transformers import AutoConfig
 from rollout.backends.vllm import internals
 from rollout.model.families import family_of
 from rollout.model.policy import Policy
-from rollout.model.rotary import changes_with_length
 from rollout.model.spec import ModelSpec
 from rollout.model.weights import NamedTensors, WeightStream
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -27,9 +23,6 @@ class VllmConfig:
     """The shapes of weights that vLLM holds and never uses, and that the policy lacks."""
     uses_checkpoint_names: bool = False
     """Transformers renames and fuses some models' weights as it loads them, and vLLM may know only the older form."""
-    rotary_switch: int | None = None
-    """The length past which the policy takes other rotary frequencies than the engine has."""
-    is_approximate: bool = False
     has_states: bool = False
 
     def tensors(self, weights: WeightStream) -> NamedTensors:
@@ -38,19 +31,10 @@ class VllmConfig:
         yield from ((name, tensor.new_zeros(shape)) for name, shape in self.fillers.items())
 
 
-def vllm_config_for(
-    config: Any,
-    policy: Policy,
-    options: Mapping[str, Any],
-    has_images: bool,
-    long_factors: bool | None,
-    own_length: int | None,
-) -> VllmConfig:
-    """`long_factors` is a trainer's choice under LongRoPE, and `own_length` the user's `max_model_len`."""
+def vllm_config_for(config: Any, policy: Policy, options: Mapping[str, Any], has_images: bool) -> VllmConfig:
+    """`config` is the model's, with its rotary frequencies fixed."""
     result = VllmConfig(copy.deepcopy(config), dict(options))
     text = result.config.get_text_config()
-    _match_rotary(result, text, long_factors, own_length)
-    result.is_approximate &= changes_with_length(policy.base)
     if getattr(text, "attn_logit_softcapping", None) and policy.config._attn_implementation == "sdpa":
         text.attn_logit_softcapping = None  # which the policy's attention ignores
     if policy.spec.state_bytes:
@@ -63,7 +47,7 @@ def vllm_config_for(
         result.config.tie_word_embeddings, result.backbone_name = text.tie_word_embeddings, "model.language_model."
     if result.config.get_text_config() is not result.config and not has_images:
         result.options.setdefault("language_model_only", True)
-    if has_images and internals.can_normalise_images_itself():  # its encoder must take what the processor makes
+    if has_images and internals.can_normalise_images_itself():  # it must see the pixels that the policy does
         result.options.setdefault("mm_device_do_normalize", False)
     if family_of(text).in_vllm == "with one head size" and not internals.reads_per_layer_configs():
         _flatten_gemma_4(result, text, policy.spec)
@@ -80,21 +64,3 @@ def _flatten_gemma_4(result: VllmConfig, text: Any, spec: ModelSpec) -> None:
             projection = layer.kv_heads * layer.head_size, spec.hidden_size
             shapes = {"k_proj": projection, "v_proj": projection, "k_norm": (layer.head_size,)}
             result.fillers |= {f"{backbone}.layers.{index}.self_attn.{name}.weight": shapes[name] for name in shapes}
-
-
-def _match_rotary(result: VllmConfig, text: Any, long_factors: bool | None, own_length: int | None) -> None:
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "dynamic":  # Transformers scales only past the context, and vLLM at every position
-        rope["rope_type"] = "default"
-        del rope["factor"]
-    elif rope.get("rope_type") == "yarn":
-        rope.pop("attn_factor", None)  # Transformers ignores it
-        text.max_position_embeddings = max(text.max_position_embeddings, result.options["max_model_len"])
-    elif rope.get("rope_type") == "longrope":
-        # The policy takes its long factors for a batch that passes this length. An engine has one set for all.
-        switch = rope["original_max_position_embeddings"]
-        result.is_approximate = (own_length or 0) > switch if long_factors is None else long_factors
-        if not result.is_approximate:
-            rope["long_factor"], result.rotary_switch = rope["short_factor"], switch
-        elif long_factors is None:
-            logger.warning("The engine has LongRoPE's long factors, so rows of under %d tokens are inexact.", switch)

@@ -12,8 +12,10 @@ from rollout import draw as reference
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
+from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.match import best_match as best_match
+from rollout.model.weights import dequantised
 from rollout.support import pack, unpack
 
 
@@ -22,12 +24,18 @@ def tiling(shapes: Heads, device: torch.device) -> Tiling:
     return Tiling(shared_rows=3, prefill_tokens=8, shared_segments=4, own_segments=6, min_piece=6, min_shared=2)
 
 
-def project(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    return F.linear(inputs, weight)[None]
+def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
+    weights = (dequantised(piece).to(inputs.dtype) for piece in linear.pieces)
+    outputs = torch.cat([F.linear(inputs, weight) for weight in weights], 1)[None]
+    if not linear.adapter:
+        return outputs
+    ranks = F.linear(inputs, linear.adapter.down).chunk(len(linear.pieces), 1)
+    added = torch.cat(list(map(F.linear, ranks, linear.adapter.up.split(linear.widths))), 1)
+    return torch.cat([outputs, added[None]])
 
 
-def gate(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
-    gates, ups = F.linear(inputs, gate_up).float().chunk(2, -1)
+def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    gates, ups = project(inputs, gate_up).float().sum(0).chunk(2, -1)
     return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
 
 
@@ -128,7 +136,7 @@ def delta_step(qkvz: torch.Tensor, rates: torch.Tensor, layer: DeltaNet, batch: 
     log_decays, rates = layer.decays_and_rates(rates.float().sum(0)[live])
     bounds = torch.arange(len(slots) + 1)
     results, matrices[slots] = scan(queries, keys, values, log_decays, rates, matrices[slots], bounds)
-    output = layer.norm.new_zeros(len(live), layer.output.size(1))
+    output = layer.norm.new_zeros(len(live), matrices.size(1) * matrices.size(3))
     output[live] = layer.gated(results, qkvz[:, channels:])
     return output
 

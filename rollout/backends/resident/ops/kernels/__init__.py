@@ -6,6 +6,7 @@ from rollout.backends.resident.ops.kernels.layers import add_norm, rotate_and_st
 from rollout.backends.resident.ops.kernels.match import best_match
 from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
 from rollout.backends.resident.ops.kernels.sampling import draw
+from rollout.backends.resident.ops.kernels.scan import scan
 
 __all__ = [
     "add_norm",
@@ -17,6 +18,7 @@ __all__ = [
     "logits",
     "project",
     "rotate_and_store",
+    "scan",
     "squash",
     "tiling",
 ]

@@ -1,66 +1,106 @@
 """Matrix products. With few rows they only stream the weights, which these kernels do faster than cuBLAS."""
 
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.ops.kernels.four_bit import expand, expanded, lookup, words_of
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS
 
 _COLUMNS = 64
+_FOUR_BIT_ROWS = 256  # with more, it is cheaper to expand a weight once, for cuBLAS
 
 
 class Tile(NamedTuple):
     rows: int
     depth: int
     stages: int
+    programs: int = 1  # that it takes to keep one multiprocessor busy
 
 
-# By the number of rows, from sweeps over the benchmark's shapes on an H100.
+# By the number of rows. Those for 16 bits are from sweeps over the benchmark's shapes on an H100.
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
+_FOUR_BIT_TILES = Tile(16, 128, 4, 3), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
 
 
-def _tile(tiles: tuple[Tile, ...], inputs: torch.Tensor) -> Tile | None:
-    """Returns the tile to use, or None for cuBLAS: with many rows, or on a GPU that the tiles were not tuned for."""
-    tuned = gpu(inputs.device).hopper or gpu(inputs.device).interpreted
-    return next((tile for tile in tiles if tuned and len(inputs) <= tile.rows), None)
-
-
-def project(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    if (tile := _tile(_PROJECT_TILES, inputs)) is None:
-        return _project_by_cublas(inputs, weight)
+def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
+    if (tile := _tile(_PROJECT_TILES, inputs, linear)) is None:
+        return project_by_cublas(inputs, linear)
     # A narrow product has too few tiles to fill the GPU, so its depth is split too.
-    parts = max(1, min(MAX_PARTS, gpu(inputs.device).processors // triton.cdiv(len(weight), _COLUMNS)))
-    out = inputs.new_empty(parts, len(inputs), len(weight), dtype=torch.float32)
-    return _launch(inputs, weight, out, tile, parts, gated=False)
+    parts = max(1, min(MAX_PARTS, tile.programs * gpu(inputs.device).processors // _count(tile, inputs, linear)))
+    return _launch(inputs, linear, inputs.new_empty(parts, len(inputs), linear.columns, dtype=torch.float32), tile)
 
 
-def _project_by_cublas(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    if (tile := _tile(_GATE_TILES, inputs, gate_up)) is None:
+        return gate_by_cublas(inputs, gate_up, is_gelu)
+    out = inputs.new_empty(1, len(inputs), gate_up.columns // 2)
+    return _launch(inputs, gate_up, out, tile, GATED=True, GELU=is_gelu)[0]
+
+
+def _tile(tiles: tuple[Tile, ...], inputs: torch.Tensor, linear: Linear) -> Tile | None:
+    """Returns the tile to use, or None for cuBLAS. That takes a launch for each piece, and knows no 4 bits."""
+    device, rows = gpu(inputs.device), len(inputs)
+    tiles = tiles if linear.scales is None else _FOUR_BIT_TILES
+    tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
+    is_tuned = device.hopper or device.interpreted
+    if linear.scales is not None:
+        serves = rows <= _FOUR_BIT_ROWS
+    elif _is_one_tensor(linear):
+        serves = is_tuned and rows <= tile.rows
+    else:
+        serves = rows <= tile.rows or _count(tile, inputs, linear) <= device.processors
+    if not serves:
+        return None
+    return tile if is_tuned else tile._replace(stages=3)  # other GPUs have less shared memory
+
+
+def _count(tile: Tile, inputs: torch.Tensor, linear: Linear) -> int:
+    return triton.cdiv(linear.columns, _COLUMNS) * triton.cdiv(len(inputs), tile.rows)
+
+
+def _is_one_tensor(linear: Linear) -> bool:
+    return len(linear.pieces) == 1 and linear.adapter is None and linear.scales is None
+
+
+def project_by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
     """Splits a deep, narrow product along its depth.
 
     cuBLAS alone would fill the GPU with small tiles, which is slower.
     """
-    (rows, depth), columns = inputs.shape, len(weight)
+    (rows, depth), columns = inputs.shape, linear.columns
     room = gpu(inputs.device).processors // (triton.cdiv(rows, 128) * triton.cdiv(columns, 128))
-    if room < 2 or depth < 2 * columns or depth % 64:
-        return torch.mm(inputs, weight.T)[None]
-    parts = 4 if room >= 4 else 2
+    if room < 2 or depth < 2 * columns or depth % 64 or not _is_one_tensor(linear):
+        return _by_cublas(inputs, linear)[None]
+    parts, weight = 4 if room >= 4 else 2, linear.pieces[0]
     return torch.bmm(inputs.view(rows, parts, -1).transpose(0, 1), weight.view(columns, parts, -1).permute(1, 2, 0))
 
 
-def gate(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
-    if (tile := _tile(_GATE_TILES, inputs)) is None:
-        return gate_by_cublas(inputs, gate_up, is_gelu)
-    return _launch(inputs, gate_up, inputs.new_empty(len(inputs), len(gate_up) // 2), tile, 1, True, is_gelu)
-
-
-def gate_by_cublas(inputs: torch.Tensor, gate_up: torch.Tensor, is_gelu: bool) -> torch.Tensor:
-    rows, width = len(inputs), len(gate_up) // 2
-    both, out = torch.mm(inputs, gate_up.T), inputs.new_empty(rows, width)
+def gate_by_cublas(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    rows, width = len(inputs), gate_up.columns // 2
+    both, out = _by_cublas(inputs, gate_up), inputs.new_empty(rows, width)
     _gate[rows, triton.cdiv(width, 2048)](both, out, width, 2048, is_gelu, **overlap(inputs.device))
+    return out
+
+
+def _by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
+    out, adapter, widths = inputs.new_empty(len(inputs), linear.columns), linear.adapter, linear.widths
+    if adapter:
+        ranks = torch.mm(inputs, adapter.down.T).chunk(len(widths), 1)
+    for at, (weight, own) in enumerate(zip(linear.pieces, out.split(widths, 1), strict=True)):
+        if linear.scales is not None:
+            weight = expand(weight, linear.scales.split(widths)[at], inputs.dtype)
+        if adapter:  # it goes first, since a rounded base would swallow a small one
+            torch.mm(ranks[at], adapter.up.split(widths)[at].T, out=own).addmm_(inputs, weight.T)
+        else:
+            torch.mm(inputs, weight.T, out=own)
     return out
 
 
@@ -76,21 +116,24 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
     _squash[rows, triton.cdiv(width, 4096)](logits, scale, width, float(cap), 4096)
 
 
-def _launch(
-    inputs: torch.Tensor,
-    weight: torch.Tensor,
-    out: torch.Tensor,
-    tile: Tile,
-    parts: int,
-    gated: bool,
-    is_gelu: bool = False,
-) -> torch.Tensor:
-    (rows, depth), columns = inputs.shape, len(weight)
+def _launch(inputs: torch.Tensor, linear: Linear, out: torch.Tensor, tile: Tile, **options: Any) -> torch.Tensor:
+    """`out` is `[parts, rows, width]`. An adapter's first product is cut into the same parts as the base."""
+    (rows, depth), parts, columns = inputs.shape, len(out), linear.columns
+    pieces, scales, ranks, up = list(linear.pieces), None, None, None
+    if linear.adapter:
+        down, up = linear.adapter
+        ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), tile, LEADS=True)
+        options["RANK"] = up.size(1)
+    if linear.scales is not None:
+        options |= lookup(pieces[0]) | {"WORDS": depth // 8}
+        pieces, scales = list(map(words_of, pieces)), linear.scales.view(torch.int32)
     span = triton.cdiv(triton.cdiv(depth, tile.depth), parts) * tile.depth
-    _matmul[triton.cdiv(columns, _COLUMNS), parts](
-        inputs, weight, out, rows, columns, depth, span, tile.rows, _COLUMNS, tile.depth,
-        columns % _COLUMNS == 0 and depth % tile.depth == 0, gated, is_gelu,
-        num_stages=tile.stages, **overlap(inputs.device),
+    first, second, third = [*pieces, None, None][:3]
+    second_start, third_start = [*accumulate(linear.widths), columns][:2]
+    _matmul[triton.cdiv(columns, _COLUMNS), parts, triton.cdiv(rows, tile.rows)](
+        inputs, first, second, third, scales, ranks, up, out, rows, second_start, third_start, columns, depth,
+        span, tile.rows, _COLUMNS, tile.depth, columns % _COLUMNS == 0 and depth % tile.depth == 0,
+        num_stages=tile.stages, **overlap(inputs.device), **options,
     )  # fmt: skip
     return out
 
@@ -118,42 +161,96 @@ def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexp
     tl.store(out + row * WIDTH + column, gated, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _matmul(
-    inputs, weight, out, rows, columns, depth, span,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    EVEN: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Computes one tile of `inputs @ weight.T` over one `span` of the depth.
+@triton.jit
+def _prefetch(addresses):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
-    Weights take the tensor core's long side.
+
+@triton.jit(do_not_specialize=["rows", "second_start", "third_start"])
+def _matmul(
+    inputs, first, second, third, scales, ranks, up, out, rows, second_start, third_start, columns, depth, span,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr, OVERLAP: tl.constexpr,
+    GATED: tl.constexpr = False, GELU: tl.constexpr = False, LEADS: tl.constexpr = False, RANK: tl.constexpr = 0,
+    table=None, LOOKUP: tl.constexpr = None, WORDS: tl.constexpr = 0,
+):  # fmt: skip
+    """Computes one tile of a `Linear`'s product over one `span` of the depth. Weights take the tensor core's long side.
+
+    An adapter's first product `LEADS`: it lets the base's kernel start as soon as the inputs of both are there. The two
+    then run side by side, and the base waits for the result, `ranks`, only when it has read all of its own weights.
     """
     tile, part = tl.program_id(0), tl.program_id(1)
-    row, column, lane = tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    row, column = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
+    lane = tl.arange(0, DEPTH)
     # Gates and ups alternate within a tile, so that it can multiply them itself.
     source = column // 2 + column % 2 * (columns // 2) if GATED else column
     if not EVEN:
         source = tl.minimum(source, columns - 1)
+    width = depth if scales is None else WORDS
+    lines = first + source * width
+    if second is not None:
+        lines = tl.where(source < second_start, lines, second + (source - second_start) * width)
+    if third is not None:
+        lines = tl.where(source < third_start, lines, third + (source - third_start) * width)
     start, end = part * span, tl.minimum(part * span + span, depth)
-    if OVERLAP:  # the first two rounds of weights come into the L2 cache while the kernel before is still running
-        lines = weight + source[:, None] * depth + tl.minimum(start + tl.arange(0, DEPTH // 32)[None] * 64, depth - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
-    weights = weight + source[:, None] * depth + lane[None]
+    if scales is not None:
+        # The depth is summed in an order in which the tensor core asks each thread for the weights of its own words.
+        lane = lane // 2 % 4 * 32 + lane // 8 * 2 + lane % 2
     values = inputs + tl.minimum(row, rows - 1)[None] * depth + lane[:, None]
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    wait_for_inputs(OVERLAP)
-    for at in range(start, end, DEPTH):
-        if EVEN:
-            total = tl.dot(tl.load(weights + at), tl.load(values + at), total)
+
+    if OVERLAP:  # the first rounds of weights come into the L2 cache while the kernel before is still running
+        if scales is None:
+            _prefetch(lines[:, None] + tl.minimum(start + tl.arange(0, DEPTH // 32)[None] * 64, width - 1))
         else:
-            inside = at + lane < depth
-            total = tl.dot(tl.load(weights + at, inside[None], 0.0), tl.load(values + at, inside[:, None], 0.0), total)
+            _prefetch(lines[:, None] + tl.minimum(start // 8 + tl.arange(0, 2)[None] * 32, width - 1))
+        if LEADS:
+            gdc_wait()
+            gdc_launch_dependents()
+        elif RANK:
+            _prefetch(up + source * RANK)
+            gdc_launch_dependents()
+        else:
+            wait_for_inputs(OVERLAP)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for at in range(start, end, DEPTH):
+        if scales is None:
+            weights = _load(lines[:, None] + lane[None] + at, at + lane[None] < depth, EVEN)
+        else:
+            word = at // DEPTH * 16 + tl.arange(0, 16)[None]
+            pairs = tl.load(scales + source[:, None] * ((WORDS + 15) // 16) + at // DEPTH)
+            weights = expanded(_load(lines[:, None] + word, word < WORDS, EVEN), pairs, table, LOOKUP)
+            weights = tl.permute(tl.reshape(weights, (COLUMNS, 4, 16, 2)), (0, 2, 1, 3))
+            weights = tl.reshape(weights, (COLUMNS, DEPTH)).to(inputs.dtype.element_ty)
+        total = tl.dot(weights, _load(values + at, at + lane[:, None] < depth, EVEN), total)
+
+    if RANK:
+        if OVERLAP:
+            gdc_wait()
+        PIECES: tl.constexpr = 1 + (second is not None) + (third is not None)
+        piece = (source >= second_start).to(tl.int32) + (source >= third_start).to(tl.int32)
+        own_ranks = ranks + (part * rows + tl.minimum(row, rows - 1)) * PIECES * RANK
+        total = _add_adapter(total, up + source * RANK, piece, own_ranks, PIECES, RANK)
     if GATED:
         gates, ups = tl.split(tl.reshape(tl.trans(total), (ROWS, COLUMNS // 2, 2)))
         half = tile * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        width = tl.multiple_of(columns // 2, 8)
-        mask = (row[:, None] < rows) & (half[None] < width)
-        tl.store(out + row[:, None] * width + half[None], _gated(gates, ups, GELU), mask)
+        halves = tl.multiple_of(columns // 2, 8)
+        mask = (row[:, None] < rows) & (half[None] < halves)
+        tl.store(out + row[:, None] * halves + half[None], _gated(gates, ups, GELU), mask)
     else:
         mask = (row[None] < rows) & (column[:, None] < columns)
         tl.store(out + (part * rows + row[None]) * columns + column[:, None], total, mask)
+
+
+@triton.jit
+def _load(addresses, inside, EVEN: tl.constexpr):
+    return tl.load(addresses) if EVEN else tl.load(addresses, inside, 0)
+
+
+@triton.jit
+def _add_adapter(total, ups, piece, ranks, PIECES: tl.constexpr, RANK: tl.constexpr):
+    """Adds an adapter's second product. Each column takes only the ranks of its own `piece`."""
+    STEP: tl.constexpr = RANK if RANK < 64 else 64
+    lane = tl.arange(0, STEP)
+    for at in tl.static_range(0, PIECES * RANK, STEP):
+        weights = tl.load(ups[:, None] + at % RANK + lane[None], (piece == at // RANK)[:, None], 0.0)
+        total = tl.dot(weights, tl.load(ranks[None] + at + lane[:, None]), total)
+    return total

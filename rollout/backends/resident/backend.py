@@ -1,0 +1,237 @@
+"""The resident decoder as a backend. It reads the policy's own weights, owns its KV cache, and starts no engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from rollout.backends import planning
+from rollout.backends.base import decoder_dtype, new_cache_salt, stock_weights, trial_draws, why_not_stock
+from rollout.backends.resident.cache import Cache, fit_cache
+from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
+from rollout.backends.resident.eligibility import logits_dtype
+from rollout.backends.resident.model import Model
+from rollout.backends.resident.speculation.drafter import most_queries
+from rollout.backends.resident.vision import Vision
+from rollout.backends.resident.watch import WeightWatch
+from rollout.backends.resident.weights import Entry, Found, Layout, Weights, derived_bytes
+from rollout.batching.groups import Decoder
+from rollout.config import RolloutConfig, Sampling
+from rollout.errors import ModelNotServed, ResidentFails, RolloutError
+from rollout.memory.block import Block
+from rollout.memory.needs import TrainingNeeds
+from rollout.memory.offload import HostOffload
+from rollout.memory.plan import Plan
+from rollout.model.check import LogprobCheck
+from rollout.model.families import family_of
+from rollout.model.policy import Policy
+from rollout.model.rotary import FixedRotary
+from rollout.prompts import EncodedRow
+
+_FUSED_ROWS = 64  # with more, a step is bound by arithmetic, and is faster on a merged 16-bit copy
+
+
+def resident_ops() -> Any:
+    """Returns the Triton kernels, which are slow to import and only a GPU can run."""
+    return import_module("rollout.backends.resident.ops.kernels")
+
+
+class ResidentBackend:
+    version: int | None = None
+    has_paused_rows, cache_salt = False, b""
+
+    def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig, device: torch.device) -> None:
+        if config.speculation is True and policy.spec.state_bytes:
+            raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
+        self._policy, self._processing_class, self._config, self.device = policy, processing_class, config, device
+        self.dtype = dtype = decoder_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
+        self._stream = stream = stock_weights(policy)
+        self._layout = Layout(stream, dtype, device)
+        self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
+
+        self.plan = plan = self._plan_memory()
+        needs = plan.demand.training
+        self._why_no_images = _why_no_images(policy, processing_class, needs)
+        if needs.has_images and self._why_no_images:
+            raise ResidentFails(self._why_no_images)
+        row, share = planning.longest_row(policy, config, needs), planning.window_share(policy, config, needs)
+        self._cache_size = fit_cache(
+            policy.spec, plan.kv_bytes, dtype, PAGE_SIZE, planning.step_rows(needs), row, share
+        )
+        self.max_model_len = planning.fit_length(policy, config, needs, self._cache_size.longest_row)
+        self._rotary = FixedRotary(
+            policy.base, stream.config, self.max_model_len, needs.long_factors, config.max_model_len
+        )
+        stream.merges_into = stream.rounds_to = dtype
+        stream.keeps_frozen = bool(plan.kept_frozen)
+        self.moves_policy = plan.placement.moves_frozen
+        self._offload = HostOffload()
+        self._built: _Built | None = None
+        self._watch: WeightWatch | None = None
+
+    @property
+    def sleeps(self) -> bool:
+        return self.plan.placement.sleeps
+
+    def need_of_engine(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> str | None:
+        """Returns what in a call only vLLM's engine can serve."""
+        if sampling.extra:
+            return f"`extra` ({', '.join(sampling.extra)})"
+        if self._why_no_images and any(request.images for request in requests):
+            return "An image for this model"
+        return None
+
+    def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+        self._rotary.warn_if_too_long(len(one.tokens) + one.max_tokens for one in requests)
+
+    def describe(self) -> str:
+        return "Sampling with the resident decoder."
+
+    def why_not_served(self) -> str | None:
+        return why_not_stock(self._policy, self._stream)
+
+    def compare(self, check: LogprobCheck) -> None:
+        try:
+            draws = trial_draws(self._load(keeps_cache=False), check, self.max_model_len)
+        except Exception as error:  # a missing C compiler, say, or a GPU that cannot run a kernel
+            raise ResidentFails(f"it failed ({type(error).__name__}: {error})") from error
+        finally:
+            self.version = None  # the caller may change the weights before its first call
+            self.sleep()  # the policy may need the room
+        if not self._rotary.is_approximate and (reason := check.why_they_differ(draws)):
+            raise ResidentFails(reason)
+
+    def load_weights(self, version: int) -> None:
+        self.version = None
+        self._load(keeps_cache=self.has_paused_rows and not self.sleeps)
+        self.version = version
+
+    def check_can_pause(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+        pass
+
+    def decoder_key(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> object:
+        return "resident"
+
+    def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
+        built, watch = self._built, self._watch
+        if not built or not built.is_loaded or (watch and watch.is_rearranged()):
+            return self._load(keeps_cache=False)
+        if watch and watch.has_changed():  # it keeps to the adapters that were on at the sync
+            return self._load(keeps_cache=False, found=built.weights.found)
+        return built.decoder
+
+    def sleep(self) -> None:
+        if self.sleeps:
+            self.version = None
+            self.give_up_memory()
+
+    def give_up_memory(self) -> None:
+        """Frees the cache and all that is derived from the weights. The graphs are kept if the plan is to sleep."""
+        try:
+            if self._built and self.plan.placement.sleeps:
+                self._built.is_loaded = False
+                self._built.block.sleep()
+            else:
+                self._drop()
+        finally:
+            self._offload.restore()
+
+    def close(self) -> None:
+        try:
+            self._drop()
+        finally:
+            self._offload.restore()
+
+    def _plan_memory(self) -> Plan:
+        policy, needs = self._policy, planning.training_needs(self._policy, self._config)
+        try:
+            found = self._find()
+        except RolloutError as error:
+            raise ModelNotServed(str(error)) from error
+        lean, merged = (derived_bytes(self._layout.entries(found, needs.is_sharded, one)) for one in (False, True))
+        if frozen := needs.frozen_weights:
+            dtype = self.dtype
+            needs = replace(needs, frozen_weights=lambda: _not_read(policy, dtype, list(frozen())))
+        footprint = planning.Footprint(
+            weights=lean,
+            faster_weights=merged if (needs.rows or 0) > _FUSED_ROWS and merged > lean else 0,
+            logit_rows=most_queries(planning.step_rows(needs)),
+            prefill_tokens=self._prefill_tokens,
+            window_share=planning.window_share(policy, self._config, needs),
+        )
+        return planning.plan_memory(policy, self._config, needs, self.device, self.dtype, footprint)
+
+    def _find(self) -> Found:
+        return {weight.name: weight for weight in self._stream.find()}
+
+    @torch.inference_mode(False)  # the first call may come in inference mode, and later ones outside it
+    def _load(self, keeps_cache: bool, found: Found | None = None) -> ResidentDecoder:
+        """Collective under sharding. It builds the decoder again if the weights are no longer where its graphs look."""
+        policy, is_sharded = self._policy, self._policy.is_sharded
+        planning.make_room(self.plan, policy, self.device, self._offload)
+        found = found or self._find()
+        entries = self._layout.entries(found, is_sharded, self.plan.merges)
+        if not self._built or self._built.weights.entries != entries:
+            self._drop()
+            self._built = self._build(entries, found)
+        built = self._built
+        keeps_cache, built.is_loaded = keeps_cache and built.is_loaded, False
+        built.block.wake()
+        # Reading a sharded model is collective, so open requests go on with its copy.
+        self._watch = None if is_sharded else WeightWatch(policy, built.weights)
+        built.decoder.watch, built.weights.found = self._watch, found
+        built.weights.refresh(self._stream)
+        if keeps_cache:
+            self.cache_salt = new_cache_salt()
+            built.decoder.forget_images()  # their features are cached by their pixels alone, with no salt
+        else:
+            built.decoder.reset()
+        built.is_loaded = True
+        return built.decoder
+
+    def _build(self, entries: list[Entry], found: Found) -> "_Built":
+        policy, processor, size = self._policy, self._processing_class, derived_bytes(entries)
+        block = Block(size + self.plan.kv_bytes, self.device, self.plan.placement.sleeps)
+        weights = Weights(entries, found, block.bytes[:size])
+        model = Model(
+            resident_ops(),
+            self._stream.meta_model,
+            self._rotary.config.get_text_config(),
+            weights.by_name,
+            Cache(policy.spec, self._cache_size, self.dtype, block.bytes[size:]),
+            self.max_model_len,
+            logits_dtype(self._config.engine_kwargs, self.dtype),
+        )
+        vision = None if self._why_no_images else Vision(policy, processor.image_processor, self.device, self.dtype)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, self._config.speculation)
+        return _Built(block, weights, decoder)
+
+    def _drop(self) -> None:
+        built, self._built, self._watch = self._built, None, None
+        if built:
+            built.block.free()  # a traceback may keep the rest alive
+
+
+@dataclass
+class _Built:
+    block: Block
+    weights: Weights
+    decoder: ResidentDecoder
+    is_loaded: bool = False
+
+
+def _why_no_images(policy: Policy, processing_class: Any, needs: TrainingNeeds) -> str | None:
+    if not family_of(policy.config).takes_images or not hasattr(processing_class, "image_processor"):
+        return "it takes images only for Qwen's models"
+    return "it cannot run the image encoder of a sharded model" if needs.is_sharded else None
+
+
+def _not_read(policy: Policy, dtype: torch.dtype, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns those that may wait on the host: other models' weights, and the policy's that the decoder copies."""
+    encoder = getattr(policy.base.base_model, "visual", None)
+    read = {id(one) for one in policy.module.parameters() if one.dtype == dtype or not one.is_floating_point()}
+    read |= {id(one) for one in (encoder.parameters() if encoder else ())}
+    return [weight for weight in weights if id(weight) not in read and not hasattr(weight, "quant_state")]

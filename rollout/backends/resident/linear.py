@@ -1,0 +1,58 @@
+"""A linear layer as the decoder reads it: a base in some format, and an optional adapter."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+FOUR_BIT_BLOCK = 64  # weights that share one scale
+
+
+class Adapter(NamedTuple):
+    """LoRA for each piece of a `Linear`. Zeros pad all pieces to one rank."""
+
+    down: Tensor  # [pieces * rank, depth]
+    up: Tensor  # [columns, rank], with the adapter's scaling in it
+
+
+class Linear(NamedTuple):
+    """Projections of one input, such as the queries, keys and values, with their outputs side by side."""
+
+    pieces: tuple[Any, ...]
+    """Up to three weights, each `[columns, depth]` or a `Params4bit` of that shape. They may be the policy's own."""
+    adapter: Adapter | None = None
+    scales: Tensor | None = None
+    """For 4-bit pieces, `[columns, blocks]` in float16: each block's scale, with any double quantisation undone."""
+
+    @property
+    def widths(self) -> list[int]:
+        return [len(piece) if self.scales is None else piece.quant_state.shape[0] for piece in self.pieces]
+
+    @property
+    def columns(self) -> int:
+        return sum(self.widths)
+
+    @property
+    def nbytes(self) -> int:
+        derived = [*(self.adapter or ()), *([] if self.scales is None else [self.scales])]
+        return sum(tensor.nbytes for tensor in (*self.pieces, *derived))
+
+
+def padded_rank(rank: int) -> int:
+    """Rounds a rank up to what the kernels take: 16, 32, or a multiple of 64."""
+    return next((size for size in (0, 16, 32) if rank <= size), -(-rank // 64) * 64)
+
+
+def scales_width(depth: int) -> int:
+    """Returns the number of scales in a row. Kernels read them in pairs, so a zero may follow the last."""
+    return -(-depth // (2 * FOUR_BIT_BLOCK)) * 2
+
+
+def four_bit_scales(weight: Any) -> Tensor:
+    """Returns the scales of a bitsandbytes weight, as `Linear.scales` has them but in float32."""
+    from bitsandbytes.functional import dequantize_blockwise
+
+    state = weight.quant_state
+    scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    scales = scales.view(state.shape[0], -1)
+    return torch.nn.functional.pad(scales, (0, 1)) if scales.size(1) % 2 else scales

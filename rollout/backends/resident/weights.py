@@ -1,0 +1,196 @@
+"""The decoder's view of the policy's weights. It reads them where they are, and keeps only what must be derived.
+
+A weight is copied if it is in another type or on another device, is sharded, or has an adapter that the kernels cannot
+apply. An adapter is then merged into the copy.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rollout.backends.resident.linear import FOUR_BIT_BLOCK, Adapter, Linear, four_bit_scales, padded_rank, scales_width
+from rollout.errors import RolloutError
+from rollout.memory.block import Piece, cut, size_of
+from rollout.model.policy import is_a
+from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
+
+_PIECES = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_JOINED_AS = {piece: name for name, pieces in _PIECES.items() for piece in pieces}
+Found = Mapping[str, Weight]
+
+
+class Entry(NamedTuple):
+    """One tensor or `Linear` of the forward pass. While its entries stay equal, a decoder's graphs stay valid."""
+
+    name: str
+    sources: tuple[str, ...]
+    """The names of the policy's weights that it is made of."""
+    is_linear: bool
+    places: tuple[tuple[int, int], ...]
+    """The `id` and address of each source, if they are read in place."""
+    copy: Piece | None = None
+    scales: Piece | None = None
+    down: Piece | None = None
+    up: Piece | None = None
+
+    @property
+    def derived(self) -> list[Piece]:
+        return [piece for piece in (self.copy, self.scales, self.down, self.up) if piece]
+
+
+class Layout:
+    """Decides how each weight of a policy gets to the decoder."""
+
+    def __init__(self, stream: WeightStream, dtype: torch.dtype, device: torch.device) -> None:
+        self._shapes, self._dtype, self._device = stream.shapes, dtype, device
+        self._groups = _groups(stream.meta_model, stream.shapes)
+
+    def entries(self, found: Found, is_sharded: bool, merges: bool) -> list[Entry]:
+        """With `merges`, a weight that has an adapter or is in 4 bits is copied too."""
+        return [self._entry(name, sources, found, is_sharded, merges) for name, sources in self._groups.items()]
+
+    def _entry(self, name: str, sources: tuple[str, ...], found: Found, is_sharded: bool, merges: bool) -> Entry:
+        weights, shapes = [found[source] for source in sources], [self._shapes[source] for source in sources]
+        shape = sum(one[0] for one in shapes), *shapes[0][1:]
+        is_linear = name.startswith("layers.") and len(shape) == 2
+        formats = {self._format(weight.tensor, own) for weight, own in zip(weights, shapes, strict=True)}
+        is_plain = formats == {"plain"} and not any(weight.merges for weight in weights)
+        if is_linear and not is_plain:
+            is_read = len(formats) == 1 and None not in formats and not merges and all(map(_has_plain_lora, weights))
+        else:
+            is_read = is_plain and (is_linear or len(sources) == 1)
+        if is_sharded or not is_read:
+            dtype = torch.float32 if name.endswith("A_log") else self._dtype
+            return Entry(name, sources, is_linear, (), copy=(shape, dtype))
+        entry = Entry(name, sources, is_linear, tuple(place_of(weight.tensor) for weight in weights))
+        if formats != {"plain"}:
+            entry = entry._replace(scales=((shape[0], scales_width(shape[1])), torch.float16))
+        if rank := padded_rank(max(sum(len(down) for down, _, _ in _loras(weight)) for weight in weights)):
+            down, up = (len(sources) * rank, shape[1]), (shape[0], rank)
+            entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
+        return entry
+
+    def _format(self, tensor: Any, shape: torch.Size) -> str | None:
+        """Returns "plain" or a 4-bit type, or None for a tensor that the kernels cannot read as it is."""
+        if tensor.device != self._device or not tensor.is_contiguous():
+            return None
+        if is_a(tensor, "Params4bit"):
+            state = tensor.quant_state
+            is_known = state and state.blocksize == FOUR_BIT_BLOCK and not getattr(state, "packing_format_for_cpu", 0)
+            return state.quant_type if is_known and state.shape == shape and shape[1] % FOUR_BIT_BLOCK == 0 else None
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.dtype == self._dtype
+        return "plain" if is_plain and tensor.shape == shape else None
+
+
+class Weights:
+    def __init__(self, entries: Sequence[Entry], found: Found, memory: Tensor) -> None:
+        """`memory` is `derived_bytes(entries)` flat bytes. It holds nothing until `refresh`."""
+        self.entries, self.found = entries, found
+        self.by_name: dict[str, Any] = {}
+        """Each tensor or `Linear`, by its name within the language model."""
+        self._copies: dict[str, Tensor] = {}
+        rooms = iter(cut(memory, [piece for entry in entries for piece in entry.derived]))
+        for entry in entries:
+            if entry.copy:
+                self._copies[entry.name] = next(rooms)
+            # These are the parameters themselves. A view would keep their memory when the user moves the model.
+            pieces = (self._copies[entry.name],) if entry.copy else tuple(found[one].tensor for one in entry.sources)
+            scales = next(rooms) if entry.scales else None
+            adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
+            self.by_name[entry.name] = Linear(pieces, adapter, scales) if entry.is_linear else pieces[0]
+        self._read = [(found[name].tensor, place) for one in entries for name, place in zip(one.sources, one.places)]  # noqa: B905
+
+    def has_moved(self) -> bool:
+        """Whether a weight that is read in place is now at another address."""
+        return any(tensor.data_ptr() != address for tensor, (_, address) in self._read)
+
+    def pinned(self) -> list[Any]:
+        """Returns the storages that the graphs read. While you hold them, moving the model cannot free them."""
+        return [tensor.untyped_storage() for tensor, _ in self._read]
+
+    @torch.no_grad()
+    def refresh(self, stream: WeightStream) -> None:
+        """Makes all that is derived anew, from `found`. Collective under sharding."""
+        linears = [(self.by_name[one.name], one.sources) for one in self.entries if one.is_linear]
+        for linear, _ in linears:
+            if linear.scales is not None:
+                for piece, scales in zip(linear.pieces, linear.scales.split(linear.widths), strict=True):
+                    scales.copy_(four_bit_scales(piece))
+        self._cast_adapters([(linear, sources) for linear, sources in linears if linear.adapter])
+        self._copy(stream)
+
+    def _cast_adapters(self, linears: list[tuple[Any, tuple[str, ...]]]) -> None:
+        """Several active adapters lie side by side, as one of a higher rank."""
+        pairs = []
+        for linear, sources in linears:
+            downs, ups = linear.adapter.down.chunk(len(sources)), linear.adapter.up.split(linear.widths)
+            for source, all_downs, all_ups in zip(sources, downs, ups, strict=True):
+                start = 0
+                for down, up, scaling in _loras(self.found[source]):
+                    ranks, start = slice(start, start + len(down)), start + len(down)
+                    pairs.append((all_downs[ranks], down, all_ups[:, ranks], up.float(), scaling))
+        if pairs:
+            down_rooms, downs, up_rooms, ups, scalings = map(list, zip(*pairs, strict=True))
+            torch._foreach_zero_([tensor for linear, _ in linears for tensor in linear.adapter])
+            torch._foreach_copy_(down_rooms, downs)
+            torch._foreach_copy_(up_rooms, torch._foreach_mul(ups, scalings))
+
+    def _copy(self, stream: WeightStream) -> None:
+        """A checksum is the proof that each copy holds what the policy has given."""
+        rooms: dict[str, list[Tensor]] = {}
+        for entry in filter(lambda entry: entry.copy, self.entries):
+            lengths = [stream.shapes[source][0] for source in entry.sources]
+            for source, room in zip(entry.sources, self._copies[entry.name].split(lengths), strict=True):
+                rooms.setdefault(source, []).append(room)
+        sent = []
+        for name, tensor in stream.whole([weight for name, weight in self.found.items() if name in rooms]):
+            for room in rooms[name]:
+                room.copy_(cast := tensor.to(room.dtype))
+                sent.append(checksum(cast))
+        if sent and total_checksum(sent) != total_checksum([checksum(one) for own in rooms.values() for one in own]):
+            raise RolloutError("After the sync, the checksum of the decoder's weights is not that of the policy's.")
+
+
+def derived_bytes(entries: Sequence[Entry]) -> int:
+    return size_of([piece for entry in entries for piece in entry.derived])
+
+
+def place_of(tensor: Tensor) -> tuple[int, int]:
+    return id(tensor), tensor.data_ptr()
+
+
+def _groups(meta_model: Any, shapes: Mapping[str, torch.Size]) -> dict[str, tuple[str, ...]]:
+    """Returns, for each name in the forward pass, the policy's weights that it joins."""
+    backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
+    prefix = next(f"{name}." for name, module in meta_model.named_modules() if module is backbone)
+    groups: dict[str, tuple[str, ...]] = {"lm_head.weight": ("lm_head.weight",)} if "lm_head.weight" in shapes else {}
+    for name in filter(lambda name: name.startswith(prefix), shapes):
+        module, _, kind = name.rpartition(".")
+        parent, _, own = module.rpartition(".")
+        if joined := _JOINED_AS.get(own):
+            sources = [source for piece in _PIECES[joined] if (source := f"{parent}.{piece}.{kind}") in shapes]
+            if joined == "qkv_proj" and len(sources) == 2:  # some layers of Gemma 4 take their keys as values too
+                sources.append(sources[1])
+            groups[f"{parent}.{joined}.{kind}".removeprefix(prefix)] = tuple(sources)
+        else:
+            groups[name.removeprefix(prefix)] = (name,)
+    return groups
+
+
+def _has_plain_lora(weight: Weight) -> bool:
+    """True also for a weight without an adapter. False for DoRA, and for LoRA on a bare parameter."""
+    return not any(merge.layer.lora_variant or is_a(merge.layer, "ParamWrapper") for merge in weight.merges)
+
+
+def _loras(weight: Weight) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """Yields the two matrices and the scaling of each active adapter."""
+    for layer in (merge.layer for merge in weight.merges):
+        for name in filter(layer.lora_A.__contains__, layer.active_adapters):
+            yield layer.lora_A[name].weight, layer.lora_B[name].weight, float(layer.scaling[name])

@@ -1,0 +1,206 @@
+"""How the resident decoder gets the policy's weights: in place, with adapters beside them, in 4 bits, or as a copy."""
+
+import copy
+import threading
+import weakref
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollout import RolloutError, Sampling
+from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.ops import plain
+from rollout.backends.resident.stepper import Stepper
+from tests.helpers.families import family_model
+from tests.helpers.models import DEVICE, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.helpers.quantising import in_four_bits
+from tests.helpers.resident import allow_resident, decoder_of, resident_sampler
+from tests.helpers.training import build_trainer, logged
+
+pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="they hold float32 logprobs to the policy's")
+PROMPTS, SHORT = [random_prompt(70), [5]], Sampling(max_tokens=5, ignore_eos=True)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def with_lora(model, size=0.05, **options):
+    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options))
+    return train_adapters(model, 0, size).eval()
+
+
+@torch.no_grad()
+def train_adapters(model, seed, size=0.05):
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name or "lora_embedding_A" in name or "modules_to_save" in name:
+            parameter += size * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def copied(sampler):
+    """The matrices that the decoder has a copy of."""
+    entries = sampler._core.backend._built.weights.entries
+    return {entry.name.split(".")[-2] for entry in entries if entry.copy and len(entry.copy[0]) == 2}
+
+
+def assert_is_the_policy(sampler, model):
+    assert gaps(model, sampler.generate(PROMPTS, SHORT, n=2)).max() < 1e-3
+    assert sampler.stats.decoder == "resident"
+
+
+def test_weights_are_read_in_place_and_a_sync_keeps_the_decoder(monkeypatch):
+    model = tiny_model("qwen2", tie_word_embeddings=False)
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        decoder, held = decoder_of(sampler), sampler._core.backend._built.weights.by_name
+        assert held["layers.1.self_attn.qkv_proj.weight"].pieces[1] is model.model.layers[1].self_attn.k_proj.weight
+        assert sampler._core.backend.plan.demand.weights == 2 * 4 * (128 + 64 + 64), "only the biases are joined"
+        for seed in (1, 2):
+            randomise(model, seed)
+            sampler.sync_weights()
+            assert_is_the_policy(sampler, model)
+        assert decoder_of(sampler) is decoder
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "copies"),
+    [
+        ("qwen2", {}, set()),
+        ("phi3", {"use_rslora": True}, set()),
+        ("qwen3_5_text", {"r": 20}, set()),
+        ("gemma4_text", {}, {"per_layer_model_projection"}),
+        ("llama", {"target_modules": ["q_proj", "v_proj", "up_proj"], "rank_pattern": {"v_proj": 70}}, set()),
+        ("llama", {"target_modules": ["k_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}, {"embed_tokens"}),
+        ("llama", {"target_modules": ["v_proj"], "use_dora": True}, {"qkv_proj"}),
+        ("llama", {"target_modules": [], "target_parameters": ["mlp.down_proj.weight"]}, {"down_proj"}),
+    ],
+)
+def test_lora_is_applied_unmerged_where_the_kernels_can(family, options, copies, monkeypatch):
+    model = with_lora(family_model(family, tie_word_embeddings=False), **options)
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        decoder = decoder_of(sampler)
+        assert_is_the_policy(sampler, train_adapters(model, 1))
+        assert copied(sampler) == copies
+        assert decoder_of(sampler) is decoder
+
+
+def test_it_follows_adapters_that_are_switched_scaled_or_merged(monkeypatch):
+    model = with_lora(tiny_model())
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        with model.disable_adapter():
+            assert_is_the_policy(sampler, model)
+        model.add_adapter("other", LoraConfig(r=16, target_modules=["q_proj", "down_proj"]))
+        train_adapters(model.eval(), 1).base_model.set_adapter(["default", "other"])
+        assert_is_the_policy(sampler, model)
+        model.base_model.model.model.layers[0].self_attn.q_proj.set_scale("other", 3)
+        assert_is_the_policy(sampler, model)
+        model.merge_adapter()
+        assert_is_the_policy(sampler, model)
+
+
+@pytest.mark.parametrize(("quant_type", "is_nested"), [("nf4", True), ("fp4", False)])
+def test_a_4_bit_base_stays_in_4_bits(quant_type, is_nested, tmp_path, monkeypatch):
+    tiny_model("qwen2").save_pretrained(tmp_path)
+    model = with_lora(in_four_bits(tmp_path, quant_type=quant_type, is_nested=is_nested))
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        assert_is_the_policy(sampler, model)
+        assert not copied(sampler)
+        linear = sampler._core.backend._built.weights.by_name["layers.0.mlp.down_proj.weight"]
+        largest = plain.dequantised(linear.pieces[0]).view(128, 3, 64).abs().amax(2)
+        torch.testing.assert_close(linear.scales.float(), torch.nn.functional.pad(largest, (0, 1)), rtol=1e-3, atol=0)
+        assert_is_the_policy(sampler, model.merge_and_unload())
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+def test_a_real_models_logprobs_with_lora(bits, monkeypatch):
+    base = in_four_bits(SMOLLM2) if bits == 4 else AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    model, tokenizer = with_lora(base, size=0.03, r=16), AutoTokenizer.from_pretrained(SMOLLM2)
+    monkeypatch.setattr("rollout.backends.base._TRIAL_TOKENS", 1)  # the plain operations are slow
+    monkeypatch.setattr("rollout.backends.base._TRIAL_PROMPTS", (4,))
+    with resident_sampler(model, tokenizer, monkeypatch) as sampler:
+        completions = sampler.generate(["Natalia sold 48 clips in April, and half as many in May."], SHORT, n=2)
+        assert not copied(sampler)
+    assert gaps(model, completions).max() < 1e-3
+    with model.disable_adapter():
+        assert gaps(model, completions).mean() > 0.02
+
+
+def test_float32_masters_get_one_copy_with_a_proof(monkeypatch):
+    model = with_lora(tiny_model())
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch, dtype="float16") as sampler:
+        assert gaps(model, sampler.generate(PROMPTS, SHORT)).mean() < 0.01
+        weights = sampler._core.backend._built.weights
+        assert not any(isinstance(one, Linear) and one.adapter for one in weights.by_name.values())
+        held = sum(one.nbytes for one in weights.by_name.values())
+        assert held == sum(2 * one.numel() for one in model.parameters() if not one.requires_grad)
+        weights._copies["norm.weight"] = weights._copies["layers.0.input_layernorm.weight"]
+        with pytest.raises(RolloutError, match="checksum"):
+            sampler.sync_weights()
+
+
+def test_moving_the_model_frees_its_old_memory_and_the_decoder_follows(monkeypatch):
+    model = tiny_model()
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        assert_is_the_policy(sampler, model)
+        old = [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
+        model.double().float()
+        assert not any(storage() is not None for storage in old)
+        assert_is_the_policy(sampler, model)
+        model.load_state_dict(tiny_model(seed=1).state_dict(), assign=True)
+        model.tie_weights()
+        assert_is_the_policy(sampler, model)
+
+
+def test_a_sleep_loses_the_cache_and_the_casts_but_not_the_decoder(monkeypatch):
+    model = with_lora(family_model("qwen3_5_text"))
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch, enable_sleep_mode=True) as sampler:
+        built = sampler._core.backend._built
+        for _ in range(2):
+            assert built.block.bytes.min() == 255
+            assert_is_the_policy(sampler, model)
+        assert sampler._core.backend._built is built
+
+
+@pytest.mark.parametrize("change", ["step", "fused step", "merge", "move", "step, then adapter off"])
+def test_open_requests_start_again_on_new_weights(change, monkeypatch):
+    model, run, bursts = with_lora(tiny_model()), Stepper.run, []
+    arrived, changed = threading.Event(), threading.Event()
+
+    def held_in_its_second_burst(*args):
+        bursts.append(None)
+        if len(bursts) == 2:
+            arrived.set()
+            changed.wait(30)
+        return run(*args)
+
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        monkeypatch.setattr(Stepper, "run", held_in_its_second_burst)
+        future = sampler.submit(PROMPTS[0], Sampling(max_tokens=40, ignore_eos=True), n=2)
+        assert arrived.wait(30)
+        if change == "merge":
+            model.merge_adapter()
+        elif change == "move":
+            for parameter in model.parameters():
+                parameter.data = parameter.data * 1.1
+        else:
+            for parameter in (trained := [one for one in model.parameters() if one.requires_grad]):
+                parameter.grad = torch.randn_like(parameter)
+            torch.optim.Adam(trained, lr=0.02, fused=change == "fused step").step()
+        expected = copy.deepcopy(model)
+        if change.endswith("adapter off"):  # as for a reference's logprobs
+            model.base_model.disable_adapter_layers()
+        changed.set()
+        assert gaps(expected, future.result(30)).max() < 1e-3
+
+
+@pytest.mark.parametrize("rows", [4, 68])
+def test_a_trainer_merges_only_for_many_rows(rows, tmp_path, monkeypatch):
+    allow_resident(monkeypatch)
+    settings = {"per_device_train_batch_size": rows, "num_generations": rows, "gradient_accumulation_steps": 1}
+    options = {"peft_config": LoraConfig(target_modules="all-linear")}
+    trainer = build_trainer(tmp_path, trainer_options=options, max_steps=2, max_completion_length=3, **settings)
+    with trainer.sampler as sampler:
+        trainer.train()
+        assert sampler.stats.decoder == "resident"
+        assert bool(copied(sampler)) == sampler.plan.merges == (rows > 64)
+    assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
