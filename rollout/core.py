@@ -281,7 +281,7 @@ class SamplerCore:
         self.config, self._is_compared = config, False
         self.choice = choose_decoder(self.policy, config, resident_failure)
         try:
-            self._backend = open_backend(self.choice, self.policy, self.processing_class, config)
+            self._backend = open_backend(self.choice, self.policy, self.processing_class, config, self.batch.drain)
         except ModelNotServed as error:
             return self._fall_back(error)
         vocab_size, length = self.policy.spec.vocab_size, self._backend.max_model_len

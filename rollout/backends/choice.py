@@ -57,7 +57,10 @@ def choose_decoder(policy: Policy, config: RolloutConfig, resident_failure: str 
     return Choice("transformers", reason)
 
 
-def open_backend(choice: Choice, policy: Policy, processing_class: Any, config: RolloutConfig) -> Backend:
+def open_backend(
+    choice: Choice, policy: Policy, processing_class: Any, config: RolloutConfig, drain: Callable[[], None]
+) -> Backend:
+    """`drain` lets the sampler's open requests end."""
     if choice.decoder == "transformers":
         return PolicyBackend(policy, processing_class, config)
     if choice.decoder == "engine":
@@ -66,7 +69,7 @@ def open_backend(choice: Choice, policy: Policy, processing_class: Any, config: 
     device = eligibility.resident_device(policy)
     assert device is not None
     with failing_together():
-        return ResidentFirst(policy, processing_class, config, device, partial(_open_engine, is_spare=True))
+        return ResidentFirst(policy, processing_class, config, device, partial(_open_engine, is_spare=True), drain)
 
 
 def _open_engine(

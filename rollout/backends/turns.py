@@ -32,9 +32,11 @@ class ResidentFirst(ResidentBackend):
         config: RolloutConfig,
         device: torch.device,
         open_engine: Callable[[Policy, Any, RolloutConfig], Backend],
+        drain: Callable[[], None],
     ) -> None:
+        """`drain` lets the open requests end."""
         super().__init__(policy, processing_class, config, device)
-        self._open_engine = open_engine
+        self._open_engine, self._drain = open_engine, drain
         self._engine: Backend | None = None
         self._is_engines_turn = False
 
@@ -43,6 +45,7 @@ class ResidentFirst(ResidentBackend):
         return super().sleeps or self._is_engines_turn
 
     def check(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> None:
+        """It starts the engine if the call needs one, since only that can tell whether it will serve."""
         super().check(sampling, requests)
         if not (need := self.need_of_engine(sampling, requests)):
             return
@@ -52,6 +55,10 @@ class ResidentFirst(ResidentBackend):
             raise ValueError(f"{need} needs vLLM. {INSTALL_VLLM}")
         if dist.is_initialized() and dist.get_world_size() > 1:
             raise ValueError(f"{need} needs vLLM's engine, which all ranks must start together. {_CURE}")
+        self._engine = engine = self._engine or self._start_engine(need)
+        engine.check(sampling, requests)
+        if max((len(one.tokens) + one.max_tokens for one in requests), default=0) > engine.max_model_len:
+            raise ValueError(f"{need} needs vLLM's engine, whose rows end at {engine.max_model_len} tokens. {_CURE}")
 
     def load_weights(self, version: int) -> None:
         self._end_engines_turn()
@@ -67,15 +74,11 @@ class ResidentFirst(ResidentBackend):
         return super().decoder_key(sampling, requests)
 
     def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
-        if not (need := self.need_of_engine(sampling, requests)):
+        if not (engine := self._engine) or not self.need_of_engine(sampling, requests):
             self._end_engines_turn()
             return super().decoder_for(sampling, requests)
         self.give_up_memory()
-        self._engine = engine = self._engine or self._start_engine(need)
         self._is_engines_turn = True
-        engine.check(sampling, requests)
-        if (longest := max(len(one.tokens) + one.max_tokens for one in requests)) > engine.max_model_len:
-            raise ValueError(f"{need} needs vLLM's engine, which has no room for a row of {longest} tokens. {_CURE}")
         if engine.version is None:
             engine.load_weights(self.version or 0)
         return engine.decoder_for(sampling, requests)
@@ -100,6 +103,8 @@ class ResidentFirst(ResidentBackend):
 
     def _start_engine(self, need: str) -> Backend:
         logger.warning("%s needs vLLM's engine, which now starts, and takes turns with the resident decoder.", need)
+        self._drain()
+        self.give_up_memory()
         options = {**self._config.engine_kwargs, "enable_sleep_mode": self.device.type == "cuda"}
         config = replace(self._config, decoder="engine", reserve=self._needs_from_now(), engine_kwargs=options)
         engine = None

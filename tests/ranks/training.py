@@ -17,13 +17,14 @@ from transformers import TrainerCallback
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from benchmarks.common.launching import ON_GPU, device_settings
-from rollout import RolloutError
+from rollout import RolloutError, Sampling
 from rollout.model.policy import Policy, is_a, unwrap
 from rollout.model.structure import changes_no_value
 from tests.helpers.gpu import BF16_GAP, SHAPE
 from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import EOS, random_prompt, random_text, tiny_model
 from tests.helpers.parity import half_flat, with_lora
+from tests.helpers.resident import allow_resident
 from tests.helpers.tools import ToolUser
 from tests.helpers.training import GAP, RATIO, build_trainer, logged, prompts
 
@@ -200,6 +201,33 @@ class WatchesOutputs(TrainerCallback):
 
     def _count(self, gradient):
         self.reached += 1
+
+
+def trains_with_the_resident_decoder(folder):
+    """On a CPU too. It copies a sharded policy, and reads any other in place. No rank may start an engine alone."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        allow_resident(monkeypatch)
+        trainer = build_trainer(folder, policy(lora=True), **machine() | SAMPLED | {"max_steps": 2})
+        with trainer.sampler as sampler:
+            trainer.train()
+            assert_sampled_from_the_policy(trainer)
+            assert sampler.stats.decoder == "resident"
+            copies = [bool(one.copy) for one in sampler._core.backend._built.weights.entries if one.is_linear]
+            assert ON_GPU or set(copies) == {is_sharded()}
+            with pytest.raises(ValueError, match=r'start together\. Set `decoder="engine"`'):
+                sampler.generate([[5]], Sampling(extra={"min_tokens": 0}))
+
+
+def ranks_give_up_the_resident_decoder_together(folder):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        allow_resident(monkeypatch)
+        if dist.get_rank() == 1:
+            monkeypatch.setattr("rollout.backends.resident.stepper.Stepper.run", lambda *_: 1 / 0)
+        trainer = build_trainer(folder, policy(lora=True), **machine() | SAMPLED | {"max_steps": 1})
+        trainer.train()
+        with trainer.sampler as sampler:
+            assert_sampled_from_the_policy(trainer)
+            assert sampler.stats.decoder == "engine"
 
 
 def trains_an_adapter_beside_a_sleeping_engine(folder):

@@ -47,7 +47,7 @@ class ResidentBackend:
             raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
         self._policy, self._processing_class, self._config, self.device = policy, processing_class, config, device
         self.dtype = dtype = decoder_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
-        self._stream = stream = stock_weights(policy)
+        self._weights = stream = stock_weights(policy)
         self._layout = Layout(stream, dtype, device)
         self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
 
@@ -90,7 +90,7 @@ class ResidentBackend:
         return "Sampling with the resident decoder."
 
     def why_not_served(self) -> str | None:
-        return why_not_stock(self._policy, self._stream)
+        return why_not_stock(self._policy, self._weights)
 
     def compare(self, check: LogprobCheck) -> None:
         try:
@@ -164,7 +164,7 @@ class ResidentBackend:
         return planning.plan_memory(policy, self._config, needs, self.device, self.dtype, footprint)
 
     def _find(self) -> Found:
-        return {weight.name: weight for weight in self._stream.find()}
+        return {weight.name: weight for weight in self._weights.find()}
 
     @torch.inference_mode(False)  # the first call may come in inference mode, and later ones outside it
     def _load(self, keeps_cache: bool, found: Found | None = None) -> ResidentDecoder:
@@ -182,7 +182,7 @@ class ResidentBackend:
         # Reading a sharded model is collective, so open requests go on with its copy.
         self._watch = None if is_sharded else WeightWatch(policy, built.weights)
         built.decoder.watch, built.weights.found = self._watch, found
-        built.weights.refresh(self._stream)
+        built.weights.refresh(self._weights)
         if keeps_cache:
             self.cache_salt = new_cache_salt()
             built.decoder.forget_images()  # their features are cached by their pixels alone, with no salt
@@ -197,7 +197,7 @@ class ResidentBackend:
         weights = Weights(entries, found, block.bytes[:size])
         model = Model(
             resident_ops(),
-            self._stream.meta_model,
+            self._weights.meta_model,
             self._rotary.config.get_text_config(),
             weights.by_name,
             Cache(policy.spec, self._cache_size, self.dtype, block.bytes[size:]),
