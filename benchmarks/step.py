@@ -1,4 +1,7 @@
-"""Time whole training steps of stock TRL and of Volley: `python -m benchmarks.step --model qwen2.5-1.5b`."""
+"""Time variants of a training step, one process after another: `python -m benchmarks.step --model qwen2.5-1.5b`.
+
+To compare trainers on an ordinary script, use `benchmarks.job`.
+"""
 
 import argparse
 import gc
@@ -56,7 +59,6 @@ def parse_args() -> argparse.Namespace:
     add("--variants", nargs="+", default=[], choices=_VARIANTS,
         help="of the first workload. Dropout is LoRA's, at 0.05. Staleness is `max_staleness=3`. With random "
              "weights no draft is right, unless recorded hits are replayed")  # fmt: skip
-    add("--only-variants", action="store_true", help="leave out Volley's plain steps")
     add("--steps", type=int, default=3, help="timed steps of each workload, after a warm-up step")
     add("--trl-steps", type=int, help="if TRL is to take another number")
     add("--stale-steps", type=int, default=3, help="under staleness, where about every third rollout is long")
@@ -66,10 +68,7 @@ def parse_args() -> argparse.Namespace:
     add("--memory-budget", default="auto", help="Volley's `memory_budget`, such as 76GiB")
     add("--best-tokens", type=int, default=16384, help="the most in a micro-batch of TRL's without checkpointing")
     add("--output", type=Path, help="write the results here as JSON")
-    add("--append", action="store_true", help="add to the results in `--output`, which this machine has just written")
     args = parser.parse_args()
-    if args.append and not (args.output and args.output.exists()):
-        parser.error("`--append` needs an `--output` that exists")
     if len({(WORKLOADS[name].max_completion, WORKLOADS[name].image_tokens) for name in args.workloads}) > 1:
         parser.error("the workloads of one run must have completions of one length, and images in all or none")
     if "loop" in args.arms and (args.lora or WORKLOADS[args.workloads[0]].image_tokens):
@@ -80,11 +79,6 @@ def parse_args() -> argparse.Namespace:
 def main(args: argparse.Namespace) -> None:
     jobs = [job for arm in args.arms for job in jobs_of(arm, args)]
     results: dict[str, Any] = {"model": args.model, "lora": args.lora, "machine": machine(), "cases": {}}
-    if args.append:
-        earlier = json.loads(args.output.read_text())
-        if differing := [key for key in ("model", "lora", "machine") if earlier[key] != results[key]]:
-            raise SystemExit(f"The results in {args.output} are of another {differing[0]}.")
-        results = earlier
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_random_model(args.model, args.tokenizer, folder)
@@ -108,7 +102,7 @@ def jobs_of(arm: str, args: argparse.Namespace) -> list[Job]:
     if arm in _BEST:  # with the largest micro-batch that fits
         fitting = {name: args.best_tokens // WORKLOADS[name].max_length for name in args.workloads}
         return [Job(arm, [name], 1 << min(max(rows, 1), 32).bit_length() - 1) for name, rows in fitting.items()]
-    jobs = [Job(arm, args.workloads, size) for size in args.micro_batches if arm != "volley" or not args.only_variants]
+    jobs = [Job(arm, args.workloads, size) for size in args.micro_batches]
     variants = [name for name in args.variants if arm == "volley" or name not in _VOLLEY_VARIANTS]
     sizes = {"micro-batch-4": 4}
     return jobs + [Job(arm, args.workloads[:1], sizes.get(name, args.micro_batches[0]), name) for name in variants]

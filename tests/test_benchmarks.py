@@ -1,20 +1,30 @@
 """That the benchmarks compare what they say: real shapes, the same prompts, and TRL with kernels that are right."""
 
+import json
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 import torch
+from peft import get_peft_model
 from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from benchmarks import report, step, step_report
 from benchmarks.common import checkpoints, linear_attention
-from benchmarks.common.shapes import random_model, write_random_model
+from benchmarks.common.shapes import random_model, write_random_model, write_without_weights
 from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import countdown
+from benchmarks.job import __main__ as job_command
+from benchmarks.job import data, script, tuning, turns
+from benchmarks.job.clock import Clock
+from benchmarks.job.jobs import JOBS, Run, parse_job
 from tests.helpers.compiling import compile_with
 from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
-from tests.helpers.launching import ROOT
+from tests.helpers.launching import ROOT, save_tiny_model
 from tests.helpers.models import tiny_tokenizer
 
 
@@ -22,7 +32,7 @@ from tests.helpers.models import tiny_tokenizer
     ("shape", "billions"),
     {
         "qwen2.5-1.5b": 1.54, "qwen3-4b": 4.02, "qwen3.5-2b": 2.21, "qwen3.5-4b": 4.54, "gemma3-4b": 3.88,
-        "gemma4-e2b": 4.63,
+        "gemma4-e2b": 4.63, "qwen3-8b": 8.19, "qwen3-14b": 14.77, "qwen3-32b": 32.76,
     }.items(),
 )  # fmt: skip
 def test_each_shape_has_its_size(shape, billions):
@@ -31,7 +41,7 @@ def test_each_shape_has_its_size(shape, billions):
 
 def test_a_workloads_tokens_are_those_that_the_results_were_measured_on():
     assert sum(map(sum, WORKLOADS["turns"].batch(1, 151936).prompts)) == 5221227888
-    assert sum(WORKLOADS["reasoning"].lengths) == 339652
+    assert sum(WORKLOADS["reasoning"].lengths) == sum(data.lengths(JOBS["reasoning"])) == 339652
 
 
 def test_a_steady_state_takes_no_credit_for_tokens_that_were_drawn_before_the_clock_started():
@@ -89,3 +99,111 @@ def test_trls_rows_go_through_the_kernels_with_the_same_gradients_and_one_graph(
     monkeypatch.setattr(modeling_qwen3_5, "causal_conv1d_fn", linear_attention.convolve_rows)
     assert all((own - exact).norm() < 1e-4 * exact.norm() for own, exact in zip(gradients(), expected, strict=True))
     assert counters["stats"]["unique_graphs"] == before + 1
+
+
+def run_of(job, arm="volley", folder="", **volley_settings):
+    return Run(job=parse_job(job), arm=arm, folder=str(folder), warm_ups=1, steps=1, volley_settings=volley_settings)
+
+
+@pytest.mark.cpu
+def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys):
+    tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    (tmp_path / "unsloth.py").write_text("raise ImportError('This one is broken.')")
+    job, output = (
+        "fit-4b:model=qwen3-tiny,dtype=float32,group=2,micro_batch=2,prompt_tokens=6,tokens=3",
+        tmp_path / "out",
+    )
+    options = ["--tokenizer", tmp_path / "tokenizer", "--unsloth-path", tmp_path, "--output", output]
+    assert not job_command.main([job, "--arms", "unsloth", "volley-no-vllm", *map(str, options)])
+
+    failed, timed = json.loads(output.read_text())["jobs"][job]["arms"].values()
+    assert failed["failed"] == "ImportError: This one is broken."
+    assert timed["stage"] == "finished"
+    assert "vllm" not in timed["versions"]
+    assert 0 < timed["first_rollout_seconds"] < timed["first_step_seconds"]
+    assert [step["rollout/completion_tokens"] for step in timed["steps"]] == [6, 6, 6]
+    for one in timed["steps"]:
+        assert one["step/rollout_seconds"] + one["step/update_seconds"] < one["seconds"]
+        assert one["step/rows_skipped"] == 0
+        assert one["sampling/sampling_logp_difference/mean"] < 0.01
+    low, middle, high = sorted(step["seconds"] for step in timed["steps"])
+    assert f"| volley-no-vllm | {middle:.2f} | {low:.2f} to {high:.2f} (3) |" in capsys.readouterr().out
+
+
+def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_together():
+    jobs = ["short-7b", "short", "fit-4b", "image", "default", "default:cold"]
+    runs = [*map(run_of, jobs), run_of("default", "trl-best")]
+    waves = turns.waves([SimpleNamespace(run=run, at=at) for at, run in enumerate(runs)], free_gib=139)
+    assert [[process.at for process in wave] for wave in waves] == [[0, 1, 4], [2], [3], [5], [6]]
+
+
+@pytest.mark.parametrize(
+    ("job", "named"),
+    {"long": "no job", "short:rank=8": "no field", "short:fill=0": "`fill`", "short:micro_batch=7": "256 rows"}.items(),
+)
+def test_a_wrong_job_is_refused_by_name(job, named):
+    with pytest.raises(ValueError, match=named):
+        parse_job(job)
+
+
+def test_a_random_model_in_4_bits_is_the_one_that_a_checkpoint_of_its_weights_gives(tmp_path):
+    tiny_tokenizer().save_pretrained(tmp_path)
+    write_without_weights("qwen3-tiny", tmp_path, folder := str(tmp_path / "shape"))
+    job = parse_job("fit-4b:model=qwen3-tiny")
+    made, _ = script.load(job, folder)
+    script.load(replace(job, quantization="none"), folder)[0].save_pretrained(folder)
+    loaded, _ = script.load(replace(job, model=folder), folder)
+
+    assert made.is_loaded_in_4bit
+    assert made.model.layers[1].mlp.up_proj.weight.quant_state.nested
+    assert made.lm_head.weight is made.model.embed_tokens.weight
+    assert made.lm_head.weight.float().std().item() == pytest.approx(0.02, rel=0.01)
+    assert vars(made).keys() == vars(loaded).keys()
+    assert made.config.to_dict() == loaded.config.to_dict()
+    torch.testing.assert_close(made.state_dict(), loaded.state_dict(), rtol=0, atol=0)
+
+    def described(model):
+        adapted = get_peft_model(model, script.adapter(job))
+        return repr(adapted), [(type(one), one.dtype, one.requires_grad) for one in adapted.parameters()]
+
+    assert described(made) == described(loaded)
+
+
+@pytest.mark.cpu
+def test_the_long_job_samples_after_long_prompts_and_trains_on_long_completions(tmp_path):
+    folder, figures = save_tiny_model(tmp_path), {}
+    job = f"fit-8b-long:model={folder},dtype=float32,quantization=none,prompt_tokens=8,tokens=100,drawn=3"
+    clock = Clock(1, figures.update, lambda: None)
+    script.train(run_of(job, folder=folder, use_vllm=False), clock, folder)
+    (step,) = figures["steps"]
+    assert step["completions/mean_length"] == 100
+    assert (step["rollout/prompt_tokens"], step["rollout/completion_tokens"]) == (2 * (1 + 8 + 97), 2 * 3)
+    assert step["step/rows_skipped"] == 0
+    assert step["rollout/logprob_gap"] < 1e-4
+
+
+@pytest.mark.cpu
+def test_trls_best_settings_are_the_fastest_that_fit_and_no_trial_keeps_its_model(tmp_path, monkeypatch):
+    folder, trials, models, load = save_tiny_model(tmp_path), [], weakref.WeakSet(), script.load
+
+    def run_out(layer, inputs):
+        if len(inputs[0]) > (4 if layer.gradient_checkpointing else 2):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def load_on_a_small_card(*args):
+        assert not models
+        model, tokenizer = load(*args)
+        model.model.layers[0].register_forward_pre_hook(run_out)
+        models.add(model)
+        return model, tokenizer
+
+    monkeypatch.setattr(script, "load", load_on_a_small_card)
+    run = run_of(f"default:model={folder},group=4,micro_batch=1,prompt_tokens=4,tokens=4", "trl-best", folder)
+    best = tuning.best_settings(run, folder, lambda **figures: trials.extend(figures["trials"]))
+    seconds = {
+        (one["gradient_checkpointing"], one["per_device_train_batch_size"]): one["seconds_a_row"] for one in trials
+    }
+    assert list(seconds) == [(False, 4), (False, 2), (True, 4)]
+    assert seconds.pop((False, 4)) is None
+    assert (best["gradient_checkpointing"], best["per_device_train_batch_size"]) == min(seconds, key=seconds.get)
+    assert best["per_device_train_batch_size"] * best["gradient_accumulation_steps"] == 4

@@ -14,7 +14,13 @@ from rollout.model.spec import ModelSpec
 def load_model(checkpoint: str, **options: Any) -> Any:
     """With its image encoder, if it has one."""
     kind = getattr(transformers, AutoConfig.from_pretrained(checkpoint).architectures[0])
-    return kind.from_pretrained(checkpoint, dtype="auto", **options)
+    return kind.from_pretrained(checkpoint, **{"dtype": "auto"} | options)
+
+
+def meta_model(config: Any, **options: Any) -> Any:
+    """Returns the model without storage for its weights."""
+    with torch.device("meta"):
+        return getattr(transformers, config.architectures[0])._from_config(config, **options)
 
 
 def load_processing_class(checkpoint: str, has_images: bool) -> Any:
@@ -37,9 +43,7 @@ def with_one_placeholder(prompt: list[int], image_token: int) -> list[int]:
 def engine_form_of(config: Any, has_images: bool = False) -> Any:
     from rollout.backends.vllm.model_config import vllm_config_for
 
-    with torch.device("meta"):
-        policy = Policy(getattr(transformers, config.architectures[0])._from_config(config))
-    return vllm_config_for(config, policy, {"max_model_len": 0}, has_images, None, None)
+    return vllm_config_for(config, Policy(meta_model(config)), {"max_model_len": 0}, has_images, None, None)
 
 
 def vllm_options(config: Any, has_images: bool) -> dict[str, Any]:

@@ -26,12 +26,16 @@ _GEMMA_4 = {
     "head_dim": 256, "global_head_dim": 512, "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
     "sliding_window": 512, "num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0,
 }  # fmt: skip
+_QWEN_3 = {"max_position_embeddings": 40960}
 SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 151936, True, {}),
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, {}),
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 151936, True, {}),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 151936, True, {}),
     "qwen3-4b": ("qwen3", 2560, 9728, 36, 32, 8, 151936, True, {}),
+    "qwen3-8b": ("qwen3", 4096, 12288, 36, 32, 8, 151936, False, _QWEN_3),
+    "qwen3-14b": ("qwen3", 5120, 17408, 40, 40, 8, 151936, False, _QWEN_3),
+    "qwen3-32b": ("qwen3", 5120, 25600, 64, 64, 8, 151936, False, _QWEN_3),
     "qwen3-tiny": ("qwen3", 128, 128, 2, 2, 1, 49280, True, {}),  # for the smoke workloads
     "qwen3.5-2b": ("qwen3_5", 2048, 6144, 24, 8, 2, 248320, True, _QWEN_3_5),
     "qwen3.5-4b": ("qwen3_5", 2560, 9216, 32, 16, 4, 248320, True, _QWEN_3_5 | {"linear_num_value_heads": 32}),
@@ -67,15 +71,26 @@ def random_model(shape: str, device: str = "cuda") -> Any:
 
 def write_random_model(shape: str, tokenizer_name: str, folder: str) -> None:
     model = random_model(shape, "cuda" if torch.cuda.is_available() else "cpu")
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, model_max_length=32768)
-    (_processor(tokenizer, model.config) if hasattr(model.config, "vision_config") else tokenizer).save_pretrained(
-        folder
-    )
-    model.config.architectures = [type(model).__name__]
+    _describe(model, tokenizer_name, folder)
     unused = {name: torch.zeros(size).bfloat16() for name, size in engine_form_of(model.config).fillers.items()}
     model.save_pretrained(folder, state_dict=model.state_dict() | unused if unused else None)  # which vLLM insists on
     del model
     torch.cuda.empty_cache()
+
+
+def write_without_weights(shape: str, tokenizer_name: str, folder: str) -> None:
+    """Writes all of a checkpoint but its weights, which `random_weights.load` makes up."""
+    _describe(random_model(shape, "meta"), tokenizer_name, folder)
+
+
+def _describe(model: Any, tokenizer_name: str, folder: str) -> None:
+    """Completes the model's config, and writes it with a tokenizer or a processor."""
+    config = model.config
+    context = config.get_text_config().max_position_embeddings
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, model_max_length=context)
+    (_processor(tokenizer, config) if hasattr(config, "vision_config") else tokenizer).save_pretrained(folder)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
 
 
 def _processor(tokenizer: Any, config: Any) -> Any:

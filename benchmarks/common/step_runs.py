@@ -47,14 +47,7 @@ def build(
         settings["use_vllm"] = has_images and arm != "trl"  # but for images, which Volley's decoder there lacks
     elif arm == "trl":  # at its fastest: the engine never sleeps, and has room for the whole batch
         settings = settings | {"use_vllm": True, "vllm_enable_sleep_mode": False, "vllm_gpu_memory_utilization": 0.01}
-        generation: Any = importlib.import_module("trl.generation.vllm_generation")
-        options = {"kv_cache_memory_bytes": int(kv_gib * 2**30)}  # TRL takes no size in bytes
-        generation.LLM = partial(
-            _trls_engine,
-            config.image_token_id if has_images else None,
-            **options,
-            **checkpoints.vllm_options(config, has_images),
-        )
+        fix_trls_engine(config, has_images, kv_gib)
     quiet = {"logging_steps": 1, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
     parts.setdefault("processing_class", checkpoints.load_processing_class(model, has_images))
     trainer = package.GRPOTrainer(model, reward, package.GRPOConfig(folder, **quiet, **settings), dataset, **parts)
@@ -63,6 +56,13 @@ def build(
         read_once = importlib.import_module("trainers.data.images").with_each_row_read_once
         trainer.train_dataset = read_once(dataset, trainer.args.steps_per_generation)
     return trainer
+
+
+def fix_trls_engine(config: Any, has_images: bool, kv_gib: float, **options: Any) -> None:
+    """Gives the engine that TRL will start a KV cache of this size, and `options`. TRL has a setting for neither."""
+    generation: Any = importlib.import_module("trl.generation.vllm_generation")
+    options |= {"kv_cache_memory_bytes": int(kv_gib * 2**30)} | checkpoints.vllm_options(config, has_images)
+    generation.LLM = partial(_trls_engine, config.image_token_id if has_images else None, **options)
 
 
 def train(
@@ -92,7 +92,7 @@ def train(
         if prepare:
             prepare(trainer)
         if lengths:
-            _set_lengths(trainer, arm, lengths)
+            set_lengths(trainer, arm, lengths)
         if arm == "trl":
             trainer.training_step = partial(_warm_up_or_train, trainer, warm_ups, trainer.training_step)
             trainer._generate = partial(recorder.timed, trainer._generate)
@@ -104,7 +104,7 @@ def train(
     return [measured | logs for logs, measured in zip(trainer.state.log_history[:-1], recorder.steps, strict=True)]
 
 
-def _set_lengths(trainer: Any, arm: str, batches: list[list[int]]) -> None:
+def set_lengths(trainer: Any, arm: str, batches: list[list[int]]) -> None:
     """Neither trainer takes a limit for each row, so these are added on the way to its engine."""
     if arm != "trl":  # it may make a batch's rows some steps ahead
         make_rows, coming = trainer.vllm_generation.rows, iter(batches)

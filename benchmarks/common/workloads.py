@@ -65,10 +65,10 @@ class Workload:
         tool_outputs = [[tokens(TOOL_TOKENS) for _ in prompts] for _ in range(self.turns - 1)]
         if self.image_tokens and marks:
             prompts = [[marks[0], *[marks[1]] * self.image_tokens, marks[2], *prompt] for prompt in prompts]
-        images = [self._image(content) for _ in sizes]
+        images = [self.image(content) for _ in sizes]
         return Requests(prompts, lengths, tool_outputs, [image for image in images for _ in range(GROUP_SIZE)])
 
-    def _image(self, rng: random.Random) -> Image.Image | None:
+    def image(self, rng: random.Random) -> Image.Image | None:
         """A blur of one random colour for each token, which is 32 pixels wide in Qwen3.5."""
         if not (side := math.isqrt(self.image_tokens)):
             return None

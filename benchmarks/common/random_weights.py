@@ -1,0 +1,57 @@
+"""Loading random weights as Transformers loads a checkpoint, one tensor at a time, with no file behind them."""
+
+import zlib
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.utils import logging
+
+from benchmarks.common.checkpoints import meta_model
+
+_DEVIATION = 0.02  # as Transformers initialises these models
+
+
+class _Unread(torch.Tensor):
+    """A tensor without storage that draws its values when it is read. Transformers reads one with `tensor[...]`."""
+
+    seed: int
+    target: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        assert index is ..., "a weight is read whole"
+        generator = torch.Generator(self.target).manual_seed(self.seed)  # its own, as several threads read
+        values = torch.empty(self.shape, dtype=self.dtype, device=self.target)
+        return values.normal_(0, _DEVIATION, generator=generator)
+
+
+def load(folder: str, device: str, dtype: torch.dtype, **options: Any) -> Any:
+    """Returns what `from_pretrained` would if the folder held weights. `options` are further arguments for it.
+
+    Transformers itself places and quantises each matrix, so the model and the allocator end up as a user's do.
+    """
+    config = AutoConfig.from_pretrained(folder)
+    empty = meta_model(config, dtype=dtype)
+    kind, weights = type(empty), _linear_and_embedding_weights(empty, device)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # it would list the norms and the like, which it initialises as missing
+    try:
+        model = kind.from_pretrained(None, config=config, state_dict=weights, dtype=dtype, device_map=device, **options)
+    finally:
+        logging.set_verbosity(verbosity)
+    model.name_or_path = model.config.name_or_path = folder
+    return model
+
+
+def _linear_and_embedding_weights(empty: Any, device: str) -> dict[str, torch.Tensor]:
+    weights = {}
+    for name, parameter in empty.named_parameters():  # which has a tied weight once, as a checkpoint does
+        owner, _, role = name.rpartition(".")
+        if not isinstance(empty.get_submodule(owner), torch.nn.Linear | torch.nn.Embedding):
+            continue
+        if role == "bias":
+            weights[name] = torch.zeros(parameter.shape, dtype=parameter.dtype)
+        else:
+            weights[name] = unread = parameter.detach().as_subclass(_Unread)
+            unread.seed, unread.target = zlib.crc32(name.encode()), device
+    return weights

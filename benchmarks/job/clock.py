@@ -1,0 +1,60 @@
+"""The callback that times a run, and reports each figure as it comes."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+_KEPT = ("step/", "rollout/", "completions/mean_length", "sampling/sampling_logp_difference/mean")
+
+
+class Clock(TrainerCallback):
+    """A step runs from the end of the one before, so that loading data and logging count."""
+
+    def __init__(self, warm_ups: int, report: Callable[..., None], wait_for_turn: Callable[[], object]) -> None:
+        self._warm_ups, self._report, self._wait_for_turn = warm_ups, report, wait_for_turn
+        self._began = self._loaded = 0.0
+        self._has_sampled = False
+        self._trainer: Any = None
+
+    def start(self) -> None:
+        self._began = time.perf_counter()
+
+    def model_loaded(self) -> None:
+        self._loaded = now()
+        self._report(load_seconds=self._loaded - self._began)
+        self._began = self._loaded
+
+    def rollout_ended(self) -> None:
+        if not self._has_sampled:
+            self._has_sampled = True
+            self._report(first_rollout_seconds=now() - self._loaded)
+
+    def watch(self, trainer: Any) -> None:
+        self._trainer = trainer
+        trainer.add_callback(self)
+        if plan := getattr(getattr(trainer, "sampler", None), "plan", None):
+            self._report(plan=str(plan), planned_gib=plan.peak / 2**30)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        """Every step is logged as it ends. Reporting and waiting count for no step."""
+        if "loss" not in logs:  # the summary after the last step
+            return
+        step = {"seconds": now() - self._began} | {key: logs[key] for key in logs if key.startswith(_KEPT)}
+        if state.global_step == 1:
+            self._report(first_step_seconds=step["seconds"])
+            if sampler := getattr(self._trainer, "sampler", None):
+                self._report(decoder=sampler.stats.decoder)
+        self._report(**{"steps" if state.global_step > self._warm_ups else "warm_ups": [step]})
+        if state.global_step == self._warm_ups:
+            self._wait_for_turn()
+        self._began = time.perf_counter()
+
+
+def now() -> float:
+    """Returns the time once the GPU has finished its work."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

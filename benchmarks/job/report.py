@@ -1,0 +1,134 @@
+"""Results of `benchmarks.job` as tables: `python -m benchmarks.job.report RESULTS.json ...`."""
+
+import argparse
+import json
+import threading
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+Figures = dict[str, Any]
+_PRINTED = ("seconds", "step/update_seconds", "rollout/decode_seconds")  # of a step. The file has all its figures.
+
+
+class Results:
+    """Each figure is printed and saved as it comes, so that a benchmark that is cut short loses nothing."""
+
+    def __init__(self, machine: str, path: Path | None) -> None:
+        self.data: dict[str, Any] = {"machine": machine, "jobs": {}}
+        self._path, self._lock = path, threading.Lock()
+
+    def add_job(self, job: str, fields: Figures) -> None:
+        with self._lock:
+            self.data["jobs"][job] = {"fields": fields, "arms": {}}
+
+    def record(self, job: str, arm: str, **figures: Any) -> None:
+        """A list is added to the earlier ones of its name."""
+        with self._lock:
+            run = self.data["jobs"][job]["arms"].setdefault(arm, {})
+            for name, value in _rounded(figures).items():
+                run[name] = run.get(name, []) + value if isinstance(value, list) else value
+                if name in ("steps", "warm_ups"):
+                    value = {key: value[0][key] for key in _PRINTED if key in value[0]}
+                if name != "plan":  # the trainer has printed it
+                    print(f"[{job} {arm}] {name}: {value}", flush=True)
+            if self._path:
+                partial = self._path.with_name(f"{self._path.name}.partial")
+                partial.write_text(json.dumps(self.data, indent=1) + "\n")
+                partial.replace(self._path)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return round(value, 5) if isinstance(value, float) else value
+
+
+def tables(results: dict[str, Any]) -> str:
+    """Returns a table of steps, one of memory and start-up, and what went wrong."""
+    steps, starts, notes = [], [], []
+    for job, entry in results["jobs"].items():
+        for arm, run in entry["arms"].items():
+            names = {"Job": job, "Arm": arm}
+            if run.get("steps"):
+                steps.append(names | _step_cells(run, entry["arms"].get("volley", {})))
+            if "started_alone" in run:
+                starts.append(names | _start_cells(run))
+            notes += [f"- {job}, {arm}: {note}" for note in _notes(run)]
+    parts = [f"On {results['machine']}. Times are in seconds, and sizes in GiB.", _table(steps), _table(starts)]
+    return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
+
+
+def _step_cells(run: Figures, volley: Figures) -> dict[str, str]:
+    steps = run["steps"]
+    seconds = [step["seconds"] for step in steps]
+    cells = {"Step": f"{median(seconds):.2f}", "Spread": f"{min(seconds):.2f} to {max(seconds):.2f} ({len(steps)})"}
+    parts = [_parts(step) for step in steps if "step/update_seconds" in step]
+    for name in ("Rollout", "Of which decoding", "Update", "Rest"):
+        cells[name] = _median([part[name] for part in parts], ".2f")
+    gaps = [step.get("sampling/sampling_logp_difference/mean", step.get("rollout/logprob_gap")) for step in steps]
+    cells["Logprob gap"] = _median(gaps, ".4f")
+    cells["Tokens a row"] = _median([step.get("completions/mean_length") for step in steps], ".0f")
+    cells["Over Volley's"] = ""
+    if run is not volley and volley.get("steps"):
+        cells["Over Volley's"] = f"{median(seconds) / median(step['seconds'] for step in volley['steps']):.2f}x"
+    return cells
+
+
+def _parts(step: Figures) -> dict[str, float | None]:
+    """Splits a step of Volley's. The rollout includes the sync and the check."""
+    rollout, update = step["step/sync_seconds"] + step["step/rollout_seconds"], step["step/update_seconds"]
+    return {
+        "Rollout": rollout,
+        "Of which decoding": step.get("rollout/decode_seconds"),
+        "Update": update,
+        "Rest": step["seconds"] - rollout - update,
+    }
+
+
+def _start_cells(run: Figures) -> dict[str, str]:
+    def cell(name: str) -> str:
+        return f"{run[name]:.1f}" if name in run else ""
+
+    return {
+        "Decoder": run.get("decoder", ""),
+        "Memory": cell("memory_gib") + (", filled" if run.get("filled") else ""),
+        "Planned": cell("planned_gib"),
+        "Peak": cell("peak_gib"),
+        "Started": "alone" if run["started_alone"] else "with others",
+        "Imports": cell("import_seconds"),
+        "Loading": cell("load_seconds"),
+        "Then to the first rollout's end": cell("first_rollout_seconds"),
+        "To the first step's": cell("first_step_seconds"),
+    }
+
+
+def _notes(run: Figures) -> list[str]:
+    notes = [f"{name.replace('_', ' ')}: {run[name]}" for name in ("best_settings", "linear_attention") if name in run]
+    if "skipped" in run:
+        notes.append(f"not run, as {run['skipped']}.")
+    elif "failed" in run:
+        notes.append(f"failed. {run['failed'].splitlines()[0]}")
+    elif run.get("stage") != "finished":
+        notes.append("did not finish.")
+    return notes
+
+
+def _median(values: list[float | None], form: str) -> str:
+    known = [value for value in values if value is not None]
+    return format(median(known), form) if known else ""
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    if not rows:
+        return ""
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="+", type=Path)
+    print("\n\n".join(tables(json.loads(path.read_text())) for path in parser.parse_args().results))

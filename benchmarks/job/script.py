@@ -1,0 +1,121 @@
+"""The script that is timed. Its arms differ in the package that it imports, and in the settings that only one has."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from transformers import BitsAndBytesConfig, PrinterCallback
+
+from benchmarks.job import data, peers
+from benchmarks.job.clock import Clock
+from benchmarks.job.jobs import Job, Run
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda:0" if ON_GPU else "cpu"
+
+
+def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
+    """`overrides` are settings for the trainer's config."""
+    job, is_volley = run.job, run.arm.startswith("volley")
+    package = import_module("trainers" if is_volley else "trl")
+
+    clock.start()
+    model, processor = peers.load_with_unsloth(job, checkpoint) if run.arm == "unsloth" else load(job, checkpoint)
+    clock.model_loaded()
+
+    def reward(completions: list[Any], **_: Any) -> list[float]:
+        clock.rollout_ended()
+        return data.rewards(len(completions))
+
+    config = package.GRPOConfig(**settings(run) | overrides)
+    if run.arm.startswith("trl"):
+        peers.prepare_trl(job, checkpoint)
+    trainer = package.GRPOTrainer(
+        model=model,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=data.dataset(job, processor, config.max_steps),
+        processing_class=processor,
+        **_optional_arguments(run),
+    )
+    if not is_volley:
+        peers.adapt(trainer, job)
+    trainer.remove_callback(PrinterCallback)
+    clock.watch(trainer)
+    trainer.train()
+
+
+def _optional_arguments(run: Run) -> dict[str, Any]:
+    job, arguments = run.job, dict[str, LoraConfig | Callable[..., Any]]()
+    if job.lora and run.arm != "unsloth":  # whose model has its adapter already
+        arguments["peft_config"] = adapter(job)
+    if run.arm.startswith("volley") and (job.median or job.drawn):
+        arguments["rollout_func"] = data.volleys_rollout_func(job)
+    return arguments
+
+
+def adapter(job: Job) -> LoraConfig:
+    return LoraConfig(r=job.lora, lora_alpha=2 * job.lora, target_modules="all-linear")
+
+
+def load(job: Job, checkpoint: str) -> tuple[Any, Any]:
+    """Returns the model on the device, and its tokenizer or processor."""
+    from benchmarks.common import checkpoints, random_weights, shapes  # which Unsloth's arm does without
+
+    dtype, options = getattr(torch, job.dtype), {}
+    if job.quantization != "none":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=job.quantization == "nf4-double",
+            bnb_4bit_compute_dtype=dtype,
+        )
+    if job.model in shapes.SHAPES:
+        model = random_weights.load(checkpoint, DEVICE, dtype, **options)
+    else:
+        model = checkpoints.load_model(checkpoint, dtype=dtype, device_map=DEVICE, **options)
+    return model, checkpoints.load_processing_class(checkpoint, bool(job.image_tokens))
+
+
+def settings(run: Run) -> dict[str, Any]:
+    """Returns the arguments for the trainer's config."""
+    job = run.job
+    common = {
+        "output_dir": run.folder,
+        "num_generations": job.group,
+        "per_device_train_batch_size": job.micro_batch,
+        "gradient_accumulation_steps": job.rows // job.micro_batch,
+        "max_completion_length": job.tokens,
+        "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},
+        "max_steps": run.warm_ups + run.steps,
+        "use_vllm": ON_GPU,
+        "bf16": ON_GPU,
+        "use_cpu": not ON_GPU,
+        "logging_steps": 1,
+        "report_to": "none",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    if run.arm == "unsloth":  # it is given the length as it loads the model
+        return common
+    common["vllm_max_model_length"] = job.max_length
+    if run.arm.startswith("volley"):
+        return common | _volleys_settings(run) | run.volley_settings
+    if not ON_GPU:  # TRL cannot sync vLLM's CPU build, and so samples with Transformers
+        return common | {"generation_kwargs": {"min_new_tokens": job.tokens}}
+    return common | {"vllm_gpu_memory_utilization": 0.01}  # vLLM only checks that so much is free
+
+
+def _volleys_settings(run: Run) -> dict[str, Any]:
+    own = {
+        "use_vllm": True if find_spec("vllm") else None,
+        "decoder": "engine" if run.arm == "volley-engine" else "auto",
+        # Every arm has the importance ratio, and so one loss. Made-up tokens have no logprobs for it.
+        "vllm_importance_sampling_correction": not run.job.drawn,
+    }
+    if ON_GPU and not run.is_filled:  # on a filled card it has to find out what is free
+        own["memory_budget"] = f"{run.job.gib}GiB"
+    return own
