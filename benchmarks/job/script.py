@@ -104,7 +104,7 @@ def settings(run: Run) -> dict[str, Any]:
     common["vllm_max_model_length"] = job.max_length
     if run.arm.startswith("volley"):
         return common | _volleys_settings(run) | run.volley_settings
-    if not ON_GPU:  # TRL cannot sync vLLM's CPU build, and so samples with Transformers
+    if not ON_GPU:  # it samples with Transformers there
         return common | {"generation_kwargs": {"min_new_tokens": job.tokens}}
     return common | {"vllm_gpu_memory_utilization": 0.01}  # vLLM only checks that so much is free
 
