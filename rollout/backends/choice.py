@@ -32,6 +32,8 @@ def choose_decoder(policy: Policy, config: RolloutConfig, resident_failure: str 
     """Returns the first decoder that `config` allows and that may serve. All ranks get the same one."""
     if policy.has_virtual_tokens:
         raise ValueError("No decoder can sample under prompt or prefix tuning. Use another adapter, such as LoRA.")
+    if config.speculation is True and policy.spec.state_bytes:
+        raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
     if config.decoder == "transformers":
         return Choice("transformers")
     has_vllm, reason = bool(find_spec("vllm")), None

@@ -1,4 +1,4 @@
-"""The resident decoder inside a real engine, against the engine decoder and Transformers."""
+"""The resident decoder on a GPU, against vLLM's engine and Transformers."""
 
 import copy
 import dataclasses
@@ -16,6 +16,9 @@ from tests.helpers.families import family_model
 from tests.helpers.gpu import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.helpers.launching import train_quickstart
 from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise
+from tests.helpers.parity import with_lora
+from tests.helpers.quantising import in_four_bits
+from tests.helpers.resident import decoder_of
 from tests.helpers.schemas import SCHEMAS
 
 pytestmark = pytest.mark.gpu
@@ -33,7 +36,7 @@ pytestmark = pytest.mark.gpu
 def test_decoders_take_turns_and_agree_with_transformers(family, overrides):
     model = gpu_model(family, **overrides)
     with sampling_from(model, "auto") as sampler:
-        for seed in (1, 2):  # each pass starts from the other decoder's cache, and the second after a sync too
+        for seed in (1, 2):  # the engine starts at its first call, and the two then take turns
             found = {}
             for engine in (False, True, False):
                 completions = sampler.generate(RAGGED, free(engine=engine, temperature=0.8), n=5)
@@ -44,7 +47,19 @@ def test_decoders_take_turns_and_agree_with_transformers(family, overrides):
             sampler.sync_weights()
 
 
-class TestOneEngine:
+@pytest.mark.parametrize("bits", [16, 4])
+def test_an_unmerged_adapter_is_as_close_to_the_policy_as_the_engines_merged_one(bits, tmp_path):
+    gpu_model("qwen2").save_pretrained(tmp_path)
+    model = with_lora(in_four_bits(tmp_path, torch.bfloat16) if bits == 4 else gpu_model("qwen2")).eval()
+    with sampling_from(model, "auto") as sampler:
+        on_the_engine = gaps(model, sampler.generate(RAGGED, free(engine=True), n=4)).mean()
+        for n in (1, 6, 12, 24, 60):  # each takes other kernels
+            assert gaps(model, sampler.generate(RAGGED, free(), n=n)[:: max(1, n // 4)]).mean() < 1.25 * on_the_engine
+            assert sampler.stats.decoder == "resident"
+        assert not any(one.copy for one in sampler._core.backend._built.weights.entries if one.is_linear)
+
+
+class TestOneSampler:
     @pytest.fixture(scope="class")
     @classmethod
     def shared(cls):
@@ -75,14 +90,14 @@ class TestOneEngine:
         assert not settings or stated.sum() == pytest.approx(1, abs=1e-3)
 
     def test_a_float32_head_reaches_the_decoder(self, shared):
-        assert shared[1]._core.backend._resident._model.logits_dtype == torch.float32
+        shared[1].generate([[5]], free(1))
+        assert decoder_of(shared[1])._model.logits_dtype == torch.float32
 
     @pytest.mark.parametrize("engine", [False, True])
     def test_filters_carry_their_support(self, shared, engine, monkeypatch):
         model, sampler = shared
         if engine:  # not by way of `extra`, under which a support is unknown
-            backend = sampler._core.backend
-            monkeypatch.setattr(backend, "decoder_for", lambda *_: backend._hand_cache_to(backend._decoder))
+            monkeypatch.setattr(sampler._core.backend, "need_of_engine", lambda *_: "This test")
         completions = sampler.generate(RAGGED, free(top_p=0.5, min_p=0.02), n=2)
         assert sampler.stats.decoder == ("engine" if engine else "resident")
         assert mean_gap(model, completions) < BF16_GAP
@@ -111,7 +126,8 @@ class TestOneEngine:
     @pytest.mark.parametrize(("n", "settings"), [(1, {}), (3, {"top_k": 3}), (12, {}), (25, {"temperature": 1.2})])
     def test_drafted_tokens_have_the_policys_logprobs(self, shared, n, settings, monkeypatch):
         model, sampler = shared
-        monkeypatch.setattr(sampler._core.backend._resident._speculation, "_insists", True)  # too small a model to gain
+        sampler.generate([[5]], free(1))  # after an engine's turn, this builds the decoder again
+        monkeypatch.setattr(decoder_of(sampler)._speculation, "_insists", True)  # too small a model to gain
         bias = {5: 17.0, 6: 14.0, 7: 13.0}  # so that many drafts are right
         completions = sampler.generate(RAGGED, free(150, logit_bias=bias, **settings), n=n)
         assert sampler.stats.accepted_drafts > sampler.stats.completion_tokens / 10
@@ -163,9 +179,12 @@ class TestOneEngine:
         from rollout.backends.vllm.loading import load_in_place
 
         _, sampler = shared
-        backend = sampler._core.backend
-        with pytest.raises(RolloutError, match="checksum"):
-            load_in_place(backend._engine.llm, [one for one in backend._weights if "0.self_attn.k_proj" not in one[0]])
+        with sampler.awake():
+            sampler.generate([[5]], free(1, engine=True))
+            backend = sampler._core.backend._engine
+            partial = [one for one in backend._weights if "0.self_attn.k_proj" not in one[0]]
+            with pytest.raises(RolloutError, match="checksum"):
+                load_in_place(backend._engine.llm, partial)
 
     def test_nan_raises_and_a_sync_recovers(self, shared):
         model, sampler = shared

@@ -22,7 +22,7 @@ LAUNCHES = [
     ("ddp", [ADAPTER, "ranks_share_an_engine"]),
     ("fsdp2", ["trains_and_resumes", "resumes_inside_torch_compile"]),
     ("fsdp2", [ADAPTER, AGENTS, CARRY_OVER]),
-    ("ddp", ["trains_and_resumes", CARRY_OVER]),
+    ("ddp", ["trains_and_resumes", CARRY_OVER, "trains_with_the_resident_decoder"]),
     ("multi_node", ["update_of_all_weights", AGENTS, "a_rank_is_killed"]),
     ("zero2", [*UPDATES, "update_compiled", ADAPTER, AGENTS, CARRY_OVER, "trains_and_resumes"]),
     ("zero3", [*UPDATES, ADAPTER, AGENTS, CARRY_OVER, "trains_and_resumes"]),

@@ -175,7 +175,7 @@ def test_no_order_of_submit_cancel_and_sync_loses_a_row_or_mixes_weights(shared,
         elif opened and move < 0.9:
             rng.choice(opened[-4:])[0].cancel()
         else:
-            if shared[2] == "transformers":  # it samples from the model itself
+            if shared[2] != "engine":  # they read the model itself, and would start again on its new weights
                 wait([future for future, *_ in opened], WAIT)
             weights = copy.deepcopy(randomise(model, rng.randrange(1000)))
             sampler.sync_weights()

@@ -43,8 +43,6 @@ class ResidentBackend:
     has_paused_rows, cache_salt = False, b""
 
     def __init__(self, policy: Policy, processing_class: Any, config: RolloutConfig, device: torch.device) -> None:
-        if config.speculation is True and policy.spec.state_bytes:
-            raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
         self._policy, self._processing_class, self._config, self.device = policy, processing_class, config, device
         self.dtype = dtype = decoder_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
         self._weights = stream = stock_weights(policy)

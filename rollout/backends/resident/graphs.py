@@ -1,5 +1,6 @@
 """Running a function through a CUDA graph that is captured when it is first needed."""
 
+import gc
 from collections.abc import Callable, Hashable
 
 import torch
@@ -33,9 +34,13 @@ class Graphs:
         with torch.cuda.stream(stream):
             function()  # a real run, which also compiles the kernels
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # a data loader may pin memory meanwhile
+            collects = gc.isenabled()
+            gc.disable()  # freeing a dropped sampler's graphs or memory would end the capture
             try:
                 function()
             finally:
                 graph.capture_end()
+                if collects:
+                    gc.enable()
         torch.cuda.current_stream().wait_stream(stream)
         return graph
