@@ -47,6 +47,7 @@ def volley(setup: Setup) -> Arm:
     cache = {"kv_cache_memory_bytes": setup.kv_bytes}
     config = RolloutConfig(max_model_len=setup.max_length, reserve=0, engine_kwargs=cache)  # nothing is trained here
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype="auto")
+    model.to("cuda" if torch.cuda.is_available() else "cpu")  # where the decoder reads it
     sampler = RolloutSampler(model, AutoTokenizer.from_pretrained(setup.model), config)
 
     def call(prompts: list[list[int]], rules: Rules, tokens: int) -> int:

@@ -99,11 +99,11 @@ def volley_arms(setup: Setup) -> dict[str, Arm]:
     from rollout import Prompt, RolloutConfig, RolloutSampler, Sampling
 
     on_gpu = torch.cuda.is_available()
-    model = checkpoints.load_model(setup.model)  # on the host: nothing is trained here
+    model = checkpoints.load_model(setup.model).to("cuda" if on_gpu else "cpu")  # where the decoder reads it
     config = RolloutConfig(
         decoder="resident" if on_gpu else "engine",
         max_model_len=setup.max_length,
-        reserve=0,  # with room kept for training, a 7B engine would sleep and load its weights again in every call
+        reserve=0,  # with room kept for training, a 7B sampler would sleep after every call
         engine_kwargs={"kv_cache_memory_bytes": setup.kv_bytes},
     )
     sampler = RolloutSampler(model, checkpoints.load_processing_class(setup.model, bool(setup.image_token)), config)

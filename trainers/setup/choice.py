@@ -79,5 +79,9 @@ def _why_not_sampler(settings: Settings, policy: Policy, processing_class: Any, 
     if policy.has_virtual_tokens:
         return "the adapter adds virtual tokens. LoRA does not"
     if isinstance(processing_class, ProcessorMixin):
-        return "the model takes images and vLLM is not in use"
-    return "the model is sharded and vLLM is not in use" if fsdp or (deepspeed and deepspeed.zero_stage == 3) else None
+        return "the model takes images and neither the resident decoder nor vLLM is in use"
+    return (
+        "the model is sharded and neither the resident decoder nor vLLM is in use"
+        if fsdp or (deepspeed and deepspeed.zero_stage == 3)
+        else None
+    )
