@@ -4,9 +4,11 @@ It is an operator of its own, which the compiler does not look into, so a layer 
 `kernels.py`, each completion needs a copy of its prompt's keys and values. Those exist only while the operator runs.
 """
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from transformers import AttentionInterface
 from trainers.replacing import replaced
 
 _NAME = "volley_packed"
+_MASK_ELEMENTS = 1 << 25  # the most in one call of the plain attention. A whole row's mask grows with its square.
 
 
 class Segments:
@@ -91,7 +94,7 @@ def _attend_backward(
             grad, *inputs, output, log_sum_exp, *layout, *no_dropout, **options
         )
     else:
-        grads = torch.func.vjp(partial(_plain, host_starts=host_starts, scale=scale, window=window), *inputs)[1](grad)
+        grads = _plain_backward(grad, *inputs, host_starts, scale, window)
     # A prompt's gradient is summed over its completions in float32.
     sums = [torch.zeros_like(key, dtype=torch.float32).index_add_(0, keys, copies.float()) for copies in grads[1:]]
     return grads[0].contiguous(), sums[0].to(key.dtype), sums[1].to(key.dtype)
@@ -135,17 +138,46 @@ def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: 
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int) -> Tensor:
-    """Computes the attention one segment at a time in plain PyTorch, on any device and in any type."""
-    query_counts, key_counts = host_starts.diff().tolist()
-    outputs = []
-    for q, k, v in zip(query.split(query_counts), key.split(key_counts), value.split(key_counts), strict=True):
-        visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
-        if window:
-            visible = visible.triu(len(k) - len(q) - window + 1)
-        k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
-        q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
-        outputs.append(scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1))
-    return torch.cat(outputs).contiguous()
+    """Computes the attention one block at a time in plain PyTorch, on any device and in any type."""
+    output = torch.empty_like(query)
+    for own, seen in _blocks(host_starts, window):
+        output[own] = _plain_block(query[own], key[seen], value[seen], scale, window)
+    return output
+
+
+def _plain_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of `_plain`. Those of the keys and values are summed over the blocks in float32."""
+    grad_query = torch.empty_like(query)
+    grad_key, grad_value = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
+    attend_block = partial(_plain_block, scale=scale, window=window)
+    for own, seen in _blocks(host_starts, window):
+        grad_query[own], of_key, of_value = torch.func.vjp(attend_block, query[own], key[seen], value[seen])[1](
+            grad[own]
+        )
+        grad_key[seen] += of_key
+        grad_value[seen] += of_value
+    return grad_query, grad_key, grad_value
+
+
+def _blocks(host_starts: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
+    """Yields runs of a segment's queries, each with the keys that it sees. A run's last key is its last query's own."""
+    for (start, first_key), (end, end_key) in pairwise(host_starts.T.tolist()):
+        step, shift = max(1, _MASK_ELEMENTS // (end_key - first_key)), end_key - end
+        for first in range(start, end, step):
+            last = min(first + step, end)
+            earliest = max(first_key, first + shift - window + 1) if window else first_key
+            yield slice(first, last), slice(earliest, last + shift)
+
+
+def _plain_block(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+    visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    if window:
+        visible = visible.triu(len(k) - len(q) - window + 1)
+    k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
+    q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
 
 
 def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
