@@ -84,6 +84,8 @@ def leave_room(trainer, tokens, level):
     """For a pass of so many tokens that recomputes so many layers. The process's own size is too unsteady to budget."""
     budget = trainer._update.budget
     budget.size = budget._peak(Load(tokens, 2 * tokens), level)
+    if level <= budget.layers + 1:  # a pass that is too large then only recomputes all
+        budget._levels = [one for one in budget._levels if one <= budget.layers + 1]
 
 
 def run(folder, model=tiny_model, stock=False, rollout=None, trainer_options=None, prepare=None, room=None, **settings):

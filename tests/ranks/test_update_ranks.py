@@ -45,6 +45,7 @@ from tests.helpers.parity import (
     with_lora,
     worst_error,
 )
+from tests.helpers.peaks import offload_to_numpy
 from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
 from tests.helpers.staleness import ranks_carry_groups_over
 from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
@@ -328,6 +329,16 @@ def an_own_loop_gets_the_mean_gradient(folder):
         assert (scorer.why_not_packed is None) == (build is not MODELS[-1])
 
 
+def ddp_with_long_rows(folder):
+    """Only rank 0 offloads and runs its MLP in chunks."""
+    settings = {"gradient_checkpointing": True, "max_steps": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        offloaded = offload_to_numpy(patch)
+        ours = run(folder, room=(200, 0) if dist.get_rank() else (1, 6), **settings)
+    assert bool(offloaded) == ("in chunks" in ours._update.budget.describe()) == (dist.get_rank() == 0)
+    assert_same_training(ours, run(folder, stock=True, **settings))
+
+
 def ddp_refuses_an_order_that_would_leave_gradients_unaveraged(folder):
     def passes():
         return trainers.PackedScorer(DistributedDataParallel(tiny_model()), memory_budget="1MiB").passes(ragged())
@@ -361,7 +372,7 @@ def a_token_loss_has_the_built_in_gradient(folder):
 
 
 OWN = [
-    ddp_refuses_an_order_that_would_leave_gradients_unaveraged,
+    ddp_refuses_an_order_that_would_leave_gradients_unaveraged, ddp_with_long_rows,
     an_own_loop_gets_the_mean_gradient, a_token_loss_has_the_built_in_gradient,
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,
     ddp_with_several_passes_in_a_micro_batch, ddp_with_a_static_graph_and_sampling_masks,

@@ -7,7 +7,9 @@ import torch
 
 from rollout.model.policy import Policy
 from trainers.compat.kernels import TREE_CHUNK
+from trainers.packed.chunks import MLP_CHUNKS
 from trainers.packed.compiler import Compiler
+from trainers.packed.four_bit import expanded_bytes
 from trainers.packed.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
 from trainers.packed.packing import PackedBatch
 
@@ -15,6 +17,8 @@ from trainers.packed.packing import PackedBatch
 _GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)
 PASS_COST = 400  # of the loss and of adding up gradients, in tokens
 _LAUNCH_SECONDS = 5e-3  # that a slow host takes to launch one layer's kernels, forward and backward
+_OFFLOAD_COST, _CHUNK_COST = 0.4, 0.7  # guesses at what each adds to a layer's time, in forward passes
+_OFFLOADING_DEVICES = ("cuda",)
 PassLayout = Literal[
     "padded", "packed", "split"
 ]  # TRL's own passes, ours, or ours where they may be under a micro-batch
@@ -50,8 +54,17 @@ class Load(NamedTuple):
         return cls(batch.ids.size(1), len(batch.segments.keys))
 
 
+class Savings(NamedTuple):
+    """What a pass does to take less memory. Each measure is taken only after those above it."""
+
+    recomputed: int  # how many of the first layers run again in the backward pass
+    recomputes_logits: bool
+    offloaded: int  # how many of the first layers have their input wait on the host
+    chunks_mlp: bool
+
+
 class PassMemory:
-    """A *level* says how much a pass recomputes: that many layers and, one past the last, the logits too."""
+    """The bytes that a pass of one model takes, either compiled or eager."""
 
     def __init__(
         self, settings: PassSettings, policy: Policy, is_compiled: bool, padded_row: int, lengths: Lengths
@@ -59,8 +72,9 @@ class PassMemory:
         """`padded_row` is the length of a row in TRL's own passes, or 0 for packed ones."""
         spec, modules = policy.spec, list(policy.module.modules())
         hidden, attention, mlp = spec.hidden_size, spec.attention_width, spec.mlp_width
-        size = 2 if settings.is_mixed else policy.dtype.itemsize
-        self.layers, self._layer_input = len(spec.layers), hidden * policy.dtype.itemsize
+        state_size = _state_dtype(policy).itemsize
+        size = 2 if settings.is_mixed else state_size
+        self.layers, self.layer_input = len(spec.layers), hidden * state_size
         self._key, self._logits = 3 * size * attention, size * spec.vocab_size
 
         # What a layer keeps of a token: the inputs of its norms and matrix products, and the tensors of its MLP.
@@ -68,11 +82,13 @@ class PassMemory:
         has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in modules)
         inputs = 5 * hidden + attention + mlp
         if is_compiled:
-            self.layer = 2 * self._layer_input + size * (2 * hidden + 3 * attention + 3 * mlp)
+            self.layer = 2 * self.layer_input + size * (2 * hidden + 3 * attention + 3 * mlp)
             self.layer += (inputs + size * 4 * hidden) * has_dropout
+            self._mlp = (3 * size + has_dropout) * mlp
         else:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
+            self._mlp = (4 * size + (1 + size) * has_dropout) * mlp
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
         self._scan = 0.0
         if scans := [layer for layer in spec.layers if layer.mixer == "linear"]:
@@ -96,18 +112,32 @@ class PassMemory:
         self._head = spec.vocab_size * hidden * ((4 + size) * head.requires_grad + size * (head.element_size() > size))
         self._chunk = (CHUNK_LOGITS, size) if is_compiled or padded_row else (EAGER_CHUNK_LOGITS, 5 * 4)
         self._vocab = spec.vocab_size
+        self.expanded = expanded_bytes(modules, size)
 
     def chunk(self, tokens: float) -> int:
         """The output layer's working memory."""
         return int(min(self._chunk[0], tokens * self._vocab) * self._chunk[1])
 
-    def peak(self, load: Load, recomputed: int, keeps_logits: bool) -> int:
-        """Without `chunk`."""
-        kept = self.layers - recomputed
-        token = (kept + self._working) * self.layer + recomputed * self._layer_input + keeps_logits * self._logits
+    def peak(self, load: Load, savings: Savings) -> int:
+        """Returns the peak without `chunk` and `expanded`."""
+        kept = self.layers - savings.recomputed
+        layer = self.layer - self._mlp * (1 - 1 / MLP_CHUNKS) if savings.chunks_mlp else self.layer
+        # Two offloaded inputs take room all the same: the first layer's, and the one that is back for its turn.
+        inputs = savings.recomputed - max(0, savings.offloaded - 2)
+        token = (kept + self._working) * layer + inputs * self.layer_input
+        token += 0 if savings.recomputes_logits else self._logits
         token += self._scan + self._vision
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
+
+
+def _state_dtype(policy: Policy) -> torch.dtype:
+    """Returns the type of the states between layers, which is the norms'. A 4-bit model's other weights may differ."""
+    named = policy.base.named_parameters()
+    norms = (
+        one.dtype for name, one in named if name.endswith(("input_layernorm.weight", "attention_layernorm.weight"))
+    )
+    return next(norms, policy.dtype)
 
 
 def _vision_activations(config: Any, recomputes: bool) -> int:
@@ -133,7 +163,11 @@ def _flops(device: torch.device) -> float:
 
 
 class Budget:
-    """The memory plan sets `size`, between `least` and `preferred_bytes`. All are bytes."""
+    """The memory plan sets `size`, between `least` and `preferred_bytes`. All are bytes.
+
+    A *level* numbers the `Savings` of a pass, from none to all. From `least_by_recomputing` on, the longest row fits
+    without offloading or chunking.
+    """
 
     def __init__(
         self, settings: PassSettings, policy: Policy, lengths: Lengths, layout: PassLayout, compiler: Compiler
@@ -149,8 +183,10 @@ class Budget:
         self._memory = {one: PassMemory(settings, policy, one, padded_row, lengths) for one in (False, True)}
         self.layers = self._memory[False].layers
         self._levels = list(range(self.layers + 2)) if self._may_recompute else [0, self.layers + 1]
-        if layout == "padded" or settings.is_sharded:  # what sharding gathers is not estimated, so it recomputes all
+        is_fixed = layout == "padded" or settings.is_sharded
+        if is_fixed:  # what sharding gathers is not estimated, so it recomputes all
             self._levels = self._levels[-1:]
+        self._may_offload = settings.device.type in _OFFLOADING_DEVICES
 
         self.least_rows = 1 if layout == "split" else settings.micro_batch_rows
         low, high = _GPU_TOKENS if settings.device.type == "cuda" else _CPU_TOKENS
@@ -160,14 +196,19 @@ class Budget:
         tokens = max(min(max(group, low, self._launch), high, step), self.least_rows * row)
         rows = max(self._group * max(1, tokens / group), self.least_rows)
         self._full = Load(tokens, tokens + rows * lengths.longest_prompt)
-        self.size = self.least = self._peak(Load(*[self.least_rows * row] * 2), self._levels[-1])
+        self._smallest = Load(self.least_rows * row, self.least_rows * row)
+        self.size = self.least_by_recomputing = self._peak(self._smallest, self._levels[-1])
+        if self._may_recompute and not is_fixed:
+            self._levels += self._long_row_levels(any(layer.experts for layer in policy.spec.layers))
+        self.least = self._peak(self._smallest, self._levels[-1])
         self.preferred_bytes = self._peak(self._full, 0) if 0 in self._levels else self.least
         tokens = settings.eval_rows * row
         self.scoring = tokens * self._memory[False].layer + self._memory[False].chunk(tokens)
 
-    def level(self, load: Load) -> int:
-        """The lowest at which a pass fits."""
-        return next((level for level in self._levels if self._peak(load, level) <= self.size), self._levels[-1])
+    def savings(self, load: Load) -> Savings:
+        """Returns the fewest with which a pass fits, or else all that there are."""
+        fitting = (level for level in self._levels if self._peak(load, level) <= self.size)
+        return self._savings(next(fitting, self._levels[-1]))
 
     def best_pass(self) -> tuple[Load, int]:
         """Smaller passes mean more prompts and launches, and larger ones recompute more. This one is fastest."""
@@ -185,11 +226,18 @@ class Budget:
             else:
                 passes = math.ceil(self._group / max((room - prompt) // completion, 1))
                 tokens = prompt + self._group * completion / passes
-            again = (self._recomputed(level) + (level > self.layers)) / self.layers
+            savings = self._savings(level)
+            again = (savings.recomputed + savings.recomputes_logits + _OFFLOAD_COST * savings.offloaded) / self.layers
+            again += _CHUNK_COST * savings.chunks_mlp
             running, launching = tokens * (1 + self._forward_share * again), self._launch * (1 + 0.6 * again)
             return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + PASS_COST)
 
-        return largest(level := min(self._levels, key=cost)), level
+        if self.size >= self.least_by_recomputing:
+            level = min((level for level in self._levels if level <= self.layers + 1), key=cost)
+        else:
+            fitting = (level for level in self._levels if self._peak(self._smallest, level) <= self.size)
+            level = min(fitting, key=lambda level: cost(level)[1], default=self._levels[-1])
+        return largest(level), level
 
     def shares(self) -> Load:
         """How much of a pass one token takes, and one key."""
@@ -206,14 +254,33 @@ class Budget:
 
     def describe(self) -> str:
         load, level = self.best_pass()
-        layers = self._recomputed(level)
+        layers, _, offloaded, chunks_mlp = self._savings(level)
         text = f"A pass holds about {int(load.tokens):,} tokens, and recomputes {layers} of {self.layers} layers."
+        if offloaded:
+            host_bytes = offloaded * max(load.tokens, self._smallest.tokens) * self._memory[False].layer_input
+            text += f" The inputs of {offloaded} layers wait on the host, in {host_bytes / 2**30:.1f} GiB."
+        if chunks_mlp:
+            text += " Each MLP runs in chunks."
         is_slowed = self.size < self.preferred_bytes and (layers > 0 or load.tokens < self._full.tokens / 2)
         return text + " More memory would make it faster." * is_slowed
 
-    def _recomputed(self, level: int) -> int:
-        return min(level, self.layers) * self._may_recompute
+    def _long_row_levels(self, has_experts: bool) -> list[int]:
+        """Returns the levels past recomputation: one for each layer that is offloaded, and one for chunks."""
+        recomputing, chunking = self.layers + 1, 2 * self.layers + 2
+        levels = list(range(recomputing + 1, chunking)) if self._may_offload else []
+        helps = self._peak(self._smallest, chunking) < self._peak(self._smallest, max(levels, default=recomputing))
+        return [*levels, chunking] if helps and not has_experts else levels
+
+    def _savings(self, level: int) -> Savings:
+        beyond = max(0, level - self.layers - 1)
+        return Savings(
+            recomputed=min(level, self.layers) if self._may_recompute else 0,
+            recomputes_logits=level > self.layers,
+            offloaded=min(beyond, self.layers) if self._may_offload else 0,
+            chunks_mlp=beyond > self.layers,
+        )
 
     def _peak(self, load: Load, level: int) -> int:
-        memory = self._memory[self.compiler.is_on]
-        return memory.peak(load, self._recomputed(level), level <= self.layers) + memory.chunk(self._full.tokens)
+        savings, memory = self._savings(level), self._memory[self.compiler.is_on]
+        layers = self._memory[False] if savings.chunks_mlp else memory  # around its chunks, a layer runs eagerly
+        return layers.peak(load, savings) + max(memory.chunk(self._full.tokens), memory.expanded)

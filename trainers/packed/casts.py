@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rollout.model.policy import is_a
+from trainers.packed.four_bit import following_autocast
 from trainers.replacing import replaced
 
 
@@ -33,7 +34,7 @@ class Casts:
         copies = {linear.weight: self._copy(linear.weight, keep) for linear in linears}
         if trained := [weight for weight in copies if weight.requires_grad]:
             copies |= zip(trained, _StandIns.apply([copies[weight] for weight in trained], *trained), strict=True)
-        with ExitStack() as stack:
+        with following_autocast(modules), ExitStack() as stack:
             for linear in linears:
                 stack.enter_context(replaced(linear._parameters, weight=copies[linear.weight]))
             yield

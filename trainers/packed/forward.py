@@ -1,13 +1,14 @@
 """A packed batch through the model's own layers, compiled, and recomputing only what the budget has no room for."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -18,6 +19,7 @@ from trainers.packed.attention import Segments, packed_attention
 from trainers.packed.backbones import BACKBONES, Llama, backbone_of
 from trainers.packed.budget import Budget, Load
 from trainers.packed.casts import Casts
+from trainers.packed.chunks import in_chunks
 from trainers.packed.compiler import CompileFailed, Compiler
 from trainers.packed.packing import PackedBatch
 from trainers.replacing import replaced
@@ -42,7 +44,7 @@ def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, m
     with replaced(vars(backbone), forward=forward):  # its own call runs the hooks of libraries
         ids = batch.ids if backbone is model.base_model else kind.text_ids(model.config, batch.ids)
         hidden = backbone(input_ids=ids).last_hidden_state[0, batch.predictors]
-    return States(hidden, tuple((routed or {}).values()), budget.level(Load.of(batch)) <= budget.layers)
+    return States(hidden, tuple((routed or {}).values()), not budget.savings(Load.of(batch)).recomputes_logits)
 
 
 def _through_layers(
@@ -57,22 +59,23 @@ def _through_layers(
     elif any(parameter.requires_grad for parameter in layers[0].parameters()):
         hidden.requires_grad_()
     for index, (layer, inputs) in enumerate(zip(layers, family.layer_inputs(ids, hidden), strict=True)):
-        is_kept = index >= budget.level(Load.of(batch))  # which changes if compiling fails
+        savings = budget.savings(Load.of(batch))  # which change if compiling fails
+        is_kept = index >= savings.recomputed
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
         forwards = inputs.forwards or {}
         if routed is not None:
             forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
-        call = partial(_LayerCall(family, compiler, casts, is_kept, forwards), layer)
+        call = partial(_LayerCall(family, compiler, casts, is_kept, savings.chunks_mlp, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
         is_asked = layer.training and layer.gradient_checkpointing
         if is_kept or not has_grad or not (is_asked or budget.settings.recomputes_unasked):
             hidden = call(hidden)
-        elif (
-            not is_asked or family.shares_between_layers or routed is not None
-        ):  # the reentrant form cuts their gradients
-            hidden = checkpoint(call, hidden, use_reentrant=False)
         else:
-            hidden = layer._gradient_checkpointing_func(call, hidden)
+            # The layer's own function may be of the reentrant form, which would cut the gradients of these.
+            takes_own = is_asked and not family.shares_between_layers and routed is None
+            recompute = layer._gradient_checkpointing_func if takes_own else partial(checkpoint, use_reentrant=False)
+            with save_on_cpu(pin_memory=True) if index < savings.offloaded else nullcontext():
+                hidden = recompute(call, hidden)  # it saves only `hidden`
         hidden = family.after_layer(index, hidden)
     return hidden
 
@@ -85,9 +88,15 @@ class _LayerCall:
     compiler: Compiler | None
     casts: Casts
     is_kept: bool
+    chunks_mlp: bool
     forwards: dict[Any, Callable[..., Any]]
 
     def __call__(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._set_up(layer), self._chunking(layer.mlp) if self.chunks_mlp else nullcontext():
+            return layer(*args, **kwargs)
+
+    @contextmanager
+    def _set_up(self, layer: Any) -> Iterator[None]:
         with ExitStack() as stack:
             for module in layer.modules():
                 if isinstance(config := vars(module).get("config"), PreTrainedConfig):  # a copied layer has its own
@@ -102,7 +111,23 @@ class _LayerCall:
                     stack.enter_context(replaced(vars(module), gradient_checkpointing=False, forward=forward))
                 elif self.compiler and is_a(module, "LoraLayer"):  # the compiler notes which of them share one list
                     stack.enter_context(replaced(vars(module), _active_adapter=[*module.active_adapters]))
-            return layer(*args, **kwargs)
+            yield
+
+    def _chunking(self, mlp: Any) -> AbstractContextManager[None]:
+        run_chunk = partial(self._run_chunk, mlp, vars(mlp).get("forward"))
+        return replaced(vars(mlp), forward=partial(in_chunks, run_chunk))
+
+    def _run_chunk(self, mlp: Any, librarys_forward: Callable[[Tensor], Tensor] | None, states: Tensor) -> Tensor:
+        """Runs the MLP on one chunk. Its recomputation comes outside the layer's call, so this sets up again."""
+        with self._set_up(mlp), self.casts.applied(mlp, keep=False):
+            if librarys_forward:
+                return librarys_forward(states)
+            if self.compiler:
+                states = states.clone()  # or the compiler would note the chunk's offset
+                with suppress(CompileFailed):
+                    return self.compiler.run(_mlp_forward, [(states, 1)], mlp, states)
+                self.compiler = None
+            return _mlp_forward(mlp, states)
 
     def _through(self, checkpoint: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(partial(self, module), *args, **kwargs)
@@ -110,7 +135,7 @@ class _LayerCall:
     def _forward(self, layer: Any, hidden: Tensor, attention_mask: Segments, **arguments: Any) -> Any:
         """Inside the layer's own call, where FSDP has gathered its weights."""
         with self.casts.applied(layer, self.is_kept), ExitStack() as stack:
-            if self.compiler:
+            if self.compiler and not self.chunks_mlp:  # in one graph, the chunks' tensors could all exist at once
                 with suppress(CompileFailed):
                     run = partial(_run_compiled, self.compiler, layer, hidden, attention_mask)
                     return self.family.run_compiled(run, layer, arguments)
@@ -132,6 +157,10 @@ def _run_compiled(
 
 def _layer_forward(layer: Any, hidden: Tensor, segments: Segments, arguments: dict[str, Any]) -> Any:
     return type(layer).forward(layer, hidden, attention_mask=segments, **arguments)
+
+
+def _mlp_forward(mlp: Any, states: Tensor) -> Tensor:
+    return type(mlp).forward(mlp, states)
 
 
 def _is_router(module: Any) -> bool:

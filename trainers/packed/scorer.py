@@ -99,7 +99,7 @@ class PackedScorer:
     # What follows is also for a client that plans its own passes, as the trainer does.
 
     def plan(self, settings: PassSettings, lengths: Lengths, layout: PassLayout) -> None:
-        """Makes the `budget` that later passes keep to. Its `size` is the least that will do, until you set it."""
+        """Makes the `budget` that later passes keep to. Its `size` is `least_by_recomputing`, until you set it."""
         layout = "padded" if self.why_not_packed else layout
         self.layer_compiler.is_on &= not self.why_not_packed
         self.budget = Budget(settings, self._policy, lengths, layout, self.layer_compiler)
