@@ -8,15 +8,18 @@ import pytest
 import torch
 from datasets import Dataset
 from torch._dynamo.utils import counters
+from transformers import AutoModelForCausalLM
 
 from tests.helpers.compiling import CountsGraphs
 from tests.helpers.delta_net import TREES, errors_from_the_plain_scan
 from tests.helpers.families import FAMILIES, family_model
+from tests.helpers.four_bit import qlora
 from tests.helpers.images import rollout as image_rollout
 from tests.helpers.images import with_images
 from tests.helpers.models import DEVICE, random_text, tiny_model
 from tests.helpers.parity import MOE, by_row, half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
-from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
+from tests.helpers.peaks import one_long_row
+from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients, take_gradients
 from tests.helpers.training import GAP, logged
 from trainers import PackedScorer
 from trainers.packed import attention
@@ -125,6 +128,36 @@ def test_a_compiled_scorer_is_within_the_models_own_rounding(dtype):
     assert scorer.why_not_packed is None
     assert scorer.layer_compiler.is_on == scorer.head_compiler.is_on is True
     assert 0 < errors[0] < 1.5 * errors[1] < 0.3
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("base", ["bf16", "nf4", "prepared nf4"])
+def test_a_long_row_takes_less_memory_on_the_host_and_in_chunks(tmp_path, base, compiles):
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "head_dim": 128}
+    shape |= {"num_attention_heads": 8, "max_position_embeddings": 16384}
+    tiny_model("qwen3", dtype=torch.bfloat16, **shape).save_pretrained(tmp_path)
+    if base == "bf16":
+        model = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).to(DEVICE)).train()
+    else:
+        model = qlora(tmp_path, is_prepared=base != "nf4", device=DEVICE)
+    scorer, peaks, gradients = PackedScorer(model, compile=compiles), [], []
+    for level in (9, 17, 18):  # all is recomputed, then offloaded, then chunked
+        train, estimate = one_long_row(scorer, model, 16384, level, is_mixed=True)
+        train()  # which compiles
+        gradients.append(take_gradients(model))
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        train()
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+        model.zero_grad()
+        print(f"level {level}: {peaks[-1] / 2**20:.0f} MiB, and {estimate / 2**20:.0f} MiB were estimated")
+        assert peaks[-1] < estimate
+    assert scorer.layer_compiler.is_on == compiles
+    assert peaks[0] - 5 * 16384 * 1024 * 2 > peaks[1] > peaks[2]
+    # Attention's backward pass adds in any order, so even two equal passes differ.
+    errors = [worst_error([one], gradients[:1]) for one in gradients[1:]]
+    print(f"gradient error, offloaded and chunked: {errors}")
+    assert max(errors) < 0.1
 
 
 def test_top_p_is_scored_over_its_support_in_a_packed_row(tmp_path):
