@@ -23,7 +23,9 @@ class TrainingNeeds:
     gradients: int = 0
     activations: int = 0
     preferred_activations: int = 0
-    """What the update would take to run at full speed. `activations` is the least that it can do with."""
+    """What the update would take to run at full speed. `activations` is the least with which it only recomputes."""
+    least_activations: int = 0
+    """What it can do with if it also offloads and cuts its layers into chunks, or 0 if it cannot."""
     scoring: int = 0
     """The activations of evaluation, during which the sampler stays awake."""
     rows: int | None = None
@@ -45,6 +47,11 @@ class TrainingNeeds:
     """Unsharded size of the frozen weights, if they are sharded. Where there is room, a sync keeps what it gathers."""
     is_guess: bool = False
     """True if these sizes are only a guess, in which case a job is not refused because of them."""
+
+    def within(self, room: int) -> "TrainingNeeds":
+        """Returns a copy with the least activations, if the usual ones need more than `room`."""
+        must_offload = self.least_activations and self.activations > room
+        return replace(self, activations=self.least_activations) if must_offload else self
 
     def with_spare(self, spare: int) -> "TrainingNeeds":
         """Returns a copy whose activations get as much of `spare` as they can use. A part is left for fragmentation."""

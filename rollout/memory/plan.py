@@ -100,14 +100,17 @@ class Plan:
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:
     """Returns the fastest plan that fits. `sleeps` and `kv_bytes` are the user's own choices, and are kept if given."""
+    training = demand.training
+    _, update = Plan(demand, PLACEMENTS[0 if sleeps is False else 1], kv_bytes or demand.kv_least).totals
+    demand = replace(demand, training=training.within(demand.budget - update + training.activations))
     plan = _with_activations(demand, sleeps, kv_bytes)
     # Each of these makes a step faster, and may take only KV cache that no batch needs.
     if demand.faster_weights:
         copying = [replace(plan, merges=True)]
-        if sleeps is None and not plan.placement.sleeps and not demand.training.keeps_cache:
+        if sleeps is None and not plan.placement.sleeps and not training.keeps_cache:
             copying.append(replace(plan, merges=True, placement=PLACEMENTS[1]))
         plan = _first_with_room(copying, kv_bytes) or plan
-    return _first_with_room([replace(plan, kept_frozen=demand.training.sharded_frozen)], kv_bytes) or plan
+    return _first_with_room([replace(plan, kept_frozen=training.sharded_frozen)], kv_bytes) or plan
 
 
 def _first_with_room(plans: list[Plan], own_kv_bytes: int | None) -> Plan | None:

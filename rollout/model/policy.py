@@ -62,7 +62,8 @@ class Policy:
     def dtype(self) -> torch.dtype:
         """The type that the model's body is in. A tied output layer or the adapters may be in another."""
         embeddings = {id(p) for p in self.base.get_input_embeddings().parameters()}
-        return next(p.dtype for p in self.base.parameters() if p.is_floating_point() and id(p) not in embeddings)
+        body = (p for name, p in self.base.named_parameters() if ".lora_" not in name and id(p) not in embeddings)
+        return next(p.dtype for p in body if p.is_floating_point())
 
     @property
     def is_tied(self) -> bool:

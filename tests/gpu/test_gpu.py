@@ -13,11 +13,11 @@ from scipy.stats import chisquare
 
 from rollout import Constraint, Prompt, RolloutError, Sampling
 from tests.helpers.families import family_model
+from tests.helpers.four_bit import in_four_bits
 from tests.helpers.gpu import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.helpers.launching import train_quickstart
 from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise
 from tests.helpers.parity import with_lora
-from tests.helpers.quantising import in_four_bits
 from tests.helpers.resident import decoder_of
 from tests.helpers.schemas import SCHEMAS
 

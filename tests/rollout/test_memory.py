@@ -91,6 +91,14 @@ def test_a_merged_copy_takes_only_memory_that_nothing_else_needs(budget, keeps_c
     assert plan.peak <= asked.budget
 
 
+@pytest.mark.parametrize(("budget", "activations"), [(30, 11.7), (28, 10), (27, 7.8), (20, 1.85)])
+def test_the_update_offloads_only_if_recomputing_does_not_fit(budget, activations):
+    asked = demand(budget)
+    sizes = {"activations": 10 * GIB, "least_activations": GIB, "preferred_activations": 50 * GIB}
+    plan = make_plan(replace(asked, training=replace(asked.training, **sizes)))
+    assert plan.demand.training.activations / GIB == pytest.approx(activations)
+
+
 def test_any_plan_is_within_its_budget_and_any_refusal_names_a_budget_that_works():
     rng = random.Random(0)
     for _ in range(500):

@@ -13,9 +13,10 @@ from rollout import RolloutError, Sampling
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.stepper import Stepper
+from rollout.model.policy import Policy
 from tests.helpers.families import family_model
+from tests.helpers.four_bit import in_four_bits
 from tests.helpers.models import DEVICE, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
-from tests.helpers.quantising import in_four_bits
 from tests.helpers.resident import allow_resident, decoder_of, resident_sampler
 from tests.helpers.training import build_trainer, logged
 
@@ -109,6 +110,11 @@ def test_a_4_bit_base_stays_in_4_bits(quant_type, is_nested, tmp_path, monkeypat
         largest = plain.dequantised(linear.pieces[0]).view(128, 3, 64).abs().amax(2)
         torch.testing.assert_close(linear.scales.float(), torch.nn.functional.pad(largest, (0, 1)), rtol=1e-3, atol=0)
         assert_is_the_policy(sampler, model.merge_and_unload())
+
+
+def test_a_4_bit_models_type_is_not_its_adapters(tmp_path):
+    tiny_model("qwen3").save_pretrained(tmp_path)
+    assert Policy(with_lora(in_four_bits(tmp_path, torch.float16))).dtype == torch.float16
 
 
 @pytest.mark.parametrize("bits", [16, 4])

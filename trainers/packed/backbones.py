@@ -1,14 +1,14 @@
 """What each kind of backbone does around its layers, for a packed row. The table of families says which a model has."""
 
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from rollout.images import media_tokens
+from rollout.images import joined_features, media_tokens
 from rollout.model.policy import unwrap
 from trainers.packed import delta_tree
 from trainers.packed.compiler import CompileFailed
@@ -130,8 +130,12 @@ class QwenVL(Llama):
         encoded = self.model.base_model.get_image_features(pixels, grids, return_dict=True)
         # A pass without image tokens encodes one all the same, and takes none of it.
         count = None if len(self._places) else 0
-        self._deep_features = [_joined(one)[:count].to(embeddings) for one in encoded.get("deepstack_features") or []]
-        return embeddings.index_copy(1, self._places, _joined(encoded.pooler_output)[None, :count].to(embeddings))
+        self._deep_features = [
+            joined_features(one)[:count].to(embeddings) for one in encoded.get("deepstack_features") or []
+        ]
+        return embeddings.index_copy(
+            1, self._places, joined_features(encoded.pooler_output)[None, :count].to(embeddings)
+        )
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
         angles = self.backbone.rotary_emb(hidden, self._positions)
@@ -150,11 +154,6 @@ class QwenVL(Llama):
                 self._positions[..., start : keys[-1] + 1] += shift
         self._positions[..., prompt] = positions
         self._places = torch.cat([self._places, prompt.start + is_image[0].nonzero()[:, 0]])
-
-
-def _joined(features: Tensor | Sequence[Tensor]) -> Tensor:
-    """Transformers gives some features whole and some by image, and which depends on its release."""
-    return features if isinstance(features, Tensor) else torch.cat(list(features))
 
 
 class Qwen35(QwenVL):

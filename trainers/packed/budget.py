@@ -132,7 +132,7 @@ class PassMemory:
 
 
 def _state_dtype(policy: Policy) -> torch.dtype:
-    """Returns the type of the states between layers, which is the norms'. A 4-bit model's other weights may differ."""
+    """Returns the type of the states between layers, which is the norms'. Some scripts put only those into float32."""
     named = policy.base.named_parameters()
     norms = (
         one.dtype for name, one in named if name.endswith(("input_layernorm.weight", "attention_layernorm.weight"))

@@ -139,7 +139,8 @@ def training_needs(
         images=max(-(-own_rows // args.num_generations), args.per_device_train_batch_size) * pixel_bytes,
         has_images=has_images,
         gradients=gradients,
-        activations=budget.least,
+        activations=budget.least_by_recomputing,
+        least_activations=budget.least,
         preferred_activations=budget.preferred_bytes,
         scoring=budget.scoring * evaluates,
         rows=rows,
@@ -171,6 +172,7 @@ def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], budget: 
     return replace(
         needs,
         activations=needs.activations + training,
+        least_activations=needs.least_activations + training,
         preferred_activations=needs.preferred_activations + training,
         scoring=needs.scoring and needs.scoring + added(args.per_device_eval_batch_size),
     )
@@ -179,8 +181,9 @@ def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], budget: 
 def activations_without_engine(needs: TrainingNeeds, setting: str, device: torch.device) -> int:
     """What a memory plan would give them."""
     held = held_bytes(device)
-    taken = held + needs.lasting + needs.images + needs.optimizer + needs.gradients + needs.activations
-    return needs.with_spare(budget_bytes(setting, device, held) - taken).activations
+    room = budget_bytes(setting, device, held) - held - needs.lasting - needs.images - needs.optimizer - needs.gradients
+    needs = needs.within(room)
+    return needs.with_spare(room - needs.activations).activations
 
 
 def _offloaded(deepspeed: Any, fsdp: Any) -> tuple[bool, bool]:
