@@ -231,11 +231,15 @@ class SamplerCore:
                 with self.holding():
                     self.load_weights(watch=True)
 
-    def load_weights(self, watch: bool) -> None:
-        """Open requests finish first. With `watch`, later calls can tell whether the policy has changed since."""
+    def load_weights(self, watch: bool, is_checked: bool = False) -> None:
+        """Open requests finish first. With `watch`, later calls can tell whether the policy has changed since.
+
+        Pass `is_checked` straight after `check_backend`.
+        """
         self.batch.drain()
         with self.phase("sync", collective=self.policy.is_sharded):
-            self.check_backend()
+            if not is_checked:
+                self.check_backend()
             can_watch = watch and self.backend.plan and not self.policy.is_sharded
             self._fingerprint = Fingerprint(self.policy) if can_watch else None
             self.backend.load_weights(self.version)

@@ -120,7 +120,7 @@ class ManagedSampler:
 
     @contextmanager
     def rollout(self, training: bool, record: Recorder) -> Iterator[None]:
-        """Collective. The calls inside make one batch, from the current policy, and are given to `record`.
+        """Collective, after `why_not_served`. The calls inside make one batch, and are given to `record`.
 
         The backend stays awake throughout, so a tool turn neither sleeps, nor syncs, nor runs a collective.
         """
@@ -132,7 +132,7 @@ class ManagedSampler:
             if training or not self._rollout_version == core.version == core.backend.version:
                 with core.lock:
                     core.version += 1
-                    core.load_weights(watch=False)
+                    core.load_weights(watch=False, is_checked=True)
                 self._rollout_version = core.version
             core.record, core.streams.is_aside = record, not training
             try:

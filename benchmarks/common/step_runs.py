@@ -52,8 +52,8 @@ def build(
     parts.setdefault("processing_class", checkpoints.load_processing_class(model, has_images))
     trainer = package.GRPOTrainer(model, reward, package.GRPOConfig(folder, **quiet, **settings), dataset, **parts)
     trainer.remove_callback(PrinterCallback)
-    if arm == "trl":  # in its favour: it would decode each row's image again for every micro-batch
-        read_once = importlib.import_module("trainers.data.images").with_each_row_read_once
+    if arm == "trl" and has_images:  # in its favour: it would decode each row's image again for every micro-batch
+        read_once = importlib.import_module("trainers.data.repeats").with_each_row_read_once
         trainer.train_dataset = read_once(dataset, trainer.args.steps_per_generation)
     return trainer
 

@@ -69,5 +69,5 @@ def adapt(trainer: Any, job: Job) -> None:
         batches = [data.lengths(job)] * trainer.args.max_steps
         import_module("benchmarks.common.step_runs").set_lengths(trainer, "trl", batches)
     if job.image_tokens:
-        read_once = import_module("trainers.data.images").with_each_row_read_once
+        read_once = import_module("trainers.data.repeats").with_each_row_read_once
         trainer.train_dataset = read_once(trainer.train_dataset, trainer.args.steps_per_generation)

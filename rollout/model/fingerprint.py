@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from rollout.model.modules import modules_of, parameters_of
 from rollout.model.policy import Policy, is_a
 from rollout.model.weights import checksum
 
@@ -26,7 +27,7 @@ class Fingerprint:
         return [one._version for one in self._tensors if not one.is_inference()]
 
     def _read_state(self) -> list[Any]:
-        layers = [module for module in self._policy.module.modules() if hasattr(type(module), "active_adapters")]
+        layers = [module for module in modules_of(self._policy.module) if hasattr(type(module), "active_adapters")]
         adapters = [_adapter_state(layer) for layer in layers if not is_a(layer, "PreTrainedModel")]
         sums = [_checksum(one) for one in _tensors(self._policy) if not one.is_meta]
         return [adapters, torch.stack([one.to(sums[0].device) for one in sums]).tolist()]
@@ -34,9 +35,9 @@ class Fingerprint:
 
 def _tensors(policy: Policy) -> list[torch.Tensor]:
     """Parameters and persistent buffers, which are what a sync copies."""
-    modules = policy.module.modules()
+    modules = modules_of(policy.module)
     buffers = [one._buffers[name] for one in modules for name in one._buffers.keys() - one._non_persistent_buffers_set]
-    return [*policy.module.parameters(), *(buffer for buffer in buffers if buffer is not None)]
+    return [*parameters_of(policy.module), *(buffer for buffer in buffers if buffer is not None)]
 
 
 def _adapter_state(layer: Any) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rollout.model.modules import modules_of, parameters_of
 from rollout.model.rotary import changes_with_length, longrope_switch
 from rollout.model.spec import ModelSpec
 
@@ -31,9 +32,9 @@ def _class_names(kind: type) -> set[str]:
 
 
 def unwrap(module: Any) -> Any:
-    while inner := next((attribute for name, attribute in _WRAPPERS.items() if is_a(module, name)), None):
-        module = getattr(module, inner)
-    return module
+    kind: type = type(module)
+    wrappers = _WRAPPERS.keys() & _class_names(kind)
+    return unwrap(getattr(module, _WRAPPERS[min(wrappers)])) if wrappers else module
 
 
 class Policy:
@@ -72,9 +73,10 @@ class Policy:
     @property
     def is_sharded(self) -> bool:
         """Whether reading a weight, and so a sync or a forward pass, is collective."""
-        return any(is_a(module, "FSDPModule") for module in self.module.modules()) or any(
-            hasattr(parameter, "ds_id") for parameter in self.module.parameters()
-        )
+        modules = modules_of(self.module)
+        if any("FSDPModule" in _class_names(kind) for kind in set(map(type, modules))):
+            return True
+        return any(hasattr(parameter, "ds_id") for module in modules for parameter in module._parameters.values())
 
     @property
     def has_virtual_tokens(self) -> bool:
@@ -113,22 +115,19 @@ class Policy:
     @contextmanager
     def evaluating(self, part: Any = None) -> Iterator[None]:
         """Turns dropout and gradient checkpointing off in `part`, or in the whole model, and afterwards back again."""
-        part = self.module if part is None else part
-        modes = {module: module.training for module in part.modules()}
-        part.eval()
-        for module in modes:
-            if is_a(module, "Linear4bit"):  # in evaluation on a CPU, bitsandbytes repacks its weight for good
-                module.training = modes[module]
+        # In evaluation on a CPU, bitsandbytes would repack its weight for good.
+        modules = modules_of(self.module if part is None else part)
+        training = [module for module in modules if module.training and not is_a(module, "Linear4bit")]
+        _set_training(training, False)
         try:
             with torch.autocast(self.device.type, torch.bfloat16) if self._needs_autocast else nullcontext():
                 yield
         finally:
-            for module, mode in modes.items():
-                module.training = mode
+            _set_training(training, True)
 
     def watch_weights(self) -> Callable[[], bool]:
         """Returns a function that says whether the same weights are still trained, and are as they are now."""
-        trained = [one for one in self.module.parameters() if one.requires_grad]
+        trained = [one for one in parameters_of(self.module) if one.requires_grad]
         is_unchanged = watch_tensors(trained)
         return lambda: all(one.requires_grad for one in trained) and is_unchanged()
 
@@ -142,6 +141,14 @@ class Policy:
         if requested and limit and requested > limit:
             raise ValueError(f"`max_model_len` is {requested}, but the model has only {limit} positions.")
         return int(requested or limit or 32768)
+
+
+def _set_training(modules: list[Any], is_training: bool) -> None:
+    for module in modules:
+        if "training" in (own := vars(module)):  # a module's own `__setattr__` takes ten times as long
+            own["training"] = is_training
+        else:
+            module.training = is_training
 
 
 def watch_tensors(tensors: list[torch.Tensor]) -> Callable[[], bool]:

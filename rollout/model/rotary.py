@@ -12,6 +12,8 @@ from typing import Any
 
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from rollout.model.modules import modules_of
+
 logger = logging.getLogger(__name__)
 
 
@@ -23,14 +25,14 @@ def longrope_switch(config: Any) -> int | None:
 
 def changes_with_length(model: Any) -> bool:
     """False for a model that has LongRoPE inside `fixed_frequencies`."""
-    return any(vars(module).get("rope_type") == "longrope" for module in model.modules())
+    return any(vars(module).get("rope_type") == "longrope" for module in modules_of(model))
 
 
 @contextmanager
 def fixed_frequencies(models: Iterable[Any], long_factors: bool) -> Iterator[None]:
     """Inside, LongRoPE keeps to its long or its short factors, and `dynamic` scaling is off."""
     with ExitStack() as stack:
-        for rotary in (module for model in models for module in model.modules()):
+        for rotary in (module for model in models for module in modules_of(model)):
             kind = vars(rotary).get("rope_type")
             if kind not in ("longrope", "dynamic"):
                 continue

@@ -22,6 +22,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a, unwrap
 
 # `transformers_modules` holds a checkpoint's own code, which defines its architecture.
@@ -81,9 +82,9 @@ def find_hook(policy: Policy, kinds: tuple[str, ...], but_on: Any = None) -> str
     for kind in kinds:
         if any(map(_is_users, getattr(torch.nn.modules.module, f"_global{kind}").values())):
             return "a hook is registered for all modules"
-    for name, module in policy.module.named_modules():
+    for module in modules_of(policy.module):
         if module is not but_on and users_hooks(module, kinds):
-            return f"{_label(name)} has a {'backward' if kinds == BACKWARD_HOOKS else 'forward'} hook"
+            return f"{_label_of(policy, module)} has a {'backward' if kinds == BACKWARD_HOOKS else 'forward'} hook"
     return None
 
 
@@ -94,26 +95,28 @@ def find_own_code(policy: Policy) -> str | None:
             return f"`torch.nn.functional.{name}` is replaced"
     methods: dict[type, set[str]] = {}
     has_hub_kernels = getattr(policy.base, "use_kernels", False)
-    for name, module in policy.module.named_modules():
+    configs: dict[str, Any] = {}
+    for module in modules_of(policy.module):
         if (kind := type(module)) not in methods:
             reached = list(_reached(kind, {"forward": kind.forward, "__call__": kind.__call__}))
             if own := next((called for called, function in reached if not is_known(function)), None):
-                return f"{_label(name)} ({kind.__name__}) runs a `{own}` that is not the library's"
-            methods[kind] = {called for called, _ in reached}
+                return f"{_label_of(policy, module)} ({kind.__name__}) runs a `{own}` that is not the library's"
+            # Accelerate's wrappers keep what they have replaced under names of their own.
+            methods[kind] = {"_old_forward", "_original_forward", *(called for called, _ in reached)}
         if has_hub_kernels and hasattr(kind, "kernel_layer_name"):
             continue
-        # Accelerate's wrappers keep what they have replaced under names of their own.
-        for method in vars(module).keys() & {*methods[kind], "_old_forward", "_original_forward"}:
+        for method in vars(module).keys() & methods[kind]:
             if not _is_stock_method(vars(module)[method], kind, method):
-                return f"{_label(name)} has its `{method}` replaced"
-        if isinstance(config := vars(module).get("config"), PreTrainedConfig) and _has_own_attention(config):
-            return f"the attention function `{config._attn_implementation}` is not Transformers' own"
-    return None
+                return f"{_label_of(policy, module)} has its `{method}` replaced"
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            configs[config._attn_implementation] = config
+    own = next((name for name, config in configs.items() if _has_own_attention(config)), None)
+    return own and f"the attention function `{own}` is not Transformers' own"
 
 
 def find_other_module(policy: Policy, stock: Any) -> str | None:
     """Looks for a module or a constant that is not as in `stock`, the model that the policy's config builds."""
-    for name, live, built in _pairs("", policy.base, stock):
+    for name, live, built in _pairs(policy.base, stock):
         if not isinstance(live, type(built)) and not _is_equivalent(live, built):
             return f"{_label(name)} is a {type(live).__name__}, where the config builds a {type(built).__name__}"
         for constant, value in vars(built).items() if not isinstance(built, PreTrainedModel) else ():
@@ -161,6 +164,10 @@ def _is_library(package: str, file: str | None) -> bool:
 
 def _label(name: str) -> str:
     return f"module `{name.removeprefix('base_model.model.')}`" if name else "the model"
+
+
+def _label_of(policy: Policy, module: Any) -> str:
+    return _label(next(name for name, one in policy.module.named_modules() if one is module))
 
 
 def _is_users(hook: Any) -> bool:
@@ -224,15 +231,20 @@ def _has_own_attention(config: Any) -> bool:
     return not all(is_known(one) for function in functions for _, one in _reached(type(None), {name: function}))
 
 
-def _pairs(name: str, live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:
+def _pairs(live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each module of `built`, with the one that the policy has in its place, inside any adapters and wrappers."""
-    live = unwrap(live)
-    while is_a(live, "BaseTunerLayer") or is_a(live, "AuxiliaryTrainingWrapper"):
-        live = unwrap(live.base_layer if is_a(live, "BaseTunerLayer") else live.original_module)
-    yield name, live, built
-    for key, child in built.named_children():
-        if (own := getattr(live, key, None)) is not None:  # a sync names the weights of one that is missing
-            yield from _pairs(f"{name}.{key}".removeprefix("."), own, child)
+    waiting = [("", live, built)]
+    while waiting:
+        name, live, built = waiting.pop()
+        if type(live) is not type(built):
+            live = unwrap(live)
+            while is_a(live, "BaseTunerLayer") or is_a(live, "AuxiliaryTrainingWrapper"):
+                live = unwrap(live.base_layer if is_a(live, "BaseTunerLayer") else live.original_module)
+        yield name, live, built
+        for key, child in reversed(built._modules.items()):
+            # A sync names the weights of one that is missing.
+            if child is not None and (own := getattr(live, key, None)) is not None:
+                waiting.append((f"{name}.{key}".removeprefix("."), own, child))
 
 
 def _is_equivalent(live: Any, built: Any) -> bool:

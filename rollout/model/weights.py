@@ -23,7 +23,8 @@ NamedTensors = Iterator[tuple[str, torch.Tensor]]
 class Weight(NamedTuple):
     name: str
     tensor: torch.Tensor
-    merges: list[Merge]
+    adapters: list[Any]
+    """PEFT's layers that add to it."""
 
 
 class WeightStream:
@@ -79,8 +80,9 @@ class WeightStream:
 
     def whole(self, weights: list[Weight]) -> NamedTensors:
         """Yields these weights, in the form in which the stream does."""
-        parts = self._whole_parts(weights)
-        for name, _, merges in weights:
+        merging = [(name, tensor, list(map(Merge, adapters))) for name, tensor, adapters in weights]
+        parts = self._whole_parts(merging)
+        for name, _, merges in merging:
             tensor = next(parts)
             if merges:
                 adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
@@ -97,7 +99,7 @@ class WeightStream:
         for name, tensor in self:
             yield from revert_weight_conversion(self.meta_model, {name: tensor}).items()
 
-    def _whole_parts(self, weights: list[Weight]) -> Iterator[torch.Tensor]:
+    def _whole_parts(self, weights: list[tuple[str, torch.Tensor, list[Merge]]]) -> Iterator[torch.Tensor]:
         """Yields each weight unsharded, followed by the weights of its adapters."""
         parts: list[tuple[str | None, torch.Tensor, Shard | None]] = []  # with the name under which it is kept
         for name, tensor, merges in weights:
@@ -149,11 +151,10 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
         if not (module.disable_adapters or module.merged):
             adapters.append(module)
         module = unwrap(module.base_layer)
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        layers = [layer for layer in adapters if getattr(layer, "parameter_name", "weight") == name]
-        yield Weight(prefix + name, parameter, list(map(Merge, layers)))
-    for name, buffer in module.named_buffers(recurse=False):
-        yield Weight(prefix + name, buffer, [])
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if tensor is not None:
+            layers = [layer for layer in adapters if vars(layer).get("parameter_name", "weight") == name]
+            yield Weight(prefix + name, tensor, layers)
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")

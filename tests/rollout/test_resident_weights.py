@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollout import RolloutError, Sampling
+from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.stepper import Stepper
@@ -210,3 +210,12 @@ def test_a_trainer_merges_only_for_many_rows(rows, tmp_path, monkeypatch):
         assert sampler.stats.decoder == "resident"
         assert bool(copied(sampler)) == sampler.plan.merges == (rows > 64)
     assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
+
+
+def test_a_dropped_sampler_frees_its_memory_at_once(monkeypatch):
+    allow_resident(monkeypatch)
+    sampler = RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(max_model_len=128))
+    sampler.generate(PROMPTS, SHORT)
+    memory = weakref.ref(sampler._core.backend._built.block.bytes.untyped_storage())
+    del sampler
+    assert memory() is None

@@ -314,3 +314,15 @@ def test_a_saved_config_opens_again(tmp_path):
     loaded = torch.load(tmp_path / "args.bin", weights_only=False)
     assert isinstance(loaded, GRPOConfig)
     assert loaded.to_dict() == args.to_dict()
+
+
+def test_the_loader_reads_each_row_of_a_batch_once_and_gives_each_generation_its_own(tmp_path, monkeypatch):
+    chats = [{"prompt": [{"role": "user", "content": str(at)}]} for at in range(4)]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_generations": 4}
+    trainer = build_trainer(tmp_path, decoder="transformers", shuffle_dataset=False, **settings)
+    trainer.train_dataset, read, real = Dataset.from_list(chats), [], Dataset.__getitems__
+    monkeypatch.setattr(Dataset, "__getitems__", lambda data, indices: read.append(indices) or real(data, indices))
+    batches = list(trainer.get_train_dataloader())
+    assert read == [[0, 1], [2, 3]]
+    assert batches == [[chats[at]] * 4 + [chats[at + 1]] * 4 for at in (0, 2) for _ in range(4)]
+    assert len({id(row["prompt"][0]) for batch in batches for row in batch}) == 8 * 8

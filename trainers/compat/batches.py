@@ -51,7 +51,7 @@ def copied(value: Any) -> Any:
         return {key: copied(item) for key, item in value.items()}
     if isinstance(value, list):
         return [copied(item) for item in value]
-    if not is_pil_image(value):
+    if isinstance(value, str) or not is_pil_image(value):  # the first test is far quicker
         return value
     image = value.copy()
     image.format, image.filename = value.format, getattr(value, "filename", "")

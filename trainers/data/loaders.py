@@ -6,7 +6,7 @@ from datasets import IterableDataset
 
 from trainers.compat.arguments import Arguments
 from trainers.compat.configs import is_distillation, micro_steps_per_batch, with_groups
-from trainers.data.images import with_each_row_read_once
+from trainers.data.repeats import with_each_row_read_once
 from trainers.data.streams import Stream, Unsharded
 from trainers.setup.constraints import check_constrained_run
 from trainers.setup.settings import added

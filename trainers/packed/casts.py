@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.model.modules import modules_of
 from rollout.model.policy import is_a
 from trainers.packed.four_bit import following_autocast
 from trainers.replacing import replaced
@@ -27,7 +28,7 @@ class Casts:
 
         Pass `keep` for a layer that is not recomputed: its backward pass holds the copies in any case.
         """
-        modules = list(layer.modules())
+        modules = modules_of(layer)
         # DoRA needs the weights' own norms, and an adapter on a parameter takes it out of its module for each call.
         reads_weights = any(vars(module).get("lora_variant") or is_a(module, "ParamWrapper") for module in modules)
         linears = [] if reads_weights else list(filter(_needs_cast, modules))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rollout.model.families import PACKED, family_of
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a
 from rollout.model.structure import BACKWARD_HOOKS, FORWARD_HOOKS, find_hook, find_own_code
 
@@ -23,7 +24,7 @@ def why_not_packed(policy: Policy) -> str | None:
     for adapter in getattr(policy.module, "peft_config", {}).values():
         if adapter.peft_type != "LORA" or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is not a plain LoRA. Use `LoraConfig`"
-    if policy.spec.state_bytes and not all(map(_is_plain_delta_net, policy.module.modules())):
+    if policy.spec.state_bytes and not all(map(_is_plain_delta_net, modules_of(policy.module))):
         return "a Gated DeltaNet is adapted as a whole, in its convolution, or sharded by ZeRO-3. Use FSDP2 and LoRA"
     if is_a(policy.base.get_output_embeddings(), "BaseTunerLayer"):
         return "the output layer has an adapter. Train it with `modules_to_save` instead"

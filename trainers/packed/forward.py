@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rollout.model.families import family_of
+from rollout.model.modules import modules_of
 from rollout.model.policy import is_a, unwrap
 from trainers.packed.attention import Segments, packed_attention
 from trainers.packed.backbones import BACKBONES, Llama, backbone_of
@@ -64,7 +65,7 @@ def _through_layers(
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
         forwards = inputs.forwards or {}
         if routed is not None:
-            forwards |= {one: partial(_route, routed, one, one.forward) for one in layer.modules() if _is_router(one)}
+            forwards |= {one: partial(_route, routed, one, one.forward) for one in modules_of(layer) if _is_router(one)}
         call = partial(_LayerCall(family, compiler, casts, is_kept, savings.chunks_mlp, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
         is_asked = layer.training and layer.gradient_checkpointing
@@ -98,7 +99,7 @@ class _LayerCall:
     @contextmanager
     def _set_up(self, layer: Any) -> Iterator[None]:
         with ExitStack() as stack:
-            for module in layer.modules():
+            for module in modules_of(layer):
                 if isinstance(config := vars(module).get("config"), PreTrainedConfig):  # a copied layer has its own
                     stack.enter_context(packed_attention(config))
                 if module in self.forwards:
@@ -141,7 +142,7 @@ class _LayerCall:
                     return self.family.run_compiled(run, layer, arguments)
                 self.compiler = None
             fuses = family_of(self.family.model.config).has_llama_norms
-            for norm in filter(_is_plain_norm, layer.modules()) if fuses else ():
+            for norm in filter(_is_plain_norm, modules_of(layer)) if fuses else ():
                 stack.enter_context(replaced(vars(norm), forward=partial(_fused_norm, norm)))
             return _layer_forward(layer, hidden, attention_mask, arguments)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rollout.model.modules import parameters_of
 from rollout.model.structure import BACKWARD_HOOKS, FORWARD_HOOKS, homes, users_hooks
 from trainers.replacing import replaced
 
@@ -27,7 +28,7 @@ def acts_in_backward(model: Any, optim: str) -> bool:
     """Whether code may step or change a gradient in each backward pass. `optim` is the optimizer's name."""
     if "lomo" in optim or "layerwise" in optim:  # these add their hooks only when training starts
         return True
-    for parameter in model.parameters():
+    for parameter in parameters_of(model):
         hooks = [*(parameter._backward_hooks or {}).values(), *(parameter._post_accumulate_grad_hooks or {}).values()]
         if hasattr(parameter, "_in_backward_optimizers"):
             return True

@@ -14,6 +14,7 @@ from torch import Tensor
 from rollout import Completion
 from rollout.memory.sizes import budget_bytes, held_bytes, parse_budget
 from rollout.model.families import family_of
+from rollout.model.modules import parameters_of
 from rollout.model.policy import Policy
 from trainers.packed.averaging import BackwardOrder
 from trainers.packed.backbones import BACKBONES
@@ -223,7 +224,7 @@ class PackedScorer:
             if not self._has_warned:
                 logger.warning("The passes are not packed, which is slower: %s.", self.why_not_packed)
             self._has_warned = True
-        held, trained = held_bytes(device), [one for one in policy.module.parameters() if one.requires_grad]
+        held, trained = held_bytes(device), [one for one in parameters_of(policy.module) if one.requires_grad]
         gradients = sum(getattr(one, "_local_tensor", one).nbytes for one in trained if one.grad is None)
         free = budget_bytes(self._memory_budget, device, held) - held - gradients * torch.is_grad_enabled()
         self.budget.size = max(self.budget.least, int(_USABLE * free))

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy
 from trainers.compat.batches import MicroBatch
 from trainers.compat.loss import has_importance_ratio, score_rows
 
 _LOG_RATIO, _SAMPLED = "sampler_log_ratio", "sampling_per_token_logps"
 _NOISE = re.compile(r"^(?!classifier|summary).*(drop|jitter|noise)")  # a language model has no classifier
+_WITHOUT_RATES = {torch.nn.Linear, torch.nn.Identity, torch.nn.ModuleDict, torch.nn.ParameterDict}  # most of a LoRA
 
 
 def measure_ratio(trainer: Any, batch: MicroBatch) -> None:
@@ -38,10 +40,11 @@ def apply_ratio(rows: MicroBatch, logprobs: torch.Tensor) -> None:
 
 def _has_training_noise(policy: Policy, args: Any) -> bool:
     """Models keep a rate in a module or in a config, under many names."""
-    rates = [args.neftune_noise_alpha]
-    for module in policy.module.modules():
-        config = vars(module).get("config")
-        settings = vars(module) | (vars(config) if isinstance(config, PreTrainedConfig) else {})
-        rates += [value for name, value in settings.items() if isinstance(value, float) and _NOISE.search(name)]
-        rates += [module.p] if isinstance(module, torch.nn.modules.dropout._DropoutNd) else []
-    return any(rates)
+    modules = [module for module in modules_of(policy.module) if type(module) not in _WITHOUT_RATES]
+    configs = {id(config): config for one in modules if isinstance(config := vars(one).get("config"), PreTrainedConfig)}
+    settings = (setting for holder in (*modules, *configs.values()) for setting in vars(holder).items())
+    if args.neftune_noise_alpha or any(
+        isinstance(rate, float) and rate and _NOISE.search(name) for name, rate in settings
+    ):
+        return True
+    return any(module.p for module in modules if isinstance(module, torch.nn.modules.dropout._DropoutNd))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rollout.backends.resident.weights import Weights
 from rollout.errors import WeightsChanged
+from rollout.model.modules import modules_of, parameters_of
 from rollout.model.policy import Policy, is_a, watch_tensors
 
 
@@ -13,9 +14,9 @@ class WeightWatch:
 
     def __init__(self, policy: Policy, weights: Weights) -> None:
         self._weights = weights
-        self._adapted = [module for module in policy.module.modules() if is_a(module, "LoraLayer")]
+        self._adapted = [module for module in modules_of(policy.module) if is_a(module, "LoraLayer")]
         self._merged = self._read_merged()
-        self._is_unchanged = watch_tensors(list(policy.module.parameters()))
+        self._is_unchanged = watch_tensors(parameters_of(policy.module))
 
     def is_rearranged(self) -> bool:
         """Whether a weight has moved, or an adapter has been merged into its base or taken out again."""

@@ -61,7 +61,7 @@ class Layout:
         shape = sum(one[0] for one in shapes), *shapes[0][1:]
         is_linear = name.startswith("layers.") and len(shape) == 2
         formats = {self._format(weight.tensor, own) for weight, own in zip(weights, shapes, strict=True)}
-        is_plain = formats == {"plain"} and not any(weight.merges for weight in weights)
+        is_plain = formats == {"plain"} and not any(weight.adapters for weight in weights)
         if is_linear and not is_plain:
             is_read = len(formats) == 1 and None not in formats and not merges and all(map(_has_plain_lora, weights))
         else:
@@ -186,11 +186,11 @@ def _groups(meta_model: Any, shapes: Mapping[str, torch.Size]) -> dict[str, tupl
 
 def _has_plain_lora(weight: Weight) -> bool:
     """True also for a weight without an adapter. False for DoRA, and for LoRA on a bare parameter."""
-    return not any(merge.layer.lora_variant or is_a(merge.layer, "ParamWrapper") for merge in weight.merges)
+    return not any(layer.lora_variant or is_a(layer, "ParamWrapper") for layer in weight.adapters)
 
 
 def _loras(weight: Weight) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Yields the two matrices and the scaling of each active adapter."""
-    for layer in (merge.layer for merge in weight.merges):
+    for layer in weight.adapters:
         for name in filter(layer.lora_A.__contains__, layer.active_adapters):
             yield layer.lora_A[name].weight, layer.lora_B[name].weight, float(layer.scaling[name])

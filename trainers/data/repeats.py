@@ -1,0 +1,46 @@
+"""TRL's data loader asks for each row once for each generation, and for the whole batch once for each micro-batch."""
+
+import copy
+from typing import Any, Self
+
+from datasets import Dataset
+
+from trainers.compat.batches import copied
+
+
+def with_each_row_read_once(data: Any, repeats: int) -> Any:
+    """Returns a stand-in for a table, for a data loader that asks for each batch `repeats` times."""
+    # A transform may change a row at random, and then each generation has its own.
+    if not isinstance(data, Dataset) or data.format["type"]:
+        return data
+    stand_in = copy.copy(data)
+    # TRL generates from the first of a batch's repeats, and does not look at the others. Copying images takes long.
+    stand_in.__getitems__ = _BatchReader(data, repeats if data.features.keys() & {"image", "images"} else 1)
+    return stand_in
+
+
+class _Rows(list[Any]):
+    """An unformatted table's rows hold no tensor, so the loader need not search them for any to pin or move."""
+
+    def pin_memory(self) -> Self:
+        return self
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        return self
+
+
+class _BatchReader:
+    def __init__(self, data: Dataset, uses: int) -> None:
+        """The same copy of a batch is given out `uses` times."""
+        self._data, self._uses, self._left = data, uses, 0
+        self._indices: list[int] | None = None
+
+    def __call__(self, indices: list[int]) -> list[Any]:
+        if indices != self._indices:
+            distinct = list(dict.fromkeys(indices))
+            self._read = dict(zip(distinct, self._data.__getitems__(distinct), strict=True))
+            self._indices, self._left = indices, 0
+        if not self._left:
+            self._rows, self._left = _Rows(copied(self._read[at]) for at in indices), self._uses
+        self._left -= 1
+        return self._rows
