@@ -14,7 +14,7 @@ from scipy.stats import chisquare
 from rollout import Constraint, Prompt, RolloutError, Sampling
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
-from tests.helpers.gpu import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
+from tests.helpers.gpu import BF16_GAP, RAGGED, as_an_older_gpu, free, gpu_model, mean_gap, sampling_from
 from tests.helpers.launching import train_quickstart
 from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise
 from tests.helpers.parity import with_lora
@@ -57,6 +57,19 @@ def test_an_unmerged_adapter_is_as_close_to_the_policy_as_the_engines_merged_one
             assert gaps(model, sampler.generate(RAGGED, free(), n=n)[:: max(1, n // 4)]).mean() < 1.25 * on_the_engine
             assert sampler.stats.decoder == "resident"
         assert not any(one.copy for one in sampler._core.backend._built.weights.entries if one.is_linear)
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+def test_an_older_gpus_kernels_match_and_a_seed_repeats_there(bits, tmp_path, monkeypatch):
+    as_an_older_gpu(monkeypatch)
+    gpu_model().save_pretrained(tmp_path)
+    model, runs = with_lora(in_four_bits(tmp_path, torch.bfloat16) if bits == 4 else gpu_model()).eval(), []
+    for _ in range(2):
+        monkeypatch.setattr("rollout.backends.resident.ops.kernels.tuning._chosen", {})  # as in a new process
+        with sampling_from(model) as sampler:
+            runs.append(sampler.generate(RAGGED, free(), n=3))
+    assert runs[0] == runs[1]
+    assert gaps(model, runs[0]).mean() < BF16_GAP
 
 
 class TestOneSampler:

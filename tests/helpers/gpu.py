@@ -33,3 +33,11 @@ def sampling_from(model, decoder="resident", max_model_len=2048, **engine_kwargs
     config = RolloutConfig(decoder=decoder, max_model_len=max_model_len, engine_kwargs=engine_kwargs)
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
         yield sampler
+
+
+def as_an_older_gpu(monkeypatch):
+    """The resident decoder's kernels then launch one after another, and choose their tiles by timing them."""
+    from rollout.backends.resident.ops.kernels import launch
+
+    older = launch.gpu(DEVICE)._replace(hopper=False)
+    monkeypatch.setattr(launch, "_describe", lambda _: older)

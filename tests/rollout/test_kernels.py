@@ -7,17 +7,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import triton
 
 from rollout import Sampling
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
-from rollout.backends.resident.ops.kernels import four_bit
+from rollout.backends.resident.ops.kernels import four_bit, matmul, tuning
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.backends.resident.stepper import settings_of
 from rollout.support import pack
 from tests.helpers.families import family_model
+from tests.helpers.gpu import as_an_older_gpu
 from tests.helpers.launching import run_python
 from tests.helpers.linear import random_linear
 from tests.helpers.models import DEVICE, policy_logprobs, random_prompt
@@ -28,8 +30,12 @@ DTYPE = torch.float16  # the interpreter has no bfloat16; the GPU tests of whole
 PAGE = 64
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
+@pytest.fixture(autouse=True, params=["as it is", pytest.param("as an older GPU", marks=pytest.mark.gpu)])
+def _seeded(request, monkeypatch):
+    if request.param == "as an older GPU":
+        if "compile" in request.node.name:
+            pytest.skip("it does not use this GPU")
+        as_an_older_gpu(monkeypatch)
     torch.manual_seed(0)
 
 
@@ -74,6 +80,35 @@ def test_products_of_several_pieces_in_4_bits_and_with_adapters(rows, widths, de
     inputs, linear = normal(rows, depth), random_linear(widths, depth, DTYPE, rank, bits)
     assert_close(kernels.project(inputs, linear).float().sum(0), plain.project(inputs, linear).float().sum(0))
     assert_close(kernels.gate(inputs / 2, linear, False), plain.gate(inputs / 2, linear, False))
+
+
+@pytest.mark.parametrize(("bits", "others"), [(None, matmul._OTHER_TILES), ("nf4", matmul._OTHER_FOUR_BIT_TILES)])
+def test_each_tile_that_another_gpu_may_choose(bits, others):
+    inputs, linear = normal(20, 384), random_linear([64, 64], 384, DTYPE, 16, bits)
+    for tile in (matmul.Tile(16, *other) for other in others):
+        assert_close(matmul._project(inputs, linear, tile).sum(0), plain.project(inputs, linear).float().sum(0))
+        assert_close(matmul._project_and_gate(inputs / 2, linear, False, tile), plain.gate(inputs / 2, linear, False))
+
+
+def test_a_choice_is_timed_once_for_a_card_and_kept(tmp_path, monkeypatch):
+    def seconds(run, _):
+        if (way := run()) == "too large":
+            raise triton.OutOfResources(2, 1, "shared memory")
+        return times.pop(way)
+
+    def choose(card, problem=(1,)):
+        monkeypatch.setattr(tuning, "_chosen", {})  # as in a new process
+        monkeypatch.setattr(tuning, "_card", lambda _: card)
+        return tuning.fastest(["too large", "a", "b"], str, problem, DEVICE)
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_seconds", seconds)
+    times = {"a": 2, "b": 1}
+    assert choose("one card") == "b"
+    times = {"a": 1, "b": 2}
+    assert (choose("one card"), choose("another")) == ("b", "a")
+    times = {"a": 1, "b": 2}
+    assert choose("one card", (2,)) == "a"
 
 
 @pytest.mark.parametrize("rows", [16, 300])

@@ -1,5 +1,7 @@
 """Matrix products. With few rows they only stream the weights, which these kernels do faster than cuBLAS."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,9 +14,10 @@ from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops.kernels.four_bit import expand, expanded, lookup, words_of
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS
+from rollout.backends.resident.ops.kernels.tuning import fastest
 
 _COLUMNS = 64
-_FOUR_BIT_ROWS = 256  # with more, it is cheaper to expand a weight once, for cuBLAS
+_MOST_ROWS = 256  # with more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it
 
 
 class Tile(NamedTuple):
@@ -24,42 +27,54 @@ class Tile(NamedTuple):
     programs: int = 1  # that it takes to keep one multiprocessor busy
 
 
-# By the number of rows. Those for 16 bits are from sweeps over the benchmark's shapes on an H100.
+# For Hopper, by the number of rows. Those for 16 bits are from sweeps over the benchmark's shapes on an H100.
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
 _FOUR_BIT_TILES = Tile(16, 128, 4, 3), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
+# Other GPUs time these depths, stages and programs against cuBLAS.
+_OTHER_TILES, _OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128, 3, 2), (128, 3, 4))
 
 
 def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
-    if (tile := _tile(_PROJECT_TILES, inputs, linear)) is None:
+    return _project(inputs, linear, _tile(_PROJECT_TILES, inputs, linear, partial(_project, inputs, linear)))
+
+
+def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    run = partial(_project_and_gate, inputs, gate_up, is_gelu)
+    return run(_tile(_GATE_TILES, inputs, gate_up, run))
+
+
+def _project(inputs: torch.Tensor, linear: Linear, tile: Tile | None) -> torch.Tensor:
+    if tile is None:
         return project_by_cublas(inputs, linear)
     # A narrow product has too few tiles to fill the GPU, so its depth is split too.
     parts = max(1, min(MAX_PARTS, tile.programs * gpu(inputs.device).processors // _count(tile, inputs, linear)))
     return _launch(inputs, linear, inputs.new_empty(parts, len(inputs), linear.columns, dtype=torch.float32), tile)
 
 
-def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
-    if (tile := _tile(_GATE_TILES, inputs, gate_up)) is None:
+def _project_and_gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool, tile: Tile | None) -> torch.Tensor:
+    if tile is None:
         return gate_by_cublas(inputs, gate_up, is_gelu)
     out = inputs.new_empty(1, len(inputs), gate_up.columns // 2)
     return _launch(inputs, gate_up, out, tile, GATED=True, GELU=is_gelu)[0]
 
 
-def _tile(tiles: tuple[Tile, ...], inputs: torch.Tensor, linear: Linear) -> Tile | None:
+def _tile(
+    tiles: tuple[Tile, ...], inputs: torch.Tensor, linear: Linear, run: Callable[[Tile | None], torch.Tensor]
+) -> Tile | None:
     """Returns the tile to use, or None for cuBLAS. That takes a launch for each piece, and knows no 4 bits."""
-    device, rows = gpu(inputs.device), len(inputs)
-    tiles = tiles if linear.scales is None else _FOUR_BIT_TILES
-    tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    is_tuned = device.hopper or device.interpreted
-    if linear.scales is not None:
-        serves = rows <= _FOUR_BIT_ROWS
-    elif _is_one_tensor(linear):
-        serves = is_tuned and rows <= tile.rows
-    else:
-        serves = rows <= tile.rows or _count(tile, inputs, linear) <= device.processors
-    if not serves:
+    device, rows, is_four_bit = gpu(inputs.device), len(inputs), linear.scales is not None
+    if rows > _MOST_ROWS:
         return None
-    return tile if is_tuned else tile._replace(stages=3)  # other GPUs have less shared memory
+    own = _FOUR_BIT_TILES if is_four_bit else tiles
+    tile = next((tile for tile in own if rows <= tile.rows), own[-1])
+    if not device.hopper and not device.interpreted:
+        others = _OTHER_FOUR_BIT_TILES if is_four_bit else _OTHER_TILES
+        ways = [None, *(Tile(tile.rows, *other) for other in others)]
+        size = triton.cdiv(rows, tile.rows), inputs.size(1), *linear.widths, linear.adapter and len(linear.adapter.down)
+        return fastest(ways, run, (*size, is_four_bit, tiles is _GATE_TILES), inputs.device)
+    is_one_wave = not _is_one_tensor(linear) and _count(tile, inputs, linear) <= device.processors
+    return tile if rows <= tile.rows or is_four_bit or is_one_wave else None
 
 
 def _count(tile: Tile, inputs: torch.Tensor, linear: Linear) -> int:
