@@ -1,11 +1,13 @@
 """What a call returns."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
+TopLogprobs = list[dict[int, float]]
 
 
 @dataclass
@@ -21,11 +23,21 @@ class Completion:
     support: Sequence[list[int]] | None = None
     """Under top-k, top-p, min-p or a constraint, the token ids that each token was drawn among. Otherwise None."""
     _decode: Callable[[list[int]], Any] = field(default=str, repr=False, compare=False)
+    top_logprobs: TopLogprobs | None = None
+    """If asked for, each draw's likeliest ids with their logprobs, likeliest first. All are in its support."""
+    stop_string: str | None = None
+    """The string of `Sampling.stop` that ended it, if one did."""
 
     @cached_property
     def text(self) -> str:
         """The completion without special tokens, decoded on first use."""
         return self._decode(self.token_ids)
+
+
+def as_top_logprobs(logprobs: Any, ids: Any) -> TopLogprobs:
+    """Takes two arrays or tensors of `[draws, k]`, and leaves out the tokens that could not have been drawn."""
+    draws = (zip(*pair, strict=True) for pair in zip(ids.tolist(), logprobs.tolist(), strict=True))
+    return [{token: logprob for token, logprob in draw if logprob > -math.inf} for draw in draws]
 
 
 @dataclass

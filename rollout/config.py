@@ -16,6 +16,7 @@ DECODERS = ("auto", "resident", "engine", "transformers")
 MIN_TEMPERATURE = 0.01
 MAX_BIAS = 100
 MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 128
 
 # What vLLM's engine needs among its `logits_processors` to honour `min_p_last`.
 MIN_P_LAST_PROCESSOR = "rollout.backends.vllm.filters:MinPLast"
@@ -84,6 +85,8 @@ class Sampling:
     """Go on past the model's own end-of-sequence ids. `stop` and `stop_token_ids` still hold."""
     constraint: Constraint | None = None
     """The constraint for every row that has none of its own. It is applied before all the other settings."""
+    top_logprobs: int = field(default=0, repr=False)
+    """How many of each draw's likeliest tokens to return, with their logprobs."""
     extra: Mapping[str, Any] = field(default_factory=dict)
     """Any other vLLM sampling options. A call that has one runs on the engine decoder."""
 
@@ -100,6 +103,9 @@ class Sampling:
         check_whole("top_k", self.top_k, -1)
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0, above_low=True)
+        check_whole("top_logprobs", self.top_logprobs, 0)
+        if self.top_logprobs > MAX_TOP_LOGPROBS:
+            raise ValueError(f"`top_logprobs` is {self.top_logprobs}. The limit is {MAX_TOP_LOGPROBS}.")
         if len(self.logit_bias) > MAX_BIASED_TOKENS:
             raise ValueError(f"`logit_bias` holds {len(self.logit_bias)} tokens. The limit is {MAX_BIASED_TOKENS}.")
         for token, bias in self.logit_bias.items():

@@ -23,6 +23,7 @@ from rollout.backends.choice import choose_decoder, open_backend
 from rollout.batching.batch import OpenBatch, Request
 from rollout.batching.calls import Call, abort_if_cancelled, checked_rows, listed, resolve, resolved_for
 from rollout.batching.groups import Job, derive_seed, group_rows
+from rollout.batching.stops import StopStrings
 from rollout.batching.streams import RandomStreams
 from rollout.batching.tensor_parallel import TensorParallelGroup
 from rollout.completion import Completion, Stats
@@ -136,7 +137,8 @@ class SamplerCore:
             seed = derive_seed(self.streams.seed, self._tensor_parallel.index, *stream)
             groups, sources = group_rows(rows, seed, sampling.temperature == 0, self.encoder.grammars)
         decode = partial(self._tokenizer.decode, skip_special_tokens=True)
-        return Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds), rows
+        stops = StopStrings(self._tokenizer, sampling.stop) if sampling.stop else None
+        return Call(rows[mine], sampling, Job(groups, resolved), sources[mine], decode, self._seconds, stops), rows
 
     def make_request(self, call: Call, rows: list[EncodedRow], on_end: Callable[[Request], None]) -> Request:
         backend = self.backend

@@ -50,6 +50,14 @@ def draw(
     return Draws(tokens, scores.gather(1, tokens[:, None])[:, 0] - scores.logsumexp(-1), support)
 
 
+def likeliest(
+    logits: torch.Tensor, sampling: Sampling, seen: torch.Tensor | None, support: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the logprobs and ids for `top_logprobs`, of a draw that has given `support`."""
+    logprobs, ids = adjust_logits(logits, sampling, seen, support).log_softmax(-1).topk(sampling.top_logprobs)
+    return logprobs, ids
+
+
 def adjust_logits(
     logits: torch.Tensor, sampling: Sampling, seen: torch.Tensor | None, masks: torch.Tensor | None
 ) -> torch.Tensor:

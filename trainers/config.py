@@ -23,10 +23,10 @@ def option(default: Any, text: str, **metadata: Any) -> Any:
 class SamplerArguments:
     """For every trainer."""
 
-    use_vllm: bool | None = option(None, "By default, vLLM is used where it is installed and can serve the settings.")
+    use_vllm: bool | None = option(None, "By default, the resident decoder or vLLM is used where it can serve.")
     decoder: str = option(DEFAULTS["decoder"], "auto, resident, engine or transformers.")
     memory_budget: str = option(
-        DEFAULTS["memory_budget"], "For trainer and engine together: auto, a fraction, or a size such as 40GiB."
+        DEFAULTS["memory_budget"], "For trainer and sampler together: auto, a fraction, or a size such as 40GiB."
     )
     stall_timeout: float = option(
         DEFAULTS["stall_timeout"], "Seconds without progress in generation or sync that end a job of many ranks."

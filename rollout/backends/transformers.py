@@ -12,9 +12,10 @@ from rollout.backends.base import trial_draws
 from rollout.batching.groups import Decoder, Job
 from rollout.batching.rows import Row
 from rollout.batching.stops import StopStrings
+from rollout.completion import as_top_logprobs
 from rollout.config import RolloutConfig, Sampling
 from rollout.constraints.masks import advance, fill_masks
-from rollout.draw import draw
+from rollout.draw import draw, likeliest
 from rollout.errors import ModelNotServed, NonFiniteLogprob, RolloutError
 from rollout.memory.plan import Plan
 from rollout.memory.sizes import budget_bytes, held_bytes
@@ -132,6 +133,9 @@ class TransformersDecoder(Decoder):
                 masks = masks.to(device)
             tokens, logprobs, bitmasks = draw(logits, sampling, seeds, positions - 1, seen, masks)
             support = None if bitmasks is None else table.from_bitmasks(bitmasks)
+            if sampling.top_logprobs:
+                for row, top in zip(live, as_top_logprobs(*likeliest(logits, sampling, seen, bitmasks)), strict=True):
+                    row.top_logprobs.append(top)
             advance([(row.matcher, token) for row, token in zip(live, tokens.tolist(), strict=True) if row.matcher])
             for at, (row, token, logprob) in enumerate(zip(live, tokens.tolist(), logprobs.tolist(), strict=True)):
                 if not math.isfinite(logprob):

@@ -10,6 +10,7 @@ from typing import Any
 
 from rollout.batching.batch import Request
 from rollout.batching.groups import Job
+from rollout.batching.stops import StopStrings
 from rollout.completion import Completion, Stats
 from rollout.config import Sampling, check_whole
 from rollout.model.check import Draw
@@ -53,7 +54,12 @@ def resolved_for(policy: Policy, tokenizer: Any, sampling: Sampling) -> Sampling
     if not sampling.ignore_eos:
         stop_ids |= eos_token_ids(policy, tokenizer)
     top_k = sampling.top_k if 0 < sampling.top_k < vocab_size else 0
-    return replace(sampling, stop_token_ids=sorted(map(int, stop_ids)), top_k=top_k)
+    return replace(
+        sampling,
+        stop_token_ids=sorted(map(int, stop_ids)),
+        top_k=top_k,
+        top_logprobs=min(sampling.top_logprobs, vocab_size),
+    )
 
 
 @dataclass(eq=False)
@@ -66,6 +72,7 @@ class Call:
     """For each of its rows, the job's row whose sample it takes."""
     decode: Callable[[list[int]], Any]
     seconds: dict[str, float]
+    stops: StopStrings | None = None
     _made: dict[int, Completion] = field(default_factory=dict)
 
     def completions(self, rows: range | None = None) -> list[Completion]:
@@ -109,7 +116,10 @@ class Call:
     def _completion(self, row: int) -> Completion:
         if row not in self._made:
             prompt, sample = self._prompts[self.sources[row]], self.job.samples[self.sources[row]]
-            self._made.setdefault(row, sample.completion(prompt, self.decode))
+            completion = sample.completion(prompt, self.decode)
+            if self.stops and sample.finish_reason == "stop":
+                completion.stop_string = self.stops.at_end(prompt + sample.token_ids, len(prompt))
+            self._made.setdefault(row, completion)
         return self._made[row]
 
 

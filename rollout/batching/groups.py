@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rollout.completion import Completion, FinishReason
+from rollout.completion import Completion, FinishReason, TopLogprobs
 from rollout.config import Sampling
 from rollout.constraints.masks import Grammar, GrammarCompiler
 from rollout.images import Images
@@ -24,6 +24,7 @@ class Progress(NamedTuple):
     cache_salt: bytes
     """The salt under which the row's KV was cached. See `Job.cache_salt`."""
     accepted_drafts: int = 0
+    top_logprobs: TopLogprobs | None = None
 
 
 class Member(NamedTuple):
@@ -54,10 +55,12 @@ class Sample:
     finish_reason: FinishReason
     support: Support | None = None
     accepted_drafts: int = 0
+    top_logprobs: TopLogprobs | None = None
 
     def completion(self, prompt: list[int], decode: Callable[[list[int]], Any] = str) -> Completion:
         """Returns a `Completion` with copies of the lists, since equal greedy rows share one sample."""
-        return Completion(prompt[:], self.token_ids[:], self.logprobs[:], self.finish_reason, self.support, decode)
+        drawn = self.token_ids[:], self.logprobs[:], self.finish_reason, self.support
+        return Completion(prompt[:], *drawn, decode, self.top_logprobs and [*map(dict.copy, self.top_logprobs)])
 
 
 class Job:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rollout.batching.groups import Group, Job, Member, Progress, Sample
 from rollout.batching.stops import StopStrings
-from rollout.completion import FinishReason
+from rollout.completion import FinishReason, TopLogprobs
 from rollout.config import Sampling, is_filtered
 from rollout.errors import check_matcher
 from rollout.support import Support
@@ -21,6 +21,8 @@ class Row:
         self.max_length = len(group.prompt) + member.max_tokens
         self.logprobs = array("f")
         self.supports: list[Support] = []
+        self.top_logprobs: TopLogprobs = []
+        """The decoder adds to it before each `extend`, if they are asked for."""
         self._accepted_drafts = member.progress.accepted_drafts if member.progress else 0
         self.matcher = group.grammar.start.deep_copy() if group.grammar else None
         """Follows the row through its constraint. The decoder advances it."""
@@ -30,6 +32,7 @@ class Row:
         if drawn := member.progress:
             self.tokens.extend(drawn.token_ids)
             self.logprobs.extend(drawn.logprobs)
+            self.top_logprobs += drawn.top_logprobs or []
             if drawn.support:
                 self.supports.append(drawn.support)
             if self.matcher:
@@ -64,9 +67,17 @@ class Row:
     def sample(self) -> Sample:
         assert self.finish_reason is not None
         drawn = self.progress()
-        return Sample(drawn.token_ids, drawn.logprobs, self.finish_reason, drawn.support, drawn.accepted_drafts)
+        return Sample(
+            drawn.token_ids,
+            drawn.logprobs,
+            self.finish_reason,
+            drawn.support,
+            drawn.accepted_drafts,
+            drawn.top_logprobs,
+        )
 
     def progress(self) -> Progress:
         tokens = self.tokens[self.prompt_length :].tolist()
         support = Support.join(self.supports)[: len(tokens)] if self.supports else None
-        return Progress(tokens, self.logprobs[: len(tokens)].tolist(), support, self.cache_salt, self._accepted_drafts)
+        logprobs, top_logprobs = self.logprobs[: len(tokens)].tolist(), self.top_logprobs[: len(tokens)] or None
+        return Progress(tokens, logprobs, support, self.cache_salt, self._accepted_drafts, top_logprobs)

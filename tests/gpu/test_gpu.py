@@ -123,6 +123,13 @@ class TestOneSampler:
         assert len(same) >= 32  # rounding decides a near tie either way
         assert np.abs([np.subtract(a.logprobs, b.logprobs) for a, b in same]).mean() < BF16_GAP
 
+    def test_top_logprobs_hold_the_drawn_token_with_its_logprob(self, shared):
+        for settings in ({"top_k": 4}, {"top_k": 4, "repetition_penalty": 1.4, "logit_bias": {7: 3.0}}):
+            for one in shared[1].generate(RAGGED, free(top_logprobs=20, **settings), n=9):
+                found = [top[token] for top, token in zip(one.top_logprobs, one.token_ids, strict=True)]
+                assert found == pytest.approx(one.logprobs, abs=1e-4)
+                assert list(map(sorted, one.top_logprobs)) == list(one.support)
+
     def test_stops_and_seeds(self, shared):
         _, sampler = shared
         state, sampling = sampler.state_dict(), Sampling(max_tokens=50, logit_bias={EOS: 4.5})

@@ -84,6 +84,7 @@ def assert_same(samples, expected):
         assert sample.token_ids == reference.token_ids
         assert sample.finish_reason == reference.finish_reason
         assert sample.support == reference.support
+        assert list(map(list, sample.top_logprobs or [])) == list(map(list, reference.top_logprobs or []))
         assert sample.logprobs == pytest.approx(reference.logprobs, abs=1e-3)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import dataclasses
 import gc
 import os
 import random
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 from rollout import Constraint, Prompt, RolloutConfig, RolloutError, RolloutSampler, Sampling
-from tests.helpers.models import gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
+from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.resident import decoder_of, resident_sampler
 from tests.helpers.training import build_trainer, logged
 
@@ -83,6 +84,45 @@ def test_requests_that_are_open_together_draw_what_each_would_alone(sampler):
         for found, wanted in zip(future.result(WAIT), expected, strict=True):
             assert (found.token_ids, found.support) == (wanted.token_ids, wanted.support)
             assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0},
+        {"temperature": 0.7, "repetition_penalty": 1.5, "logit_bias": {7: 3.0}},
+        {"top_k": 3},
+        {"top_p": 0.9, "stop": ["a", "b", "c"]},
+        {"constraint": Constraint(regex="[xy]{9}")},
+    ],
+    ids=str,
+)
+def test_top_logprobs_are_the_likeliest_of_the_distribution_that_was_drawn_from(sampler, model, settings):
+    sampling = Sampling(max_tokens=8, top_logprobs=5, **settings)
+    asked = sampler.generate(PROMPTS[:2], sampling, n=2)
+    sampler.load_state_dict(START)
+    unasked = sampler.generate(PROMPTS[:2], dataclasses.replace(sampling, top_logprobs=0), n=2)
+    assert (tokens(unasked), unasked[0].top_logprobs) == (tokens(asked), None)
+    for one in asked:
+        assert len(one.top_logprobs) == len(one.token_ids)
+        for at, scores in enumerate(completion_logits(model, one.prompt_token_ids, one.token_ids)):
+            scores[7] += sampling.logit_bias.get(7, 0)
+            seen, penalty = list({*one.prompt_token_ids, *one.token_ids[:at]}), sampling.repetition_penalty
+            scores[seen] = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+            allowed = torch.tensor(one.support[at] if one.support else range(len(scores)))
+            expected = (scores[allowed] / (sampling.temperature or 1)).log_softmax(0).topk(min(5, len(allowed)))
+            assert list(one.top_logprobs[at]) == allowed[expected.indices].tolist()
+            assert list(one.top_logprobs[at].values()) == pytest.approx(expected.values.tolist(), abs=1e-3)
+
+
+def test_a_completion_names_the_stop_string_that_ended_it(sampler):
+    letters = dict.fromkeys(tiny_tokenizer().convert_tokens_to_ids(list("abc")), 100)
+    completions = sampler.generate(["a"], Sampling(max_tokens=4, logit_bias=letters, stop=["aa", "bc", "cab"]), n=24)
+    assert {one.stop_string for one in completions} > {None, "aa"}
+    for one in completions:
+        assert one.text.endswith(one.stop_string) if one.finish_reason == "stop" else one.stop_string is None
+    assert sampler.generate(["a"], Sampling(logit_bias={EOS: 100}, stop=["a"]))[0].stop_string is None
 
 
 def test_threads_get_right_and_independent_completions(sampler, model):

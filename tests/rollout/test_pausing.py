@@ -108,12 +108,13 @@ def test_paused_rows_keep_their_cache_while_it_lasts_and_new_rows_never_read_it(
 def test_a_stop_string_that_a_pause_cuts_in_two_still_ends_the_row(shared):
     _, sampler, _ = shared
     letter = tiny_tokenizer().convert_tokens_to_ids("a")
-    call = prepare(sampler, [Prompt([5])], logit_bias={letter: 100}, stop=["a" * 45])
+    call = prepare(sampler, [Prompt([5])], logit_bias={letter: 100}, stop=["a" * 45], top_logprobs=1)
     rollout(sampler, call, tokens=10)
     assert 0 < len(call.job.paused[0].token_ids) < 45
     rollout(sampler, call)
     (completion,) = call.completions()
     assert (completion.token_ids, len(completion.logprobs), completion.finish_reason) == ([letter] * 45, 45, "stop")
+    assert (completion.stop_string, list(map(list, completion.top_logprobs))) == ("a" * 45, [[letter]] * 45)
 
 
 def test_a_constraint_holds_across_a_pause_or_is_refused(shared):

@@ -53,7 +53,7 @@ def test_drafts_leave_the_draws_of_a_seed_as_they_are(seed):
     distinct = [random_prompt(9) + random_prompt(rng.randint(1, 9), at) for at in range(rng.randint(1, 3))]
     prompts = rng.choices(distinct, k=rng.randint(3, 7))
     limits = [50, 37] + [rng.choice([1, 2, 9, 30]) for _ in prompts[2:]]
-    sampling = Sampling(logit_bias=REPETITIVE, **SETTINGS[seed % len(SETTINGS)])
+    sampling = Sampling(logit_bias=REPETITIVE, top_logprobs=seed % 3, **SETTINGS[seed % len(SETTINGS)])
     options = {"ops": rng.choice([plain, WIDE]), "max_rows": rng.choice([2, 16]), "pages": rng.choice([24, 400])}
     expected, drafted = (
         job_of(resident_decoder(model, speculation=setting, **options), prompts, sampling, limits)

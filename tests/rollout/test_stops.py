@@ -32,6 +32,8 @@ def test_a_stop_is_found_among_characters_of_several_tokens(make):
         expected = len((text[: text.index(stop)] + stop).encode()) if stop in text else None
         ids = [[token for one in part for token in spelled[one]] for part in (prompt, text)]
         assert [first_stop(tokenizer, stop, *ids, burst) for burst in (1, 3, 16, 64)] == [expected] * 4, (text, stop)
+        if expected:
+            assert StopStrings(tokenizer, ["?", stop]).at_end(ids[0] + ids[1][:expected], len(ids[0])) == stop
 
 
 def test_bytes_that_form_no_character_stop_at_one_place_for_every_burst():

@@ -14,7 +14,7 @@ TRANSFORMERS_OPTIONS = frozenset(vars(GenerationConfig()))
 CONFIG_FIELDS = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _FROM_VLLM = {"max_tokens": "max_new_tokens", "stop": "stop_strings"}
 _TO_SAMPLING = {option: name for name, option in _FROM_VLLM.items()}
-_SAMPLING_FIELDS = {own.name for own in fields(Sampling)} - {"extra", "constraint"}
+_SAMPLING_FIELDS = {own.name for own in fields(Sampling)} - {"extra", "constraint", "top_logprobs"}
 
 # Options that leave the distribution alone, whatever their value.
 _VLLM_HARMLESS = {"detokenize", "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output"}

@@ -116,4 +116,5 @@ def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None
     tokens, logprobs = array("i", burst.tokens.astype(np.int32).tobytes()), array("f", burst.logprobs.tobytes())
     for row, end, count, stopped in zip(rows, ends.tolist(), counts.tolist(), has_stopped, strict=True):
         own, support = slice(end - count, end), row.share_of(burst.support, end - count, count, sampling)
+        row.top_logprobs += burst.top_logprobs[own]
         row.extend(tokens[own], logprobs[own], support, stopped, drafted[own])

@@ -16,11 +16,13 @@ from rollout.backends.resident.guide import Guide
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import page_tables, upload
+from rollout.backends.resident.ranking import rank
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
 from rollout.backends.resident.speculation.drafter import Drafter, most_queries
 from rollout.batching.groups import Job
-from rollout.config import Sampling, is_filtered
+from rollout.completion import TopLogprobs, as_top_logprobs
+from rollout.config import MAX_TOP_LOGPROBS, Sampling, is_filtered
 from rollout.support import Support, SupportTable, pack
 
 MAX_STEPS = 64
@@ -28,12 +30,13 @@ _SUPPORT_DRAWS, _SUPPORT_WORDS = 16384, 80 << 20  # the most draws, and words, o
 
 
 class Burst(NamedTuple):
-    """What the rows drew in a burst. `tokens`, `logprobs` and `support` hold only the kept draws, row by row."""
+    """What the rows drew in a burst. All but `kept` hold only the kept draws, row by row."""
 
     kept: np.ndarray  # [rows, steps, width]: false once a row has ended, and after a wrong draft
     tokens: np.ndarray
     logprobs: np.ndarray
     support: Support | None
+    top_logprobs: TopLogprobs
 
 
 def settings_of(sampling: Sampling) -> torch.Tensor:
@@ -80,6 +83,13 @@ class Stepper:
             )
 
     @cached_property
+    def _rankings(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logprobs and ids of each draw's likeliest tokens."""
+        with torch.inference_mode(False):
+            logprobs = self._logprobs.new_zeros(*self._logprobs.shape, MAX_TOP_LOGPROBS)
+            return logprobs, torch.zeros_like(logprobs, dtype=torch.int32)
+
+    @cached_property
     def _guide(self) -> Guide:
         with torch.inference_mode(False):
             return Guide(*self._shape, self._model.device)
@@ -121,7 +131,8 @@ class Stepper:
         if filtered or guided:
             steps = min(steps, len(self._support) // size)
         self._load(rows, common, steps, size, width)
-        kind = size, sampling.temperature == 0, filtered, bool(sampling.logit_bias), sampling.repetition_penalty != 1
+        changes = bool(sampling.logit_bias), sampling.repetition_penalty != 1
+        kind = size, sampling.temperature == 0, filtered, changes, sampling.top_logprobs
         forward = partial(self._forward, size, width)
         draw = partial(self._draw, size, width, self._guide.masks[:size] if guided else None)
 
@@ -146,7 +157,11 @@ class Stepper:
         draws, support = by_row[kept], None
         if filtered or guided:
             support = self._table.from_bitmasks(self._support[upload(draws, self._model.device)])
-        return Burst(kept, tokens[draws], logprobs[draws], support)
+        top_logprobs = []
+        if sampling.top_logprobs:
+            rankings = (record[:steps, :size, : sampling.top_logprobs].flatten(0, 1).cpu() for record in self._rankings)
+            top_logprobs = as_top_logprobs(*(record.numpy()[draws] for record in rankings))
+        return Burst(kept, tokens[draws], logprobs[draws], support, top_logprobs)
 
     def _load(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, size: int, width: int) -> None:
         seeds, tokens, positions, last, slots, shifts = np.array(
@@ -181,7 +196,14 @@ class Stepper:
         bias = self._bias if self._sampling.logit_bias else None
         seen = self._seen if self._sampling.repetition_penalty != 1 else None
         inputs = DrawInputs(self._sampling, self._settings, seeds, positions, slots, bias, seen, masks)
+        count = self._sampling.top_logprobs
+        seen_before = seen.index_select(0, slots) if count and seen is not None else None
         drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
+        if count:
+            for record, values in zip(
+                self._rankings, rank(self._logits[:size], inputs, seen_before, support), strict=True
+            ):
+                record[:, :size, :count].index_copy_(0, self._step, values[None].to(record.dtype))
         goes_on = (positions >= 0) & (positions < last) & self._goes_on[drawn]
         if width > 1:
             following = self._drafter.accept(*_by_row(width, drawn, goes_on, tokens, positions))

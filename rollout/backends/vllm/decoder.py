@@ -14,6 +14,7 @@ from rollout.backends.vllm.engine import Engine
 from rollout.backends.vllm.supports import Ranking, filtered_support, ranking_width, replay
 from rollout.batching.groups import Decoder, Group, Job, Member, Progress, Sample, derive_seed
 from rollout.batching.stops import StopStrings
+from rollout.completion import as_top_logprobs
 from rollout.config import MIN_P_LAST_PROCESSOR, Sampling, reorders_filters
 from rollout.constraints.masks import Grammar
 from rollout.errors import NonFiniteLogprob, RolloutError
@@ -47,9 +48,9 @@ class EngineDecoder(Decoder):
                 f'`engine_kwargs={{"logits_processors": ["{MIN_P_LAST_PROCESSOR}"]}}`.'
             )
         requests = [(group, members) for group in job.unfinished() for members in _requests(group.members)]
+        width = max(self._width(job.sampling), job.sampling.top_logprobs)
         params = [
-            _params(job.sampling, group.grammar, logprobs=self._width(job.sampling), **_own_options(members))
-            for group, members in requests
+            _params(job.sampling, group.grammar, logprobs=width, **_own_options(members)) for group, members in requests
         ]
         prompts = [_prompt(group, job.cache_salt_of(first), _drawn_before(first)) for group, (first, *_) in requests]
         names = self._enqueue(prompts, params)
@@ -84,7 +85,7 @@ class EngineDecoder(Decoder):
         return [name for name, (owner, *_) in self._open.items() if owner is job]
 
     def _width(self, sampling: Sampling) -> int:
-        """Returns how many top logprobs to request.
+        """Returns how many top logprobs it takes to find the support.
 
         It is 0 with `extra`, whose effect on the distribution cannot be replayed, so the filters' support is then
         unknown.
@@ -110,13 +111,18 @@ class EngineDecoder(Decoder):
                 ask = partial(self._rank_next, group, cache_salt, _drawn_before(member), tokens)
                 support = filtered_support(rankings[row], job.sampling, self._vocab_size, support, ask)
             sample = Sample(tokens, rankings[row].logprobs[:, 0].tolist(), completion.finish_reason, support)
+            if count := job.sampling.top_logprobs:
+                ids, logprobs = (part[:, 1 : 1 + count] for part in rankings[row])
+                sample.top_logprobs = as_top_logprobs(logprobs, ids)
             samples[row] = self._joined(group, member.progress, sample, job.sampling), cache_salt
         job.prefill_tokens += sum(self._prefill_tokens(members[0], output) for _, members, output in requests)
         for row, (sample, cache_salt) in samples.items():  # all or none, as a request's rows share its seed
             if sample.finish_reason in _ENDS:
                 job.finish(row, sample)
             else:
-                job.paused[row] = Progress(sample.token_ids, sample.logprobs, sample.support, cache_salt)
+                job.paused[row] = Progress(
+                    sample.token_ids, sample.logprobs, sample.support, cache_salt, top_logprobs=sample.top_logprobs
+                )
 
     def _joined(self, group: Group, before: Progress | None, rest: Sample, sampling: Sampling) -> Sample:
         """Joins a row's draws from before and after a pause.
@@ -130,7 +136,8 @@ class EngineDecoder(Decoder):
         stop = stops.find([*group.prompt, *tokens], start, start + len(before.token_ids))
         count, reason = (len(tokens), rest.finish_reason) if stop is None else (stop - start, "stop")
         support = Support.join([before.support, rest.support])[:count] if before.support and rest.support else None
-        return Sample(tokens[:count], (before.logprobs + rest.logprobs)[:count], reason, support)  # type: ignore[arg-type]
+        logprobs, top = before.logprobs + rest.logprobs, (before.top_logprobs or []) + (rest.top_logprobs or [])
+        return Sample(tokens[:count], logprobs[:count], reason, support, top_logprobs=top[:count] or None)  # type: ignore[arg-type]
 
     def _enqueue(self, prompts: Sequence[dict[str, Any]], params: Any) -> list[str]:
         with _as_our_error():
