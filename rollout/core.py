@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError, Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -366,7 +367,7 @@ class SamplerCore:
         config = self.config
         if not self._falls_back or self.choice.decoder == "transformers" or needs_resident(config):
             raise error
-        if isinstance(error, ResidentFails):
+        if isinstance(error, ResidentFails) and find_spec("vllm"):
             logger.warning("%s Going on with another, which is slower.", error)
             self.close()
             return self.start(config, error.args[0])

@@ -18,7 +18,8 @@ from rollout.model.structure import FORWARD_HOOKS, fill_constants, find_hook, fi
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 
-_TRIAL_PROMPTS, _TRIAL_GROUP, _TRIAL_TOKENS = (150, 37), 2, 16
+_TRIAL_PROMPTS = 230, 37  # so long that their prefill needs no kernels but those of any other
+_TRIAL_GROUP, _TRIAL_TOKENS = 2, 16
 _salts = count(1)
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rollout.config import RolloutConfig
 from rollout.memory import sizes
-from rollout.memory.needs import TrainingNeeds, custom_loop_needs
+from rollout.memory.needs import Tensors, TrainingNeeds, custom_loop_needs
 from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.model.policy import Policy
@@ -65,16 +65,19 @@ def plan_memory(
     return plan
 
 
-def make_room(plan: Plan, policy: Policy, device: torch.device, offload: HostOffload) -> None:
-    """Moves to the host what the plan has there during a rollout."""
+def make_room(plan: Plan, may_move: Tensors, device: torch.device, offload: HostOffload) -> None:
+    """Moves to the host what the plan has there during a rollout.
+
+    `may_move` returns those of the policy's parameters whose addresses the decoder does not depend on.
+    """
     needs = plan.demand.training
     with suppress(ReferenceError):  # the sampler has outlived its trainer
         if plan.moves_optimizer and needs.optimizer_state:
             offload.park(needs.optimizer_state())
         if plan.placement.moves_frozen and needs.frozen_weights:
             offload.park(needs.frozen_weights())
-            if any(parameter.device != device for parameter in policy.module.parameters()):
-                repack_small(policy.module.parameters(), device)
+            if any(parameter.device != device for parameter in may_move()):
+                repack_small(may_move(), device)
 
 
 def training_needs(policy: Policy, config: RolloutConfig) -> TrainingNeeds:

@@ -154,14 +154,17 @@ def _set_training(modules: list[Any], is_training: bool) -> None:
 def watch_tensors(tensors: list[torch.Tensor]) -> Callable[[], bool]:
     """Returns a function that says whether the tensors are still as they are now. It is cheap, and so it samples them.
 
-    PyTorch counts most writes in place, but not those of a fused optimizer, which change every trained weight.
+    PyTorch counts most writes in place, but not those of a fused optimizer or through `.data`. Such an update is
+    seen if it changes all trained tensors, or all frozen ones.
     """
     tensors = [one for one in tensors if not one.is_meta and not one.is_inference()]
-    trained = [one for one in tensors if one.requires_grad]
-    sampled = trained[:: len(trained) // 8 + 1] + trained[-1:]
+    sampled = []
+    for is_trained in (True, False):
+        alike = [one for one in tensors if one.requires_grad == is_trained]
+        sampled += alike[:: len(alike) // 6 + 1] + alike[-1:]
 
     def state() -> tuple[list[int], bytes]:
-        starts = [one.detach().flatten()[:256].view(torch.uint8).to(sampled[0].device) for one in sampled]
+        starts = [one.data.flatten()[:256].view(torch.uint8).to(sampled[0].device) for one in sampled]
         return [one._version for one in tensors], torch.cat(starts).cpu().numpy().tobytes() if starts else b""
 
     before = state()

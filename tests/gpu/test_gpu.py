@@ -12,10 +12,12 @@ import torch
 from scipy.stats import chisquare
 
 from rollout import Constraint, Prompt, RolloutError, Sampling
+from rollout.backends.resident.layers import ResidualNorm
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.gpu import BF16_GAP, RAGGED, as_an_older_gpu, free, gpu_model, mean_gap, sampling_from
 from tests.helpers.launching import train_quickstart
+from tests.helpers.linear import random_linear
 from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise
 from tests.helpers.parity import with_lora
 from tests.helpers.resident import decoder_of
@@ -70,6 +72,37 @@ def test_an_older_gpus_kernels_match_and_a_seed_repeats_there(bits, tmp_path, mo
             runs.append(sampler.generate(RAGGED, free(), n=3))
     assert runs[0] == runs[1]
     assert gaps(model, runs[0]).mean() < BF16_GAP
+
+
+@pytest.mark.parametrize("bits", [None, "nf4"])
+def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, monkeypatch):
+    """A race would show only now and then, and not in a mean gap."""
+    from rollout.backends.resident.ops import kernels
+
+    gate_up, down = (
+        random_linear([2048] * 2, 1024, torch.bfloat16, 16, bits),
+        random_linear([1024], 2048, torch.bfloat16, 64, bits),
+    )
+    first, norm = (
+        torch.randn(1, 16, 1024, device="cuda"),
+        ResidualNorm(torch.ones(1024, device="cuda"), 1e-6, torch.bfloat16),
+    )
+
+    def layers():
+        update, residual = first, torch.zeros_like(first[0])
+        for _ in range(40):
+            update = kernels.project(kernels.gate(kernels.add_norm(update, residual, norm), gate_up, False), down)
+        return residual
+
+    layers()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        overlapped = layers()
+    for module in (kernels.matmul, kernels.layers):
+        monkeypatch.setattr(module, "overlap", lambda _: {"OVERLAP": False})
+    expected = layers()
+    for _ in range(200):
+        graph.replay()
+        assert overlapped.equal(expected)
 
 
 class TestOneSampler:

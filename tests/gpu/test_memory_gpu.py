@@ -92,7 +92,7 @@ def test_graphs_survive_sleep_and_close_frees_the_memory():
 def test_training_goes_on_while_its_state_waits_on_the_host(tmp_path, monkeypatch, decoder, lora, dtype):
     from rollout.memory import plan
 
-    monkeypatch.setattr(plan, "PLACEMENTS", plan.PLACEMENTS[-1:])  # a tiny model would never need it
+    monkeypatch.setattr(plan, "PLACEMENTS", plan.PLACEMENTS[-1:] * 4)  # a tiny model would never need it
     options = {"peft_config": LoraConfig(target_modules="all-linear")} if lora else {}
     settings = {"use_cpu": False, "bf16": True, "eval_strategy": "steps", "eval_steps": 2, "top_p": 0.9}
     settings |= {"vllm_enable_sleep_mode": True, "decoder": decoder, "engine_kwargs": EAGER}

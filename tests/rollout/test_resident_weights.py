@@ -1,6 +1,7 @@
 """How the resident decoder gets the policy's weights: in place, with adapters beside them, in 4 bits, or as a copy."""
 
 import copy
+import sys
 import threading
 import weakref
 
@@ -10,9 +11,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.backends import planning
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.stepper import Stepper
+from rollout.memory import plan
+from rollout.memory.offload import HostOffload
 from rollout.model.policy import Policy
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
@@ -167,7 +171,9 @@ def test_a_sleep_loses_the_cache_and_the_casts_but_not_the_decoder(monkeypatch):
         assert sampler._core.backend._built is built
 
 
-@pytest.mark.parametrize("change", ["step", "fused step", "merge", "move", "step, then adapter off"])
+@pytest.mark.parametrize(
+    "change", ["step", "fused step", "merge", "move", "assign", "average", "step, then adapter off"]
+)
 def test_open_requests_start_again_on_new_weights(change, monkeypatch):
     model, run, bursts = with_lora(tiny_model()), Stepper.run, []
     arrived, changed = threading.Event(), threading.Event()
@@ -185,6 +191,11 @@ def test_open_requests_start_again_on_new_weights(change, monkeypatch):
         assert arrived.wait(30)
         if change == "merge":
             model.merge_adapter()
+        elif change == "assign":
+            model.load_state_dict({name: 1.1 * one for name, one in model.state_dict().items()}, assign=True)
+        elif change == "average":  # as for a frozen copy that follows the trained model
+            for parameter in filter(lambda one: not one.requires_grad, model.parameters()):
+                parameter.data.mul_(1.1)
         elif change == "move":
             for parameter in model.parameters():
                 parameter.data = parameter.data * 1.1
@@ -219,3 +230,32 @@ def test_a_dropped_sampler_frees_its_memory_at_once(monkeypatch):
     memory = weakref.ref(sampler._core.backend._built.block.bytes.untyped_storage())
     del sampler
     assert memory() is None
+
+
+def test_what_the_decoder_reads_is_neither_offloaded_nor_repacked(tmp_path, monkeypatch):
+    """The usual script for a small card leaves the base in 4 bits, and the rest in float32."""
+    tiny_model().save_pretrained(tmp_path)
+    model, moved = with_lora(in_four_bits(tmp_path)), []
+    monkeypatch.setattr(plan, "PLACEMENTS", plan.PLACEMENTS[-1:] * 4)
+    monkeypatch.setattr(HostOffload, "park", lambda _, tensors: moved.extend(tensors))
+    monkeypatch.setattr("rollout.backends.planning.repack_small", lambda tensors, _: moved.extend(tensors))
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch, dtype="float16") as sampler:
+        backend = sampler._core.backend
+        planning.make_room(backend.plan, backend._not_read, torch.device("meta"), backend._offload)
+        read = {place[0] for entry in backend._built.weights.entries for place in entry.places}
+    assert len(read) == 14
+    assert set(map(id, moved)) == set(map(id, model.parameters())) - read
+
+
+def test_a_script_that_asks_for_vllm_runs_without_it_and_a_failure_names_its_cause(tmp_path, monkeypatch):
+    allow_resident(monkeypatch)
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    trainer = build_trainer(tmp_path, use_vllm=True, max_steps=1, max_completion_length=3)
+    with trainer.sampler as sampler:
+        trainer.train()
+        assert sampler.stats.decoder == "resident"
+    monkeypatch.setattr(Stepper, "run", lambda *_: 1 / 0)
+    with pytest.raises(RolloutError, match="ZeroDivisionError"):
+        build_trainer(tmp_path, use_vllm=True)
+    with pytest.raises(RolloutError, match="ZeroDivisionError"):
+        RolloutSampler(tiny_model(), tiny_tokenizer(), RolloutConfig(engine_kwargs={"kv_cache_memory_bytes": 1 << 24}))

@@ -1,6 +1,7 @@
 """Who generates for a trainer: the sampler, with one of its decoders, or else TRL's own code."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from transformers import ProcessorMixin
@@ -12,7 +13,7 @@ from rollout.model.policy import Policy
 from rollout.model.weights import why_not_streamed
 from trainers.setup.model_settings import ModelSettings
 from trainers.setup.sampling import SettingNotServed, check_trl_can_generate
-from trainers.setup.settings import Settings, requires_vllm, translate
+from trainers.setup.settings import Settings, added, requires_vllm, translate
 
 
 class Choice(NamedTuple):
@@ -41,7 +42,8 @@ def choose_again(
     if failed.config.decoder == "transformers":
         choice = _checked(args, failed, "the sampler cannot run this model")
         return choice, f"Going on with TRL's own generation, which is slower. {error}"
-    if needs_resident(failed.config):
+    needs_either = requires_vllm(args) or added(args, "engine_kwargs")
+    if needs_resident(failed.config) or (needs_either and not find_spec("vllm")):
         raise error
     settings, reason = choose(args, policy, processing_class, state, error)
     if isinstance(error, ResidentFails):

@@ -85,6 +85,10 @@ def translate(
     sampling, unapplied = _sampling(args, model)
     is_resident = decoder != "engine" and not (has_resident_failed or sampling.extra) and _may_be_resident(args, model)
     if not find_spec("vllm") and not is_resident:
+        if args.use_vllm:
+            raise ValueError(
+                f"`use_vllm=True` needs vLLM, as the resident decoder cannot serve this job. {INSTALL_VLLM}"
+            )
         engine_problem = f"It is not installed. {INSTALL_VLLM}"
     if decoder == "auto" and engine_problem and not (requires_vllm(args) or added(args, "engine_kwargs")):
         decoder = "transformers"
@@ -132,8 +136,6 @@ def _decoder(args: Any) -> str:
     refuses_vllm = args.use_vllm is False and hasattr(args, "decoder")
     if (refuses_vllm and decoder in ("resident", "engine")) or (args.use_vllm and decoder == "transformers"):
         raise ValueError(f'`use_vllm={args.use_vllm}` contradicts `decoder="{decoder}"`.')
-    if args.use_vllm and not find_spec("vllm"):
-        raise ValueError(f"`use_vllm=True` needs vLLM. {INSTALL_VLLM}")
     return "transformers" if decoder == "auto" and refuses_vllm else decoder
 
 

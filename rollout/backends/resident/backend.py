@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -21,7 +22,7 @@ from rollout.batching.groups import Decoder
 from rollout.config import RolloutConfig, Sampling
 from rollout.errors import ModelNotServed, ResidentFails, RolloutError
 from rollout.memory.block import Block
-from rollout.memory.needs import TrainingNeeds
+from rollout.memory.needs import Tensors, TrainingNeeds
 from rollout.memory.offload import HostOffload
 from rollout.memory.plan import Plan
 from rollout.model.check import LogprobCheck
@@ -65,7 +66,7 @@ class ResidentBackend:
         stream.merges_into = stream.rounds_to = dtype
         stream.keeps_frozen = bool(plan.kept_frozen)
         self.moves_policy = plan.placement.moves_frozen
-        self._offload = HostOffload()
+        self._offload, self._not_read = HostOffload(), partial(_not_read, policy, dtype, policy.module.parameters)
         self._built: _Built | None = None
         self._watch: WeightWatch | None = None
 
@@ -149,9 +150,8 @@ class ResidentBackend:
         except RolloutError as error:
             raise ModelNotServed(str(error)) from error
         lean, merged = (derived_bytes(self._layout.entries(found, needs.is_sharded, one)) for one in (False, True))
-        if frozen := needs.frozen_weights:
-            dtype = self.dtype
-            needs = replace(needs, frozen_weights=lambda: _not_read(policy, dtype, list(frozen())))
+        if needs.frozen_weights:
+            needs = replace(needs, frozen_weights=partial(_not_read, policy, self.dtype, needs.frozen_weights))
         footprint = planning.Footprint(
             weights=lean,
             faster_weights=merged if (needs.rows or 0) > _FUSED_ROWS and merged > lean else 0,
@@ -168,7 +168,7 @@ class ResidentBackend:
     def _load(self, keeps_cache: bool, found: Found | None = None) -> ResidentDecoder:
         """Collective under sharding. It builds the decoder again if the weights are no longer where its graphs look."""
         policy, is_sharded = self._policy, self._policy.is_sharded
-        planning.make_room(self.plan, policy, self.device, self._offload)
+        planning.make_room(self.plan, self._not_read, self.device, self._offload)
         found = found or self._find()
         entries = self._layout.entries(found, is_sharded, self.plan.merges)
         if not self._built or self._built.weights.entries != entries:
@@ -227,9 +227,9 @@ def _why_no_images(policy: Policy, processing_class: Any, needs: TrainingNeeds) 
     return "it cannot run the image encoder of a sharded model" if needs.is_sharded else None
 
 
-def _not_read(policy: Policy, dtype: torch.dtype, weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Returns those that may wait on the host: other models' weights, and the policy's that the decoder copies."""
+def _not_read(policy: Policy, dtype: torch.dtype, weights: Tensors) -> list[torch.Tensor]:
+    """Returns those that may be moved: other models' weights, and the policy's that the decoder copies."""
     encoder = getattr(policy.base.base_model, "visual", None)
     read = {id(one) for one in policy.module.parameters() if one.dtype == dtype or not one.is_floating_point()}
     read |= {id(one) for one in (encoder.parameters() if encoder else ())}
-    return [weight for weight in weights if id(weight) not in read and not hasattr(weight, "quant_state")]
+    return [weight for weight in weights() if id(weight) not in read and not hasattr(weight, "quant_state")]

@@ -1,9 +1,13 @@
 """Running a function through a CUDA graph that is captured when it is first needed."""
 
 import gc
+import threading
 from collections.abc import Callable, Hashable
+from functools import cache
 
 import torch
+
+_capturing = threading.Lock()  # the decoders of a process share the stream
 
 
 class Graphs:
@@ -11,7 +15,7 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = _capture_stream(device) if device.type == "cuda" else None
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
 
     def run(self, key: Hashable, function: Callable[[], None], times: int) -> None:
@@ -21,7 +25,8 @@ class Graphs:
         capture.
         """
         if self._stream and key not in self._graphs:
-            self._graphs[key] = self._run_and_capture(function, self._stream)
+            with _capturing:
+                self._graphs[key] = self._run_and_capture(function, self._stream)
             times -= 1
         step = self._graphs[key].replay if self._stream else function
         for _ in range(times):
@@ -44,3 +49,9 @@ class Graphs:
                     gc.enable()
         torch.cuda.current_stream().wait_stream(stream)
         return graph
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """There is only one, as cuBLAS keeps a workspace for each stream that it has run on."""
+    return torch.cuda.Stream(device)

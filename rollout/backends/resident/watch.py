@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from torch.nn import Parameter
+
 from rollout.backends.resident.weights import Weights
 from rollout.errors import WeightsChanged
-from rollout.model.modules import modules_of, parameters_of
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a, watch_tensors
 
 
@@ -14,13 +16,18 @@ class WeightWatch:
 
     def __init__(self, policy: Policy, weights: Weights) -> None:
         self._weights = weights
-        self._adapted = [module for module in modules_of(policy.module) if is_a(module, "LoraLayer")]
+        modules = modules_of(policy.module)
+        self._adapted = [module for module in modules if is_a(module, "LoraLayer")]
         self._merged = self._read_merged()
-        self._is_unchanged = watch_tensors(parameters_of(policy.module))
+        self._held = [(module._parameters, *pair) for module in modules for pair in module._parameters.items()]
+        self._is_unchanged = watch_tensors([parameter for *_, parameter in self._held if parameter is not None])
 
     def is_rearranged(self) -> bool:
-        """Whether a weight has moved, or an adapter has been merged into its base or taken out again."""
-        return self._weights.has_moved() or self._read_merged() != self._merged
+        """Whether a weight has moved or been replaced, or an adapter has been merged or taken out again."""
+        # A packed pass puts casts in the weights' places for a while, but those are no parameters.
+        others = (holder.get(name) for holder, name, parameter in self._held if holder.get(name) is not parameter)
+        is_replaced = any(isinstance(other, Parameter) for other in others)
+        return is_replaced or self._weights.has_moved() or self._read_merged() != self._merged
 
     def has_changed(self) -> bool:
         return self.is_rearranged() or not self._is_unchanged()

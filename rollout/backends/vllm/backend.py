@@ -140,7 +140,7 @@ class EngineBackend:
             self._offload.restore()
 
     def _make_room(self) -> None:
-        planning.make_room(self.plan, self._policy, self.device, self._offload)
+        planning.make_room(self.plan, self._policy.module.parameters, self.device, self._offload)
 
     def _start_engine(self) -> None:
         self.version = None

@@ -47,8 +47,9 @@ def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
 def _project(inputs: torch.Tensor, linear: Linear, tile: Tile | None) -> torch.Tensor:
     if tile is None:
         return project_by_cublas(inputs, linear)
-    # A narrow product has too few tiles to fill the GPU, so its depth is split too.
-    parts = max(1, min(MAX_PARTS, tile.programs * gpu(inputs.device).processors // _count(tile, inputs, linear)))
+    # A narrow product has too few tiles to fill the GPU, so its depth is split too. An adapter's run beside them.
+    tiles = _count(tile, inputs, linear) + (_count(tile, inputs, Linear(linear.adapter[:1])) if linear.adapter else 0)
+    parts = max(1, min(MAX_PARTS, tile.programs * gpu(inputs.device).processors // tiles))
     return _launch(inputs, linear, inputs.new_empty(parts, len(inputs), linear.columns, dtype=torch.float32), tile)
 
 
@@ -207,9 +208,6 @@ def _matmul(
     if third is not None:
         lines = tl.where(source < third_start, lines, third + (source - third_start) * width)
     start, end = part * span, tl.minimum(part * span + span, depth)
-    if scales is not None:
-        # The depth is summed in an order in which the tensor core asks each thread for the weights of its own words.
-        lane = lane // 2 % 4 * 32 + lane // 8 * 2 + lane % 2
     values = inputs + tl.minimum(row, rows - 1)[None] * depth + lane[:, None]
 
     if OVERLAP:  # the first rounds of weights come into the L2 cache while the kernel before is still running
@@ -229,13 +227,14 @@ def _matmul(
     for at in range(start, end, DEPTH):
         if scales is None:
             weights = _load(lines[:, None] + lane[None] + at, at + lane[None] < depth, EVEN)
+            total = tl.dot(weights, _load(values + at, at + lane[:, None] < depth, EVEN), total)
         else:
             word = at // DEPTH * 16 + tl.arange(0, 16)[None]
             pairs = tl.load(scales + source[:, None] * ((WORDS + 15) // 16) + at // DEPTH)
             weights = expanded(_load(lines[:, None] + word, word < WORDS, EVEN), pairs, table, LOOKUP)
-            weights = tl.permute(tl.reshape(weights, (COLUMNS, 4, 16, 2)), (0, 2, 1, 3))
-            weights = tl.reshape(weights, (COLUMNS, DEPTH)).to(inputs.dtype.element_ty)
-        total = tl.dot(weights, _load(values + at, at + lane[:, None] < depth, EVEN), total)
+            own_values = tl.trans(_load(values + at, at + lane[:, None] < depth, EVEN))
+            weights = _in_threads_order(weights).to(own_values.dtype)
+            total = tl.dot(weights, tl.trans(_in_threads_order(own_values)), total)
 
     if RANK:
         if OVERLAP:
@@ -258,6 +257,12 @@ def _matmul(
 @triton.jit
 def _load(addresses, inside, EVEN: tl.constexpr):
     return tl.load(addresses) if EVEN else tl.load(addresses, inside, 0)
+
+
+@triton.jit
+def _in_threads_order(lines):
+    """Puts a depth of 128 into the order in which the tensor core asks each thread for the weights of its own words."""
+    return tl.reshape(tl.permute(tl.reshape(lines, (lines.shape[0], 4, 16, 2)), (0, 2, 1, 3)), lines.shape)
 
 
 @triton.jit
