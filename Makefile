@@ -26,7 +26,7 @@ test-fast: $(READY)
 # What the README's `pip install` gives today. Without a GPU that vLLM cannot start, so these are the files that lean on
 # other libraries' insides and can do without an engine.
 NEWEST := update update_images update_recognition recognition rounding trl_helpers trl_trainers scoring scorer \
-	token_loss same_loss same_draws resident_loop resident_weights customised rloo distillation families episodes planner \
+	token_loss same_loss same_draws resident_loop resident_weights resident_backend customised rloo distillation families episodes planner \
 	released resuming streams data recipes_split
 test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
