@@ -46,7 +46,7 @@ def test_changed_weights_are_followed_and_a_lost_sync_of_a_small_step_stops_trai
     monkeypatch.setattr(
         trainer.sampler._core.backend, "load_weights", partial(setattr, trainer.sampler._core.backend, "version")
     )
-    with pytest.raises(RolloutError, match=r"by 0\.0\d+ on average.* at most 0\.001\. The engine holds other weights"):
+    with pytest.raises(RolloutError, match=r"by 0\.0\d+ on average.* at most 0\.001\. The decoder has other weights"):
         trainer.train()
     trainer.sampler.close()
     assert trainer.state.global_step == 1

@@ -45,7 +45,10 @@ def test_a_script_is_told_what_its_job_got_and_memory_is_planned_without_dropped
 
     with_overlong = plan(random_text(5000))
     said = capsys.readouterr().out.splitlines()
-    assert said[0] == "Sampling with vLLM's engine decoder, not the resident one: it needs an NVIDIA GPU and Triton."
+    assert said[0] == (
+        "Sampling with vLLM's engine decoder, not the resident one: "
+        "it needs an NVIDIA GPU of compute capability 8.0 or later, and Triton."
+    )
     assert said[1].startswith("The update is packed")
     assert any(line.startswith("Memory plan for") for line in said)
     assert (with_overlong.activations, with_overlong.row_tokens) == ((needs := plan()).activations, needs.row_tokens)

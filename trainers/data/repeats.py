@@ -14,8 +14,7 @@ def with_each_row_read_once(data: Any, repeats: int) -> Any:
     if not isinstance(data, Dataset) or data.format["type"]:
         return data
     stand_in = copy.copy(data)
-    # TRL generates from the first of a batch's repeats, and does not look at the others. Copying images takes long.
-    stand_in.__getitems__ = _BatchReader(data, repeats if data.features.keys() & {"image", "images"} else 1)
+    stand_in.__getitems__ = _BatchReader(data, repeats)
     return stand_in
 
 
@@ -30,17 +29,18 @@ class _Rows(list[Any]):
 
 
 class _BatchReader:
-    def __init__(self, data: Dataset, uses: int) -> None:
-        """The same copy of a batch is given out `uses` times."""
-        self._data, self._uses, self._left = data, uses, 0
-        self._indices: list[int] | None = None
+    def __init__(self, data: Dataset, repeats: int) -> None:
+        self._data, self._repeats, self._left = data, repeats, 0
+        self._has_images = bool(data.features.keys() & {"image", "images"})
+        self._indices: list[int] = []
 
     def __call__(self, indices: list[int]) -> list[Any]:
-        if indices != self._indices:
+        if is_new := not self._left or indices != self._indices:
             distinct = list(dict.fromkeys(indices))
             self._read = dict(zip(distinct, self._data.__getitems__(distinct), strict=True))
-            self._indices, self._left = indices, 0
-        if not self._left:
-            self._rows, self._left = _Rows(copied(self._read[at]) for at in indices), self._uses
+            self._indices, self._left = indices, self._repeats
+        # Copying images takes long. TRL generates from the first of a batch's repeats, and does not look at the others.
+        if is_new or not self._has_images:
+            self._rows = _Rows(copied(self._read[at]) for at in indices)
         self._left -= 1
         return self._rows

@@ -37,7 +37,7 @@ def resident_device(policy: Policy) -> torch.device | None:
 
 def why_not_resident(policy: Policy, engine_kwargs: Mapping[str, Any], tensor_parallel_size: int) -> str | None:
     if (device := resident_device(policy)) is None:
-        return "it needs Triton, and an NVIDIA GPU of compute capability 8.0 or later"
+        return "it needs an NVIDIA GPU of compute capability 8.0 or later, and Triton"
     if tensor_parallel_size > 1:
         return "it does not run with tensor_parallel_size. Unset that"
     if problem := why_not_streamed(policy):
