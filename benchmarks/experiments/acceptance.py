@@ -1,11 +1,15 @@
 """How often drafts are right, in a real model's answers to maths questions.
 
-Run `python -m benchmarks.experiments.acceptance`.
+`python -m benchmarks.experiments.acceptance` reads the recorded answers. With `--data`, it records new ones first.
+
+The recorded answers hold the tokens of the first eight test questions of GSM8K (Cobbe et al., 2021, "Training Verifiers
+to Solve Math Word Problems"). Copyright (c) 2021 OpenAI, MIT licence: https://github.com/openai/grade-school-math
 """
 
 import argparse
 import json
 from array import array
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common.replay import HITS
 from benchmarks.common.workloads import GROUP_SIZE
-from benchmarks.experiments.questions import QUESTIONS
+from benchmarks.experiments.data import add_data_arguments, read_questions
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.speculation.drafter import MAX_WIDTH, Drafter
@@ -23,9 +27,9 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ANSWERS = HITS.with_name("answers.json")
 
 
-def sample_answers() -> list[dict[str, Any]]:
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(MODEL, dtype="auto"), AutoTokenizer.from_pretrained(MODEL)
-    chats = [[{"role": "user", "content": f"{question} Think step by step."}] for question in QUESTIONS]
+def sample_answers(name: str, questions: list[str]) -> list[dict[str, Any]]:
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name, dtype="auto"), AutoTokenizer.from_pretrained(name)
+    chats = [[{"role": "user", "content": f"{question} Think step by step."}] for question in questions]
     with RolloutSampler(model, tokenizer, RolloutConfig(max_model_len=1024, seed=0)) as sampler:
         sampler.sync_weights()
         rows = sampler.generate(chats, Sampling(max_tokens=512), n=GROUP_SIZE)
@@ -66,11 +70,20 @@ def tokens_per_step(hits: list[str], drafts: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sample", action="store_true", help=f"record new answers of {MODEL} first")
-    if parser.parse_args().sample:
-        ANSWERS.write_text(json.dumps(sample_answers(), separators=(",", ":")) + "\n")
-    hits = [answer for group in json.loads(ANSWERS.read_text()) for answer in hits_of(**group)]
-    HITS.write_text(json.dumps(hits, indent=0) + "\n")
+    add_data_arguments(parser, required=False)
+    parser.add_argument("--questions", type=int, default=8, help="how many of the dataset's first questions to ask")
+    parser.add_argument("--model", default=MODEL, help="the model that answers them")
+    parser.add_argument("--folder", type=Path, help=f"holds {ANSWERS.name} and {HITS.name}; `--data` needs it")
+    args = parser.parse_args()
+    if args.data and not args.folder:
+        parser.error(f"--data needs --folder. To replace the published record, name {HITS.parent}.")
+    folder = args.folder or HITS.parent
+    if args.data:
+        folder.mkdir(parents=True, exist_ok=True)
+        groups = sample_answers(args.model, read_questions(args)[: args.questions])
+        (folder / ANSWERS.name).write_text(json.dumps(groups, separators=(",", ":")) + "\n")
+    hits = [answer for group in json.loads((folder / ANSWERS.name).read_text()) for answer in hits_of(**group)]
+    (folder / HITS.name).write_text(json.dumps(hits, indent=0) + "\n")
     print(f"{len(hits)} answers, of {sum(map(len, hits)):,} tokens")
     for drafts in (1, 2, 3, 5, 7):
         print(f"{drafts} drafts a step: {tokens_per_step(hits, drafts):.2f} tokens a step")
