@@ -18,7 +18,7 @@ class Store:
     def __init__(self, path: Path, model: Any, tokenizer: Any, questions: list[str]) -> None:
         self._path, self._model, self._tokenizer, self._questions = path, model, tokenizer, questions
         settings = {"model": model.name_or_path, "group_size": GROUP_SIZE, "max_tokens": MAX_TOKENS}
-        self._saved = torch.load(path, mmap=True) if path.exists() else {"settings": settings}
+        self._saved: dict[Any, Any] = torch.load(path, mmap=True) if path.exists() else {"settings": settings}
         if self._saved.get("settings") != settings:
             raise ValueError(f"{path} does not hold samples with {settings}. Name another file.")
 
