@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 
 from rollout.backends.choice import before_a_backend_starts
 from rollout.batching.calls import Call
@@ -20,6 +19,7 @@ from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import Plan
 from rollout.model.check import Draw, LogprobCheck
 from rollout.prompts import Prompt
+from rollout.ranks.agreement import of_ranks
 
 
 class ManagedSampler:
@@ -113,10 +113,7 @@ class ManagedSampler:
                 self._core.check_backend()
         except ModelNotServed as error:
             problem = type(error)(*error.args)  # without its traceback
-        problems = [problem] * (dist.get_world_size() if dist.is_initialized() else 1)
-        if len(problems) > 1:
-            dist.all_gather_object(problems, problem)
-        return next(filter(None, problems), None)
+        return next(filter(None, of_ranks(problem)), None)
 
     @contextmanager
     def rollout(self, training: bool, record: Recorder) -> Iterator[None]:

@@ -7,8 +7,6 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-import torch.distributed as dist
-
 from rollout.backends.base import Backend
 from rollout.backends.resident import eligibility
 from rollout.backends.transformers import PolicyBackend
@@ -16,7 +14,7 @@ from rollout.backends.turns import ResidentFirst
 from rollout.config import RolloutConfig, needs_engine, needs_resident
 from rollout.errors import INSTALL_VLLM
 from rollout.model.policy import Policy
-from rollout.ranks.agreement import failing_together
+from rollout.ranks.agreement import failing_together, of_ranks
 
 logger = logging.getLogger(__name__)
 before_a_backend_starts: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
@@ -41,10 +39,8 @@ def choose_decoder(policy: Policy, config: RolloutConfig, resident_failure: str 
         reason = resident_failure or eligibility.why_not_resident(
             policy, config.engine_kwargs, config.tensor_parallel_size
         )
-        if dist.is_initialized() and (has_vllm or eligibility.resident_device(policy)):
-            reasons = [reason] * dist.get_world_size()
-            dist.all_gather_object(reasons, reason)
-            reason = next(filter(None, reasons), None)
+        is_collective = has_vllm or eligibility.resident_device(policy) is not None
+        reason = next(filter(None, of_ranks(reason, is_collective)), None)
         if not reason:
             return Choice("resident")
         if setting := needs_resident(config):

@@ -3,10 +3,9 @@
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from rollout.config import RolloutConfig
 from rollout.memory import sizes
@@ -15,6 +14,7 @@ from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
+from rollout.ranks.agreement import of_ranks
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +48,8 @@ def plan_memory(
 ) -> Plan:
     """It is collective: all ranks get the plan of the one with least room, since waking may itself be collective."""
     demand = _demand(policy, config, needs, device, dtype, footprint)
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        demands: list[Any] = [None] * dist.get_world_size()
-        bare = replace(demand.training, optimizer_state=None, frozen_weights=None)
-        dist.all_gather_object(demands, replace(demand, training=bare))
+    bare = replace(demand.training, optimizer_state=None, frozen_weights=None)
+    if len(demands := of_ranks(replace(demand, training=bare))) > 1:
         tightest = min(demands, key=lambda other: other.budget - other.held - other.training.lasting)
         movable = {name: getattr(demand.training, name) for name in ("optimizer_state", "frozen_weights")}
         demand = replace(tightest, training=replace(tightest.training, **movable))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from rollout.completion import Completion
 from rollout.config import Sampling
@@ -16,6 +15,7 @@ from rollout.errors import LogprobsDiffer, PolicyFails
 from rollout.model import rounding
 from rollout.model.policy import Policy
 from rollout.prompts import EncodedRow
+from rollout.ranks.agreement import of_ranks
 from rollout.support import Support
 
 # How many rows are scored. The second round runs only if the first is over the limit, as a few tokens can be by chance.
@@ -89,10 +89,7 @@ class LogprobCheck:
             for _ in range(spare):
                 self._logits([0], 1, ())
             sampled = [value for draw in chosen for value in draw.completion.logprobs[-_LAST_TOKENS:]]
-            ranks = [((logprobs - torch.tensor(sampled)).abs(), self.limit(chosen, logprobs))]
-            if is_collective and dist.is_initialized():
-                own, ranks = ranks[0], ranks * dist.get_world_size()
-                dist.all_gather_object(ranks, own)
+            ranks = of_ranks(((logprobs - torch.tensor(sampled)).abs(), self.limit(chosen, logprobs)), is_collective)
             over = [(float(gap.mean()), most) for gap, most in ranks if len(gap) and not gap.mean() <= most]
             if not over:
                 return torch.cat([gap for gap, _ in ranks])

@@ -1,9 +1,10 @@
-"""Makes the ranks agree: they may fall back to running without an engine only if none of them could start one."""
+"""Makes the ranks agree: on what each has found, and on falling back only if none of them could start a decoder."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
+from typing import TypeVar
 
 import torch.distributed as dist
 
@@ -11,6 +12,15 @@ from rollout.errors import ModelNotServed, RolloutError
 
 WAIT_SECONDS = 120
 _starts = count()
+Value = TypeVar("Value")
+
+
+def of_ranks(value: Value, is_collective: bool = True) -> list[Value]:
+    """Returns each rank's `value`, in rank order. Unless it `is_collective`, it returns this rank's alone."""
+    values = [value] * (dist.get_world_size() if is_collective and dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 @contextmanager

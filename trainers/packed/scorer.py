@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from rollout.memory.sizes import budget_bytes, held_bytes, parse_budget
 from rollout.model.families import family_of
 from rollout.model.modules import parameters_of
 from rollout.model.policy import Policy
+from rollout.ranks.agreement import of_ranks
 from trainers.packed.averaging import BackwardOrder
 from trainers.packed.backbones import BACKBONES
 from trainers.packed.budget import Budget, Lengths, PassLayout, PassSettings
@@ -126,9 +126,9 @@ class PackedScorer:
             scoring, is_scored = Scoring(has_float32_head=has_float32_head), trial.mask[:, -trial.width :]
             return self.score(self._policy.module, packed, {}, is_scored, scoring, may_compile=False).logprobs
 
-        reasons = _of_ranks(why_bypassed(self._policy), is_collective)
+        reasons = of_ranks(why_bypassed(self._policy), is_collective)
         if not self._is_compared and not any(reasons):
-            reasons = _of_ranks(compare(self._policy, make_trial, packed_logprobs), is_collective)
+            reasons = of_ranks(compare(self._policy, make_trial, packed_logprobs), is_collective)
             self._is_compared = True
         self.why_not_packed = next(filter(None, reasons), None)
 
@@ -177,7 +177,7 @@ class PackedScorer:
             self._prepare(completions or [_FILLER], is_sharded)
         parts = self._cut(completions)
         # Other ranks wait for this one's passes. One without rows still has a graph, and a gradient of zero.
-        count = max(_of_ranks(len(parts), is_sharded)) if is_sharded else max(len(parts), averages)
+        count = max(of_ranks(len(parts), is_sharded)) if is_sharded else max(len(parts), averages)
         for number, rows in enumerate(parts + [[]] * (count - len(parts)), 1):
             if torch.is_grad_enabled() != has_grad:
                 raise RuntimeError("A pass runs only when it is taken. Take all in the block that has called `passes`.")
@@ -244,10 +244,3 @@ class PackedScorer:
 
 def _padded(completions: list[Completion]) -> Rows:
     return Rows.padding([one.prompt_token_ids for one in completions], [one.token_ids for one in completions])
-
-
-def _of_ranks(value: Any, is_collective: bool) -> list[Any]:
-    values = [value] * (dist.get_world_size() if is_collective and dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values

@@ -68,7 +68,6 @@ class ResidentBackend:
         self.moves_policy = plan.placement.moves_frozen
         self._offload, self._not_read = HostOffload(), partial(_not_read, policy, dtype, policy.module.parameters)
         self._built: _Built | None = None
-        self._watch: WeightWatch | None = None
 
     @property
     def sleeps(self) -> bool:
@@ -114,7 +113,8 @@ class ResidentBackend:
         return "resident"
 
     def decoder_for(self, sampling: Sampling, requests: Sequence[EncodedRow]) -> Decoder:
-        built, watch = self._built, self._watch
+        built = self._built
+        watch = built.decoder.watch if built else None
         if not built or not built.is_loaded or (watch and watch.is_rearranged()):
             return self._load(keeps_cache=False)
         if watch and watch.has_changed():  # it keeps to the adapters that were on at the sync
@@ -178,8 +178,8 @@ class ResidentBackend:
         keeps_cache, built.is_loaded = keeps_cache and built.is_loaded, False
         built.block.wake()
         # Reading a sharded model is collective, so open requests go on with its copy.
-        self._watch = None if is_sharded else WeightWatch(policy, built.weights)
-        built.decoder.watch, built.weights.found = self._watch, found
+        built.decoder.watch = None if is_sharded else WeightWatch(policy, built.weights)
+        built.weights.found = found
         built.weights.refresh(self._weights)
         if keeps_cache:
             self.cache_salt = new_cache_salt()
@@ -208,7 +208,7 @@ class ResidentBackend:
         return _Built(block, weights, decoder)
 
     def _drop(self) -> None:
-        built, self._built, self._watch = self._built, None, None
+        built, self._built = self._built, None
         if built:
             built.block.free()  # a traceback may keep the rest alive
 
