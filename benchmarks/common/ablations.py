@@ -22,7 +22,7 @@ def ablated(sampler: Any, call: Call) -> dict[str, Call]:
     def unshared(shapes: Heads, device: torch.device) -> Any:
         return kernels.tiling(shapes, device)._replace(min_shared=1 << 30)
 
-    cublas = {"project": lambda *args: kernels.matmul._by_cublas(*args)[None], "gate": kernels.matmul.gate_by_cublas}
+    cublas = {"project": kernels.matmul._by_cublas, "gate": kernels.matmul.gate_by_cublas}
     builders: dict[str, Callable[[], ResidentDecoder]] = {
         "resident": partial(rebuilt, sampler, False, **cublas, tiling=unshared),
         "resident+shared": partial(rebuilt, sampler, False, **cublas),

@@ -18,7 +18,7 @@ from rollout.model.structure import FORWARD_HOOKS, fill_constants, find_hook, fi
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 
-_TRIAL_PROMPTS = 230, 37  # so long that their prefill needs no kernels but those of any other
+TRIAL_PROMPTS = 230, 37  # so long that their prefill needs no kernels but those of any other
 _TRIAL_GROUP, _TRIAL_TOKENS = 2, 16
 _salts = count(1)
 
@@ -77,7 +77,7 @@ def trial_draws(decoder: Decoder, check: LogprobCheck, max_length: int) -> list[
     """Has a decoder draw a few completions, for the policy to score before that decoder serves."""
     drawn = max(1, min(_TRIAL_TOKENS, max_length // 2))
     sampling, groups = Sampling(max_tokens=drawn, logit_bias=media_bans(check.policy.config)), []
-    for index, length in enumerate(_TRIAL_PROMPTS):
+    for index, length in enumerate(TRIAL_PROMPTS):
         members = [Member(row, drawn, row) for row in range(_TRIAL_GROUP * index, _TRIAL_GROUP * (index + 1))]
         groups.append(Group(array("i", (check.trial_tokens * length)[: min(length, max_length - drawn)]), members))
     samples = decoder.decode(groups, sampling).samples

@@ -125,7 +125,7 @@ def window_share(policy: Policy, config: RolloutConfig, needs: TrainingNeeds) ->
 
 
 def _prefill_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return (3 * spec.mlp_width + 8 * spec.hidden_size) * dtype.itemsize
+    return (5 * spec.mlp_width + 8 * spec.hidden_size) * dtype.itemsize  # an adapter has gates and ups of its own
 
 
 def _demand(

@@ -1,6 +1,7 @@
 """A block of device memory that can be given back between rollouts, and keeps its address for the CUDA graphs."""
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from rollout.memory import sizes
 
 _ALIGNMENT = 256
 Piece = tuple[tuple[int, ...], torch.dtype]  # the shape and type of a tensor
+capturing = threading.RLock()
+"""Held while a CUDA graph is captured, which a wait for the whole device in another thread would end."""
 
 
 def size_of(pieces: Sequence[Piece]) -> int:
@@ -79,7 +82,8 @@ class _AddressRange:
         device, start, size = self._device, self._start, self._size
         if start in sizes.mapped:
             return
-        torch.cuda.empty_cache()  # the driver cannot take what torch has cached
+        with capturing:
+            torch.cuda.empty_cache()  # the driver cannot take what torch has cached
         handle = _call(device, "cuMemCreate", size, self._kind, 0)
         try:
             _call(device, "cuMemMap", start, size, 0, handle, 0)
@@ -94,7 +98,8 @@ class _AddressRange:
 
 def _unmap(device: torch.device, start: int) -> None:
     if start in sizes.mapped:
-        torch.cuda.synchronize(device)  # the driver does not wait for kernels that still use it
+        with capturing:
+            torch.cuda.synchronize(device)  # the driver does not wait for kernels that still use it
         _call(device, "cuMemUnmap", start, sizes.mapped.pop(start))
 
 

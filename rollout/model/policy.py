@@ -163,9 +163,10 @@ def watch_tensors(tensors: list[torch.Tensor]) -> Callable[[], bool]:
         alike = [one for one in tensors if one.requires_grad == is_trained]
         sampled += alike[:: len(alike) // 6 + 1] + alike[-1:]
 
-    def state() -> tuple[list[int], bytes]:
+    def state() -> tuple[bytes, list[int]]:
+        """The counts are read last, when the device has finished all that was queued."""
         starts = [one.data.flatten()[:256].view(torch.uint8).to(sampled[0].device) for one in sampled]
-        return [one._version for one in tensors], torch.cat(starts).cpu().numpy().tobytes() if starts else b""
+        return torch.cat(starts).cpu().numpy().tobytes() if starts else b"", [one._version for one in tensors]
 
     before = state()
     return lambda: state() == before

@@ -51,8 +51,8 @@ def test_decoders_take_turns_and_agree_with_transformers(family, overrides):
 
 @pytest.mark.parametrize("bits", [16, 4])
 def test_an_unmerged_adapter_is_as_close_to_the_policy_as_the_engines_merged_one(bits, tmp_path):
-    gpu_model("qwen2").save_pretrained(tmp_path)
-    model = with_lora(in_four_bits(tmp_path, torch.bfloat16) if bits == 4 else gpu_model("qwen2")).eval()
+    gpu_model("qwen3").save_pretrained(tmp_path)
+    model = with_lora(in_four_bits(tmp_path, torch.bfloat16) if bits == 4 else gpu_model("qwen3")).eval()
     with sampling_from(model, "auto") as sampler:
         on_the_engine = gaps(model, sampler.generate(RAGGED, free(engine=True), n=4)).mean()
         for n in (1, 6, 12, 24, 60):  # each takes other kernels

@@ -116,34 +116,47 @@ def test_an_adapter_below_the_bases_rounding_is_not_lost(rows):
     inputs, linear = normal(rows, 128), random_linear([128, 128], 128, DTYPE, rank=16)
     linear.adapter.up.mul_(1e-4)
     added = plain.project(inputs, linear)[1].float()
-    found = kernels.project(inputs, linear).sum(0) - kernels.project(inputs, linear._replace(adapter=None)).sum(0)
-    assert (found * added).sum() / added.square().sum() == pytest.approx(1, abs=0.1)
+    whole, base = (kernels.project(inputs, one).float().sum(0) for one in (linear, linear._replace(adapter=None)))
+    found = whole - base
+    assert float((found * added).sum() / added.square().sum()) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bits", ["nf4", "fp4"])
-def test_the_lookup_in_registers_gives_the_tables_values(bits):
+def test_the_lookup_in_registers_gives_the_tables_values(bits, dtype):
     """Triton's interpreter cannot run PTX, so its few instructions are followed here."""
-    table = four_bit.table_of(bits)
+    scale, table = torch.tensor(0.0371), four_bit.table_of(bits)
+    scaled = follow_ptx(four_bit.scaling_code(bits, dtype), scale.view(torch.uint32).item())
     packed = torch.cat([torch.arange(256).repeat_interleave(4), torch.randint(256, (1024,))]).to(torch.uint8)
-    results = [follow_ptx(four_bit.lookup_code(bits), word) for word in packed.view(torch.uint32).tolist()]
-    expected = table[torch.stack([packed >> 4, packed & 15], 1).long()]
-    assert torch.tensor(results, dtype=torch.uint16).view(torch.float16).view(-1, 2).equal(expected)
+    results = [follow_ptx(four_bit.LOOKUP.value, word, *scaled) for word in packed.view(torch.uint32).tolist()]
+    expected = (table * scale).to(dtype)[torch.stack([packed >> 4, packed & 15], 1).long()]
+    assert torch.tensor(results, dtype=torch.uint16).view(dtype).view(-1, 2).equal(expected)
 
 
-def follow_ptx(code, word):
+def follow_ptx(code, *inputs):
     def prmt(low, high, picks):
         assert not picks & 0x8888, "these bits would ask for a byte's sign"
         return sum(((high << 32 | low) >> 8 * (picks >> 4 * at & 7) & 255) << 8 * at for at in range(4))
 
-    operations = {"shr": operator.rshift, "and": operator.and_, "or": operator.or_, "prmt": prmt}
-    operations |= {"mov": int, "mul.lo": operator.mul}
-    registers = {"$8": word, "lanemask_le": 0b111}
-    for name, operands in re.findall(r"^([\w.]+)\.[bu]32 (.*);", code, re.MULTILINE):
+    def lop3(a, b, c, truths):
+        return sum((truths >> 4 * (a >> at & 1) + 2 * (b >> at & 1) + (c >> at & 1) & 1) << at for at in range(32))
+
+    def floats(*words):
+        return torch.tensor(words, dtype=torch.uint32).view(torch.float32)
+
+    operations = {
+        "shr": operator.rshift, "and": operator.and_, "prmt": prmt, "lop3": lop3,
+        "mul": lambda *words: floats(*words).prod().view(torch.uint32).item(),
+        "cvt.rn.bf16x2": lambda high, low: floats(low, high).bfloat16().view(torch.uint32).item(),
+        "cvt.rn.f16x2": lambda high, low: floats(low, high).half().view(torch.uint32).item(),
+    }  # fmt: skip
+    registers = {f"${at}": value for at, value in enumerate(inputs, 8)}
+    for name, operands in re.findall(r"^([\w.]+)\.[buf]32 (.*);", code, re.MULTILINE):
         target, *sources = re.findall(r"[$\w]+", operands)
         if operands.startswith("{"):  # it splits a register, and names the low half first
             registers[sources[0]], registers[target] = divmod(registers[sources[1]], 1 << 16)
         else:
-            values = (int(one, 0) if one[0].isdigit() else registers[one] for one in sources)
+            values = (int(re.sub("^0f", "0x", one), 0) if one[0].isdigit() else registers[one] for one in sources)
             registers[target] = operations[name](*values)
     return [registers[f"${at}"] for at in range(8)]
 
@@ -375,9 +388,12 @@ def test_broken_logits_give_a_valid_token_and_a_logprob_that_is_not_finite(setti
     [("qwen3", {"num_hidden_layers": 1}), ("qwen3_5_text", {"linear_num_key_heads": 1, "linear_num_value_heads": 2})],
 )
 def test_the_kernels_together_match_the_policy(family, overrides):
+    """A rehearsal must leave nothing behind."""
     model = family_model(family, DTYPE, device=DEVICE, **overrides)
     prompts = [random_prompt(70)] * 2 + [[5]]
-    samples, _ = decode(resident_decoder(model, ops=kernels, pages=8, page_size=PAGE), prompts, Sampling(max_tokens=3))
+    decoder = resident_decoder(model, ops=kernels, pages=8, page_size=PAGE)
+    decoder.compile_ahead(Sampling(), 69, [3])
+    samples, _ = decode(decoder, prompts, Sampling(max_tokens=3))
     for prompt, sample in zip(prompts, samples, strict=True):
         assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids).tolist(), abs=0.02)
 

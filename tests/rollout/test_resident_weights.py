@@ -126,7 +126,7 @@ def test_a_real_models_logprobs_with_lora(bits, monkeypatch):
     base = in_four_bits(SMOLLM2) if bits == 4 else AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     model, tokenizer = with_lora(base, size=0.03, r=16), AutoTokenizer.from_pretrained(SMOLLM2)
     monkeypatch.setattr("rollout.backends.base._TRIAL_TOKENS", 1)  # the plain operations are slow
-    monkeypatch.setattr("rollout.backends.base._TRIAL_PROMPTS", (4,))
+    monkeypatch.setattr("rollout.backends.base.TRIAL_PROMPTS", (4,))
     with resident_sampler(model, tokenizer, monkeypatch) as sampler:
         completions = sampler.generate(["Natalia sold 48 clips in April, and half as many in May."], SHORT, n=2)
         assert not copied(sampler)
@@ -175,7 +175,7 @@ def test_a_sleep_loses_the_cache_and_the_casts_but_not_the_decoder(monkeypatch):
     "change", ["step", "fused step", "merge", "move", "assign", "average", "step, then adapter off"]
 )
 def test_open_requests_start_again_on_new_weights(change, monkeypatch):
-    model, run, bursts = with_lora(tiny_model()), Stepper.run, []
+    model, run, bursts = with_lora(tiny_model()), Stepper.start, []
     arrived, changed = threading.Event(), threading.Event()
 
     def held_in_its_second_burst(*args):
@@ -186,7 +186,7 @@ def test_open_requests_start_again_on_new_weights(change, monkeypatch):
         return run(*args)
 
     with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
-        monkeypatch.setattr(Stepper, "run", held_in_its_second_burst)
+        monkeypatch.setattr(Stepper, "start", held_in_its_second_burst)
         future = sampler.submit(PROMPTS[0], Sampling(max_tokens=40, ignore_eos=True), n=2)
         assert arrived.wait(30)
         if change == "merge":
@@ -254,7 +254,7 @@ def test_a_script_that_asks_for_vllm_runs_without_it_and_a_failure_names_its_cau
     with trainer.sampler as sampler:
         trainer.train()
         assert sampler.stats.decoder == "resident"
-    monkeypatch.setattr(Stepper, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(Stepper, "start", lambda *_: 1 / 0)
     with pytest.raises(RolloutError, match="ZeroDivisionError"):
         build_trainer(tmp_path, use_vllm=True)
     with pytest.raises(RolloutError, match="ZeroDivisionError"):

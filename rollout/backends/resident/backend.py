@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from rollout.backends import planning
-from rollout.backends.base import decoder_dtype, new_cache_salt, stock_weights, trial_draws, why_not_stock
+from rollout.backends.base import (
+    TRIAL_PROMPTS,
+    decoder_dtype,
+    new_cache_salt,
+    stock_weights,
+    trial_draws,
+    why_not_stock,
+)
 from rollout.backends.resident.cache import Cache, fit_cache
 from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
 from rollout.backends.resident.eligibility import logits_dtype
@@ -21,6 +28,7 @@ from rollout.backends.resident.weights import Entry, Found, Layout, Weights, der
 from rollout.batching.groups import Decoder
 from rollout.config import RolloutConfig, Sampling
 from rollout.errors import ModelNotServed, ResidentFails, RolloutError
+from rollout.images import media_bans
 from rollout.memory.block import Block
 from rollout.memory.needs import Tensors, TrainingNeeds
 from rollout.memory.offload import HostOffload
@@ -205,6 +213,8 @@ class ResidentBackend:
         vision = None if self._why_no_images else Vision(policy, processor.image_processor, self.device, self.dtype)
         tokenizer = getattr(processor, "tokenizer", processor)
         decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, self._config.speculation)
+        rows = 1, self.plan.demand.training.rows or 1  # of the trial, and of a trainer's batch
+        decoder.compile_ahead(Sampling(logit_bias=media_bans(policy.config)), sum(TRIAL_PROMPTS), rows)
         return _Built(block, weights, decoder)
 
     def _drop(self) -> None:

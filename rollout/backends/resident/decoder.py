@@ -1,8 +1,8 @@
 """The resident loop: schedule, prefill, run a burst of steps, collect."""
 
 from array import array
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from rollout.backends.resident.launching import launching
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
-from rollout.backends.resident.prefill import prefill
+from rollout.backends.resident.prefill import prefill, rehearse_prefill
 from rollout.backends.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
 from rollout.backends.resident.speculation.depth import Speculation
 from rollout.backends.resident.stepper import MAX_STEPS, Burst, Stepper
@@ -54,6 +54,17 @@ class ResidentDecoder(Decoder):
     def steps_per_burst(self) -> int:
         return self._steps
 
+    @torch.no_grad()
+    def compile_ahead(self, sampling: Sampling, prefill_tokens: int, rows: Iterable[int]) -> None:
+        """Compiles, side by side, the kernels of such a prefill and of steps of so many rows, before any job."""
+
+        def rehearse() -> None:
+            rehearse_prefill(self._model, prefill_tokens)
+            self._stepper.rehearse(sampling, rows)
+
+        with self._on_device():
+            self._model.ops.compile_ahead(rehearse, self._model.device)
+
     def reset(self) -> None:
         """Drops every job, and clears the prefix cache."""
         self._pool.clear()
@@ -77,12 +88,8 @@ class ResidentDecoder(Decoder):
 
     @torch.no_grad()
     def step(self) -> bool:
-        scheduler, speculation, device = self._scheduler, self._speculation, self._model.device
-        with (
-            self.watch.steady() if self.watch else nullcontext(),
-            torch.autocast(device.type, enabled=False),
-            torch.accelerator.device_index(device.index),
-        ):
+        scheduler, speculation = self._scheduler, self._speculation
+        with self.watch.steady() if self.watch else nullcontext(), self._on_device():
             admission = scheduler.schedule(reach := self._steps * speculation.width)
             with launching():
                 prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens)
@@ -93,7 +100,9 @@ class ResidentDecoder(Decoder):
             rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
             self._stepper.configure(rows[0].job)
             steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
-            burst = self._stepper.run(rows, common, min(steps, reach // speculation.width), speculation.width)
+            steps = min(steps, reach // speculation.width)
+            wait_for_burst = self._stepper.start(rows, common, steps, speculation.width)
+        burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
         speculation.observe(burst.kept)
         _collect(rows, burst, rows[0].job.sampling)
         scheduler.retire()
@@ -103,6 +112,12 @@ class ResidentDecoder(Decoder):
         # Each return to the host costs time for each row, but a long burst keeps finished rows in the batch.
         self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         return any(row.finish_reason for row in rows)
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        device = self._model.device
+        with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+            yield
 
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:

@@ -1,13 +1,12 @@
 """Running a function through a CUDA graph that is captured when it is first needed."""
 
 import gc
-import threading
 from collections.abc import Callable, Hashable
 from functools import cache
 
 import torch
 
-_capturing = threading.Lock()  # the decoders of a process share the stream
+from rollout.memory.block import capturing
 
 
 class Graphs:
@@ -25,7 +24,7 @@ class Graphs:
         capture.
         """
         if self._stream and key not in self._graphs:
-            with _capturing:
+            with capturing:  # also because the decoders of a process share the stream
                 self._graphs[key] = self._run_and_capture(function, self._stream)
             times -= 1
         step = self._graphs[key].replay if self._stream else function

@@ -63,7 +63,7 @@ class Model:
 
     def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> None:
         """Store the batch's keys, values and states. If `logits` is given, also write the next token's there."""
-        ops, update = self.ops, torch.embedding(self._embeddings, batch.tokens)
+        ops, update = self.ops, self._embeddings[batch.tokens]  # `embedding` is slow for few tokens
         if self._embedding_scale != 1:
             update *= self._embedding_scale
         places, features = batch.images or (batch.tokens, ())

@@ -67,6 +67,13 @@ def prefill(
         row.job.prefill_tokens += not row.logprobs  # its last prompt token
 
 
+def rehearse_prefill(model: Model, tokens: int) -> None:
+    """For `compile_ahead`. It may spoil the state in the first slot, which a new row clears."""
+    zeros, one = upload(np.zeros(tokens), model.device), np.zeros(1, int)
+    spans = Spans(*(upload(part, model.device) for part in _scan_plan(one, one, one + tokens, np.arange(tokens))))
+    model.forward(ForwardBatch(zeros, zeros, zeros, zeros, zeros[None], spans=spans))
+
+
 def page_tables(rows: Sequence[PagedRow]) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows' page numbers end to end, and the index at which each row's begin."""
     counts = np.array([len(row.pages) for row in rows])

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from rollout.backends.resident.prefill import page_tables, upload
 from rollout.backends.resident.ranking import rank
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
-from rollout.backends.resident.speculation.drafter import Drafter, most_queries
+from rollout.backends.resident.speculation.drafter import MAX_QUERIES, Drafter, most_queries
 from rollout.batching.groups import Job
 from rollout.completion import TopLogprobs, as_top_logprobs
 from rollout.config import MAX_TOP_LOGPROBS, Sampling, is_filtered
@@ -51,7 +51,7 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 class Stepper:
     def __init__(self, model: Model, pool: PagePool, tiling: Tiling, drafts: bool) -> None:
         self._model, self._pool, self._tiling, max_rows = model, pool, tiling, model.cache.size.slots
-        self._graphs = Graphs(model.device)
+        self._graphs, self._drafts = Graphs(model.device), drafts
         rows, words = padded(max_rows), -(-model.vocab_size // 32)
         size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
@@ -120,10 +120,21 @@ class Stepper:
                 bitmask = pack(seen)
             self._seen[row.slot] = bitmask
 
-    def run(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Burst:
-        """Runs up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+    def rehearse(self, sampling: Sampling, rows: Iterable[int]) -> None:
+        """For `compile_ahead`: steps of so many rows, also with the one draft each that speculation tries first."""
+        queries = {min(count, self._model.cache.size.slots) for count in rows}
+        if self._drafts:
+            queries |= {2 * count for count in queries if 2 * count <= MAX_QUERIES}
+            self._drafter.rehearse()
+        for size in set(map(padded, queries)):
+            self._forward(size, 1)
+            self._model.ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
 
-        `common` is the length of the prefix that each row shares with the row before it.
+    def start(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Callable[[], Burst]:
+        """Starts up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+
+        `common` is the length of the prefix that each row shares with the row before it. The host is free while the
+        device works. It returns a function that waits for the draws.
         """
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
@@ -149,13 +160,16 @@ class Stepper:
             self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
         else:
             self._graphs.run(("step", kind, width), step, steps)
+        return partial(self._collect, len(rows), steps, width, filtered or guided)
 
+    def _collect(self, rows: int, steps: int, width: int, has_support: bool) -> Burst:
+        sampling, size = self._sampling, padded(rows * width)
         records = self._tokens, self._logprobs, self._positions
         tokens, logprobs, positions = (record[:steps, :size].cpu().numpy().ravel() for record in records)
-        by_row = np.arange(steps * size).reshape(steps, size)[:, : len(rows) * width].reshape(steps, -1, width)
+        by_row = np.arange(steps * size).reshape(steps, size)[:, : rows * width].reshape(steps, -1, width)
         kept = positions[by_row := by_row.swapaxes(0, 1)] >= 0
         draws, support = by_row[kept], None
-        if filtered or guided:
+        if has_support:
             support = self._table.from_bitmasks(self._support[upload(draws, self._model.device)])
         top_logprobs = []
         if sampling.top_logprobs:
@@ -192,12 +206,10 @@ class Stepper:
 
     def _draw(self, size: int, width: int, masks: torch.Tensor | None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
-        seeds, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
-        bias = self._bias if self._sampling.logit_bias else None
-        seen = self._seen if self._sampling.repetition_penalty != 1 else None
-        inputs = DrawInputs(self._sampling, self._settings, seeds, positions, slots, bias, seen, masks)
+        _, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
+        inputs = self._draw_inputs(self._sampling, size, masks)
         count = self._sampling.top_logprobs
-        seen_before = seen.index_select(0, slots) if count and seen is not None else None
+        seen_before = inputs.seen.index_select(0, slots) if count and inputs.seen is not None else None
         drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
         if count:
             for record, values in zip(
@@ -218,6 +230,12 @@ class Stepper:
         else:
             tokens.copy_(drawn)
             positions.add_(2).mul_(goes_on).sub_(1)  # the next position, or -1
+
+    def _draw_inputs(self, sampling: Sampling, size: int, masks: torch.Tensor | None) -> DrawInputs:
+        inputs = self._inputs.views(size)
+        bias = self._bias if sampling.logit_bias else None
+        seen = self._seen if sampling.repetition_penalty != 1 else None
+        return DrawInputs(sampling, self._settings, inputs.seeds, inputs.positions, inputs.slots, bias, seen, masks)
 
     def _bitmasks(self, size: int) -> torch.Tensor:
         return self._support[: len(self._support) // size * size].unflatten(0, (-1, size))

@@ -39,8 +39,9 @@ class WeightWatch:
         if self._weights.has_moved():
             raise WeightsChanged
         yield
+        has_changed = self.has_changed()  # which ends by waiting for the device
         del pinned
-        if self.has_changed():
+        if has_changed:
             raise WeightsChanged
 
     def _read_merged(self) -> list[int]:

@@ -3,6 +3,7 @@
 A projection returns `[parts, rows, width]`. The operation that reads it next sums the parts.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -22,6 +23,10 @@ from rollout.support import pack, unpack
 def tiling(shapes: Heads, device: torch.device) -> Tiling:
     """Returns a tiling so small that even tiny batches share prefixes and are cut into pieces."""
     return Tiling(shared_rows=3, prefill_tokens=8, shared_segments=4, own_segments=6, min_piece=6, min_shared=2)
+
+
+def compile_ahead(rehearse: Callable[[], None], device: torch.device) -> None:
+    """There is nothing to compile."""
 
 
 def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:

@@ -66,6 +66,10 @@ class Drafter:
         self._bounds.copy_(torch.from_numpy(bounds))
         self._offsets.copy_(torch.from_numpy(offsets))
 
+    def rehearse(self) -> None:
+        """For `compile_ahead`."""
+        self._ops.best_match(self._text, self._bounds, self._offsets[:, 0])
+
     def propose(self, tokens: torch.Tensor, positions: torch.Tensor, last: torch.Tensor) -> None:
         """Writes drafts into `tokens` and `positions`, going on from each row's first column.
 

@@ -1,5 +1,6 @@
 """The operations of `plain`, as Triton kernels."""
 
+from rollout.backends.resident.ops.kernels.ahead import compile_ahead
 from rollout.backends.resident.ops.kernels.attention import attend, tiling
 from rollout.backends.resident.ops.kernels.delta_net import delta_step
 from rollout.backends.resident.ops.kernels.layers import add_norm, rotate_and_store
@@ -12,6 +13,7 @@ __all__ = [
     "add_norm",
     "attend",
     "best_match",
+    "compile_ahead",
     "delta_step",
     "draw",
     "gate",

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from rollout.backends.resident.batch import ForwardBatch
+from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.backends.resident.segments import Heads, Tiling
 
@@ -55,6 +56,7 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scal
     return out
 
 
+@Kernel
 @triton.jit
 def _attend(
     queries, cache, pages, positions, segments, places, out, weights, scale,
@@ -121,6 +123,7 @@ def _attend_segment(
         tl.store(weights + place * HEADS + head, top + tl.log2(mass), used)
 
 
+@Kernel
 @triton.jit
 def _merge(
     partials, weights, places, out, HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr

@@ -11,6 +11,7 @@ import triton.language as tl
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS
 from rollout.backends.resident.layers import DeltaNet
+from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import part_limit, sum_parts
 
@@ -30,6 +31,7 @@ def delta_step(qkvz: torch.Tensor, rates: torch.Tensor, layer: DeltaNet, batch: 
     return out
 
 
+@Kernel
 @triton.jit(do_not_specialize=["parts", "rate_parts"])
 def _delta_step(
     qkvz, rates, convolution, log_decays, decay_biases, norm, matrices, pending, inputs, positions, slots,

@@ -38,7 +38,11 @@ def overlap(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def wait_for_inputs(OVERLAP: tl.constexpr):
+def wait_for_inputs(OVERLAP: tl.constexpr, HOLDS_NEXT: tl.constexpr = False):
+    """With `HOLDS_NEXT`, the next kernel starts only once the one before this has ended."""
     if OVERLAP:
-        gdc_launch_dependents()
+        if not HOLDS_NEXT:
+            gdc_launch_dependents()
         gdc_wait()
+        if HOLDS_NEXT:
+            gdc_launch_dependents()

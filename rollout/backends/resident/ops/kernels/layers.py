@@ -6,6 +6,7 @@ import triton.language as tl
 
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.layers import Attention, ResidualNorm
+from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_inputs
 
 MAX_PARTS = 8
@@ -14,9 +15,11 @@ MAX_PARTS = 8
 def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> torch.Tensor:
     parts, rows, width = update.shape
     normed = update.new_empty(rows, width, dtype=norms.dtype)
+    block = triton.next_power_of_2(width)
+    warps = min(32, max(4, block // 128))  # so many that a thread has registers for all of its loads at once
     _add_norm[(rows,)](
         update, residual, norms.after, norms.keep, norms.before, normed, parts, norms.eps, norms.scale, norms.offset,
-        width, triton.next_power_of_2(width), part_limit(update), num_warps=8, **overlap(update.device),
+        width, block, part_limit(update), num_warps=warps, **overlap(update.device),
     )  # fmt: skip
     return normed
 
@@ -49,6 +52,7 @@ def sum_parts(first, mask, parts, stride, LIMIT: tl.constexpr):
     return total
 
 
+@Kernel
 @triton.jit(do_not_specialize=["parts"])
 def _add_norm(
     update, residual, after, keep, before, normed, parts, eps, scale, offset,
@@ -60,7 +64,7 @@ def _add_norm(
         after_weight = tl.load(after + column, mask, 0.0).to(tl.float32) + offset
     if before is not None:
         before_weight = tl.load(before + column, mask, 0.0).to(tl.float32) + offset
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(OVERLAP, HOLDS_NEXT=True)  # the next product then fetches its weights while the memory is idle
     total = tl.load(residual + at, mask, 0.0)
     added = sum_parts(update + at, mask, parts, tl.num_programs(0) * WIDTH, LIMIT)
     if after is not None:
@@ -74,6 +78,7 @@ def _add_norm(
     tl.store(normed + at, total, mask)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["parts"])
 def _rotate_and_store(
     qkv, bias, query_norm, key_norm, angles, positions, shifts, tables, pages, queries, cache, parts, eps, offset,

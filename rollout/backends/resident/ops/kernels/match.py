@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.speculation.match import BUCKETS, CONTEXT, OWN_VOTES
 
 _PARTS, _BLOCK = 16, 1024
@@ -16,6 +17,7 @@ def best_match(text: torch.Tensor, bounds: torch.Tensor, places: torch.Tensor) -
     return -ranks.amax(1) & (1 << 24) - 1
 
 
+@Kernel
 @triton.jit
 def _match(
     text, bounds, places, votes, ranks,

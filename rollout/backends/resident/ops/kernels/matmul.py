@@ -11,9 +11,17 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from rollout.backends.resident.linear import Linear
-from rollout.backends.resident.ops.kernels.four_bit import expand, expanded, lookup, words_of
+from rollout.backends.resident.ops.kernels.ahead import Kernel
+from rollout.backends.resident.ops.kernels.four_bit import (
+    expand,
+    expanded,
+    for_tensor_core,
+    lookup,
+    reading_order,
+    words_of,
+)
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
-from rollout.backends.resident.ops.kernels.layers import MAX_PARTS
+from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, sum_parts
 from rollout.backends.resident.ops.kernels.tuning import fastest
 
 _COLUMNS = 64
@@ -27,10 +35,10 @@ class Tile(NamedTuple):
     programs: int = 1  # that it takes to keep one multiprocessor busy
 
 
-# For Hopper, by the number of rows. Those for 16 bits are from sweeps over the benchmark's shapes on an H100.
+# For Hopper, by the number of rows. They are from sweeps over the benchmark's shapes on an H100 and an H200.
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
-_FOUR_BIT_TILES = Tile(16, 128, 4, 3), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
+_FOUR_BIT_TILES = Tile(16, 128, 4, 4), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
 # Other GPUs time these depths, stages and programs against cuBLAS.
 _OTHER_TILES, _OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128, 3, 2), (128, 3, 4))
 
@@ -94,7 +102,7 @@ def project_by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
     (rows, depth), columns = inputs.shape, linear.columns
     room = gpu(inputs.device).processors // (triton.cdiv(rows, 128) * triton.cdiv(columns, 128))
     if room < 2 or depth < 2 * columns or depth % 64 or not _is_one_tensor(linear):
-        return _by_cublas(inputs, linear)[None]
+        return _by_cublas(inputs, linear)
     parts, weight = 4 if room >= 4 else 2, linear.pieces[0]
     return torch.bmm(inputs.view(rows, parts, -1).transpose(0, 1), weight.view(columns, parts, -1).permute(1, 2, 0))
 
@@ -102,21 +110,22 @@ def project_by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
 def gate_by_cublas(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     rows, width = len(inputs), gate_up.columns // 2
     both, out = _by_cublas(inputs, gate_up), inputs.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](both, out, width, 2048, is_gelu, **overlap(inputs.device))
+    _gate[rows, triton.cdiv(width, 2048)](both, out, width, len(both), 2048, is_gelu, **overlap(inputs.device))
     return out
 
 
 def _by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
-    out, adapter, widths = inputs.new_empty(len(inputs), linear.columns), linear.adapter, linear.widths
-    if adapter:
-        ranks = torch.mm(inputs, adapter.down.T).chunk(len(widths), 1)
-    for at, (weight, own) in enumerate(zip(linear.pieces, out.split(widths, 1), strict=True)):
+    """An adapter gets a part of its own. Added to a base that is already rounded, a small one would be lost."""
+    adapter, widths = linear.adapter, linear.widths
+    out = inputs.new_empty(2 if adapter else 1, len(inputs), linear.columns)
+    for at, (weight, own) in enumerate(zip(linear.pieces, out[0].split(widths, 1), strict=True)):
         if linear.scales is not None:
             weight = expand(weight, linear.scales.split(widths)[at], inputs.dtype)
-        if adapter:  # it goes first, since a rounded base would swallow a small one
-            torch.mm(ranks[at], adapter.up.split(widths)[at].T, out=own).addmm_(inputs, weight.T)
-        else:
-            torch.mm(inputs, weight.T, out=own)
+        torch.mm(inputs, weight.T, out=own)
+    if adapter:
+        ranks = torch.mm(inputs, adapter.down.T).chunk(len(widths), 1)
+        for own_ranks, up, own in zip(ranks, adapter.up.split(widths), out[1].split(widths, 1), strict=True):
+            torch.mm(own_ranks, up.T, out=own)
     return out
 
 
@@ -141,7 +150,7 @@ def _launch(inputs: torch.Tensor, linear: Linear, out: torch.Tensor, tile: Tile,
         ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), tile, LEADS=True)
         options["RANK"] = up.size(1)
     if linear.scales is not None:
-        options |= lookup(pieces[0]) | {"WORDS": depth // 8}
+        options |= lookup(pieces[0], inputs.dtype) | {"WORDS": depth // 8}
         pieces, scales = list(map(words_of, pieces)), linear.scales.view(torch.int32)
     span = triton.cdiv(triton.cdiv(depth, tile.depth), parts) * tile.depth
     first, second, third = [*pieces, None, None][:3]
@@ -160,6 +169,7 @@ def _gated(gates, ups, GELU: tl.constexpr):
     return gates * tl.sigmoid(1.5957691216 * gates * (1 + 0.044715 * gates * gates) if GELU else gates) * ups
 
 
+@Kernel
 @triton.jit
 def _squash(logits, scale, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -168,13 +178,16 @@ def _squash(logits, scale, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.con
     tl.store(at, CAP * (2 * tl.sigmoid(2 * scaled / CAP) - 1) if CAP > 0 else scaled, column < WIDTH)
 
 
+@Kernel
 @triton.jit
-def _gate(both, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr):
+def _gate(
+    both, out, WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
+):
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    mask, gates = column < WIDTH, both + row * 2 * WIDTH + column
+    mask, gates, stride = column < WIDTH, both + row * 2 * WIDTH + column, tl.num_programs(0) * 2 * WIDTH
     wait_for_inputs(OVERLAP)
-    gated = _gated(tl.load(gates, mask, 0.0).to(tl.float32), tl.load(gates + WIDTH, mask, 0.0).to(tl.float32), GELU)
-    tl.store(out + row * WIDTH + column, gated, mask)
+    ups = sum_parts(gates + WIDTH, mask, PARTS, stride, PARTS)
+    tl.store(out + row * WIDTH + column, _gated(sum_parts(gates, mask, PARTS, stride, PARTS), ups, GELU), mask)
 
 
 @triton.jit
@@ -182,12 +195,13 @@ def _prefetch(addresses):
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows", "second_start", "third_start"])
 def _matmul(
     inputs, first, second, third, scales, ranks, up, out, rows, second_start, third_start, columns, depth, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr, OVERLAP: tl.constexpr,
     GATED: tl.constexpr = False, GELU: tl.constexpr = False, LEADS: tl.constexpr = False, RANK: tl.constexpr = 0,
-    table=None, LOOKUP: tl.constexpr = None, WORDS: tl.constexpr = 0,
+    table=None, SCALING: tl.constexpr = None, WORDS: tl.constexpr = 0,
 ):  # fmt: skip
     """Computes one tile of a `Linear`'s product over one `span` of the depth. Weights take the tensor core's long side.
 
@@ -196,11 +210,10 @@ def _matmul(
     """
     tile, part = tl.program_id(0), tl.program_id(1)
     row, column = tl.program_id(2) * ROWS + tl.arange(0, ROWS), tile * COLUMNS + tl.arange(0, COLUMNS)
-    lane = tl.arange(0, DEPTH)
-    # Gates and ups alternate within a tile, so that it can multiply them itself.
-    source = column // 2 + column % 2 * (columns // 2) if GATED else column
-    if not EVEN:
-        source = tl.minimum(source, columns - 1)
+    lane, read = tl.arange(0, DEPTH), column
+    if scales is not None:
+        lane, read = reading_order(lane, column)
+    source = _source(read, columns, GATED, EVEN)
     width = depth if scales is None else WORDS
     lines = first + source * width
     if second is not None:
@@ -215,30 +228,31 @@ def _matmul(
             _prefetch(lines[:, None] + tl.minimum(start + tl.arange(0, DEPTH // 32)[None] * 64, width - 1))
         else:
             _prefetch(lines[:, None] + tl.minimum(start // 8 + tl.arange(0, 2)[None] * 32, width - 1))
-        if LEADS:
-            gdc_wait()
-            gdc_launch_dependents()
-        elif RANK:
+        if RANK:
             _prefetch(up + source * RANK)
+        if scales is None and not LEADS:
             gdc_launch_dependents()
-        else:
-            wait_for_inputs(OVERLAP)
+        if not RANK:
+            gdc_wait()
+        if LEADS:
+            gdc_launch_dependents()
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for at in range(start, end, DEPTH):
         if scales is None:
             weights = _load(lines[:, None] + lane[None] + at, at + lane[None] < depth, EVEN)
-            total = tl.dot(weights, _load(values + at, at + lane[:, None] < depth, EVEN), total)
         else:
             word = at // DEPTH * 16 + tl.arange(0, 16)[None]
-            pairs = tl.load(scales + source[:, None] * ((WORDS + 15) // 16) + at // DEPTH)
-            weights = expanded(_load(lines[:, None] + word, word < WORDS, EVEN), pairs, table, LOOKUP)
-            own_values = tl.trans(_load(values + at, at + lane[:, None] < depth, EVEN))
-            weights = _in_threads_order(weights).to(own_values.dtype)
-            total = tl.dot(weights, tl.trans(_in_threads_order(own_values)), total)
+            words = _load(lines[:, None] + word, word < WORDS, EVEN)
+            pairs = tl.load(scales + source[:, None, None] * ((WORDS + 15) // 16) + at // DEPTH)
+            weights = for_tensor_core(expanded(words, pairs, table, SCALING, inputs.dtype.element_ty))
+        total = tl.dot(weights, _load(values + at, at + lane[:, None] < depth, EVEN), total)
 
+    if OVERLAP and scales is not None:  # any sooner, and the next product's programs would be spread unevenly
+        gdc_launch_dependents()
     if RANK:
         if OVERLAP:
             gdc_wait()
+        source = _source(column, columns, GATED, EVEN)
         PIECES: tl.constexpr = 1 + (second is not None) + (third is not None)
         piece = (source >= second_start).to(tl.int32) + (source >= third_start).to(tl.int32)
         own_ranks = ranks + (part * rows + tl.minimum(row, rows - 1)) * PIECES * RANK
@@ -260,9 +274,10 @@ def _load(addresses, inside, EVEN: tl.constexpr):
 
 
 @triton.jit
-def _in_threads_order(lines):
-    """Puts a depth of 128 into the order in which the tensor core asks each thread for the weights of its own words."""
-    return tl.reshape(tl.permute(tl.reshape(lines, (lines.shape[0], 4, 16, 2)), (0, 2, 1, 3)), lines.shape)
+def _source(column, columns, GATED: tl.constexpr, EVEN: tl.constexpr):
+    """Returns a column's line of the weights. Gates and ups alternate within a tile, so that it can multiply them."""
+    source = column // 2 + column % 2 * (columns // 2) if GATED else column
+    return source if EVEN else tl.minimum(source, columns - 1)
 
 
 @triton.jit
@@ -271,6 +286,7 @@ def _add_adapter(total, ups, piece, ranks, PIECES: tl.constexpr, RANK: tl.conste
     STEP: tl.constexpr = RANK if RANK < 64 else 64
     lane = tl.arange(0, STEP)
     for at in tl.static_range(0, PIECES * RANK, STEP):
-        weights = tl.load(ups[:, None] + at % RANK + lane[None], (piece == at // RANK)[:, None], 0.0)
+        # Loaded in the shape of the 4-bit words, they would make Triton lay those out for its own access.
+        weights = tl.trans(tl.load(ups[None] + at % RANK + lane[:, None], (piece == at // RANK)[None], 0.0))
         total = tl.dot(weights, tl.load(ranks[None] + at + lane[:, None]), total)
     return total

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from rollout import draw as reference
 from rollout.backends.resident.batch import DrawInputs
+from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.config import is_filtered
 
 _GAMMA, _MIX_1, _MIX_2 = (tl.constexpr(c % (1 << 64)) for c in (reference.GAMMA, reference.MIX_1, reference.MIX_2))
@@ -111,6 +112,7 @@ def _bisect(
     return low
 
 
+@Kernel
 @triton.jit
 def _find_cutoff(
     logits, settings, bias, seen, slots, masks, positions, cutoffs, VOCAB: tl.constexpr, BLOCK: tl.constexpr
@@ -132,6 +134,7 @@ def _find_cutoff(
     tl.store(cutoffs + tl.program_id(0), tl.minimum(cutoff, 3e38))
 
 
+@Kernel
 @triton.jit
 def _summarise(
     logits, settings, bias, seen, slots, masks, cutoffs, summaries, support, VOCAB: tl.constexpr, BLOCK: tl.constexpr
@@ -160,6 +163,7 @@ def _gumbel(seed, position, index):
     return -tl.log(tl.where(uniform < 0.02, series, -tl.log(1 - uniform)))
 
 
+@Kernel
 @triton.jit
 def _pick(
     logits, settings, bias, seen, slots, masks, cutoffs, summaries, seeds, positions, tokens, logprobs,

@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rollout.backends.resident.ops.kernels.ahead import Kernel
+
 _COLUMNS = 16  # so few that one warp holds them, and its sums need no shared memory
 
 
@@ -23,6 +25,7 @@ def scan(
     return results, matrices
 
 
+@Kernel
 @triton.jit
 def _scan(
     queries, keys, values, log_decays, rates, matrices, bounds, results,

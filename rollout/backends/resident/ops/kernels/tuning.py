@@ -15,6 +15,8 @@ import torch
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from rollout.backends.resident.ops.kernels.ahead import is_rehearsing
+
 Way = TypeVar("Way")
 _FILE, _REPEATS = "volley-fastest.txt", 9
 _chosen: dict[tuple[Any, ...], Any] = {}
@@ -25,6 +27,10 @@ def fastest(ways: Sequence[Way], run: Callable[[Way], object], problem: tuple[An
     if (key := (device, problem, *ways)) not in _chosen:
         name = repr((_card(device), triton.__version__, torch.__version__, problem, *ways))
         cache = get_cache_manager(hashlib.sha256(name.encode()).hexdigest())
+        if not cache.get_file(_FILE) and is_rehearsing():  # all are compiled now, and timed at the first launch
+            for way in ways:
+                run(way)
+            return ways[-1]
         if not cache.get_file(_FILE):
             seconds = {}
             for at, way in enumerate(ways):
