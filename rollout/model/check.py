@@ -1,7 +1,7 @@
 """Checking that completions came from the current policy, by scoring a few of them again."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from rollout.support import Support
 # How many rows are scored. The second round runs only if the first is over the limit, as a few tokens can be by chance.
 _ROUNDS = (2, 16)
 _LAST_TOKENS = 128
+_PAIRED_TOKENS = 2048  # a pass over a shorter row waits for the host, so it takes a second row for nothing
 _APPROXIMATE_LIMIT = 0.5  # nats a token, where sampler and policy do not compute quite the same model
 # Repeating it makes a trained model lean on attention, where a fault is likeliest.
 _TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
@@ -85,7 +86,7 @@ class LogprobCheck:
             spare = count - len(chosen) if self.policy.is_sharded else 0  # each pass is then a collective
             if self.rounding is None or (self.rounding and count == _ROUNDS[-1]):
                 self._measure_rounding(chosen, spare)
-            logprobs = torch.cat([torch.zeros(0), *map(self._logprobs, chosen)])
+            logprobs = torch.cat([torch.zeros(0), *map(self._logprobs, chosen, self._logits_of(chosen))])
             for _ in range(spare):
                 self._logits([0], 1, ())
             sampled = [value for draw in chosen for value in draw.completion.logprobs[-_LAST_TOKENS:]]
@@ -112,14 +113,24 @@ class LogprobCheck:
         # It is never left unset, as ranks that share a model must make the same passes.
         self.rounding = max(float(torch.cat(moves).mean()) if moves else 0.0, torch.finfo().tiny)
 
-    def _last_logits(self, draw: Draw) -> torch.Tensor:
-        completion, images = draw.completion, draw.request.images
-        ids = [*completion.prompt_token_ids, *completion.token_ids[:-1]]
-        return self._logits(ids, min(len(completion.token_ids), _LAST_TOKENS), images.pixels if images else ())
+    def _logits_of(self, draws: list[Draw]) -> Iterator[torch.Tensor]:
+        """Yields each draw's `_last_logits`. Two rows of text share a pass, where that changes neither's."""
+        for pair in (draws[at : at + 2] for at in range(0, len(draws), 2)):
+            rows, counts = zip(*map(_scored_part, pair), strict=True)
+            longest, is_text = max(map(len, rows)), not any(draw.request.images for draw in pair)
+            is_exact = not self.policy.is_sharded and not self.policy.changes_rotary_within(longest)
+            if is_text and is_exact and longest <= _PAIRED_TOKENS:
+                yield from self._padded_logits(rows, counts, ())
+            else:
+                yield from map(self._last_logits, pair)
 
-    def _logprobs(self, draw: Draw) -> torch.Tensor:
+    def _last_logits(self, draw: Draw) -> torch.Tensor:
+        images = draw.request.images
+        return self._logits(*_scored_part(draw), images.pixels if images else ())
+
+    def _logprobs(self, draw: Draw, logits: torch.Tensor) -> torch.Tensor:
         """The policy's, of the completion's last tokens, under the settings that they were drawn with."""
-        completion, sampling, logits = draw.completion, draw.sampling, self._last_logits(draw)
+        completion, sampling = draw.completion, draw.sampling
         ids, count = [*completion.prompt_token_ids, *completion.token_ids], len(logits)
         tokens, masks, seen = torch.tensor(ids, device=logits.device), None, None
         if isinstance(completion.support, Support):
@@ -131,11 +142,18 @@ class LogprobCheck:
         logprobs = adjust_logits(logits, sampling, seen, masks).log_softmax(-1).gather(1, tokens[-count:, None])
         return logprobs[:, 0].cpu()
 
-    @torch.no_grad()
     def _logits(self, ids: list[int], count: int, images: Sequence[Any]) -> torch.Tensor:
         """Of the last `count` positions."""
-        policy = self.policy
-        inputs: dict[str, Any] = {"input_ids": torch.tensor([ids], device=policy.device), "use_cache": False}
+        return self._padded_logits([ids], [count], images)[0]
+
+    @torch.no_grad()
+    def _padded_logits(
+        self, rows: Sequence[list[int]], counts: Sequence[int], images: Sequence[Any]
+    ) -> list[torch.Tensor]:
+        """Padding is on the right, where no token attends to it."""
+        policy, width = self.policy, max(map(len, rows))
+        ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=policy.device)
+        inputs: dict[str, Any] = {"input_ids": ids, "use_cache": False}
         if images:
             text = self._processor.image_token * len(images)
             made = self._processor(text=[text], images=[list(images)], return_tensors="pt")
@@ -144,7 +162,17 @@ class LogprobCheck:
             for name, value in made.to(policy.device, dtype=policy.dtype).items():
                 if name not in ("input_ids", "attention_mask"):
                     inputs[name] = is_image.long() if name.endswith("token_type_ids") else value
+        spans = [range(len(row) - count, len(row)) for row, count in zip(rows, counts, strict=True)]
+        places = list(range(width))
         if "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters:
-            inputs["logits_to_keep"] = count
+            places = sorted(set().union(*spans))
+            inputs["logits_to_keep"] = len(places) if len(rows) == 1 else ids.new_tensor(places)
         with policy.evaluating():
-            return policy.module(**inputs).logits[0, -count:]
+            logits = policy.module(**inputs).logits[:, -len(places) :]
+        return [own[places.index(span[0]) :][: len(span)] for own, span in zip(logits, spans, strict=True)]
+
+
+def _scored_part(draw: Draw) -> tuple[list[int], int]:
+    """Returns the tokens that the policy is given, and at how many of the last it is scored."""
+    completion = draw.completion
+    return [*completion.prompt_token_ids, *completion.token_ids[:-1]], min(len(completion.token_ids), _LAST_TOKENS)

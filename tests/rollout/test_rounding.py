@@ -13,6 +13,7 @@ from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
+from tests.helpers.families import family_model
 from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -71,7 +72,8 @@ def test_an_adapter_far_below_one_step_of_bf16_reaches_the_engine_whole(base, us
 @pytest.mark.parametrize(
     "decoder", [pytest.param("engine", marks=pytest.mark.cpu), pytest.param("resident", marks=pytest.mark.gpu)]
 )
-def test_the_engine_holds_the_stochastically_rounded_sum(decoder):
+def test_a_merged_copy_holds_the_stochastically_rounded_sum(decoder, monkeypatch):
+    monkeypatch.setattr("rollout.backends.resident.weights._has_plain_lora", lambda _: False)  # as for DoRA
     model, config = adapted(torch.bfloat16, 1e-5).to(DEVICE), RolloutConfig(decoder=decoder, max_model_len=64)
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
 
@@ -98,6 +100,22 @@ def draws_of(model, rows=4, tokens=48):
     return [Draw(one, EncodedRow(array("i", one.prompt_token_ids), tokens), sampling) for one in completions]
 
 
+def logprobs_under(check, draws):
+    return torch.cat([check._logprobs(draw, check._last_logits(draw)) for draw in draws])
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_two_rows_of_different_lengths_are_checked_in_one_pass(family):
+    model, passes = family_model(family), []
+    draws = [*draws_of(model, 1, 140), *draws_of(model, 2, 3)[1:]]
+    check = LogprobCheck(Policy(model), None, [torch.float32], {})
+    sampled = torch.tensor([value for draw in draws for value in draw.completion.logprobs[-128:]])
+    model.register_forward_hook(lambda *_: passes.append(1))
+    gaps = check.run(draws)
+    assert len(passes) == 1
+    torch.testing.assert_close(gaps, (logprobs_under(check, draws) - sampled).abs(), atol=1e-4, rtol=0)
+
+
 def shifted(draws, nats):
     for draw in draws:
         draw.completion.logprobs[:] = [value + nats for value in draw.completion.logprobs]
@@ -112,7 +130,7 @@ def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
     check.run(draws)
     assert torch.get_rng_state().equal(state)
     exact = LogprobCheck(Policy(tiny_model(dtype=dtype).float()), None, [], {})
-    true_rounding = torch.cat([exact._logprobs(draw) - check._logprobs(draw) for draw in draws]).abs().mean()
+    true_rounding = (logprobs_under(exact, draws) - logprobs_under(check, draws)).abs().mean()
     assert true_rounding < check.rounding < 4 * true_rounding
     with pytest.raises(RolloutError, match="rounding explains at most"):
         check.run(shifted(draws, wrong_by))

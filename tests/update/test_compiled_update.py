@@ -129,14 +129,17 @@ def test_the_chosen_pass_fits_every_budget_from_the_least_on(tmp_path, seed):
         ("qwen2.5-1.5b", False, 60, 1, False),
         ("qwen2.5-7b", True, 6.6, 1, True),
         ("qwen3-0.6b", False, 60, 2, False),
+        ("qwen3.5-2b", False, 21, 2, True),
+        ("qwen3-4b", True, 2.8, 1, True),  # only by offloading
     ],
 )
 def test_on_a_fast_gpu_a_pass_lasts_as_long_as_its_launch(tmp_path, monkeypatch, shape, lora, gib, groups, recomputes):
     """Smaller passes that recompute nothing would leave it waiting for the host."""
     monkeypatch.setattr(budgets, "_flops", lambda _: 5e14)
     monkeypatch.setattr(budgets, "_CPU_TOKENS", budgets._GPU_TOKENS)
+    monkeypatch.setattr(budgets, "_OFFLOADING_DEVICES", ("cpu",))
     model = random_model(shape, "meta")
-    settings = {"num_generations": 16, "gradient_accumulation_steps": 32, "gradient_checkpointing": True}
+    settings = {"bf16": True, "num_generations": 16, "gradient_accumulation_steps": 32, "gradient_checkpointing": True}
     policy, lengths = Policy(with_lora(model) if lora else model), budgets.Lengths(192, 192, 512)
     passes = pass_settings(arguments(tmp_path, **settings), None)
     budget = budgets.Budget(passes, policy, lengths, "split", compiler.Compiler("", True))

@@ -1,6 +1,7 @@
 """The memory of a pass. This one estimate sizes the plan's activations, the passes, and what they recompute."""
 
 import math
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,8 +17,11 @@ from trainers.packed.packing import PackedBatch
 # The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
 _GPU_TOKENS, _CPU_TOKENS = (8192, 20480), (1024, 2048)
 PASS_COST = 400  # of the loss and of adding up gradients, in tokens
-_LAUNCH_SECONDS = 5e-3  # that a slow host takes to launch one layer's kernels, forward and backward
-_OFFLOAD_COST, _CHUNK_COST = 0.4, 0.7  # guesses at what each adds to a layer's time, in forward passes
+# Measured on the slow hosts of H200s: the seconds to launch one layer's kernels, forward and backward, and how many
+# times as long that takes with LoRA and for a Gated DeltaNet.
+_LAUNCH_SECONDS, _LORA_LAUNCHES, _SCAN_LAUNCHES = 6e-3, 2.0, 2.6
+_HOST_BYTES_A_SECOND = 15e9  # between the device and pinned memory
+_CHUNK_COST = 0.7  # a guess at what it adds to a layer's time, in forward passes
 _OFFLOADING_DEVICES = ("cuda",)
 PassLayout = Literal[
     "padded", "packed", "split"
@@ -149,9 +153,15 @@ def _vision_activations(config: Any, recomputes: bool) -> int:
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
     """How many tokens the device gets through while the host launches a pass. A smaller pass takes no less time."""
-    weights = policy.spec.hidden_size * (2 * policy.spec.attention_width + 3 * policy.spec.mlp_width)
-    launches, products = (1.7, 2) if hasattr(policy.module, "peft_config") else (1, 3)
-    return launches * _LAUNCH_SECONDS * _flops(device) / (2 * products * weights)
+    launches, products = (_LORA_LAUNCHES, 2) if hasattr(policy.module, "peft_config") else (1, 3)
+    launches += (_SCAN_LAUNCHES - 1) * fmean(layer.mixer == "linear" for layer in policy.spec.layers)
+    return launches * _LAUNCH_SECONDS * _forward_rate(policy, device) / products
+
+
+def _forward_rate(policy: Policy, device: torch.device) -> float:
+    """The tokens a second of one layer's forward pass."""
+    spec = policy.spec
+    return _flops(device) / (2 * spec.hidden_size * (2 * spec.attention_width + 3 * spec.mlp_width))
 
 
 def _flops(device: torch.device) -> float:
@@ -193,7 +203,9 @@ class Budget:
         group = 1.1 * (lengths.longest_prompt + self._group * lengths.completion)  # the lengths are estimates
         step = settings.batch_rows * row
         self._launch = launch_tokens(policy, settings.device)
-        tokens = max(min(max(group, low, self._launch), high, step), self.least_rows * row)
+        seconds_on_host = 2 * self._memory[False].layer_input / _HOST_BYTES_A_SECOND  # of a token, there and back
+        self._offload_cost = seconds_on_host * _forward_rate(policy, settings.device)  # in forward passes
+        tokens = max(min(max(group, low, round(self._launch / group) * group), high, step), self.least_rows * row)
         rows = max(self._group * max(1, tokens / group), self.least_rows)
         self._full = Load(tokens, tokens + rows * lengths.longest_prompt)
         self._smallest = Load(self.least_rows * row, self.least_rows * row)
@@ -227,13 +239,15 @@ class Budget:
                 passes = math.ceil(self._group / max((room - prompt) // completion, 1))
                 tokens = prompt + self._group * completion / passes
             savings = self._savings(level)
-            again = (savings.recomputed + savings.recomputes_logits + _OFFLOAD_COST * savings.offloaded) / self.layers
-            again += _CHUNK_COST * savings.chunks_mlp
+            again = (savings.recomputed + savings.recomputes_logits) / self.layers + _CHUNK_COST * savings.chunks_mlp
             running, launching = tokens * (1 + self._forward_share * again), self._launch * (1 + 0.6 * again)
-            return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + PASS_COST)
+            # Neither the device nor the host gets on meanwhile.
+            copying = tokens * self._forward_share * self._offload_cost * savings.offloaded / self.layers
+            return max(0, self.least_rows * self._row - room), passes * (max(running, launching) + copying + PASS_COST)
 
-        if self.size >= self.least_by_recomputing:
-            level = min((level for level in self._levels if level <= self.layers + 1), key=cost)
+        if self.size >= self.least_by_recomputing:  # it offloads only to save a pass, and only if passes are short
+            most = 2 * self.layers + 1 if self._smallest.tokens < self._launch else self.layers + 1
+            level = min((level for level in self._levels if level <= most), key=cost)
         else:
             fitting = (level for level in self._levels if self._peak(self._smallest, level) <= self.size)
             level = min(fitting, key=lambda level: cost(level)[1], default=self._levels[-1])

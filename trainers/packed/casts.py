@@ -1,6 +1,6 @@
 """Casts float32 weights once a step under autocast, which by itself would cast them in every pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,6 +11,8 @@ from rollout.model.modules import modules_of
 from rollout.model.policy import is_a
 from trainers.packed.four_bit import following_autocast
 from trainers.replacing import replaced
+
+_MOST_RANK = 64  # the copies of an adapter up to this rank are so small that they are always kept
 
 
 class Casts:
@@ -32,7 +34,7 @@ class Casts:
         # DoRA needs the weights' own norms, and an adapter on a parameter takes it out of its module for each call.
         reads_weights = any(vars(module).get("lora_variant") or is_a(module, "ParamWrapper") for module in modules)
         linears = [] if reads_weights else list(filter(_needs_cast, modules))
-        copies = {linear.weight: self._copy(linear.weight, keep) for linear in linears}
+        copies = self._cast([linear.weight for linear in linears], keep)
         if trained := [weight for weight in copies if weight.requires_grad]:
             copies |= zip(trained, _StandIns.apply([copies[weight] for weight in trained], *trained), strict=True)
         with following_autocast(modules), ExitStack() as stack:
@@ -40,13 +42,23 @@ class Casts:
                 stack.enter_context(replaced(linear._parameters, weight=copies[linear.weight]))
             yield
 
-    def _copy(self, weight: Tensor, keep: bool) -> Tensor:
-        version, copy = self._copies.pop(weight, (None, weight))
-        if version != weight._version:
-            copy = weight.detach().to(torch.get_autocast_dtype(weight.device.type))
-        if keep and self.may_keep:
-            self._copies[weight] = weight._version, copy
-        return copy
+    def _cast(self, weights: list[Tensor], keep: bool) -> dict[Tensor, Tensor]:
+        kept = {weight: self._copies.pop(weight, (None, weight)) for weight in weights}
+        copies = {weight: copy for weight, (version, copy) in kept.items() if version == weight._version}
+        if stale := [weight for weight in kept if weight not in copies]:
+            copies |= zip(stale, _cast_together(stale, torch.get_autocast_dtype(stale[0].device.type)), strict=True)
+        if self.may_keep:
+            self._copies |= {one: (one._version, copies[one]) for one in kept if keep or min(one.shape) <= _MOST_RANK}
+        return copies
+
+
+@torch.no_grad()
+def _cast_together(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """In one launch. A layer with LoRA has fourteen."""
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    if copies:
+        torch._foreach_copy_(copies, list(tensors))
+    return copies
 
 
 def _needs_cast(module: Any) -> bool:
@@ -70,4 +82,5 @@ class _StandIns(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple:
-        return None, *grads
+        exact = iter(_cast_together([grad for grad in grads if grad is not None], torch.float32))
+        return None, *(None if grad is None else next(exact) for grad in grads)
