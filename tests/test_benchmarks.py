@@ -1,6 +1,7 @@
 """That the benchmarks compare what they say: real shapes, the same prompts, and TRL with kernels that are right."""
 
 import json
+import re
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import report, step, step_report
+from benchmarks import decoding, report, step, step_report
 from benchmarks.common import checkpoints, linear_attention
 from benchmarks.common.shapes import random_model, write_random_model, write_without_weights
 from benchmarks.common.workloads import WORKLOADS
@@ -26,6 +27,7 @@ from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
 from tests.helpers.launching import ROOT, save_tiny_model
 from tests.helpers.models import tiny_tokenizer
+from tests.helpers.resident import allow_resident
 
 
 @pytest.mark.parametrize(
@@ -113,7 +115,7 @@ def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys
         "fit-4b:model=qwen3-tiny,dtype=float32,group=2,micro_batch=2,prompt_tokens=6,tokens=3",
         tmp_path / "out",
     )
-    options = ["--tokenizer", tmp_path / "tokenizer", "--unsloth-path", tmp_path, "--output", output]
+    options = ["--tokenizer", tmp_path / "tokenizer", "--unsloth-path", tmp_path, "--output", output, "--profile"]
     assert not job_command.main([job, "--arms", "unsloth", "volley-no-vllm", *map(str, options)])
 
     failed, timed = json.loads(output.read_text())["jobs"][job]["arms"].values()
@@ -127,7 +129,18 @@ def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys
         assert one["step/rows_skipped"] == 0
         assert one["sampling/sampling_logp_difference/mean"] < 0.01
     low, middle, high = sorted(step["seconds"] for step in timed["steps"])
-    assert f"| volley-no-vllm | {middle:.2f} | {low:.2f} to {high:.2f} (3) |" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert f"| volley-no-vllm | {middle:.2f} | {low:.2f} to {high:.2f} (3) |" in printed.out
+    assert re.search(r"\d ms +transformers/trainer.py:", printed.err)
+
+
+def test_a_decoding_step_is_timed_with_and_without_an_adapter(tmp_path, monkeypatch):
+    allow_resident(monkeypatch)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    options = f"qwen3-tiny --bases bf16 --ranks 4 --rows 8 --tokens 1 --repeats 1 --tokenizer {tmp_path}"
+    results = decoding.main(options.split())
+    assert [(step["weights"], step["rows"]) for step in results["steps"]] == [("bf16", 8), ("bf16, LoRA 4", 8)]
+    assert all(start["seconds"] > 0 for start in results["starts"])
 
 
 def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_together():
@@ -173,8 +186,8 @@ def test_a_random_model_in_4_bits_is_the_one_that_a_checkpoint_of_its_weights_gi
 def test_the_long_job_samples_after_long_prompts_and_trains_on_long_completions(tmp_path):
     folder, figures = save_tiny_model(tmp_path), {}
     job = f"fit-8b-long:model={folder},dtype=float32,quantization=none,prompt_tokens=8,tokens=100,drawn=3"
-    clock = Clock(1, figures.update, lambda: None)
-    script.train(run_of(job, folder=folder, use_vllm=False), clock, folder)
+    run = run_of(job, folder=folder, use_vllm=False)
+    script.train(run, Clock(run, figures.update, lambda: None), folder)
     (step,) = figures["steps"]
     assert step["completions/mean_length"] == 100
     assert (step["rollout/prompt_tokens"], step["rollout/completion_tokens"]) == (2 * (1 + 8 + 97), 2 * 3)

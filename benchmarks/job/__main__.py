@@ -30,7 +30,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
         "and `notebook:model=Qwen/Qwen3-4B` loads a real checkpoint",
     )
     add("--arms", nargs="+", default=["volley", "trl"], choices=ARMS, help="by default volley and trl")
-    add("--steps", type=int, default=3, help="the steps that are timed, by default 3")
+    add("--steps", type=int, default=3, help="the steps that are timed, by default 3. With 0, only the start is")
     add("--warm-ups", type=int, default=1, help="the steps before those, by default 1")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
     add("--volley-settings", type=json.loads, default={}, help="further settings for Volley's config, as JSON")
@@ -39,10 +39,11 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--timeout", type=float, default=1200, help="the most seconds for imports, for warming up, or for a run's steps"
     )
+    add("--profile", action="store_true", help="take one more step, and print where its time goes")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args(argv)
-    if min(args.steps, args.warm_ups) < 1:
-        parser.error("`--steps` and `--warm-ups` must be at least 1")
+    if args.steps < 0 or args.warm_ups < 1:
+        parser.error("`--steps` must be at least 0, and `--warm-ups` at least 1")
     if not shutil.which(args.unsloth_python):
         parser.error(f"`--unsloth-python` is no program: {args.unsloth_python}")
     try:
@@ -81,6 +82,7 @@ def start(name: str, arm: str, args: argparse.Namespace, results: report.Results
         warm_ups=args.warm_ups,
         steps=args.steps,
         volley_settings=args.volley_settings,
+        profiles=args.profile,
     )
     python, path = sys.executable, os.environ.get("PYTHONPATH", "")
     if arm == "unsloth":

@@ -7,14 +7,22 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from benchmarks.job.jobs import Run
+from benchmarks.job.profile import GpuProfile, HostProfile
+
 _KEPT = ("step/", "rollout/", "completions/mean_length", "sampling/sampling_logp_difference/mean")
+
+
+class OnlyStart(Exception):
+    """Ends a run that has no steps to time."""
 
 
 class Clock(TrainerCallback):
     """A step runs from the end of the one before, so that loading data and logging count."""
 
-    def __init__(self, warm_ups: int, report: Callable[..., None], wait_for_turn: Callable[[], object]) -> None:
-        self._warm_ups, self._report, self._wait_for_turn = warm_ups, report, wait_for_turn
+    def __init__(self, run: Run, report: Callable[..., None], wait_for_turn: Callable[[], object]) -> None:
+        self._run, self._report, self._wait_for_turn = run, report, wait_for_turn
+        self._profiles: list[HostProfile | GpuProfile] = []
         self._began = self._loaded = 0.0
         self._has_sampled = False
         self._trainer: Any = None
@@ -31,6 +39,11 @@ class Clock(TrainerCallback):
         if not self._has_sampled:
             self._has_sampled = True
             self._report(first_rollout_seconds=now() - self._loaded)
+        if not self._run.steps:
+            self._wait_for_turn()
+            raise OnlyStart
+        if self._profiles and torch.cuda.is_available():  # a rollout's million kernels would swamp it
+            self._profiles.append(GpuProfile())
 
     def watch(self, trainer: Any) -> None:
         self._trainer = trainer
@@ -42,14 +55,19 @@ class Clock(TrainerCallback):
         """Every step is logged as it ends. Reporting and waiting count for no step."""
         if "loss" not in logs:  # the summary after the last step
             return
+        if self._profiles:
+            print(*(one.end() for one in self._profiles), sep="\n")
+            return
         step = {"seconds": now() - self._began} | {key: logs[key] for key in logs if key.startswith(_KEPT)}
         if state.global_step == 1:
             self._report(first_step_seconds=step["seconds"])
             if sampler := getattr(self._trainer, "sampler", None):
                 self._report(decoder=sampler.stats.decoder)
-        self._report(**{"steps" if state.global_step > self._warm_ups else "warm_ups": [step]})
-        if state.global_step == self._warm_ups:
+        self._report(**{"steps" if state.global_step > self._run.warm_ups else "warm_ups": [step]})
+        if state.global_step == self._run.warm_ups:
             self._wait_for_turn()
+        if self._run.profiles and state.global_step == self._run.warm_ups + self._run.steps:
+            self._profiles.append(HostProfile())
         self._began = time.perf_counter()
 
 

@@ -137,6 +137,8 @@ class Run:
     warm_ups: int
     steps: int
     volley_settings: dict[str, Any]
+    profiles: bool = False
+    """Whether one more step follows, which is profiled."""
 
     @property
     def is_filled(self) -> bool:

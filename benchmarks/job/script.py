@@ -90,7 +90,7 @@ def settings(run: Run) -> dict[str, Any]:
         "gradient_accumulation_steps": job.rows // job.micro_batch,
         "max_completion_length": job.tokens,
         "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},
-        "max_steps": run.warm_ups + run.steps,
+        "max_steps": run.warm_ups + run.steps + run.profiles,
         "use_vllm": ON_GPU,
         "bf16": ON_GPU,
         "use_cpu": not ON_GPU,

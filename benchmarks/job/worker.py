@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -43,7 +44,7 @@ def main(run: Run) -> None:
     began = time.perf_counter()
     import_trainer(run.arm)
     from benchmarks.job import peers, script
-    from benchmarks.job.clock import Clock
+    from benchmarks.job.clock import Clock, OnlyStart
 
     names = ("torch", "transformers", "trl", "peft", "vllm", "unsloth")
     versions = {name: getattr(module, "__version__", "") for name in names if (module := sys.modules.get(name))}
@@ -56,7 +57,8 @@ def main(run: Run) -> None:
     if run.arm == "trl-best":
         best = import_module("benchmarks.job.tuning").best_settings(run, checkpoint, report)
         report(best_settings=best)
-    script.train(run, Clock(run.warm_ups, report, lambda: wait("warm")), checkpoint, **best)
+    with suppress(OnlyStart):
+        script.train(run, Clock(run, report, lambda: wait("warm")), checkpoint, **best)
 
 
 if __name__ == "__main__":
