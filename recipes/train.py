@@ -17,6 +17,7 @@ The keys are those of TRL's GRPO script and of `trainers.GRPOConfig`. Start with
   reward_funcs           names, dotted paths or file.py:function
   environment_factory    a dotted path or file.py:Class; its methods are the model's tools
   rollout_func           a dotted path or file.py:function, which samples in place of the trainer
+  agent_func             a dotted path or file.py:function, which plays an episode with an OpenAI client
   test_split_size        rows, or a share, to hold out and evaluate on
   output_dir             where the model, metrics and plot go
   resume_from_checkpoint true for the last whole checkpoint, auto for that or else a new run, or a folder

@@ -6,5 +6,15 @@ from rollout.constraints.constraint import Constraint
 from rollout.errors import RolloutError
 from rollout.prompts import Prompt
 from rollout.sampler import RolloutSampler
+from rollout.serving.episode import Episode
 
-__all__ = ["Completion", "Constraint", "Prompt", "RolloutConfig", "RolloutError", "RolloutSampler", "Sampling"]
+__all__ = [
+    "Completion",
+    "Constraint",
+    "Episode",
+    "Prompt",
+    "RolloutConfig",
+    "RolloutError",
+    "RolloutSampler",
+    "Sampling",
+]

@@ -20,6 +20,7 @@ from rollout.memory.plan import Plan
 from rollout.model.check import Draw, LogprobCheck
 from rollout.prompts import Prompt
 from rollout.ranks.agreement import of_ranks
+from rollout.serving.endpoint import Endpoint
 
 
 class ManagedSampler:
@@ -58,6 +59,9 @@ class ManagedSampler:
 
     def submit(self, prompt: Any, sampling: Sampling | None = None, *, n: int = 1) -> Future[list[Completion]]:
         return self._core.submit(prompt, sampling or self.default_sampling, n)
+
+    def serve(self, sampling: Sampling | None = None, *, processing_class: Any = None) -> Endpoint:
+        return Endpoint(self._core, sampling or self.default_sampling, processing_class)
 
     def sync_weights(self) -> None:
         self._core.sync_weights()

@@ -15,6 +15,14 @@ from rollout.images import ImageEncoder, Images, are_equal, digest, images_in
 
 Content = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Tokens = array  # of int32: one memcpy to copy, and its bytes are a cheap key
+CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
+"""The chat template's options for a chat that `is_unfinished`."""
+
+
+def is_unfinished(prompt: Any) -> bool:
+    """Whether a chat asks that its last message be continued, by `"prefix": True` in that message."""
+    last = prompt[-1] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(last, Mapping) and last.get("role") == "assistant" and last.get("prefix") is True
 
 
 @dataclass(frozen=True)
@@ -152,10 +160,9 @@ class PromptEncoder:
             in_parts = self._images and isinstance(content, str)  # a processor's template would drop a bare string
             checked.append({**message, "content": [{"type": "text", "text": content}]} if in_parts else message)
         options = {"add_generation_prompt": not self._template_kwargs.get("continue_final_message")}
+        options |= {**self._template_kwargs, **(CONTINUING if is_unfinished(messages) else {}), "tokenize": False}
         try:
-            return self._templater.apply_chat_template(
-                checked, **{**options, **self._template_kwargs, "tokenize": False}
-            )
+            return self._templater.apply_chat_template(checked, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(f"the chat template refused the messages: {error}") from error
 

@@ -9,6 +9,7 @@ from rollout.completion import Completion, Stats
 from rollout.config import RolloutConfig, Sampling
 from rollout.core import SamplerCore
 from rollout.prompts import Content, Prompt
+from rollout.serving.endpoint import Endpoint
 
 
 class RolloutSampler:
@@ -49,6 +50,10 @@ class RolloutSampler:
     ) -> Future[list[Completion]]:
         """Adds one row to whatever is being decoded. Cancelling the future of its `n` completions aborts them."""
         return self._core.submit(prompt, sampling, n)
+
+    def serve(self, sampling: Sampling = Sampling()) -> Endpoint:
+        """Starts an OpenAI-compatible endpoint on loopback, which records each episode's rows. Use it in a `with`."""
+        return Endpoint(self._core, sampling)
 
     def sync_weights(self) -> None:
         """Makes every later completion come from the model's current weights. A sharded model needs this call.

@@ -2,7 +2,9 @@
 
 from trainers.compat.token_loss import TokenLossInputs
 from trainers.distillation import DistillationConfig, DistillationTrainer
+from trainers.generation.failures import RowsFailed
 from trainers.grpo import GRPOConfig, GRPOTrainer
+from trainers.judge import Judge
 from trainers.packed.scorer import PackedScorer
 from trainers.rloo import RLOOConfig, RLOOTrainer
 
@@ -11,8 +13,10 @@ __all__ = [
     "DistillationTrainer",
     "GRPOConfig",
     "GRPOTrainer",
+    "Judge",
     "PackedScorer",
     "RLOOConfig",
     "RLOOTrainer",
+    "RowsFailed",
     "TokenLossInputs",
 ]

@@ -26,7 +26,8 @@ class StepClock(TrainerCallback):
 
     def enter(self, phase: str) -> None:
         if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+            # Waiting for the whole device would break a graph that another thread is capturing, for a reward's call.
+            torch.cuda.current_stream().synchronize()
         now = time.perf_counter()
         self._seconds.update({self._phase: now - self._since})  # type: ignore[dict-item]
         self._phase, self._since = phase, now

@@ -19,9 +19,11 @@ from trainers.compat.configs import is_distillation
 from trainers.compat.phases import Phases, tokenize_each_once
 from trainers.compat.token_loss import TokenLossFunc, check_token_loss, token_loss
 from trainers.data.loaders import for_loader, hold_stream, keep_queue_in_order
+from trainers.generation.agents import AgentFunc, agent_reward, check_agent
 from trainers.generation.dynamic_sampling import DynamicSampling
 from trainers.generation.rollouts import Rollouts
 from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
+from trainers.generation.several_rows import without_folds
 from trainers.generation.starting import start_generation
 from trainers.metrics import StepClock
 from trainers.setup.choice import choose, summarise
@@ -43,6 +45,7 @@ class Trainer(Resuming):
     sampler: ManagedSampler | None = None
     """None where TRL generates by itself, as it does in server mode."""
     token_loss_func: TokenLossFunc | None = None
+    agent_func: AgentFunc | None = None
     model_wrapped: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -50,6 +53,9 @@ class Trainer(Resuming):
         is_ours = arguments.config is not None and not uses_server(arguments.config)
         if is_ours:
             translate(arguments.config)  # refuses bad settings before a model is loaded
+        if self.agent_func is not None:
+            check_agent(self.agent_func)
+            arguments["reward_funcs"] = arguments["reward_funcs"] or [agent_reward]  # TRL wants at least one
         self._stream = hold_stream(arguments)
         choose_tokenizer(arguments)
         with backend.without_backend(arguments.config) if is_ours else nullcontext():
@@ -66,8 +72,8 @@ class Trainer(Resuming):
         self._warnings = Warnings(self.args)
         self._clock = StepClock(state.metrics_of(self, "train"))
         self._compiling = CompilingAfterSharding(self.accelerator)
-        self._prompts = Prompts(self, has_sampler, self._stream.first_row() if self._stream else {})
         self._rollouts = Rollouts(self, Trainer, masks, self._clock, self._warnings)
+        self._prompts = Prompts(self, has_sampler, self._stream.first_row() if self._stream else {})
         self._dynamic_sampling = DynamicSampling(self.args)
         self._update = (TrlUpdate if is_distillation(self.args) else Update)(self, self._prompts.lengths, masks)
         self.add_callback(self._clock)
@@ -124,19 +130,21 @@ class Trainer(Resuming):
         self._update.before_batch()
         if self._dynamic_sampling.is_on and state.mode(self) == "train":
             phases = Phases(self, make_batch, around=self._rollouts.round)
-            batch = self._dynamic_sampling.make_batch(self, phases, inputs, self._feed or self.train_dataset)
+            batch, scores = self._dynamic_sampling.make_batch(self, phases, inputs, self._feed or self.train_dataset)
         else:
             with self._rollouts.round(inputs):
                 batch = make_batch(inputs)
+            scores = self._rollouts.current.scores
+        self._rollouts.leave_out_failed(batch, scores)
         self._update.after_batch(batch)
         return batch
 
     def _generate(self, prompts: list[Any]) -> Any:
         """TRL tokenizes the prompts, asks `vllm_generation` for their completions, and runs any tools."""
         self._update.release()
-        with self._rollouts.sampling(prompts):
+        with self._rollouts.sampling(prompts), self._rollouts.reading_episodes():
             output = super()._generate(prompts)
-        self._prompts.check_rotary(output)
+        self._prompts.check_rotary(self._rollouts.current.rows_of(output))
         return self._rollouts.check(output)
 
     def _tokenize_prompts(self, prompts: list[Any]) -> Any:
@@ -148,8 +156,10 @@ class Trainer(Resuming):
         return self._rollouts.tool_loop(super()._tool_call_loop, columns, named)
 
     def _calculate_rewards(self, inputs: Examples, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        with self._rollouts.rewarding(inputs, prompts, completions, completion_ids_list):
-            return super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        arguments = inputs, prompts, completions, without_folds(completion_ids_list)
+        with self._rollouts.rewarding(*arguments):
+            scores = super()._calculate_rewards(*arguments)
+        return self._rollouts.settle(scores)
 
     def compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
         """The update has TRL compute its loss on each pass that is planned for this micro-batch."""

@@ -33,6 +33,7 @@ class RecipeArguments(ScriptArguments):
     chat_template: str | None = None
     environment_factory: str | dict[str, str] | None = None
     rollout_func: str | None = None
+    agent_func: str | None = None
     dataset_encoding: str | None = None
 
 
@@ -63,7 +64,7 @@ _MOST = {"gradient_accumulation_steps": 1 << 14} | dict.fromkeys(
     ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size", "steps_per_generation",
      "num_generations", "num_generations_eval"), MAX_BATCH_ROWS
 )  # fmt: skip
-_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func"}
+_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func", "agent_func"}
 _RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
 _IGNORED = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
     ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"

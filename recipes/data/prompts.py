@@ -5,6 +5,8 @@ import json
 import re
 from typing import Any
 
+from rollout.prompts import is_unfinished
+
 MAX_PROMPT_BYTES = 1 << 22  # about a million tokens. A tokenizer takes over 100 bytes of memory for each.
 ROLES = {"system", "developer", "user", "assistant", "tool"}
 _ANSWERING_ROLES = {"assistant", "model", "gpt", "bot", "chatbot", "ai"}
@@ -32,7 +34,10 @@ def read_prompt(prompt: Any) -> str | Messages:
 
 
 def ends_in_answer(prompt: str | Messages) -> bool:
-    return not isinstance(prompt, str) and prompt[-1]["role"].lower() in _ANSWERING_ROLES
+    """A message that asks to be continued is no answer yet."""
+    if isinstance(prompt, str) or is_unfinished(prompt):
+        return False
+    return prompt[-1]["role"].lower() in _ANSWERING_ROLES
 
 
 def without_answer(messages: Messages) -> Messages:

@@ -138,7 +138,8 @@ class _Decoder:
         if self.needs.prompt_column in ("prompt", *_RESERVED):
             raise ValueError(
                 "the chat ends in the assistant's answer, which the model would read as part of its prompt. Remove it, "
-                "or rename the column to `messages` and set `dataset_prompt_column`, which leaves the answer out."
+                "or rename the column to `messages` and set `dataset_prompt_column`, which leaves the answer out. "
+                'To have the model continue it, give that message `"prefix": true`.'
             )
         return without_answer(prompt)
 

@@ -33,10 +33,11 @@ from recipes.problems import Findings, Problems
 from recipes.run.checkpoints import choose_checkpoint
 from recipes.run.environments import Environment, find_environment
 from recipes.run.folders import check_same_run, model_of_run
-from recipes.run.functions import Reward, find_function, guard, guard_rollout
+from recipes.run.functions import Reward, agent_columns, find_function, guard, guard_agent, guard_rollout
 from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained
 from recipes.run.models import read_config, read_processor, template_drops
 from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
+from trainers.generation.agents import REWARD_COLUMN
 from trainers.setup.constraints import check_constrained_run, run_constraint
 from trainers.setup.overlong import PromptLimit, model_context
 
@@ -60,6 +61,7 @@ class Run:
     environments: dict[str | None, Environment] = field(default_factory=dict)
     """The environments, by the name that a row gives. One that serves every row has the key None."""
     rollout_func: Any = None
+    agent_func: Any = None
     processor: Any = None
     context: int | None = None
     train: Any = None
@@ -89,7 +91,7 @@ def prepare(
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
             with problems.catching():
-                check_constrained_run(column, run.all_tools, run.rollout_func)
+                check_constrained_run(column, run.all_tools, run.rollout_func or run.agent_func)
         _check_output(config.args, problems)
         with problems.catching():
             _find_checkpoint(run)
@@ -123,6 +125,12 @@ def _find_functions(run: Run, problems: Findings) -> None:
     if recipe.rollout_func:
         with problems.catching(f"The rollout function `{recipe.rollout_func}`"):
             run.rollout_func = guard_rollout(find_function(recipe.rollout_func, {}))
+    if recipe.agent_func:
+        may_score = True
+        with problems.catching(f"The agent `{recipe.agent_func}`"):
+            run.agent_func = guard_agent(find_function(recipe.agent_func, {}))
+            if others := [key for key in ("tools", "environment_factory", "rollout_func") if getattr(recipe, key)]:
+                raise ValueError(f"it plays its own episodes, so leave out `{others[0]}`.")
 
     names = recipe.reward_funcs or []
     run.rewards = [recipe.reward_model_name_or_path] if recipe.reward_model_name_or_path else []
@@ -236,8 +244,9 @@ def _read_split(run: Run, read: Callable[[], Source], needs: DataNeeds) -> Keyed
     try:
         source = read()
         rows = prepare_rows(source, needs, keys)
-        # A rollout function makes its own token ids, so a long prompt may be no mistake.
-        if run.context and not (run.config.recipe.rollout_func and args.overlong_prompts == "error"):
+        # A rollout function or an agent makes its own prompts, so a long one may be no mistake.
+        makes_prompts = run.config.recipe.rollout_func or run.config.recipe.agent_func
+        if run.context and not (makes_prompts and args.overlong_prompts == "error"):
             tools = {name: run.tools + one.tools for name, one in run.environments.items() if name is not None}
             limit = PromptLimit(args, run.processor, run.context, {"tools": tools or run.all_tools})
             if isinstance(rows, Dataset):
@@ -289,6 +298,10 @@ def _data_needs(run: Run) -> DataNeeds:
         for name, required in reward.columns.items()
         if required and not recipe.rollout_func  # which may return it
     }
+    of_agent = agent_columns(run.agent_func) if run.agent_func else {}
+    if recipe.agent_func:
+        needed.pop(REWARD_COLUMN, None)  # the trainer adds it
+        needed |= dict.fromkeys(filter(of_agent.get, of_agent), f"the agent `{recipe.agent_func}` takes")
     if recipe.environment_factory:
         needed.pop("environments", None)  # the trainer passes these
     for one in run.environments.values():
@@ -298,7 +311,7 @@ def _data_needs(run: Run) -> DataNeeds:
         needed["environment"] = "chooses among those of `environment_factory`"
     if schema_column := run.config.resolved.get("constraint_column"):
         needed[schema_column] = "`constraint_column` names"
-    optional = tuple(name for reward in rewards for name in reward.columns)
+    optional = (*(name for reward in rewards for name in reward.columns), *of_agent)
     as_chat = recipe.system_prompt is not None or bool(
         recipe.chat_template or recipe.tools or recipe.environment_factory
     )
@@ -334,7 +347,7 @@ def _check_fit(run: Run, no_test_split: str) -> None:
             problems.append("The prompts are chat messages, but the model has no chat template. Set `chat_template`.")
     elif needing := sorted(NEED_CHAT.intersection(recipe.reward_funcs or [])):
         problems.append(f'The reward `{needing[0]}` needs chat prompts. Set `system_prompt` ("" for none).')
-    elif has_template:
+    elif has_template and not recipe.agent_func:
         logger.warning('Plain prompts skip the chat template. To use it, set `system_prompt` ("" for none).')
     if (
         run.processor is not None

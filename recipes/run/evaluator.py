@@ -11,6 +11,7 @@ from recipes.run.scores import Sample
 from trainers import GRPOTrainer
 from trainers.compat.phases import Phases
 from trainers.compat.rewards import has_ended
+from trainers.generation.several_rows import without_folds
 
 
 def numbered(names: list[str]) -> list[str]:
@@ -35,7 +36,12 @@ class Evaluator(GRPOTrainer):
     def _sample(self, inputs: list[dict[str, Any]]) -> list[Sample]:
         scored = Phases(self).sample_and_score(inputs)
         names, weights, samples = numbered(self.reward_func_names), self.reward_weights.tolist(), list[Sample]()
-        columns = scored.inputs, scored.prompts, scored.generated.completions, scored.generated.completion_ids
+        columns = (
+            scored.inputs,
+            scored.prompts,
+            scored.generated.completions,
+            without_folds(scored.generated.completion_ids),
+        )
         for row, prompt, completion, ids, own in zip(*columns, scored.rewards.tolist(), strict=True):
             weighted = [score * weight for score, weight in zip(own, weights, strict=True) if not math.isnan(score)]
             samples.append({

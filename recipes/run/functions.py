@@ -1,4 +1,4 @@
-"""Finds a user's functions by name, and wraps rewards and rollout functions so that their errors name them."""
+"""Finds a user's functions by name, and wraps rewards, agents and rollout functions so that their errors name them."""
 
 import importlib.util
 import inspect
@@ -9,12 +9,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from trl.trainer.utils import get_callable_name, is_async_callable
 
 from recipes.problems import describe, suggest
+from trainers.generation.agents import check_agent
 
 _FROM_TRAINER = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 _OURS = ("<", __file__, *(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("trainers", "rollout")))
@@ -117,6 +119,26 @@ def guard_rollout(function: Callable[..., Any]) -> Callable[[list[Any], Any], An
         return output
 
     return rollout
+
+
+def guard_agent(function: Callable[..., Any]) -> Callable[..., Any]:
+    check_agent(function)
+    name = get_callable_name(function)
+
+    @wraps(function, updated=())  # its signature says which columns it takes
+    async def agent(episode: Any, /, **row: Any) -> Any:
+        with naming_errors(f"the agent `{name}`"):
+            return await function(episode, **row)
+
+    agent.__name__ = name
+    return agent
+
+
+def agent_columns(function: Callable[..., Any]) -> dict[str, bool]:
+    """Returns the dataset columns that an agent names, each with whether it is required."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    named = (one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
+    return {one.name: one.default is one.empty for one in named if one.name != "prompt"}
 
 
 def guard(function: Callable[..., Any]) -> "Reward":

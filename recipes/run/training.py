@@ -102,6 +102,7 @@ def build_trainer(kind: type, run: Run, model: Any, **options: Any) -> Any:
         tools=run.tools or None,
         environment_factory=factories.get(None, factories or None),
         rollout_func=run.rollout_func,
+        agent_func=run.agent_func,
         **options,
     )
     for callback in (PrinterCallback, ProgressCallback):

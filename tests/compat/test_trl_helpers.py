@@ -1,6 +1,7 @@
 """Each helper in `trainers.compat` does what it says to TRL's own trainer. A new release of TRL fails here first."""
 
 import ast
+import asyncio
 import copy
 import re
 from pathlib import Path
@@ -22,7 +23,20 @@ from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
 from tests.helpers.parity import LOSSES, half_flat, scripted
 from tests.helpers.tools import calling_tokenizer
 from tests.helpers.training import arguments, build_trainer, low_ids, prompts
-from trainers.compat import backend, batches, configs, head, loss, overrides, phases, rewards, state, tools
+from trainers.compat import (
+    agents,
+    backend,
+    batches,
+    configs,
+    head,
+    loss,
+    overrides,
+    phases,
+    rewards,
+    state,
+    tool_loop,
+    tools,
+)
 from trainers.compat.arguments import Arguments
 from trainers.compat.token_loss import TokenLossInputs, check_token_loss, token_loss
 
@@ -321,10 +335,29 @@ def test_trls_tool_loop_gives_the_same_for_each_row_alone(tmp_path):
     trainer._generate_single_turn = generate
     expected = trainer._tool_call_loop(*copy.deepcopy(columns))
 
-    trainer.__class__, encode = Hiding, tools.tool_result_encoder(trainer, trainer.processing_class)
-    alone = [tools.for_one_row(trainer, row, lambda tool: tool, generate, encode) for row in range(8)]
-    results = [tools.loop_of_row(one, Hiding, copy.deepcopy(columns), row)() for row, one in enumerate(alone)]
-    assert tools.join_tool_loops(results) == expected
-    assert tools.loop_completion(results[0]) == (expected[1][0], expected[2][0])
-    assert tools.loop_prompt_ids(columns) == prompt_ids
+    async def run_sync(call):
+        return call()
+
+    async def play(loop):
+        while loop.wants_tools and loop.add_results(await loop.call_tools(run_sync)):
+            (ids,), (logprobs,), _ = generate([loop.prompt_ids + loop.completion_ids])
+            loop.add_turn(ids, logprobs)
+        return loop
+
+    trainer.__class__, encode = Hiding, tool_loop.tool_result_encoder(trainer, trainer.processing_class)
+    loops = [asyncio.run(play(tool_loop.RowLoop(trainer, Hiding, columns, row, encode))) for row in range(8)]
+    assert tool_loop.join_loops(loops) == expected
     assert max(map(len, expected[2])) > 2
+
+
+def test_a_reward_that_is_added_later_is_awaited_and_weighed(tmp_path):
+    async def later(prompts, **_):
+        return [100.0] * len(prompts)
+
+    trainer = stock(tmp_path, {})
+    agents.add_reward(trainer, later, "agent")
+    assert agents.event_loop(trainer) is agents.event_loop(trainer)
+    make_batch(trainer, [{"prompt": "a"}] * 8)
+    assert state.metrics_of(trainer)["rewards/agent/mean"] == [100]
+    assert 100 <= state.metrics_of(trainer)["reward"][0] < 102
+    assert rewards.has_ended(trainer, [agents.end_token(trainer)])

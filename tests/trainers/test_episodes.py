@@ -18,7 +18,7 @@ from tests.helpers.episodes import ROWS, WAIT, add, agent, any_calls, look
 from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
 from tests.helpers.training import GAP, RATIO, arguments, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
-from trainers.compat.tools import tool_result_encoder
+from trainers.compat.tool_loop import tool_result_encoder
 from trainers.generation import checking
 from trainers.generation.sampling_masks import find_spans
 
@@ -146,9 +146,9 @@ def test_ctrl_c_in_a_tool_ends_every_episode(tmp_path, workers):
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
     for thread in threading.enumerate():
-        if thread.name in ("volley-episode", "volley-decode"):
+        if thread.name in ("volley-tasks", "volley-decode"):
             thread.join(WAIT)
-    assert not [thread for thread in threading.enumerate() if thread.name in ("volley-episode", "volley-decode")]
+    assert not [thread for thread in threading.enumerate() if thread.name in ("volley-tasks", "volley-decode")]
     assert len(trainer.sampler.generate(["a"])) == 1
 
 

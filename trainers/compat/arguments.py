@@ -7,7 +7,8 @@ from transformers import TrainingArguments
 
 from trainers.compat.overrides import is_stock
 
-_PLACES = {"model": 0, "args": 2, "train_dataset": 3, "processing_class": 5}  # the same in all of TRL's trainers
+# The same in all of TRL's trainers that take them.
+_PLACES = {"model": 0, "reward_funcs": 1, "args": 2, "train_dataset": 3, "processing_class": 5}
 
 
 class Arguments:

@@ -15,27 +15,27 @@ _UPSTREAM = (
 
 def is_overridden(trainer: Any, *methods: str) -> bool:
     """By a user's subclass, on the instance, or by patching TRL's class."""
-    return bool(vars(trainer).keys() & methods) or _is_overridden_in_class(trainer, *methods)
+    return bool(vars(trainer).keys() & methods) or is_overridden_in_class(trainer, *methods)
 
 
 def keeps_rows(trainer: Any) -> bool:
     """Whether TRL's `_generate` returns the sampler's rows, in order. A stand-in on the instance comes only later."""
     has_own_turns = is_overridden(trainer, "_generate_single_turn", "_tool_call_loop")
-    return not (trainer.rollout_func or has_own_turns or _is_overridden_in_class(trainer, "_generate"))
+    return not (trainer.rollout_func or has_own_turns or is_overridden_in_class(trainer, "_generate"))
 
 
 def keeps_inputs(trainer: Any, ours: type) -> bool:
     """Whether no subclass between `ours` and TRL's trainer can change the rows that a batch is made from."""
     start = type(trainer).__mro__.index(ours)
-    return not _is_overridden_in_class(trainer, "_generate_and_score_completions", start=start)
+    return not is_overridden_in_class(trainer, "_generate_and_score_completions", start=start)
 
 
 def keeps_columns(trainer: Any, ours: type) -> bool:
     """Whether no subclass can change those rows on their way to the reward functions, either."""
-    return keeps_inputs(trainer, ours) and not _is_overridden_in_class(trainer, "_calculate_rewards")
+    return keeps_inputs(trainer, ours) and not is_overridden_in_class(trainer, "_calculate_rewards")
 
 
-def _is_overridden_in_class(trainer: Any, *methods: str, start: int = 0) -> bool:
+def is_overridden_in_class(trainer: Any, *methods: str, start: int = 0) -> bool:
     found = (vars(owner).get(method) for owner in type(trainer).__mro__[start:] for method in methods)
     return not all(map(is_stock, filter(None, found)))
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rollout.images import are_equal
+from rollout.prompts import CONTINUING, is_unfinished
 from trainers.compat.batches import Examples, MicroBatch, copied
 from trainers.compat.overrides import SCORER
 from trainers.replacing import replaced
@@ -112,11 +113,28 @@ def tokenize_each_once(trainer: Any, tokenize: Callable[..., Any], prompts: list
         return tokenize(prompts)
     rows = list(zip(prompts, environments, strict=True))
     starts = [at for at, row in enumerate(rows) if not at or not are_equal(row, rows[at - 1])]
-    with replaced(vars(trainer), _batch_environments=[environments[at] for at in starts]):
+    with (
+        replaced(vars(trainer), _batch_environments=[environments[at] for at in starts]),
+        _continuing(trainer, prompts),
+    ):
         ids, images = tokenize([prompts[at] for at in starts])
     images = copied(images)  # TRL makes the loss's pixels after the rewards, which may draw on a row's image
     sources = [bisect(starts, at) - 1 for at in range(len(rows))]
     return [list(ids[run]) for run in sources], images and [list(images[run]) for run in sources]
+
+
+def _continuing(trainer: Any, prompts: list[Any]) -> AbstractContextManager[None]:
+    """Inside, a chat that asks to be continued is. TRL has every chat's last message closed, and a new one opened."""
+    if not any(map(is_unfinished, prompts)):
+        return nullcontext()
+    processor, render = copy.copy(trainer.processing_class), trainer.processing_class.apply_chat_template
+
+    def render_each(conversation: list[Any], **options: Any) -> dict[str, list[Any]]:
+        rows = [render([chat], **options | (CONTINUING if is_unfinished(chat) else {})) for chat in conversation]
+        return {"input_ids": [row["input_ids"][0] for row in rows]}
+
+    processor.apply_chat_template = render_each
+    return replaced(vars(trainer), processing_class=processor)
 
 
 def longest_row(generated: Any) -> int:

@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import gather_object
 
 from rollout.model.check import Draw
+from rollout.model.policy import Policy
 from trainers import metrics
 from trainers.compat.configs import is_grpo
 from trainers.compat.overrides import keeps_rows
@@ -15,6 +16,7 @@ from trainers.compat.phases import Generated
 from trainers.compat.state import metrics_of, mode
 from trainers.generation.record import Rollout
 from trainers.generation.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
+from trainers.generation.several_rows import fold_episodes
 
 _OTHER_TOKENS = (
     "`rollout_func` returned tokens that the sampler did not draw after that row's prompt. They are trained on, but "
@@ -32,13 +34,19 @@ def check_rollout(
         return output
 
     generated, draws, unchecked = Generated(*output), rollout.draws, 0
+    spans = None
     if trainer.rollout_func:  # it may sample more than it returns, and return what it has not sampled
-        spans = spans_of(trainer, rollout, generated)
+        rows = rollout.rows_of(generated)
+        spans = spans_of(trainer, rollout, rows)
         draws = [draw for row in spans for _, draw in row]
-        own = map(_has_other_tokens, spans, generated.completion_ids, generated.tool_mask or repeat(None))
+        own = map(_has_other_tokens, spans, rows.completion_ids, rows.tool_mask or repeat(None))
         log["rollout/unchecked_rows"].append(unchecked := sum(gather_object([sum(own)])))
         if unchecked:
             warn(_OTHER_TOKENS)
+        generated = generated._replace(completions=rollout.completions or generated.completions)
+        if any(len(episode.prompts) > 1 for episode in rollout.episodes):
+            is_recurrent = Policy(trainer.model).spec.state_bytes > 0
+            generated, spans = fold_episodes(rollout.episodes, generated, spans, is_recurrent)
     elif rollout.turns and keeps_rows(trainer):  # what a tool or a reward has sampled for itself is not trained on
         turns = {id(turn) for row in rollout.turns for turn in row}
         draws = [draw for draw in draws if id(draw.completion) in turns]
@@ -48,7 +56,7 @@ def check_rollout(
     if args.vllm_importance_sampling_correction and not has_ratio and not unchecked:
         metrics.log_unit_ratio(log, gaps)
     if has_masks := any(gather_object([needs_masks(draws, has_ratio)])):
-        numbers = masks.add(mode(trainer), spans_of(trainer, rollout, generated), generated.completion_ids)
+        numbers = masks.add(mode(trainer), spans or spans_of(trainer, rollout, generated), generated.completion_ids)
         generated = generated._replace(sampling_mask=numbers)
     # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
     uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func

@@ -28,8 +28,13 @@ class DynamicSampling:
         self._fresh: Iterator[dict[str, Any]] | None = None
         self._prompts_drawn = 0
 
-    def make_batch(self, trainer: Any, phases: Phases, inputs: Examples, data: Dataset | Feed) -> MicroBatch:
-        """Collective. Samples until no group is flat or the rounds are used up. `inputs` become the chosen rows."""
+    def make_batch(
+        self, trainer: Any, phases: Phases, inputs: Examples, data: Dataset | Feed
+    ) -> tuple[MicroBatch, torch.Tensor]:
+        """Collective. Samples until no group is flat or the rounds are used up. `inputs` become the chosen rows.
+
+        Returns their batch, and all ranks' rewards.
+        """
         args, columns, log = self._args, list(inputs[0]), metrics_of(trainer)
         rounds: list[Scored] = []
         flat: list[list[bool]] = []
@@ -46,7 +51,8 @@ class DynamicSampling:
         chosen = _combine(rounds, sources, args.num_generations, args.process_index)
         _log_rounds(trainer, chosen, rounds)
         inputs[:] = chosen.inputs
-        return phases.build_batch(chosen._replace(inputs=inputs), then=partial(trainer._clock.enter, "update"))
+        batch = phases.build_batch(chosen._replace(inputs=inputs), then=partial(trainer._clock.enter, "update"))
+        return batch, chosen.rewards
 
     def writers(self) -> list[Writer]:
         if not (self._prompts_drawn and self._args.should_save):

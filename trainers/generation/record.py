@@ -1,5 +1,6 @@
 """`Rollout`: all that belongs to one round of sampling, from its rows to the draws that answer them."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,7 +9,11 @@ from rollout import Completion, Constraint
 from rollout.completion import Stats
 from rollout.images import are_equal
 from rollout.model.check import Draw
+from trainers.compat.batches import Examples
+from trainers.compat.phases import Generated
 from trainers.generation.rewards import StreamedRewards
+from trainers.generation.several_rows import EpisodeRows, as_rows
+from trainers.metrics import summed_counts
 
 
 class Finished(NamedTuple):
@@ -30,6 +35,8 @@ class Rollout:
     finished: Finished | None = None
     """Under `max_staleness`, the completions that take the place of new ones."""
     rewards: StreamedRewards | None = None
+    inputs: Examples = field(default_factory=list)
+    """The dataset's rows, whose columns an agent gets."""
     on_row_end: Callable[[int, Completion], None] | None = None
     """Set while a row can be rewarded as soon as its only turn has ended."""
     episode_tokens: int = 0
@@ -39,6 +46,14 @@ class Rollout:
     has_begun: bool = False
     calls: list[tuple[list[Draw], Stats]] = field(default_factory=list)
     """Every call of the sampler, also those of a tool or a reward function."""
+    decoding: list[tuple[float, float]] = field(default_factory=list)
+    """When each call began and ended."""
+    episodes: list[EpisodeRows] = field(default_factory=list)
+    """Those of a `rollout_func`, if it has given any as a list of rows."""
+    completions: list[Any] = field(default_factory=list)
+    """What agents have said, which reward functions get in place of the decoded rows."""
+    scores: Any = None
+    """All ranks' rewards, as `[rows, reward functions]`."""
     turns: list[list[Completion]] = field(default_factory=list)
     """By row. Empty where turns are taken in lockstep, as TRL does not name their rows."""
     probes: list[Draw] = field(default_factory=list)
@@ -47,6 +62,34 @@ class Rollout:
     @property
     def draws(self) -> list[Draw]:
         return [draw for draws, _ in self.calls for draw in draws]
+
+    def rows_of(self, output: Any) -> Any:
+        """Returns what TRL's generation has returned, with each episode of several rows as those rows."""
+        return as_rows(self.episodes, Generated(*output)) if self.episodes else output
+
+    def add_call(self, draws: list[Draw], stats: Stats) -> None:
+        """Call it as the call ends."""
+        now = time.perf_counter()
+        self.calls.append((draws, stats))
+        self.decoding.append((now - stats.seconds.get("decode", 0.0), now))
+
+    def merge_calls(self, first: int, began: float, order: list[Completion]) -> None:
+        """Makes one of the calls from `first` on, which have overlapped since the time `began`, and ended in any order.
+
+        Their draws take the `order` of their completions.
+        """
+        places = {id(completion): place for place, completion in enumerate(order)}
+        draws = [draw for some, _ in self.calls[first:] for draw in some]
+        draws.sort(key=lambda draw: places.get(id(draw.completion), -1))
+        busy, until = 0.0, began
+        for start, end in sorted(self.decoding):
+            busy += max(0, end - max(start, until))
+            until = max(until, end)
+        seconds = {"decode": busy, "tool_wait": time.perf_counter() - began - busy}
+        if syncing := sum(stats.seconds.get("sync", 0.0) for _, stats in self.calls[first:]):
+            seconds["sync"] = syncing
+        counts: Any = summed_counts(stats for _, stats in self.calls[first:])
+        self.calls[first:] = [(draws, Stats(**counts, seconds=seconds))]
 
     def check_order(self, prompts: list[Any]) -> None:
         """Raises if the rows that are about to be sampled are not in the order of their constraints."""

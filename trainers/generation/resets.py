@@ -1,12 +1,14 @@
 """Resetting a batch's environments side by side. TRL resets them one after another, and cannot await a reset."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
+
+from trainers.generation.tasks import all_of, as_tasks
 
 Resets = list[tuple[Any, dict[str, Any]]]  # each environment with its arguments
 
@@ -18,14 +20,13 @@ def reset_beforehand(resets: Resets, workers: int, loop: Any) -> AbstractContext
     """
     awaited, threaded = _of_kind(resets, is_async=True), _of_kind(resets, is_async=False) if workers else []
 
-    async def together() -> list[Any]:
-        return await asyncio.gather(*(environment.reset(**arguments) for environment, arguments in awaited))
-
-    with ThreadPoolExecutor(1) as waiter, ThreadPoolExecutor(workers or 1) as pool:
-        if awaited:
-            all_awaited = waiter.submit(_wait_for, together(), loop)
-        observations = list(pool.map(lambda reset: reset[0].reset(**reset[1]), threaded))
-        observations += all_awaited.result() if awaited else []
+    pool = ThreadPoolExecutor(workers or 1, "volley-reset")
+    try:
+        with as_tasks([partial(one.reset, **arguments) for one, arguments in awaited], loop) as of_tasks:
+            of_threads = [pool.submit(copy_context().run, partial(one.reset, **given)) for one, given in threaded]
+            observations = all_of(of_threads + of_tasks)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     return _answering(threaded + awaited, lambda at, _: observations[at])
 
 
@@ -34,8 +35,8 @@ def reset_in_turn(resets: Resets, loop: Any) -> AbstractContextManager[None]:
     awaited = _of_kind(resets, is_async=True)
 
     def wait(at: int, arguments: dict[str, Any]) -> Any:
-        with ThreadPoolExecutor(1) as waiter:
-            return waiter.submit(_wait_for, awaited[at][0].reset(**arguments), loop).result()
+        with as_tasks([partial(awaited[at][0].reset, **arguments)], loop) as results:
+            return results[0].result()
 
     return _answering(awaited, wait)
 
@@ -62,8 +63,3 @@ def _answering(resets: Resets, answer: Callable[[int, dict[str, Any]], Any]) -> 
         for environment, _ in resets:
             if getattr(vars(environment).get("reset"), "func", None) is once:
                 del environment.__dict__["reset"]
-
-
-def _wait_for(coroutine: Any, loop: Any) -> Any:
-    """Not for the trainer's thread, where a notebook has a loop running."""
-    return asyncio.run_coroutine_threadsafe(coroutine, loop).result() if loop else asyncio.run(coroutine)

@@ -32,10 +32,10 @@ class _Scoring(NamedTuple):
 class StreamedRewards:
     """Of one batch. Reward models are left to TRL, which runs them on all rows at the end."""
 
-    def __init__(self, trainer: Any, inputs: Examples) -> None:
+    def __init__(self, trainer: Any, inputs: Examples, functions: list[Any]) -> None:
         """A rank scores its own part of a group that it shares with others."""
         self._trainer, self.inputs = trainer, inputs
-        self._functions, self._names = trainer.reward_funcs, trainer.reward_func_names
+        self._functions, self._names = functions, trainer.reward_func_names
         self._loop = getattr(trainer, "async_loop", None)
         self._prompts: list[Any] = []
         start, size = trainer.args.process_index * len(inputs), group_size(trainer)

@@ -12,19 +12,22 @@ from transformers import TrainerCallback
 
 from rollout import Completion, Constraint, Prompt
 from trainers.compat import backend, state
-from trainers.compat.batches import Examples
+from trainers.compat.batches import Examples, MicroBatch
 from trainers.compat.configs import is_distillation, is_grpo
-from trainers.compat.overrides import is_overridden, keeps_columns, keeps_inputs
+from trainers.compat.overrides import SCORER, is_overridden, is_overridden_in_class, keeps_columns, keeps_inputs
 from trainers.compat.phases import Phases
-from trainers.compat.rewards import as_completion
+from trainers.compat.rewards import as_completion, group_size
 from trainers.compat.tools import coming_resets
+from trainers.generation.agents import Agents, agent_reward
 from trainers.generation.carry_over import CarryOver, training_batches
 from trainers.generation.checking import check_rollout
-from trainers.generation.episodes import run_episodes, tool_encoder
+from trainers.generation.episodes import run_episodes
+from trainers.generation.failures import Failures, mask_unscored, settle_scores
 from trainers.generation.record import Rollout
 from trainers.generation.resets import reset_beforehand, reset_in_turn
 from trainers.generation.rewards import StreamedRewards
 from trainers.generation.sampling_masks import SamplingMasks
+from trainers.generation.several_rows import joined, read_episodes
 from trainers.generation.starting import fall_back
 from trainers.metrics import StepClock
 from trainers.replacing import replaced
@@ -65,6 +68,8 @@ class Rollouts:
         self.current = Rollout()
         self.callback = _AfterOptimizerStep(self._held)
         self._masks_step = -1
+        self._failures = Failures(trainer.args)
+        self.agents = Agents(trainer, self._failures) if trainer.agent_func else None
 
     def next_inputs(self, loaded: Examples) -> Examples:
         """Returns the rows of the next batch. Under `max_staleness` they are the groups that have ended."""
@@ -92,14 +97,14 @@ class Rollouts:
             check_groups(inputs, trainer.num_generations)
         finished = None if self.current.has_begun else self.current.finished
         prompts, rewards = [row.get("prompt") for row in inputs], self._streamed_rewards(inputs)
-        self.current = rollout = Rollout(self._constraints(inputs), prompts, finished, rewards)
+        self.current = rollout = Rollout(self._constraints(inputs), prompts, finished, rewards, inputs)
         try:
             with self._resetting(inputs), self._logging_images(inputs):
                 yield
         finally:
             if rollout.rewards:
                 rollout.rewards.cancel()
-            rollout.rewards, rollout.prompts = None, []
+            rollout.rewards, rollout.prompts, rollout.inputs = None, [], []
             rollout.constraints.clear()  # a later rollout of this round shares the list
 
     @contextmanager
@@ -107,7 +112,7 @@ class Rollouts:
         """Around TRL's generation. Inside, the sampler is awake and holds the current weights."""
         trainer = self._trainer
         if self.current.has_begun:  # a subclass makes its batch in a way of its own, or samples it again
-            self.current = Rollout(self.current.constraints, self.current.prompts)
+            self.current = Rollout(self.current.constraints, self.current.prompts, inputs=self.current.inputs)
         rollout = self.current
         rollout.has_begun = True
         self._drop_old_masks()
@@ -122,12 +127,27 @@ class Rollouts:
                 stack.enter_context(self._rewarding_rows(rollout, rollout.rewards, prompts))
             yield
 
+    def reading_episodes(self) -> AbstractContextManager[None]:
+        """Inside, TRL gets one row for each episode that a `rollout_func` gives as several."""
+        trainer, rollout = self._trainer, self.current
+        if not (rollout_func := getattr(trainer, "rollout_func", None)):
+            return nullcontext()
+
+        def read(*args: Any) -> Any:
+            output = rollout_func(*args)
+            rollout.episodes = read_episodes(output)
+            if any(len(episode.prompts) > 1 for episode in rollout.episodes):
+                self._check_can_fold(rollout.inputs)
+            return {**output, **joined(rollout.episodes)} if rollout.episodes else output
+
+        return replaced(vars(trainer), rollout_func=read)
+
     def tool_loop(self, trl_loop: Callable[..., Any], columns: tuple[Any, ...], named: dict[str, Any]) -> Any:
         """Runs each row's tool turns at its own pace, or else all rows' in lockstep, with `trl_loop`."""
         trainer, rollout, workers = self._trainer, self.current, getattr(self._args, "tool_workers", 0)
         is_custom = named or is_overridden(trainer, "_generate_single_turn", "_tool_call_loop")
         if trainer.sampler and is_grpo(self._args) and self._args.vllm_tensor_parallel_size == 1 and not is_custom:
-            return run_episodes(trainer, self._ours, rollout, tool_encoder(trainer, self._tool_processor), columns)
+            return run_episodes(trainer, self._ours, rollout, self._tool_processor, columns)
         if workers:
             self._warnings.warn(_IN_LOCKSTEP)
         rollout.episode_tokens = trainer.max_completion_length or 0
@@ -148,12 +168,26 @@ class Rollouts:
         trainer, streamed = self._trainer, self.current.rewards
         self._clock.enter("reward")
         if streamed and streamed.inputs is inputs:
-            with replaced(vars(trainer), reward_funcs=streamed.finish(prompts, completions, ids)):
-                yield
+            functions = streamed.finish(prompts, completions, ids)
         else:
+            functions = self._reward_funcs()
+        with (
+            replaced(vars(trainer), reward_funcs=functions) if functions is not trainer.reward_funcs else nullcontext()
+        ):
             yield
         self.finish_open_requests()
         self._clock.enter("update")
+
+    def settle(self, scores: Any) -> Any:
+        """Takes all ranks' rewards, and returns them without those of the rows that have failed."""
+        trainer = self._trainer
+        names, log = trainer.reward_func_names, state.metrics_of(trainer)
+        self.current.scores = settle_scores(scores, names, self._failures.are_tolerated, log)
+        return self.current.scores
+
+    def leave_out_failed(self, batch: MicroBatch, scores: Any) -> None:
+        if self._failures.are_tolerated and scores is not None:
+            mask_unscored(batch, scores, self._args.process_index)
 
     def finish_open_requests(self) -> None:
         """A callback or a reward may leave some. Under the Transformers decoder they also flip `model.training`."""
@@ -169,6 +203,8 @@ class Rollouts:
         """Call it when training has ended."""
         self.next_version()
         self.carry_over.clear()
+        if self.agents:
+            self.agents.close()
         self.current = Rollout()
 
     @property
@@ -212,11 +248,30 @@ class Rollouts:
         column = added(self._args, "constraint_column")
         return [cell_constraint(row[column], column, at) for at, row in enumerate(inputs)] if column else []
 
+    def _check_can_fold(self, inputs: Examples) -> None:
+        trainer = self._trainer
+        problems = {
+            "TRL's own code generates": not trainer.sampler,
+            "the trainer has `tools` of its own": trainer.tools,
+            "the data has images": any(row.get("image") is not None or row.get("images") for row in inputs),
+            f"a subclass overrides `{SCORER}`": is_overridden_in_class(trainer, SCORER),
+        }
+        if problem := next(filter(problems.get, problems), None):
+            raise ValueError(f"An episode has several rows, which cannot be trained on here, because {problem}.")
+
+    def _reward_funcs(self) -> list[Any]:
+        """The trainer's own list, unless failures are tolerated."""
+        trainer, guard = self._trainer, self._failures.guard
+        if not self._failures.are_tolerated:
+            return trainer.reward_funcs
+        named = zip(trainer.reward_funcs, trainer.reward_func_names, strict=True)
+        return [one if one is agent_reward else guard(one, name, group_size(trainer)) for one, name in named]
+
     def _streamed_rewards(self, inputs: Examples) -> StreamedRewards | None:
         if not getattr(self._args, "stream_rewards", False):
             return None
         if keeps_columns(self._trainer, self._ours):
-            return StreamedRewards(self._trainer, inputs)
+            return StreamedRewards(self._trainer, inputs, self._reward_funcs())
         self._warnings.warn(_NOT_STREAMED)
         return None
 
@@ -267,5 +322,6 @@ class Rollouts:
             rollout.on_row_end = None
         self._clock.enter("reward")
         rewards.wait()  # a function may be using the sampler, and so the model
+        self.finish_open_requests()  # a barrier may wait for the whole device, which would break a graph's capture
         trainer.accelerator.wait_for_everyone()
         self._clock.enter("rollout")

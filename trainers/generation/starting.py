@@ -20,8 +20,11 @@ from trainers.setup.settings import Settings, added
 
 def start_generation(trainer: Any, choice: Choice | None) -> Choice | None:
     """Sets `trainer.sampler`, unless TRL generates. Returns the choice that could serve the model."""
+    why_trl_generates = choice.why_trl_generates if choice else "it has a vLLM server or engine"
     if staleness.max_staleness(trainer.args):
-        staleness.check_trainer(trainer, choice.why_trl_generates if choice else "it has a vLLM server or engine")
+        staleness.check_trainer(trainer, why_trl_generates)
+    if agents := trainer._rollouts.agents:
+        agents.check_trainer(trainer, why_trl_generates)
     if choice and not choice.why_trl_generates:
         try:
             _start_sampler(trainer, choice.settings)

@@ -20,6 +20,7 @@ from transformers import AttentionInterface
 from trainers.replacing import replaced
 
 _NAME = "volley_packed"
+_ENDLESS = 1 << 30  # a window that hides no key
 _MASK_ELEMENTS = 1 << 25  # the most in one call of the plain attention. A whole row's mask grows with its square.
 
 
@@ -35,6 +36,9 @@ class Segments:
         self.host_starts = counts.cumsum(1).int()
         """`[2, segments + 1]`: where each segment's queries and keys start. Reading it does not wait for the GPU."""
         self.starts = self.host_starts.to(device, copy=True)
+        prefixes = (seen[:-count] for seen, count in zip(keys, query_counts, strict=True) if len(seen) > count)
+        self.window = _ENDLESS if any(prefix[-1] - prefix[0] >= len(prefix) for prefix in prefixes) else 0
+        """For layers without one. Our kernels cannot read a prefix that has gaps, and step aside for any window."""
 
     def parents(self) -> list[int]:
         """Returns the index of the segment that each segment continues, or -1."""
@@ -60,7 +64,7 @@ def _attention(
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
     states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
     layout = segments.keys.to(device), segments.starts.to(device), segments.host_starts
-    return attend(*states, *layout, scaling, sliding_window or 0)[0][None], None
+    return attend(*states, *layout, scaling, sliding_window or segments.window)[0][None], None
 
 
 @torch.library.custom_op("volley::attend", mutates_args=())

@@ -3,7 +3,8 @@
     prompts      a b c | a b c | d e          packed      a b   d   c 1   c 3 4   e
     completions  1 2   | 3 4 5 | 6            predicts    - -   -   1 2   3 4 5   6
 
-A prompt's last token goes with each completion, because it predicts another token for each.
+A prompt's last token goes with each completion, because it predicts another token for each. A row may be
+an episode of several, whose later parts continue other tokens than the one before them (`branches.py`).
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from trainers.packed.attention import Segments
+from trainers.packed.branches import branches
 from trainers.packed.images import Pixels
 
 
@@ -92,12 +94,18 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
             keys.append(seen)
         return seen
 
+    def add_completion(tokens: np.ndarray, prompt: np.ndarray) -> np.ndarray:
+        places = prompt
+        for own, context in branches(tokens, len(prompt)):
+            places = np.concatenate([places, add(tokens[own], places[context])[len(context) :]])
+        return places
+
     lengths, first = rows.completion_lengths + counts_copies, rows.ids.shape[1] - rows.width
     prompts = {row: prompt[:-1] for row, prompt in enumerate(rows.prompts) if lengths[row]}
     prompt_keys = rows.prompt_keys(-1)
     distinct = {prompt_keys[row]: row for row in prompts}
     seen = {key: add(prompts[row], nothing) for key, row in distinct.items()}
-    paths = [add(rows.ids[row, first - 1 :][: lengths[row]], seen[prompt_keys[row]]) for row in prompts]
+    paths = [add_completion(rows.ids[row, first - 1 :][: lengths[row]], seen[prompt_keys[row]]) for row in prompts]
     shown = {} if rows.images is None else {key: rows.images[row] for key, row in distinct.items()}
     if not ids:  # every row is masked, but other ranks wait for this one's forward and backward passes
         add(rows.ids[0, :1], nothing)
@@ -110,11 +118,11 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
     if counts_copies:
         predictors = on_device(np.concatenate([path[-length:-1] for path, length in zip(paths, lengths, strict=True)]))
     return PackedBatch(
-        on_device(np.concatenate(ids)[None]),
+        on_device(np.concatenate(ids).clip(0)[None]),
         on_device(np.concatenate(positions)[None]),
         Segments([len(own) for own in ids], keys, device),
         predictors,
-        on_device(rows.ids[:, first:][rows.mask[:, first:]]),
+        on_device(rows.ids[:, first:][rows.mask[:, first:]].clip(0)),
         on_device(np.flatnonzero(rows.mask[:, first:])),
         sum(map(len, prompts.values())) - sum(map(len, seen.values())),
         on_device(np.bincount(np.concatenate(paths))) if counts_copies else None,

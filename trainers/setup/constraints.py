@@ -70,7 +70,8 @@ def check_constrained_run(column: str | None, tools: Any, rollout_func: Any, *da
         raise ValueError("A constraint cannot be honoured with tools, since it would bar the model from calling them.")
     if column and rollout_func:
         raise ValueError(
-            "`constraint_column` does not reach a `rollout_func`. Give each `Prompt` its constraint there."
+            "`constraint_column` does not reach a `rollout_func` or an agent. "
+            "Give each `Prompt` its constraint, or each request its `response_format`."
         )
     for data in datasets if column else ():
         _check_column(data, str(column))

@@ -31,6 +31,9 @@ class Prompts:
             self.lengths: Lengths = stream_lengths(args, first_row, processor, context)
         else:
             self.lengths = measure_lengths(args, data or [], processor, context)
+        if trainer.agent_func and asked:  # `max_completion_length` limits only one of an agent's replies
+            room = context - self.lengths.longest_prompt
+            self.lengths = self.lengths._replace(completion=max(self.lengths.completion, room))
         self.long_factors: bool | None = False if has_sampler else None
         """Which of LongRoPE's factors the model keeps to. None where TRL generates, whose rows may pass the context."""
         self.rotary_note: str | None = None

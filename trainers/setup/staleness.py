@@ -83,6 +83,7 @@ def check_trainer(trainer: Any, why_trl_generates: str | None) -> None:
         "An episode with `tools` or `environment_factory` cannot be paused": (
             trainer.tools or trainer.environment_factories
         ),
+        "An `agent_func` cannot be paused": trainer.agent_func,
         "A `rollout_func` cannot be paused": trainer.rollout_func,
     }
     for hook in ("_prepare_inputs", "_generate_single_turn"):

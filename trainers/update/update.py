@@ -40,6 +40,7 @@ from trainers.update import dropout
 from trainers.update.exchange import gather_uneven
 from trainers.update.plain import TrlUpdate
 from trainers.update.planner import Pass, Planner, has_gradient
+from trainers.update.unfolding import score_unfolded
 
 logger = logging.getLogger(__name__)
 
@@ -204,10 +205,13 @@ class Update(TrlUpdate):
     # Scoring.
 
     def _score(
-        self, model: Any, packed: PackedBatch | None, inputs: dict[str, Any], is_scored: Any, sampling_mask: Any
-    ) -> Scores:
+        self, model: Any, packed: PackedBatch | None, inputs: dict[str, Any], is_scored: Any, sampling_mask: Any,
+        as_sampled: Any = None,
+    ) -> Scores:  # fmt: skip
+        """`as_sampled` marks the scored tokens in the rows of `sampling_mask`, where those are not the pass's."""
         self._check_images(model, bool(packed.images) if packed else "pixel_values" in inputs)
-        support = None if sampling_mask is None else self._masks.find(sampling_mask, is_scored)
+        as_sampled = is_scored if as_sampled is None else as_sampled
+        support = None if sampling_mask is None else self._masks.find(sampling_mask, as_sampled)
         scoring = Scoring(self._temperature, support, self._masks.constrained, self._has_float32_head)
         # Evaluation runs its layers eagerly, or it would compile in the middle of a run.
         return self.scorer.score(model, packed, inputs, is_scored, scoring, may_compile=mode(self._trainer) == "train")
@@ -218,6 +222,12 @@ class Update(TrlUpdate):
         if inputs.keys() - {"output_router_logits"} == {"input_ids", "attention_mask"} and self._may_pack(model):
             rows = Rows.of(inputs["input_ids"], inputs["attention_mask"], is_scored.size(1))
             packed = pack(rows, is_scored.device, counts_copies="output_router_logits" in inputs)
+        if not packed and "input_ids" in inputs and (inputs["input_ids"] < 0).any():  # episodes of several rows
+            return score_unfolded(
+                inputs,
+                is_scored.size(1),
+                lambda rows, own, kept: self._score(model, None, rows, own, sampling_mask, kept),
+            )
         if packed or sampling_mask is not None:
             return self._score(model, packed, inputs, is_scored, sampling_mask)
         self._check_images(model, "pixel_values" in inputs)

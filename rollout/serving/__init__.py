@@ -1,0 +1,1 @@
+"""An OpenAI-compatible endpoint on loopback, which records what each episode draws."""
