@@ -18,6 +18,8 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from openai import AsyncOpenAI
+from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen3_chat_template
 
 from benchmarks import step
@@ -25,9 +27,11 @@ from benchmarks.common import checkpoints, step_runs
 from benchmarks.common.shapes import SHAPES, write_random_model
 from benchmarks.common.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
 from benchmarks.rollout import machine
-from rollout import Sampling
+from rollout import Episode, Sampling
 from trainers.compat.overrides import SCORER
 from trainers.replacing import replaced
+
+ARMS = ["volley", "endpoint", "trl"]
 
 
 class _Timed(Exception):
@@ -39,7 +43,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="qwen2.5-1.5b", help=f"a checkpoint, or a shape for random weights: {', '.join(SHAPES)}")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for a shape")
-    add("--arms", nargs="+", default=["volley", "trl"], choices=["volley", "trl"])
+    add("--arms", nargs="+", default=ARMS, choices=ARMS, help="`endpoint` is Volley with an OpenAI client")
     add("--tool-seconds", type=float, default=0.3, help="the median")
     add("--reward-seconds", type=float, default=0.2, help="for each group")
     add("--kv-gib", type=float, default=8, help="TRL's KV cache. Volley plans its own")
@@ -69,42 +73,64 @@ def measure(arm: str, model: str, args: argparse.Namespace) -> dict[str, float]:
 
 def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dict[str, float]:
     workload = WORKLOADS[name := "smoke" if args.smoke else "turns"]
-    rng, numbers, rows = random.Random(0), count(), workload.groups * GROUP_SIZE
+    rng, numbers, calls, rows = random.Random(0), count(), list[int](), workload.groups * GROUP_SIZE
     delays = [
         [rng.lognormvariate(math.log(args.tool_seconds), 1) for _ in range(workload.turns - 1)] for _ in range(rows)
     ]
-    result = " ".join(random.Random("tool").choices(WORDS, k=TOOL_TOKENS))  # unlike any stretch of a prompt
+    # They are unlike any stretch of a prompt.
+    usual, last = (" ".join(random.Random(seed).choices(WORDS, k=TOOL_TOKENS)) for seed in ("tool", "last"))
+
+    async def look_up(row: int, turn: int) -> str:
+        await asyncio.sleep(delays[row][turn] * (is_timed or arm != "trl"))
+        calls.append(row)
+        return last if turn == workload.turns - 2 else usual
 
     class Environment:
         def __init__(self) -> None:
             self._number = next(numbers)
 
         def reset(self, **_: Any) -> None:
-            self._delays = iter(delays[self._number])
+            self._turns = count()
 
         async def search(self) -> str:
             """Look something up."""
-            await asyncio.sleep(next(self._delays) * (is_timed or arm == "volley"))
-            return result
+            return await look_up(self._number, next(self._turns))
+
+    shared = AsyncOpenAI(base_url="http://127.0.0.1", api_key="none")
+    tools: Any = [get_json_schema(Environment.search)]
+
+    async def agent(episode: Episode, prompt: list[Any], number: int) -> None:
+        client = shared.with_options(base_url=episode.base_url, api_key=episode.api_key)
+        for turn in count():
+            answer = await client.chat.completions.create(model=episode.model, messages=prompt, tools=tools)
+            if not (reply := answer.choices[0].message).tool_calls:
+                return
+            result = {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": await look_up(number, turn)}
+            prompt += [reply, result]
 
     tokenizer = checkpoints.load_processing_class(model, False)
-    middle = array("i", tokenizer.encode(result, add_special_tokens=False)[8:-8]).tobytes()
+    middle = array("i", tokenizer.encode(last, add_special_tokens=False)[8:-8]).tobytes()
 
     def parse_response(*_: Any, prefix: list[int], **__: Any) -> dict[str, Any]:
         """Random weights write no tool call, so every turn but the last is read as one."""
         call = {"type": "function", "function": {"name": "search", "arguments": {}}}
-        goes_on = array("i", prefix).tobytes().count(middle) < workload.turns - 1
+        goes_on = middle not in array("i", prefix).tobytes()
         return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if goes_on else {})
 
     tokenizer.chat_template = qwen3_chat_template
     budget = workload.turns * (workload.completion_tokens + 8 * TOOL_TOKENS)  # room for the template's own tokens
-    parts = {"processing_class": tokenizer, "environment_factory": Environment}
+    parts = {"processing_class": tokenizer}
+    parts |= {"agent_func": agent} if arm == "endpoint" else {"environment_factory": Environment}
     trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, step.reward, **parts)
     with replaced(vars(tokenizer), parse_response=parse_response):
         # Volley captures a graph for each batch size as it first meets it, so its warm-up needs the delays too.
         for is_timed in (False, True):
-            seconds = {f"episodes/{arm}": _time(trainer, "_generate", _rows(name, is_timed, as_chat=True))}
-    assert trainer._metrics["train"]["tools/call_frequency"] == [workload.turns - 1] * 2
+            batch = [row | {"number": at} for at, row in enumerate(_rows(name, is_timed, as_chat=True))]
+            seconds = {f"episodes/{arm}": _time(trainer, "_generate", batch)}
+    assert len(calls) == 2 * rows * (workload.turns - 1)
+    if arm == "endpoint":
+        assert {len(episode.prompts) for episode in trainer._rollouts.current.episodes} == {1}  # one row, as with tools
+        trainer._rollouts.clear()
     if arm == "volley":
         history = workload.batch(2, len(tokenizer)).prompts[0]
         began = time.perf_counter()
@@ -112,6 +138,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
             history = history + trainer.sampler.generate([history])[0].token_ids + history[:TOOL_TOKENS]
         syncs = workload.turns * trainer.sampler.stats.seconds["sync"]  # outside a rollout, each call makes one
         seconds["episodes/slowest alone"] = time.perf_counter() - began - syncs + max(map(sum, delays))
+    if arm != "trl":
         trainer.sampler.close()
     return seconds
 
@@ -150,7 +177,7 @@ def rewards_and_requests(model: str, folder: str, args: argparse.Namespace) -> d
 def _trainer(
     arm: str, model: str, folder: str, args: Any, name: str, budget: int, turn: int, reward: Any, **parts: Any
 ) -> Any:
-    has_sampler = arm == "volley" or torch.cuda.is_available()
+    has_sampler = arm != "trl" or torch.cuda.is_available()
     exactly = {"max_tokens": turn, "ignore_eos": True, "stop_token_ids": []}
     settings = {
         "num_generations": GROUP_SIZE,

@@ -42,7 +42,7 @@ class DataNeeds:
     template_drops: Callable[[Messages, int], bool] | None = None
     """Whether the chat template silently leaves out the message at that index."""
     reset_columns: tuple[tuple[str, ...], ...] = ()
-    """For each environment, the columns that its `reset` names."""
+    """For each environment, the columns that its `reset` names, and for an agent those that it does."""
 
 
 def prepare_rows(source: Source, needs: DataNeeds, keys: MutableSequence[int] | None = None) -> Any:

@@ -311,6 +311,7 @@ def _data_needs(run: Run) -> DataNeeds:
         needed["environment"] = "chooses among those of `environment_factory`"
     if schema_column := run.config.resolved.get("constraint_column"):
         needed[schema_column] = "`constraint_column` names"
+    players = [one.columns for one in run.environments.values()] + ([of_agent] if run.agent_func else [])
     optional = (*(name for reward in rewards for name in reward.columns), *of_agent)
     as_chat = recipe.system_prompt is not None or bool(
         recipe.chat_template or recipe.tools or recipe.environment_factory
@@ -318,7 +319,7 @@ def _data_needs(run: Run) -> DataNeeds:
     return DataNeeds(
         recipe.dataset_prompt_column, needed, optional, recipe.system_prompt, as_chat, schema_column, names,
         template_drops=partial(template_drops, run.processor) if run.processor is not None else None,
-        reset_columns=tuple(tuple(one.columns) for one in run.environments.values()),
+        reset_columns=tuple(map(tuple, players)),
     )  # fmt: skip
 
 

@@ -179,7 +179,7 @@ def _reward_names(run: Run) -> list[str]:
     """Returns the names that TRL will give the rewards once it has loaded the model."""
     given = [one.split("/")[-1] if isinstance(one, str) else one.__name__ for one in run.rewards]
     classes = dict.fromkeys(one.reward_name for one in run.environments.values())
-    return numbered([*given, *filter(None, classes)])
+    return numbered([*given, *filter(None, classes), *([run.agent_func.__name__] if run.agent_func else [])])
 
 
 def _pass_reward(known: list[str], options: Options) -> str:

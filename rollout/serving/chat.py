@@ -12,6 +12,7 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 from rollout.completion import Completion
+from rollout.model.responses import parser_prefix
 from rollout.serving.episode import Message
 from rollout.serving.requests import ChatRequest, Refusal
 
@@ -123,15 +124,15 @@ class ChatFormat:
             return None
         rest, last = tails[0], self.tokenizer.decode(drawn[-1:])
         has_end = reply.finish_reason == "stop" and not reply.stop_string and bool(last.strip())
-        if calls:  # `rest` begins with the end of the last call, up to the token that ends the turn
+        if calls:  # `rest` begins with the end of the last call, which the policy has written in its own way
             closing = self._render(request, before, opens_turn=False).rpartition(_PLACEHOLDER)[2]
-            if not (has_end and last in rest[: len(closing) + len(last)]):
+            ends = [last] * has_end + [self.tokenizer.eos_token]
+            if not (end := next((end for end in ends if end and end in rest[: len(closing) + len(end)]), None)):
                 return None
-            rest = rest.partition(last)[2]
-        elif has_end and rest.lstrip().startswith(last):
-            rest = rest.partition(last)[2]
-        else:  # it was cut short, so the template ends its turn
+            rest = rest[rest.index(end) :]
+        if not (has_end and rest.lstrip().startswith(last)):  # it was cut short, so the template ends its turn
             return drawn + self._tokenize(rest)
+        rest = rest.partition(last)[2]
         ids = self._tokenize(last + rest)  # some tokenizers put a space before the start of a text
         return drawn + (ids[1:] if ids[:1] == drawn[-1:] else self._tokenize(rest))
 
@@ -163,8 +164,9 @@ class ChatFormat:
         """None where the reply is to be taken as plain text, as TRL takes one with a malformed tool call."""
         if not self._can_parse:
             return None
+        prefix = parser_prefix(self.tokenizer, chat.prompt)
         try:
-            parsed = self.tokenizer.parse_response(response, prefix=chat.prompt, tools=chat.request.tools or None)
+            parsed = self.tokenizer.parse_response(response, prefix=prefix, tools=chat.request.tools or None)
             names = [call.get("function", call)["name"] for call in parsed.get("tool_calls") or []]
             json.dumps(parsed, ensure_ascii=False).encode()  # an escape in a call may be half of a character
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

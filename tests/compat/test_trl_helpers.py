@@ -294,6 +294,7 @@ def test_an_override_of_one_of_trls_methods_is_seen(tmp_path, method, kept):
     found = overrides.keeps_rows(trainer), overrides.keeps_inputs(trainer, ours), overrides.keeps_columns(trainer, ours)
     assert found == kept
     assert not method or overrides.is_overridden(trainer, method)
+    assert overrides.is_overridden_in_class(trainer, method or "_generate") == bool(method)
     assert not method or overrides.is_stock(getattr(trl.GRPOTrainer, method))
 
 
@@ -339,7 +340,11 @@ def test_trls_tool_loop_gives_the_same_for_each_row_alone(tmp_path):
         return call()
 
     async def play(loop):
-        while loop.wants_tools and loop.add_results(await loop.call_tools(run_sync)):
+        while loop.wants_tools:
+            answers = await loop.call_tools(run_sync)
+            assert {type(answer) for answer in answers} == {tool_loop.Answer}
+            if not loop.add_results(answers):
+                break
             (ids,), (logprobs,), _ = generate([loop.prompt_ids + loop.completion_ids])
             loop.add_turn(ids, logprobs)
         return loop
@@ -348,6 +353,13 @@ def test_trls_tool_loop_gives_the_same_for_each_row_alone(tmp_path):
     loops = [asyncio.run(play(tool_loop.RowLoop(trainer, Hiding, columns, row, encode))) for row in range(8)]
     assert tool_loop.join_loops(loops) == expected
     assert max(map(len, expected[2])) > 2
+
+
+def test_a_copy_of_the_tokenizer_gets_trls_response_parser_if_there_is_one():
+    unknown, known = tiny_tokenizer(), calling_tokenizer(any_calls)
+    assert agents.with_response_parser(unknown) is unknown
+    assert "tool_calls" in agents.with_response_parser(known).response_template["fields"]
+    assert not known.response_template
 
 
 def test_a_reward_that_is_added_later_is_awaited_and_weighed(tmp_path):

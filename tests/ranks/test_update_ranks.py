@@ -24,6 +24,7 @@ import trainers
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.model.check import LogprobCheck
 from rollout.ranks import agreement
+from tests.helpers.agents import Chatting, agent_trainer
 from tests.helpers.distillation import build as build_distillation
 from tests.helpers.dynamic_sampling import assert_trains_as_trl_does_on_the_chosen_rows, every_fourth
 from tests.helpers.families import family_model
@@ -47,6 +48,7 @@ from tests.helpers.parity import (
 )
 from tests.helpers.peaks import offload_to_numpy
 from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
+from tests.helpers.several_rows import plain_gradient
 from tests.helpers.staleness import ranks_carry_groups_over
 from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from tests.ranks.launch import launch
@@ -371,7 +373,29 @@ def a_token_loss_has_the_built_in_gradient(folder):
         )
 
 
+def agents_with_several_rows_and_a_failure_on_one_rank(folder):
+    agent = Chatting()
+
+    async def uneven(episode, prompt, row):
+        reward = await agent(episode, prompt, row)
+        for _ in range(3 * dist.get_rank()):
+            await agent.say(episode, prompt)
+        if dist.get_rank() and len(agent.episodes) > 1 and episode is agent.episodes[1]:
+            del agent.rewards[episode]
+            raise ConnectionError
+        return reward
+
+    trainer = agent_trainer(folder, uneven, reward_retries=0, **SPLIT_GROUPS)
+    trainer.train()
+    episodes = gather_object(list(map(agent.as_rows, agent.episodes)))
+    rewards = gather_object(list(map(agent.rewards.get, agent.episodes)))
+    assert rewards.count(None) == 1
+    assert worst_error(trainer.gradients, plain_gradient(tiny_model(), episodes, rewards)) < 1e-4
+    assert logged(trainer, "step/busiest_rank")[0] < 1.2
+
+
 OWN = [
+    agents_with_several_rows_and_a_failure_on_one_rank,
     ddp_refuses_an_order_that_would_leave_gradients_unaveraged, ddp_with_long_rows,
     an_own_loop_gets_the_mean_gradient, a_token_loss_has_the_built_in_gradient,
     ddp, ddp_with_passes_that_fill_sooner_on_one_rank, ddp_trains_again_after_a_step_was_cut_short,

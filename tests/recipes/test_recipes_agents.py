@@ -85,6 +85,16 @@ async def awaited(prompts, trainer): ...
 def raises(prompts, trainer): return trainer.sampler.generate(prompts, n=0)
 def texts(prompts, trainer): return {"completions": prompts}
 def repeats(prompts, trainer): return twice(prompts * 2, trainer)
+
+async def chat(episode, prompt, start):
+    from openai import AsyncOpenAI
+    async with AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
+        for text in (prompt, "Once more"):
+            await client.chat.completions.create(model=episode.model, messages=[{"role": "user", "content": text}])
+    return int(start) + len(episode.rows[0].text) / 1000
+def doubled(agent_reward): return [2 * one for one in agent_reward]
+async def lost(episode): raise KeyError("lost")
+async def wants(episode, level): ...
 '''
 DATA = ("--dataset_name", "data.csv")
 
@@ -229,3 +239,27 @@ def test_an_environment_needs_a_template_with_tool_calls(plain):
 def test_a_mistake_in_a_rollout_function_is_named(plain, name, flags, message):
     own = "--rollout_func", f"agents.py:{name}", "--reward_funcs", "agents.py:high"
     assert message in refusal(*plain, *DATA, *own, *flags)
+
+
+def test_an_agent_trains_and_is_evaluated_and_its_mistakes_are_named(caller):
+    flags = (*caller, *DATA, "--max_completion_length", 2, "--max_steps", 1, "--agent_func")
+    launch(*flags, "agents.py:chat", "--reward_funcs", "agents.py:doubled")
+    assert metrics("reward") == pytest.approx([3 * metrics("rewards/chat/mean")[0]])
+    assert metrics("rollout/rows") == [8]
+    assert resolved("agent_func") == "agents.py:chat"
+    commands.main(["eval", "--config", "recipe.yaml", *map(str, flags), "agents.py:chat", "--limit", "1"])
+    sample = json.loads(Path("run/eval-1/samples.jsonl").read_text().splitlines()[0])
+    assert 2 <= sample["length"] <= 4
+    assert sample["reward"] >= 10
+
+    assert "At step 1, the agent `lost` raised KeyError" in refusal(*flags, "agents.py:lost")
+    assert "`level`, which the agent `agents.py:wants` takes" in refusal(*flags, "agents.py:wants")
+    assert "must be an `async def`" in refusal(*flags, "agents.py:twice")
+    assert "leave out `rollout_func`" in refusal(*flags, "agents.py:chat", "--rollout_func", "agents.py:twice")
+
+
+def test_a_row_may_ask_that_the_assistants_message_be_continued(caller):
+    chat = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two,", "prefix": True}]
+    Path("data.jsonl").write_text(json.dumps({"prompt": chat, "start": 1}))
+    run = checked(*caller, "--dataset_name", "data.jsonl", "--reward_funcs", "think_format_reward")
+    assert run.train[0]["prompt"][-1] == chat[-1]

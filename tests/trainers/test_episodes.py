@@ -3,20 +3,25 @@
 import asyncio
 import copy
 import random
+import signal
 import threading
 import time
 from concurrent.futures import Future
+from contextvars import ContextVar
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import trl
+from datasets import Dataset
+from trl.chat_template_utils import add_response_schema, qwen3_5_think_chat_template
 
 from rollout import Sampling
 from rollout.backends.resident.launching import between_launches, launching
+from rollout.model.responses import parser_prefix
 from tests.helpers.episodes import ROWS, WAIT, add, agent, any_calls, look
 from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
-from tests.helpers.training import GAP, RATIO, arguments, logged, low_ids, prompts
+from tests.helpers.training import GAP, RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOConfig, GRPOTrainer
 from trainers.compat.tool_loop import tool_result_encoder
 from trainers.generation import checking
@@ -289,3 +294,98 @@ def test_an_environment_is_reset_once_with_the_row_that_a_subclass_has_changed(t
     assert walls == [7] * 8
     assert all("walls: 7" in str(prompt) for prompt in trainer._logs["prompt"])
     assert all("reset" not in vars(room) for room in trainer.environments)
+
+
+def once(_, history):
+    return [("look", {"up": 200})] * ("<tool_response>" not in history)
+
+
+def test_episodes_are_tasks_and_take_no_thread_each(tmp_path):
+    everyone, threads = asyncio.Barrier(48), []
+
+    async def look(up: int) -> int:
+        """Look up.
+
+        Args:
+            up: A number.
+        """
+        await asyncio.wait_for(everyone.wait(), WAIT)
+        threads.append(threading.active_count())
+        return up
+
+    settings = {"per_device_train_batch_size": 48, "num_generations": 48, "generation_kwargs": {"max_tokens": 1}}
+    trainer, before = agent(tmp_path, once, tools=[look], **settings), threading.active_count()
+    trainer._generate_and_score_completions([ROWS[0] | {} for _ in range(48)])
+    assert len(threads) == 48
+    assert max(threads) < before + 5
+
+
+def test_a_turn_decodes_no_more_of_a_long_history_than_of_a_short_one():
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = qwen3_5_think_chat_template
+    add_response_schema(tokenizer)
+    chats = [[{"role": "user", "content": "x" * length}] for length in (2_000, 20_000)]
+    short, long = (tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats)
+    assert len(parser_prefix(tokenizer, short)) == len(parser_prefix(tokenizer, long)) < 2_000
+    parsed = tokenizer.parse_response("Hm.</think>Yes.", prefix=parser_prefix(tokenizer, long))
+    assert parsed == tokenizer.parse_response("Hm.</think>Yes.", prefix=long)
+    assert parsed["content"] == "Yes."
+    begun_long_ago = long + [80] * 2_000
+    assert parser_prefix(tokenizer, begun_long_ago) == begun_long_ago
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_tools_and_resets_see_the_callers_context_variables(tmp_path, workers):
+    user, seen = ContextVar("user", default=None), []
+
+    class Room:
+        async def reset(self, **_):
+            seen.append(user.get())
+
+        async def look(self) -> None:
+            """Look."""
+            seen.append(user.get())
+
+        def count(self) -> None:
+            """Count."""
+            seen.append(user.get())
+
+    def calls(_, history):
+        return [("look", {}), ("count", {})] * ("<tool_response>" not in history)
+
+    trainer = agent(tmp_path, calls, environment_factory=Room, tool_workers=workers)
+    user.set("me")
+    trainer.train()
+    assert seen == ["me"] * 3 * 8
+
+
+def test_ctrl_c_cancels_async_resets(tmp_path):
+    cancelled, started = [], []
+
+    class Room:
+        async def reset(self, **_):
+            started.append(self)
+            try:
+                await asyncio.sleep(0.05)
+                if self is started[0]:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                await asyncio.sleep(WAIT)
+            except asyncio.CancelledError:
+                cancelled.append(self)
+                raise
+
+    with pytest.raises(KeyboardInterrupt):
+        agent(tmp_path, once, environment_factory=Room).train()
+    assert len(cancelled) == 8
+
+
+def test_a_row_can_ask_that_its_last_message_be_continued(tmp_path):
+    begun = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One,"}]
+    chats = [begun, [begun[0], begun[1] | {"prefix": True}]]
+    data = {"train_dataset": Dataset.from_dict({"prompt": chats})}
+    trainer = build_trainer(tmp_path, decoder="transformers", max_steps=1, trainer_options=data)
+    trainer.train()
+    expected = ["<s>user:Count.<end>assistant:One,<end>assistant:", "<s>user:Count.<end>assistant:One,"]
+    (batch,), decode = trainer._buffered_inputs, trainer.processing_class.decode
+    assert {decode(ids).replace("<pad>", "") for ids in batch["prompt_ids"]} == set(expected)
+    assert [decode(one.prompt_token_ids) for one in trainer.sampler.generate(chats)] == expected

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 from trl.chat_template_utils import parse_response
 
+from rollout.model.responses import parser_prefix
+
 
 class Answer(NamedTuple):
     """What came of one tool call. `replay` returns or raises it, and is None if there is no such tool."""
@@ -94,8 +96,9 @@ class RowLoop:
         return self.room > 0
 
     def add_turn(self, token_ids: list[int], logprobs: list[float]) -> None:
-        ids, prefix = token_ids[: self.room], self.prompt_ids + self.completion_ids
-        self._reply = parse_response(self._trainer._tokenizer, ids, prefix=prefix, tools=self._tools)
+        ids, tokenizer = token_ids[: self.room], self._trainer._tokenizer
+        prefix = parser_prefix(tokenizer, self.prompt_ids + self.completion_ids)
+        self._reply = parse_response(tokenizer, ids, prefix=prefix, tools=self._tools)
         self.messages.append(self._reply)
         self._extend(ids, logprobs[: len(ids)], is_drawn=True)
 

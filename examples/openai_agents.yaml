@@ -1,0 +1,19 @@
+# Multiply three large numbers with a tool that takes two. For one GPU.
+model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+dataset_name: products
+agent_func: openai_agents.py:calculate
+reward_funcs: [product_reward]
+output_dir: runs/openai_agents
+
+max_steps: 50
+learning_rate: 3.0e-6
+lr_scheduler_type: constant
+per_device_train_batch_size: 32
+num_generations: 8
+max_completion_length: 128  # for each reply
+vllm_max_model_length: 2048  # for a whole chat
+reward_timeout: 300
+reward_retries: 1
+logging_steps: 1
+save_strategy: "no"
+report_to: none
