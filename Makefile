@@ -30,7 +30,7 @@ NEWEST := update update_images update_recognition recognition rounding trl_helpe
 	released resuming streams data recipes_split
 test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
-	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math]" --group dev
+	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math,agents]" --group dev
 	CUDA_VISIBLE_DEVICES= .newest/readme/bin/python -m pytest -q --numprocesses 2 --dist loadfile \
 		$(call FILES,$(NEWEST))
 
@@ -57,7 +57,7 @@ $(READY) .newest/.venv/.ready-newest:
 	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --no-deps -r $< -e .
 	touch $@
 
-COMPILE = $(UV) pip compile --quiet pyproject.toml --extra math --group dev --no-header --no-annotate \
+COMPILE = $(UV) pip compile --quiet pyproject.toml --extra math --extra agents --group dev --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35
 
 pins: $(READY)

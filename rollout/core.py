@@ -66,6 +66,7 @@ class SamplerCore:
         self.holds = 0  # the backend sleeps when there are none
         self._falls_back = falls_back
         self._cache_limits_rows = False
+        self._measured_version = -1
         self._seconds: dict[str, float] = {}
         self._fingerprint: Fingerprint | None = None
         self._backend: Backend | None = None
@@ -187,8 +188,7 @@ class SamplerCore:
                 call.seconds["decode"] = time.perf_counter() - began
                 self._release(call.seconds)
                 if not request.error:
-                    memory = self._growth.measure() if self.batch.is_idle else self.stats.memory
-                    self.stats = call.stats(request.decoder_name, memory)
+                    self.stats = call.stats(request.decoder_name, self._memory())
                     self._warn_if_cache_cut(call.completions())
                     self._deliver(call)
         except BaseException as error:
@@ -197,6 +197,13 @@ class SamplerCore:
         finally:
             if then:
                 self.batch.call_in_background(partial(then, call, request))
+
+    def _memory(self) -> dict[str, int]:
+        """Measures it once for a rollout. Counting each turn would end the watch's warm-up before the first update."""
+        if not self.batch.is_idle or (self.holds and self._measured_version == self.version):
+            return self.stats.memory
+        self._measured_version = self.version
+        return self._growth.measure()
 
     def _deliver(self, call: Call) -> None:
         if self.record:

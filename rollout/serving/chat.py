@@ -11,6 +11,8 @@ from functools import cached_property
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
+from pydantic_core import from_json
+
 from rollout.completion import Completion
 from rollout.model.responses import parser_prefix
 from rollout.serving.episode import Message
@@ -168,7 +170,7 @@ class ChatFormat:
         try:
             parsed = self.tokenizer.parse_response(response, prefix=prefix, tools=chat.request.tools or None)
             names = [call.get("function", call)["name"] for call in parsed.get("tool_calls") or []]
-            json.dumps(parsed, ensure_ascii=False).encode()  # an escape in a call may be half of a character
+            from_json(json.dumps(parsed))  # which refuses what a client could not send back, such as half a character
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None
         return parsed if all(isinstance(text, str) for text in [parsed.get("content") or "", *names]) else None

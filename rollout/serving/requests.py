@@ -1,10 +1,10 @@
 """The bodies that the endpoint takes, and which of their sampling settings it can honour."""
 
-import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic_core import from_json
 
 from rollout.config import MAX_TOP_LOGPROBS, Sampling
 from rollout.constraints.constraint import Constraint
@@ -104,8 +104,8 @@ class Function(BaseModel):
     def _parsed(cls, arguments: Any) -> Any:
         """Clients send JSON text, and chat templates take a dict."""
         try:
-            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
+            return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+        except ValueError:
             return arguments
 
 

@@ -278,12 +278,15 @@ def test_tool_calls_are_parsed_and_their_results_follow_as_the_template_writes_t
     assert tokenizer.decode(row.token_ids) == f"{call}{end}{after_call}Two.{end}{after_answer}Bye.{end}"
 
 
-def test_a_turns_end_is_written_once_and_a_malformed_call_is_text(sampler, episode, monkeypatch):
+def test_a_turns_end_is_written_once(sampler, episode, monkeypatch):
     write(monkeypatch, sampler, "a<end>", "b<end>")
     ask(episode, [*HELLO, ask(episode).choices[0].message, *HELLO])
     assert episode.rows[0].token_ids.count(END_OF_TURN) == 3
 
-    tokenizer, broken = tiny_tokenizer(), '<tool_call>\n{"name": "add", "argu\n</tool_call>'
+
+@pytest.mark.parametrize("arguments", ['{"a', '{"a": "\\ud800"}', "[" * 300 + "]" * 300], ids=["cut", "half", "deep"])
+def test_a_malformed_call_is_text(monkeypatch, arguments):
+    tokenizer, broken = tiny_tokenizer(), QWEN_CALL.replace('{"a": 1}', arguments)
     tokenizer.chat_template = templates.qwen3_chat_template
     with start(templates.add_response_schema(tokenizer), 2048) as other, other.serve() as endpoint:
         write(monkeypatch, other, broken)

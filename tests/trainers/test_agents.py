@@ -34,6 +34,8 @@ def test_the_gradient_of_episodes_that_rewrite_their_history_is_the_plain_one(tm
     )
     assert logged(trainer, "rewards/Chatting/mean") == pytest.approx([sum(rewards) / 8])
     assert logged(trainer, "rollout/unchecked_rows") == [0]
+    assert logged(trainer, "rollout/host_gib")[0] > 0
+    assert trainer.sampler._core._growth._calls == 1  # or the optimizer's state would pass for a leak
     assert logged(trainer, GAP)[0] < 1e-4
 
 

@@ -92,6 +92,16 @@ async def waits(completions, **_):
     return completions
 
 
+def test_a_call_that_awaits_something_cancelled_has_failed():
+    async def reward(completions, **_):
+        if 1 in completions:
+            (lost := asyncio.Future()).cancel()
+            await lost
+        return completions
+
+    assert guarded(reward, retries=0)[0] == [0, FAILED, 2, 3, 4, 5]
+
+
 @pytest.mark.parametrize("reward", [sleeps, spins, waits])
 def test_a_call_that_hangs_is_stopped(reward, caplog):
     threads = threading.active_count()

@@ -9,6 +9,7 @@ import torch
 from tests.helpers.models import DEVICE
 from trainers.packed import kernels
 from trainers.packed.attention import attend
+from trainers.packed.branches import fold
 from trainers.packed.packing import Rows, pack
 
 
@@ -17,7 +18,10 @@ def test_values_and_gradients_match_the_plain_attention(seed, heads, kv_heads):
     rng = random.Random(seed)
     rows = [(rng.choice([1, 2, 65, 129, 200]), rng.choice([0, 1, 64, 128, 150])) for _ in range(4)] + [(200, 131)]
     mask = np.array([(np.arange(350) >= 200 - prompt) & (np.arange(350) < 200 + own) for prompt, own in rows])
-    segments = pack(Rows(mask.astype(int), mask, 150), DEVICE).segments
+    ids = mask.astype(int)
+    ids[-1, 200:331] = fold([[1] * 200, [1] * 71], [[1] * 30, [1] * 99], False)[0]  # it continues a part of its prompt
+    segments = pack(Rows(ids, mask, 150), DEVICE).segments
+    assert not segments.window
     layout = segments.keys, segments.starts, segments.host_starts, 0.2
     torch.manual_seed(seed)
     dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from trl.trainer.utils import get_callable_name, is_async_callable
 
+from rollout.errors import RolloutError
 from rollout.serving.endpoint import Endpoint, check_installed
 from rollout.serving.episode import Episode, Message, Row
 from trainers.compat import agents as trl
@@ -138,6 +139,8 @@ class Agents:
                     result = await failures.in_time(self._function(episode, **copied(columns)))
                 return _Played(episode, self._as_reward(result))
             except Exception as error:
+                if isinstance(error, RolloutError):
+                    raise
                 if not failures.are_tolerated:
                     error.add_note(f"It was raised in an episode of `{self.name}`. {CURE}")
                     raise

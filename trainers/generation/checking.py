@@ -40,11 +40,14 @@ def check_rollout(
         spans = spans_of(trainer, rollout, rows)
         draws = [draw for row in spans for _, draw in row]
         own = map(_has_other_tokens, spans, rows.completion_ids, rows.tool_mask or repeat(None))
-        log["rollout/unchecked_rows"].append(unchecked := sum(gather_object([sum(own)])))
+        folds = any(len(episode.prompts) > 1 for episode in rollout.episodes)
+        ranks = gather_object([(sum(own), folds)])
+        trainer._update.has_folded_rows |= any(folds for _, folds in ranks)
+        log["rollout/unchecked_rows"].append(unchecked := sum(count for count, _ in ranks))
         if unchecked:
             warn(_OTHER_TOKENS)
         generated = generated._replace(completions=rollout.completions or generated.completions)
-        if any(len(episode.prompts) > 1 for episode in rollout.episodes):
+        if folds:
             is_recurrent = Policy(trainer.model).spec.state_bytes > 0
             generated, spans = fold_episodes(rollout.episodes, generated, spans, is_recurrent)
     elif rollout.turns and keeps_rows(trainer):  # what a tool or a reward has sampled for itself is not trained on

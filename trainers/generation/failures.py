@@ -55,11 +55,18 @@ class Failures:
             logger.warning(text, name, name, exc_info=error)
 
     async def in_time(self, awaitable: Any) -> Any:
+        """Returns its result, or raises `TimeoutError`."""
         try:
             async with asyncio.timeout(self.timeout) as deadline:
                 return await awaitable
         except TimeoutError as error:
-            raise (self._timed_out() if deadline.expired() else error) from error.__cause__
+            if deadline.expired():
+                raise self._timed_out() from error
+            raise
+        except asyncio.CancelledError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("Something that it was waiting for was cancelled.") from error
 
     def guard(self, function: Any, name: str, group_size: int) -> Any:
         """Returns a reward function that gives `FAILED` for the rows on which `function` keeps failing."""
@@ -123,7 +130,7 @@ class Failures:
             raise self._timed_out().with_traceback(overdue.__traceback__) from None
         finally:
             watcher.join()
-            signal.signal(signal.SIGRTMAX, before)
+            signal.signal(signal.SIGRTMAX, before or signal.SIG_DFL)
 
     def _timed_out(self) -> TimeoutError:
         return TimeoutError(f"It took longer than `reward_timeout`, which is {self.timeout} s.")

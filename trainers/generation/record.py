@@ -89,7 +89,8 @@ class Rollout:
         if syncing := sum(stats.seconds.get("sync", 0.0) for _, stats in self.calls[first:]):
             seconds["sync"] = syncing
         counts: Any = summed_counts(stats for _, stats in self.calls[first:])
-        self.calls[first:] = [(draws, Stats(**counts, seconds=seconds))]
+        memory = {place: size for _, stats in self.calls[first:] for place, size in stats.memory.items()}
+        self.calls[first:] = [(draws, Stats(**counts, seconds=seconds, memory=memory))]
 
     def check_order(self, prompts: list[Any]) -> None:
         """Raises if the rows that are about to be sampled are not in the order of their constraints."""

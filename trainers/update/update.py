@@ -64,6 +64,7 @@ class Update(TrlUpdate):
         self._packs_images = self._lengths.has_images or bool(getattr(trainer, "environment_factories", None))
         self._is_stepping = self._is_mid_step = self._is_idle = False
         self.has_mixed_images = False  # whether several ranks have met prompts both with and without
+        self.has_folded_rows = False  # whether any rank has met an episode of several rows
 
         compiles = self._args.torch_compile or pays_to_compile(self._policy.module, self._args.device)
         self.scorer = PackedScorer(trainer.model, compile=compiles)
@@ -228,7 +229,7 @@ class Update(TrlUpdate):
                 is_scored.size(1),
                 lambda rows, own, kept: self._score(model, None, rows, own, sampling_mask, kept),
             )
-        if packed or sampling_mask is not None:
+        if packed or sampling_mask is not None or self.has_folded_rows:  # sharded ranks must take one route
             return self._score(model, packed, inputs, is_scored, sampling_mask)
         self._check_images(model, "pixel_values" in inputs)
         return None
