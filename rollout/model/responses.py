@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-_RECENT_TOKENS = 1024
+_LONG_PROMPT, _RECENT_TOKENS = 1024, 128
 
 
 def parser_prefix(tokenizer: Any, prompt: list[int]) -> list[int]:
@@ -12,7 +12,7 @@ def parser_prefix(tokenizer: Any, prompt: list[int]) -> list[int]:
     The parser decodes its whole prefix only to find that, so an episode's cost would grow with its turns squared.
     """
     template, recent = getattr(tokenizer, "response_template", None), prompt[-_RECENT_TOKENS:]
-    if not template or len(recent) == len(prompt):
+    if not template or len(prompt) <= _LONG_PROMPT:
         return prompt
     anchors = template.get("start_anchor") or []
     literals = [anchors] if isinstance(anchors, str) else anchors

@@ -7,7 +7,7 @@ template may rewrite earlier turns, so the policy would be trained on a row of i
 import copy
 import json
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
@@ -43,6 +43,8 @@ class ChatFormat:
         self._templater = copy.deepcopy(processing_class)
         self.tokenizer = getattr(self._templater, "tokenizer", self._templater)
         self._template_kwargs, self._max_model_len = template_kwargs, max_model_len
+        # A group's episodes all begin with one text.
+        self._encode = lru_cache(64)(partial(self.tokenizer.encode, add_special_tokens=False, verbose=False))
 
     def encode(self, request: ChatRequest, replies: Mapping[bytes, Completion]) -> Chat:
         """`replies` are the episode's earlier ones, by their `digest`."""
@@ -103,7 +105,7 @@ class ChatFormat:
     def _messages(self, request: ChatRequest) -> list[Message]:
         """As chat templates expect them."""
         messages = [one.model_dump(exclude_none=True, exclude={"prefix"}) for one in request.messages]
-        names = {}
+        names: dict[str | None, str] = {}
         for message in messages:
             if not message.get("tool_calls"):
                 message.pop("tool_calls", None)
@@ -152,7 +154,7 @@ class ChatFormat:
     def _tokenize(self, text: str) -> list[int]:
         if len(text) > 8 * self._max_model_len and (least := len(text) // self._longest_token) >= self._max_model_len:
             raise overlong(self._max_model_len, least, "messages")  # tokenizing it would hold up every episode
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._encode(text)[:]
 
     @cached_property
     def _longest_token(self) -> int:

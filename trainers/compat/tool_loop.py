@@ -25,8 +25,9 @@ class Answer(NamedTuple):
 class RowLoop:
     def __init__(self, trainer: Any, ours: type, columns: tuple[Any, ...], row: int, encode: Any) -> None:
         """`columns` are the arguments of TRL's loop, and `ours` is the class that hides it."""
-        own = [column[row] if column else None for column in columns]
-        self._chat, self.prompt_ids, self.completion_ids, self.messages, self.logprobs, _, self._images = own
+        own: list[Any] = [column[row] if column else None for column in columns]
+        self._chat, self.prompt_ids, ids, self.messages, self.logprobs, _, self._images = own
+        self.completion_ids = list(ids)
         self.mask = [1] * len(self.completion_ids)
         self.calls = self.failures = 0
         self.tool_images: list[Any] = []
@@ -80,7 +81,7 @@ class RowLoop:
             _generate_single_turn=lambda *_, **__: ([[]], None, None),
             max_tool_calling_iterations=1,
         )
-        columns = [[]], [self.prompt_ids], [self.completion_ids], [[{"role": "assistant", "tool_calls": calls}]]
+        columns: Any = [[]], [self.prompt_ids], [self.completion_ids], [[{"role": "assistant", "tool_calls": calls}]]
         output = super(self._ours, alone)._tool_call_loop(*columns, None, None, None)  # type: ignore[arg-type]
         _, [[_, *results]], [ids], _, _, count, failures, [images] = output
         self.calls += count
@@ -103,7 +104,7 @@ class RowLoop:
         self._extend(ids, logprobs[: len(ids)], is_drawn=True)
 
     def _extend(self, ids: list[int], logprobs: list[float], is_drawn: bool) -> None:
-        self.completion_ids = self.completion_ids + ids
+        self.completion_ids += ids
         self.mask += [int(is_drawn)] * len(ids)
         if self.logprobs is not None:
             self.logprobs += logprobs
@@ -168,5 +169,5 @@ def _give(result: Any) -> Any:
     return result
 
 
-def _raise(error: Exception) -> None:
+def _raise(error: BaseException) -> None:
     raise error

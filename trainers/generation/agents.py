@@ -91,7 +91,7 @@ class Agents:
         end = [trl.end_token(trainer)]
         nothing = Row(end, end, [0.0], "stop", tool_mask=[0])
         episodes = [(episode and episode.rows) or [nothing] for episode, _ in played]
-        messages = [episode.messages if episode else [] for episode, _ in played]
+        messages: list[list[Message]] = [episode.messages if episode else [] for episode, _ in played]
         rollout.completions = list(map(_as_completion, messages, prompts))
         return {
             "prompt_ids": [[row.prompt_token_ids for row in rows] for rows in episodes],
