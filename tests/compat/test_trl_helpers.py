@@ -356,7 +356,8 @@ def test_trls_tool_loop_gives_the_same_for_each_row_alone(tmp_path):
 
 
 def test_a_copy_of_the_tokenizer_gets_trls_response_parser_if_there_is_one():
-    unknown, known = tiny_tokenizer(), calling_tokenizer(any_calls)
+    unknown, known = tiny_tokenizer(), tiny_tokenizer()
+    known.chat_template = trl.chat_template_utils.qwen3_chat_template
     assert agents.with_response_parser(unknown) is unknown
     assert "tool_calls" in agents.with_response_parser(known).response_template["fields"]
     assert not known.response_template

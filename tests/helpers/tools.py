@@ -1,7 +1,7 @@
 """Tool turns with a model too small to write a tool call: the tokenizer reads one into its completions."""
 
 from datasets import Dataset
-from trl.chat_template_utils import qwen3_chat_template
+from trl.chat_template_utils import qwen3_chat_template, qwen3_template
 
 from tests.helpers.models import tiny_model, tiny_tokenizer
 from tests.helpers.training import build_trainer
@@ -18,6 +18,7 @@ def calling_tokenizer(calls):
 
     tokenizer = tiny_tokenizer()
     tokenizer.__class__, tokenizer.chat_template = Tokenizer, qwen3_chat_template
+    tokenizer.response_template = qwen3_template | {"start_anchor": "<nowhere>"}  # so it is given the whole history
     Tokenizer.__name__ = Tokenizer.__base__.__name__  # the name that vLLM will load it by
     return tokenizer
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from recipes import __main__ as commands
-from tests.helpers.launching import save_tiny_model
+from tests.helpers.launching import ROOT, save_tiny_model
 from tests.helpers.recipes import checked, launch, metrics, refusal, save_model_that_says
 
 RECIPE = """\
@@ -256,6 +256,12 @@ def test_an_agent_trains_and_is_evaluated_and_its_mistakes_are_named(caller):
     assert "`level`, which the agent `agents.py:wants` takes" in refusal(*flags, "agents.py:wants")
     assert "must be an `async def`" in refusal(*flags, "agents.py:twice")
     assert "leave out `rollout_func`" in refusal(*flags, "agents.py:chat", "--rollout_func", "agents.py:twice")
+
+
+def test_the_example_for_the_openai_client_passes_the_launchers_checks(caller):
+    with pytest.raises(SystemExit, match="`answer`, which the agent"):
+        launch(*caller, *DATA, "--check", config=str(ROOT / "examples/openai_client.yaml"))
+    launch(*caller, "--check", config=str(ROOT / "examples/openai_client.yaml"))
 
 
 def test_a_row_may_ask_that_the_assistants_message_be_continued(caller):

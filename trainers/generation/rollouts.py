@@ -171,9 +171,7 @@ class Rollouts:
             functions = streamed.finish(prompts, completions, ids)
         else:
             functions = self._reward_funcs()
-        with (
-            replaced(vars(trainer), reward_funcs=functions) if functions is not trainer.reward_funcs else nullcontext()
-        ):
+        with replaced(vars(trainer), reward_funcs=functions):
             yield
         self.finish_open_requests()
         self._clock.enter("update")
