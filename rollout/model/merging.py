@@ -60,10 +60,8 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tenso
     """Each float32 value becomes one of its two neighbours in `dtype`, the nearer more often. Overwrites `values`."""
     if dtype not in _DROPPED_BITS:
         return values.to(dtype)
-    step, generator = 1 << _DROPPED_BITS[dtype], torch.Generator(values.device).manual_seed(seed)
+    (step, scale), generator = rounding_grid(dtype), torch.Generator(values.device).manual_seed(seed)
     values.nan_to_num_(torch.inf, torch.inf, -torch.inf)  # a NaN's bits could carry over into a finite number's
-    # Scaled so, a subnormal of float16 is one of float32, and so it drops as many bits as any other number.
-    scale = torch.finfo(torch.float32).tiny / torch.finfo(dtype).tiny
     for chunk in values.view(-1).split(_CHUNK):
         if scale != 1:
             chunk *= scale
@@ -73,3 +71,11 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, seed: int) -> Tenso
         if scale != 1:
             chunk /= scale
     return values.to(dtype)
+
+
+def rounding_grid(dtype: torch.dtype) -> tuple[int, float]:
+    """Returns a step and a scale. Times the scale, the values of a 16-bit type are every step-th float32.
+
+    The scale makes a subnormal of float16 one of float32, so that it drops as many bits as any other number.
+    """
+    return 1 << _DROPPED_BITS[dtype], torch.finfo(torch.float32).tiny / torch.finfo(dtype).tiny

@@ -62,6 +62,18 @@ def test_an_unmerged_adapter_is_as_close_to_the_policy_as_the_engines_merged_one
 
 
 @pytest.mark.parametrize("bits", [16, 4])
+def test_a_merged_copy_is_nearly_as_close_to_the_policy_as_the_unmerged_adapter(bits, tmp_path, monkeypatch):
+    gpu_model("qwen3").save_pretrained(tmp_path)
+    model, found = with_lora(in_four_bits(tmp_path, torch.bfloat16) if bits == 4 else gpu_model("qwen3")).eval(), []
+    for merges in (False, True):
+        monkeypatch.setattr("rollout.backends.resident.backend._pays_to_merge", lambda *_, merges=merges: merges)
+        with sampling_from(model) as sampler:
+            found.append(gaps(model, sampler.generate(RAGGED, free(), n=4)).mean())
+            assert sampler.plan.merges == merges
+    assert found[1] < 1.5 * found[0] < BF16_GAP
+
+
+@pytest.mark.parametrize("bits", [16, 4])
 def test_an_older_gpus_kernels_match_and_a_seed_repeats_there(bits, tmp_path, monkeypatch):
     as_an_older_gpu(monkeypatch)
     gpu_model().save_pretrained(tmp_path)

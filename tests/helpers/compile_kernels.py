@@ -37,6 +37,7 @@ def launch_everything():
     kernels.gate(half(16, 256), random_linear((64, 64), 256, torch.bfloat16, rank=16, bits="nf4"), is_gelu=False)
     for rows in (64, 512):
         kernels.project(half(rows, 192), random_linear((64, 32, 32), 192, torch.bfloat16, bits="fp4"))
+    kernels.merge(random_linear((64,), 256, torch.bfloat16, rank=32), half(64, 256), 2**32 - 1)
     kernels.add_norm(
         half(4, 16, 256), floats, ResidualNorm(half(256), 1e-6, torch.bfloat16, 1.0, half(256), 0.5, half(1))
     )

@@ -34,7 +34,7 @@ def resident_decoder(
     found = {weight.name: weight for weight in stream.find()}
     entries = Layout(stream, dtype, policy.device).entries(found, is_sharded=False, merges=False)
     weights = Weights(entries, found, nans(derived_bytes(entries)))
-    weights.refresh(stream)
+    weights.refresh(stream, ops)
     size = CacheSize(page_size, max_rows, pages, window_pages)
     cache = Cache(spec, size, dtype, nans(pages * page_size * spec.kv_bytes(dtype) + 2 * max_rows * spec.state_bytes))
     config = policy.config.get_text_config()

@@ -121,6 +121,27 @@ def test_an_adapter_below_the_bases_rounding_is_not_lost(rows):
     assert float((found * added).sum() / added.square().sum()) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.parametrize("ops", [kernels, plain], ids=["kernel", "plain"])
+@pytest.mark.parametrize(("bits", "rank", "size"), [(None, 16, 1e-4), (None, 32, 0), ("nf4", 64, 0.1), ("nf4", 0, 0)])
+def test_a_merge_rounds_to_a_neighbour_and_keeps_a_small_adapter_on_average(ops, bits, rank, size):
+    linear = random_linear([200, 56], 192, DTYPE, rank, bits)
+    base = torch.cat([plain.dequantised(piece) for piece in linear.pieces]).float()
+    added = torch.zeros_like(base)
+    if rank:
+        downs, ups = linear.adapter.down.float().chunk(2), linear.adapter.up.mul_(size).float().split([200, 56])
+        added = torch.cat(list(map(torch.mm, ups, downs)))
+    first, again, other = (torch.empty_like(base, dtype=DTYPE) for _ in range(3))
+    for out, seed in ((first, 2**32 - 1), (again, 2**32 - 1), (other, 7)):
+        ops.merge(linear, out, seed)
+    assert first.equal(again)
+    assert first.equal(other) == (size == 0)
+    torch.testing.assert_close(first.float(), base + added, rtol=2**-10, atol=4e-4 if bits else 1e-7)
+    if size:
+        assert float(((first - base) * added).sum() / added.square().sum()) == pytest.approx(1, abs=0.1)
+    elif not bits:
+        assert first.float().equal(base)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("bits", ["nf4", "fp4"])
 def test_the_lookup_in_registers_gives_the_tables_values(bits, dtype):

@@ -46,7 +46,7 @@ def train_adapters(model, seed, size=0.05):
 def copied(sampler):
     """The matrices that the decoder has a copy of."""
     entries = sampler._core.backend._built.weights.entries
-    return {entry.name.split(".")[-2] for entry in entries if entry.copy and len(entry.copy[0]) == 2}
+    return {entry.name.split(".")[-2] for entry in entries if entry.merged or (entry.copy and len(entry.copy[0]) == 2)}
 
 
 def assert_is_the_policy(sampler, model):
@@ -210,16 +210,17 @@ def test_open_requests_start_again_on_new_weights(change, monkeypatch):
         assert gaps(expected, future.result(30)).max() < 1e-3
 
 
-@pytest.mark.parametrize("rows", [4, 68])
-def test_a_trainer_merges_only_for_many_rows(rows, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("rows", "is_long"), [(4, False), (68, False), (4, True)])
+def test_a_trainer_merges_only_for_many_rows_or_long_ones(rows, is_long, tmp_path, monkeypatch):
     allow_resident(monkeypatch)
+    monkeypatch.setattr("rollout.backends.resident.backend._FUSED_TOKENS", 3 if is_long else 512)
     settings = {"per_device_train_batch_size": rows, "num_generations": rows, "gradient_accumulation_steps": 1}
     options = {"peft_config": LoraConfig(target_modules="all-linear")}
     trainer = build_trainer(tmp_path, trainer_options=options, max_steps=2, max_completion_length=3, **settings)
     with trainer.sampler as sampler:
         trainer.train()
         assert sampler.stats.decoder == "resident"
-        assert bool(copied(sampler)) == sampler.plan.merges == (rows > 64)
+        assert bool(copied(sampler)) == sampler.plan.merges == (rows > 64 or is_long)
     assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
 
 

@@ -20,6 +20,7 @@ from rollout.backends.base import (
 from rollout.backends.resident.cache import Cache, fit_cache
 from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
 from rollout.backends.resident.eligibility import logits_dtype
+from rollout.backends.resident.launching import on_device
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.speculation.drafter import most_queries
 from rollout.backends.resident.vision import Vision
@@ -40,6 +41,7 @@ from rollout.model.rotary import FixedRotary
 from rollout.prompts import EncodedRow
 
 _FUSED_ROWS = 64  # with more, a step is bound by arithmetic, and is faster on a merged 16-bit copy
+_FUSED_TOKENS = 512  # in a longer row, an adapter's own kernels cost more than merging it does
 
 
 def resident_ops() -> Any:
@@ -157,12 +159,12 @@ class ResidentBackend:
             found = self._find()
         except RolloutError as error:
             raise ModelNotServed(str(error)) from error
-        lean, merged = (derived_bytes(self._layout.entries(found, needs.is_sharded, one)) for one in (False, True))
+        lean, merged = (self._layout.entries(found, needs.is_sharded, one) for one in (False, True))
         if needs.frozen_weights:
             needs = replace(needs, frozen_weights=partial(_not_read, policy, self.dtype, needs.frozen_weights))
         footprint = planning.Footprint(
-            weights=lean,
-            faster_weights=merged if (needs.rows or 0) > _FUSED_ROWS and merged > lean else 0,
+            weights=derived_bytes(lean),
+            faster_weights=derived_bytes(merged) if _pays_to_merge(merged, needs) else 0,
             logit_rows=most_queries(planning.step_rows(needs)),
             prefill_tokens=self._prefill_tokens,
             window_share=planning.window_share(policy, self._config, needs),
@@ -188,7 +190,8 @@ class ResidentBackend:
         # Reading a sharded model is collective, so open requests go on with its copy.
         built.decoder.watch = None if is_sharded else WeightWatch(policy, built.weights)
         built.weights.found = found
-        built.weights.refresh(self._weights)
+        with on_device(self.device):
+            built.weights.refresh(self._weights, resident_ops())
         if keeps_cache:
             self.cache_salt = new_cache_salt()
             built.decoder.forget_images()  # their features are cached by their pixels alone, with no salt
@@ -229,6 +232,12 @@ class _Built:
     weights: Weights
     decoder: ResidentDecoder
     is_loaded: bool = False
+
+
+def _pays_to_merge(entries: list[Entry], needs: TrainingNeeds) -> bool:
+    merged = [entry for entry in entries if entry.merged]
+    is_long = needs.row_tokens > _FUSED_TOKENS and not any(entry.scales for entry in merged)
+    return bool(merged) and ((needs.rows or 0) > _FUSED_ROWS or is_long)
 
 
 def _why_no_images(policy: Policy, processing_class: Any, needs: TrainingNeeds) -> str | None:

@@ -1,14 +1,14 @@
 """The resident loop: schedule, prefill, run a burst of steps, collect."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from rollout.backends.resident.launching import launching
+from rollout.backends.resident.launching import launching, on_device
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import prefill, rehearse_prefill
@@ -62,7 +62,7 @@ class ResidentDecoder(Decoder):
             rehearse_prefill(self._model, prefill_tokens)
             self._stepper.rehearse(sampling, rows)
 
-        with self._on_device():
+        with on_device(self._model.device):
             self._model.ops.compile_ahead(rehearse, self._model.device)
 
     def reset(self) -> None:
@@ -89,7 +89,7 @@ class ResidentDecoder(Decoder):
     @torch.no_grad()
     def step(self) -> bool:
         scheduler, speculation = self._scheduler, self._speculation
-        with self.watch.steady() if self.watch else nullcontext(), self._on_device():
+        with self.watch.steady() if self.watch else nullcontext(), on_device(self._model.device):
             admission = scheduler.schedule(reach := self._steps * speculation.width)
             with launching():
                 prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens)
@@ -112,12 +112,6 @@ class ResidentDecoder(Decoder):
         # Each return to the host costs time for each row, but a long burst keeps finished rows in the batch.
         self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
         return any(row.finish_reason for row in rows)
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        device = self._model.device
-        with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
-            yield
 
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:

@@ -1,4 +1,4 @@
-"""Keeping other threads out of the way while the decoder launches kernels.
+"""Launching the decoder's kernels: on its device, and with other threads out of the way.
 
 Each launch lets go of the GIL, and getting it back from a busy thread takes up to 5 ms. A prefill is hundreds of
 launches, so a few busy threads would leave the GPU idle for most of the time.
@@ -8,8 +8,17 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 _not_launching, _one_at_a_time = threading.Event(), threading.Lock()
 _not_launching.set()
+
+
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, and the caller may be under autocast."""
+    with torch.autocast(device.type, enabled=False), torch.accelerator.device_index(device.index):
+        yield
 
 
 @contextmanager

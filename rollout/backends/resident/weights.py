@@ -1,9 +1,10 @@
 """The decoder's view of the policy's weights. It reads them where they are, and keeps only what must be derived.
 
 A weight is copied if it is in another type or on another device, is sharded, or has an adapter that the kernels cannot
-apply. An adapter is then merged into the copy.
+apply. An adapter is then merged into the copy. Where the plan has room, so is one that the kernels could apply.
 """
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,10 +40,12 @@ class Entry(NamedTuple):
     scales: Piece | None = None
     down: Piece | None = None
     up: Piece | None = None
+    merged: Piece | None = None
+    """What is read in place, as one 16-bit weight. A step then reads only this."""
 
     @property
     def derived(self) -> list[Piece]:
-        return [piece for piece in (self.copy, self.scales, self.down, self.up) if piece]
+        return [piece for piece in (self.copy, self.scales, self.down, self.up, self.merged) if piece]
 
 
 class Layout:
@@ -53,7 +56,7 @@ class Layout:
         self._groups = _groups(stream.meta_model, stream.shapes)
 
     def entries(self, found: Found, is_sharded: bool, merges: bool) -> list[Entry]:
-        """With `merges`, a weight that has an adapter or is in 4 bits is copied too."""
+        """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`."""
         return [self._entry(name, sources, found, is_sharded, merges) for name, sources in self._groups.items()]
 
     def _entry(self, name: str, sources: tuple[str, ...], found: Found, is_sharded: bool, merges: bool) -> Entry:
@@ -63,7 +66,7 @@ class Layout:
         formats = {self._format(weight.tensor, own) for weight, own in zip(weights, shapes, strict=True)}
         is_plain = formats == {"plain"} and not any(weight.adapters for weight in weights)
         if is_linear and not is_plain:
-            is_read = len(formats) == 1 and None not in formats and not merges and all(map(_has_plain_lora, weights))
+            is_read = len(formats) == 1 and None not in formats and all(map(_has_plain_lora, weights))
         else:
             is_read = is_plain and (is_linear or len(sources) == 1)
         if is_sharded or not is_read:
@@ -75,7 +78,7 @@ class Layout:
         if rank := padded_rank(max(sum(len(down) for down, _, _ in _loras(weight)) for weight in weights)):
             down, up = (len(sources) * rank, shape[1]), (shape[0], rank)
             entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
-        return entry
+        return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
     def _format(self, tensor: Any, shape: torch.Size) -> str | None:
         """Returns "plain" or a 4-bit type, or None for a tensor that the kernels cannot read as it is."""
@@ -96,6 +99,7 @@ class Weights:
         self.by_name: dict[str, Any] = {}
         """Each tensor or `Linear`, by its name within the language model."""
         self._copies: dict[str, Tensor] = {}
+        self._linears: list[tuple[Linear, Entry]] = []
         rooms = iter(cut(memory, [piece for entry in entries for piece in entry.derived]))
         for entry in entries:
             if entry.copy:
@@ -104,7 +108,11 @@ class Weights:
             pieces = (self._copies[entry.name],) if entry.copy else tuple(found[one].tensor for one in entry.sources)
             scales = next(rooms) if entry.scales else None
             adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
-            self.by_name[entry.name] = Linear(pieces, adapter, scales) if entry.is_linear else pieces[0]
+            self.by_name[entry.name] = linear = Linear(pieces, adapter, scales) if entry.is_linear else pieces[0]
+            if scales is not None or adapter:
+                self._linears.append((linear, entry))
+            if entry.merged:
+                self.by_name[entry.name] = Linear((next(rooms),))
         self._read = [(found[name].tensor, place) for one in entries for name, place in zip(one.sources, one.places)]  # noqa: B905
 
     def has_moved(self) -> bool:
@@ -116,14 +124,15 @@ class Weights:
         return [tensor.untyped_storage() for tensor, _ in self._read]
 
     @torch.no_grad()
-    def refresh(self, stream: WeightStream) -> None:
+    def refresh(self, stream: WeightStream, ops: Any) -> None:
         """Makes all that is derived anew, from `found`. Collective under sharding."""
-        linears = [(self.by_name[one.name], one.sources) for one in self.entries if one.is_linear]
-        for linear, _ in linears:
+        self._cast_adapters([(linear, entry.sources) for linear, entry in self._linears if linear.adapter])
+        for linear, entry in self._linears:
             if linear.scales is not None:
                 for piece, scales in zip(linear.pieces, linear.scales.split(linear.widths), strict=True):
                     scales.copy_(four_bit_scales(piece))
-        self._cast_adapters([(linear, sources) for linear, sources in linears if linear.adapter])
+            if entry.merged:
+                ops.merge(linear, self.by_name[entry.name].pieces[0], zlib.crc32(entry.name.encode()))
         self._copy(stream)
 
     def _cast_adapters(self, linears: list[tuple[Any, tuple[str, ...]]]) -> None:

@@ -16,6 +16,7 @@ from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.match import best_match as best_match
+from rollout.model.merging import round_stochastically
 from rollout.model.weights import dequantised
 from rollout.support import pack, unpack
 
@@ -42,6 +43,15 @@ def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
 def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     gates, ups = project(inputs, gate_up).float().sum(0).chunk(2, -1)
     return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
+
+
+def merge(linear: Linear, out: torch.Tensor, seed: int) -> None:
+    """Writes the pieces as one weight, with the adapter added and the sum rounded stochastically."""
+    whole = torch.cat([dequantised(piece).to(out.dtype) for piece in linear.pieces]).float()
+    if linear.adapter:
+        downs, ups = linear.adapter.down.chunk(len(linear.pieces)), linear.adapter.up.split(linear.widths)
+        whole += torch.cat([up.float() @ down.float() for up, down in zip(ups, downs, strict=True)])
+    out.copy_(round_stochastically(whole, out.dtype, seed))
 
 
 def logits(hidden: torch.Tensor, head: torch.Tensor, out: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from rollout.backends.resident.ops.kernels.delta_net import delta_step
 from rollout.backends.resident.ops.kernels.layers import add_norm, rotate_and_store
 from rollout.backends.resident.ops.kernels.match import best_match
 from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
+from rollout.backends.resident.ops.kernels.merge import merge
 from rollout.backends.resident.ops.kernels.sampling import draw
 from rollout.backends.resident.ops.kernels.scan import scan
 
@@ -18,6 +19,7 @@ __all__ = [
     "draw",
     "gate",
     "logits",
+    "merge",
     "project",
     "rotate_and_store",
     "scan",
