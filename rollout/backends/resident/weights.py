@@ -108,7 +108,8 @@ class Weights:
             pieces = (self._copies[entry.name],) if entry.copy else tuple(found[one].tensor for one in entry.sources)
             scales = next(rooms) if entry.scales else None
             adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
-            self.by_name[entry.name] = linear = Linear(pieces, adapter, scales) if entry.is_linear else pieces[0]
+            linear = Linear(pieces, adapter, scales)
+            self.by_name[entry.name] = linear if entry.is_linear else pieces[0]
             if scales is not None or adapter:
                 self._linears.append((linear, entry))
             if entry.merged:
