@@ -117,7 +117,7 @@ class Decoder(ABC):
 
     @property
     def steps_per_burst(self) -> int:
-        """The number of forward passes that the next `step` makes."""
+        """The most forward passes that the next `step` makes."""
         return 1
 
     @abstractmethod

@@ -8,6 +8,7 @@ import torch
 from rollout import RolloutError, Sampling
 from rollout.backends.base import trial_draws
 from rollout.backends.resident.eligibility import why_not_this_model
+from rollout.backends.resident.stepper import Stepper
 from rollout.model.check import LogprobCheck
 from rollout.model.families import RESIDENT
 from rollout.model.policy import Policy
@@ -149,3 +150,13 @@ def test_the_start_up_check_tells_a_wrong_forward_pass_from_a_right_one(model, w
 )
 def test_what_does_not_qualify_gets_its_reason(family, overrides, engine_kwargs, reason):
     assert reason in why_not_this_model(family_model(family, **overrides).config, engine_kwargs)
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_a_quiet_batch_takes_long_bursts_that_stop_when_a_row_ends(model, speculation, monkeypatch):
+    prompts, limits, sampling = [random_prompt(9)] * 3, [150, 190, 330], Sampling(max_tokens=330, ignore_eos=True)
+    bursts, collect = [], Stepper._collect
+    monkeypatch.setattr(Stepper, "_collect", lambda *args: bursts.append(args[2]) or collect(*args))
+    samples, _ = decode(resident_decoder(model, speculation=speculation), prompts, sampling, limits)
+    assert_same(samples, reference(model, prompts, sampling, limits))
+    assert speculation or bursts == [16] * 8 + [32, 32, 64, 64, 10]

@@ -25,7 +25,7 @@ from rollout.errors import NonFiniteLogprob
 from rollout.ranks.activity import activity
 
 PAGE_SIZE = 64
-_FIRST_STEPS = 16
+_FIRST_STEPS, _QUIET_BURSTS = 16, 8
 
 
 class ResidentDecoder(Decoder):
@@ -70,7 +70,7 @@ class ResidentDecoder(Decoder):
         self._pool.clear()
         self._scheduler = Scheduler(self._pool, self._model.cache.size.slots)
         self._steps = _FIRST_STEPS
-        self._bursts = 0
+        self._bursts = self._last_arrival = 0
         self.forget_images()
 
     def forget_images(self) -> None:
@@ -82,6 +82,7 @@ class ResidentDecoder(Decoder):
             self._speculation.reset()
         self._scheduler.add(job, StopStrings(self._tokenizer, job.sampling.stop))
         self._steps = _FIRST_STEPS  # short at first: an answer may be a few tokens long, and more jobs may follow
+        self._last_arrival = self._bursts
 
     def abort(self, job: Job) -> None:
         self._scheduler.abort(job)
@@ -101,7 +102,7 @@ class ResidentDecoder(Decoder):
             self._stepper.configure(rows[0].job)
             steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
             steps = min(steps, reach // speculation.width)
-            wait_for_burst = self._stepper.start(rows, common, steps, speculation.width)
+            wait_for_burst = self._stepper.start(rows, common, steps, speculation.width, max(_FIRST_STEPS, len(rows)))
         burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
         speculation.observe(burst.kept)
         _collect(rows, burst, rows[0].job.sampling)
@@ -109,8 +110,10 @@ class ResidentDecoder(Decoder):
         activity.tick()
         if scheduler.done:
             self.forget_images()
-        # Each return to the host costs time for each row, but a long burst keeps finished rows in the batch.
-        self._steps = min(2 * self._steps, MAX_STEPS, max(_FIRST_STEPS, len(scheduler.running)))
+        # Each return to the host costs time, more so with many rows. But a long burst keeps a new job waiting.
+        is_quiet = self._bursts - self._last_arrival >= _QUIET_BURSTS
+        most = MAX_STEPS if is_quiet else max(_FIRST_STEPS, len(scheduler.running))
+        self._steps = min(2 * self._steps, most, MAX_STEPS)
         return any(row.finish_reason for row in rows)
 
 

@@ -130,15 +130,20 @@ class Stepper:
             self._forward(size, 1)
             self._model.ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
 
-    def start(self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int) -> Callable[[], Burst]:
+    def start(
+        self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int, stride: int
+    ) -> Callable[[], Burst]:
         """Starts up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
 
         `common` is the length of the prefix that each row shares with the row before it. The host is free while the
-        device works. It returns a function that waits for the draws.
+        device works. After each `stride` steps, it stops if a row has ended. It returns a function that waits for the
+        draws.
         """
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
         steps = min(steps, -(-max(row.max_length - len(row.tokens) for row in rows) // width))
+        if guided or sampling.stop:  # only the host sees a stop string
+            steps = min(steps, stride)
         if filtered or guided:
             steps = min(steps, len(self._support) // size)
         self._load(rows, common, steps, size, width)
@@ -159,7 +164,12 @@ class Stepper:
             guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
             self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
         else:
-            self._graphs.run(("step", kind, width), step, steps)
+            positions = self._inputs.views(size).positions[: len(rows) * width : width]
+            for done in range(0, steps, stride):
+                if done and positions.min().item() < 0:
+                    steps = done
+                    break
+                self._graphs.run(("step", kind, width), step, min(stride, steps - done))
         return partial(self._collect, len(rows), steps, width, filtered or guided)
 
     def _collect(self, rows: int, steps: int, width: int, has_support: bool) -> Burst:
