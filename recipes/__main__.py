@@ -1,15 +1,21 @@
-"""python -m recipes train --config RECIPE   train a model (the same as `python -m recipes.train`)
-python -m recipes eval --config RECIPE    score a model, checkpoint or adapter
-python -m recipes NAME                    print the path of a shipped file
+"""volley train --config RECIPE   train a model
+volley eval --config RECIPE    score a model, checkpoint or adapter
+volley export RUN FOLDER       merge an adapter into a plain model
+volley recipes                 list the shipped recipes and Accelerate configs
+volley NAME                    print the path of one of those
+
+Each command has a --help. `python -m recipes` is the same as `volley`.
 """
 
 import sys
 from pathlib import Path
 
 from recipes import eval as evaluation
-from recipes import train
+from recipes import export, train
 from recipes.config.settings import SHIPPED
 from recipes.problems import suggest
+
+_COMMANDS = {"train": train.main, "eval": evaluation.main, "export": export.main}
 
 
 def shipped_files() -> dict[str, dict[str, Path]]:
@@ -29,14 +35,23 @@ def main(argv: list[str]) -> None:
         for kind, names in kinds.items():
             print(f"{kind}: {', '.join(names)}")
         print(f"\n{__doc__}", end="")
-    elif command := {"train": train, "eval": evaluation}.get(argv[0]):
-        command.main(argv[1:])
+    elif argv[0] in _COMMANDS:
+        _COMMANDS[argv[0]](argv[1:])
+    elif argv[0] == "recipes":
+        for name, path in kinds["Recipes"].items():
+            print(f"{name:<12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"\nAccelerate configs: {', '.join(kinds['Accelerate configs'])}")
     elif (name := " ".join(argv)) in files:
         print(files[name])
     else:
-        sys.exit(f"error: {name!r} is not shipped.{suggest(name, files)} The names are: {', '.join(files)}.")
+        hint = suggest(argv[0], [*_COMMANDS, "recipes", *files])
+        sys.exit(f"error: {name!r} is no command, and is not shipped.{hint} The names are: {', '.join(files)}.")
+
+
+def console() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # prompts may be in any script
+    main(sys.argv[1:])
 
 
 if __name__ == "__main__":
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # prompts may be in any script
-    main(sys.argv[1:])
+    console()

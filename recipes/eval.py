@@ -1,6 +1,6 @@
 """Score a model with a recipe's data and rewards. Nothing is trained.
 
-    python -m recipes eval --config RECIPE [--model MODEL] [--baseline MODEL] [--KEY VALUE ...]
+    volley eval --config RECIPE [--model MODEL] [--baseline MODEL] [--KEY VALUE ...]
 
   --config RECIPE       a YAML file, or the name of a shipped recipe
   --model MODEL         a model, checkpoint or adapter (default: the recipe's `model_name_or_path`)
@@ -9,6 +9,7 @@
   --limit N             use only N prompts
   --pass_reward NAME    the reward that says whether a sample passes (default: the first)
   --pass_threshold X    the least score that passes (default: 1)
+  --by COLUMN           also give the results for each value of this column of the data
   --check               check the settings, rewards and data, and stop before a model loads
   --KEY VALUE           any key of a recipe, such as `temperature` or `dataset_name`
 

@@ -48,9 +48,9 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-def nearest(word: str, known: Iterable[str]) -> str | None:
+def nearest(word: str, known: Iterable[str], likeness: float = 0.7) -> str | None:
     by_lower = {name.lower(): name for name in known}
-    return next((by_lower[match] for match in get_close_matches(word.lower()[:200], by_lower, 1, 0.7)), None)
+    return next((by_lower[match] for match in get_close_matches(word.lower()[:200], by_lower, 1, likeness)), None)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -17,7 +17,6 @@ dataloader_pin_memory: false
 
 do_eval: true
 per_device_eval_batch_size: 40
-num_generations_eval: 2
 logging_steps: 1
 save_strategy: "no"
 report_to: none

@@ -26,12 +26,13 @@ from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
 from trainers.generation.several_rows import without_folds
 from trainers.generation.starting import start_generation
 from trainers.metrics import StepClock
-from trainers.setup.choice import choose, summarise
+from trainers.setup.choice import choose
 from trainers.setup.guards import Warnings
 from trainers.setup.media import check_media
 from trainers.setup.memory import needs_of
 from trainers.setup.prompts import Prompts
 from trainers.setup.settings import translate, uses_server
+from trainers.setup.summary import describe_job, summarise
 from trainers.setup.tokenizers import choose_reward_tokenizers, choose_tokenizer
 from trainers.setup.wrapping import CompilingAfterSharding, check_wrapped, training_on_ranks
 from trainers.update.plain import TrlUpdate
@@ -159,7 +160,8 @@ class Trainer(Resuming):
         arguments = inputs, prompts, completions, without_folds(completion_ids_list)
         with self._rollouts.rewarding(*arguments):
             scores = super()._calculate_rewards(*arguments)
-        return self._rollouts.settle(scores)
+        self._latest_rewards = self._rollouts.settle(scores)  # of all ranks, as [rows, reward functions]
+        return self._latest_rewards
 
     def compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
         """The update has TRL compute its loss on each pass that is planned for this micro-batch."""
@@ -207,4 +209,4 @@ class Trainer(Resuming):
         return needs_of(self, self._update.budget, self._prompts.long_factors)
 
     def _describe_update(self) -> str:
-        return self._update.describe()
+        return "\n".join(filter(None, [describe_job(self), self._update.describe()]))

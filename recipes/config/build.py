@@ -13,18 +13,21 @@ import torch
 from pydantic import Json
 from trl import DatasetMixtureConfig, ModelConfig, ScriptArguments
 
+from recipes.config.older_keys import with_current_keys
 from recipes.config.settings import Setting
 from recipes.config.values import convert
 from recipes.problems import Findings, nearest, suggest
-from trainers import GRPOConfig
+from recipes.tasks.open_r1 import OpenR1Rewards
+from trainers import GRPOConfig, RLOOConfig
 
 logger = logging.getLogger(__name__)
 
 MAX_BATCH_ROWS = 1 << 17
+_TYPO = 0.85  # how alike a key must be to a known one to be taken for it
 
 
 @dataclass
-class RecipeArguments(ScriptArguments):
+class RecipeArguments(OpenR1Rewards, ScriptArguments):
     reward_model_name_or_path: str | None = None
     reward_funcs: list[str] | None = None
     tools: list[str] = field(default_factory=list)
@@ -35,9 +38,14 @@ class RecipeArguments(ScriptArguments):
     rollout_func: str | None = None
     agent_func: str | None = None
     dataset_encoding: str | None = None
+    trainer: str = "grpo"
+    token_loss_func: str | None = None
+    callbacks: list[str] = field(default_factory=list)
 
 
-_CLASSES = (RecipeArguments, GRPOConfig, ModelConfig, DatasetMixtureConfig)
+_CONFIGS = {"grpo": GRPOConfig, "rloo": RLOOConfig}
+_ONLY_FOR_GRPO = ("tools", "environment_factory", "rollout_func", "agent_func", "token_loss_func")
+_CLASSES = (RecipeArguments, RLOOConfig, GRPOConfig, ModelConfig, DatasetMixtureConfig)
 _FIELDS: dict[str, Field] = {own.name: own for kind in _CLASSES for own in fields(kind) if own.init}
 _HINTS = {name: hint for kind in _CLASSES for name, hint in get_type_hints(kind).items()} | {
     # These take more than their annotations admit.
@@ -49,6 +57,7 @@ _HINTS = {name: hint for kind in _CLASSES for name, hint in get_type_hints(kind)
 }
 # TRL finds a mistake in these only during step one.
 _CHOICES = {
+    "trainer": tuple(_CONFIGS),
     "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
     "importance_sampling_level": ("token", "sequence"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
@@ -57,18 +66,15 @@ _CHOICES = {
 }
 _LEAST = {"learning_rate": 0, "num_train_epochs": 0, "test_split_size": 0, "num_generations": 2} | dict.fromkeys(
     ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps", "num_iterations",
-     "generation_batch_size", "steps_per_generation", "num_generations_eval", "max_completion_length", "lora_r"), 1
+     "generation_batch_size", "steps_per_generation", "num_generations_eval", "max_completion_length", "lora_r",
+     "cosine_max_len", "repetition_n_grams", "soft_punish_cache"), 1
 )  # fmt: skip
 # Each batch is built as Python objects, and a step reads a whole batch ahead for each pass that it accumulates.
 _MOST = {"gradient_accumulation_steps": 1 << 14} | dict.fromkeys(
     ("per_device_train_batch_size", "per_device_eval_batch_size", "generation_batch_size", "steps_per_generation",
      "num_generations", "num_generations_eval"), MAX_BATCH_ROWS
 )  # fmt: skip
-_FILES = {"dataset_name", "reward_funcs", "tools", "chat_template", "environment_factory", "rollout_func", "agent_func"}
-_RENAMED = {"torch_dtype": "dtype", "evaluation_strategy": "eval_strategy"}
-_IGNORED = {"overwrite_output_dir": "an earlier run's files are always moved to `previous-N`"} | dict.fromkeys(
-    ("accelerate_config", "num_processes", "num_machines", "mixed_precision"), "give it to `accelerate launch`"
-)
+_FILES = {"dataset_name", "reward_funcs", "chat_template", "callbacks", *_ONLY_FOR_GRPO}
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,8 @@ class Config:
     mixture: Any
     resolved: dict[str, Any]
     """Every key with its value, as a recipe that repeats the run. Once the data is read, it also holds the `Split`."""
+    given: frozenset[str]
+    """The keys that the recipe or the command line sets."""
     context_is_derived: bool
     """Whether `vllm_max_model_length` was worked out from an older key, and so may be cut to the model's."""
 
@@ -95,7 +103,7 @@ class Config:
 
 def build_config(settings: dict[str, Setting], folder: Path, problems: Findings) -> Config:
     """Builds the config, adding each mistake to `problems` instead of stopping. `folder` is the recipe's folder."""
-    values = _typed(settings, problems)
+    values = _typed(with_current_keys(settings), problems)
     context_is_derived = not values.get("vllm_max_model_length")
     _translate_older_keys(values)
     for key in values.keys() & _FILES:
@@ -104,10 +112,15 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         values["datasets"] = [_entry_beside_recipe(entry, folder) for entry in values["datasets"]]
     if not torch.accelerator.is_available():  # TRL's defaults assume one
         values = {"use_cpu": True, "bf16": False, "dataloader_pin_memory": False} | values
-    defaults = {name: _default(own) for name, own in _FIELDS.items()}
+    trainer = values.get("trainer", "grpo")
+    classes = RecipeArguments, _CONFIGS[trainer], ModelConfig, DatasetMixtureConfig
+    defaults = {own.name: _default(own) for kind in classes for own in fields(kind) if own.init}
+    for key in sorted(values.keys() - defaults.keys() | {*filter(values.get, _ONLY_FOR_GRPO * (trainer != "grpo"))}):
+        problems.append(f"`{key}` cannot be honoured with `trainer: {trainer}`.")
+        del values[key]
     resolved = {name: value for name, value in (defaults | values).items() if name != "hub_token"}
-    parts: list[Any] = [None] * len(_CLASSES)
-    for at, kind in enumerate(_CLASSES):
+    parts: list[Any] = [None] * len(classes)
+    for at, kind in enumerate(classes):
         with problems.catching("The settings are refused", Exception):
             parts[at] = kind(**{own.name: deepcopy(values[own.name]) for own in fields(kind) if own.name in values})
     recipe, args, model, mixture = parts
@@ -118,19 +131,14 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         )
         args = None
     resolved["do_train"] = _asks_for_training(settings, values)
-    resolved["request_importance_ratio"] = bool(args and args.request_importance_ratio)
-    return Config(recipe, args, model, mixture, resolved, context_is_derived)
+    if "request_importance_ratio" in resolved:
+        resolved["request_importance_ratio"] = bool(args and args.request_importance_ratio)
+    return Config(recipe, args, model, mixture, resolved, frozenset(values), context_is_derived)
 
 
 def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
     values = {}
     for key, setting in settings.items():
-        if key in _IGNORED:
-            logger.warning("`%s` is ignored: %s.", key, _IGNORED[key])
-            continue
-        if key in _RENAMED:
-            logger.warning("`%s` is read as `%s`.", key, _RENAMED[key])
-            key = _RENAMED[key]
         if setting.words == () and key.startswith("no_") and key[3:] in _FIELDS:
             key, setting = key[3:], replace(setting, value="false")
         if key == "scale_rewards":
@@ -139,7 +147,7 @@ def _typed(settings: dict[str, Setting], problems: Findings) -> dict[str, Any]:
         if key not in _FIELDS and key not in ("max_prompt_length", "warmup_ratio"):
             problems.append(f"{setting.place}: there is no key {key!r:.80}.{suggest(key, _FIELDS)}")
             # Check the value under the likely key, so that its default does not cause further, misleading errors.
-            if not (key := nearest(key, _FIELDS) or "") or key in settings:
+            if not (key := nearest(key, _FIELDS, _TYPO) or "") or key in settings:
                 continue
             report = Findings()
         else:

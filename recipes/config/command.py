@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from recipes.config.settings import Setting, find_recipe, read_flags, read_yaml
@@ -18,13 +19,19 @@ def run_command(argv: list[str], usage: str | None, command: Callable[[dict[str,
     if not argv or {"-h", "--help"} & set(argv):
         print(usage)
         return
-    _set_up_logging()
-    try:
+    with showing_mistakes():
         flags = read_flags(argv)
         if (only_check := flags.pop("check", None)) and only_check.words:
             raise ValueError("`--check` takes no value.")
         settings, folder = _read_recipe(flags.pop("config", None))
         command({key: settings[key] for key in settings if key not in flags} | flags, folder, bool(only_check))
+
+
+@contextmanager
+def showing_mistakes() -> Iterator[None]:
+    _set_up_logging()
+    try:
+        yield
     except (ValueError, OSError) as error:
         if os.environ.get("TRANSFORMERS_VERBOSITY") == "debug":
             raise

@@ -9,7 +9,7 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -41,6 +41,8 @@ class Source:
     """The columns that hold their values as JSON text."""
     folder: Path = Path()
     """The folder that image paths are relative to."""
+    keeps_order: bool = False
+    """True for a generator, which may choose each row by how training has gone."""
 
 
 def extension(path: Path) -> str:
@@ -67,11 +69,26 @@ def read_files(paths: Sequence[Path], prompt_column: str, encoding: str | None, 
         file = f" of {paths[bisect_right(starts, row) - 1].name}" if len(paths) > 1 else ""
         return _place(places[row]) + file
 
-    table = pa.table({name: column.finish(len(places)) for name, column in columns.items()})
-    encoded = frozenset(name for name, column in columns.items() if column.encoded)
+    name = str(paths[0] if len(paths) == 1 else paths[0].parent)
+    return replace(_source(columns, len(places), name), locate=locate, folder=paths[0].parent)
+
+
+def of_rows(rows: list[dict[str, Any]], name: str) -> Source:
+    columns: dict[str, _Column] = defaultdict(_Column)
+    try:
+        for at, row in enumerate(rows):
+            for key, value in row.items():
+                columns[key].put(at, value)
+        return _source(columns, len(rows), name)
+    except TypeError as error:
+        raise ValueError(f"{name}: {error}. For images and other objects, return a `Dataset`.") from error
+
+
+def _source(columns: dict[str, "_Column"], length: int, name: str) -> Source:
+    table = pa.table({key: column.finish(length) for key, column in columns.items()})
+    encoded = frozenset(key for key, column in columns.items() if column.encoded)
     # Without a fingerprint, `datasets` would copy the whole table to hash it.
-    rows = Dataset(table, fingerprint=uuid4().hex)
-    return Source(rows, str(paths[0] if len(paths) == 1 else paths[0].parent), locate, encoded, paths[0].parent)
+    return Source(Dataset(table, fingerprint=uuid4().hex), name, encoded=encoded)
 
 
 def _read_file(

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from datasets import IterableDataset, concatenate_datasets
-from PIL import Image
 from tqdm.auto import tqdm
 
 from recipes.data.files import Source
+from recipes.data.images import check_tags, open_image, with_image_parts
 from recipes.data.prompts import ROLES, Messages, ends_in_answer, read_prompt, without_answer
 from recipes.data.split import prompt_key
 from recipes.problems import Findings, suggest
@@ -54,7 +54,7 @@ def prepare_rows(source: Source, needs: DataNeeds, keys: MutableSequence[int] | 
     rows = source.rows
     streamed = isinstance(rows, IterableDataset)
     has_images = any(name in _columns(source) for name in IMAGES)
-    decode = _Decoder(replace(needs, as_chat=needs.as_chat or has_images), source.encoded, source.folder)
+    decode = _Decoder(replace(needs, as_chat=needs.as_chat or has_images), source.encoded, source.folder, has_images)
     _check(source, needs, decode, keys)
     return rows.map(decode.row) if streamed else rows.with_transform(decode.batch)
 
@@ -105,6 +105,7 @@ class _Decoder:
     needs: DataNeeds
     encoded: frozenset[str]
     folder: Path
+    has_images: bool
 
     def batch(self, batch: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
         return {name: [self.value(name, value) for value in values] for name, values in batch.items()}
@@ -122,8 +123,8 @@ class _Decoder:
         if name == "prompt":
             return self._prompt(value)
         if name == "images":
-            return [self._image(one) for one in (value if isinstance(value, list) else [value]) if one]
-        return self._image(value) if name == "image" else value
+            return [open_image(one, self.folder) for one in (value if isinstance(value, list) else [value]) if one]
+        return open_image(value, self.folder) if name == "image" else value
 
     def stored(self, name: str, value: Any) -> Any:
         return json.loads(value) if name in self.encoded and value is not None else value
@@ -147,18 +148,10 @@ class _Decoder:
         if isinstance(prompt, str) and not self.needs.as_chat:
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = with_image_parts(messages) if self.has_images else messages
         if self.needs.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.needs.system_prompt}, *messages]
         return messages
-
-    def _image(self, image: Any) -> Any:
-        if not image or not isinstance(image, str):
-            return image or None
-        try:
-            with Image.open(self.folder / image) as file:
-                return file.convert("RGB")
-        except (OSError, Image.DecompressionBombError) as error:
-            raise ValueError(f"the image {image!r:.200} cannot be opened: {error}") from error
 
 
 def _check(source: Source, needs: DataNeeds, decode: _Decoder, keys: MutableSequence[int] | None) -> None:
@@ -177,6 +170,8 @@ def _check(source: Source, needs: DataNeeds, decode: _Decoder, keys: MutableSequ
                 _check_roles(prompt, roles, needs, f"{source.name}, {source.locate(at)}")
             image = decode.value("image", row.get("image"))
             images = decode.value("images", row.get("images")) or ([image] if image else [])
+            if decode.has_images:
+                check_tags(question, len(images))
             if column := needs.schema_column:
                 cell_constraint(decode.value(column, row[column]), column, at)
             if (known := needs.environments) and (own := decode.value("environment", row["environment"])) not in known:

@@ -26,17 +26,28 @@ from recipes.config.build import Config, build_config
 from recipes.config.settings import Setting
 from recipes.data import split
 from recipes.data.files import Source
+from recipes.data.generated import only_first_rows, splits_of
 from recipes.data.rows import STREAM_ROWS_CHECKED, DataNeeds, prepare_rows
-from recipes.data.sources import find_splits
+from recipes.data.sources import Splits, find_splits
 from recipes.data.text import read_lines
 from recipes.problems import Findings, Problems
 from recipes.run.checkpoints import choose_checkpoint
 from recipes.run.environments import Environment, find_environment
 from recipes.run.folders import check_same_run, model_of_run
-from recipes.run.functions import Reward, agent_columns, find_function, guard, guard_agent, guard_rollout
+from recipes.run.functions import (
+    Reward,
+    agent_columns,
+    check_call,
+    find_callback,
+    find_function,
+    find_reward,
+    guard_agent,
+    guard_rollout,
+    naming_errors,
+)
 from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained
-from recipes.run.models import read_config, read_processor, template_drops
-from recipes.tasks import NEED_CHAT, NEED_MATH, REWARDS, TOOLS
+from recipes.run.models import base_of, read_config, read_processor, settings_of_adapter, template_drops
+from recipes.tasks import NEED_CHAT, NEED_MATH, TOOLS
 from trainers.generation.agents import REWARD_COLUMN
 from trainers.setup.constraints import check_constrained_run, run_constraint
 from trainers.setup.overlong import PromptLimit, model_context
@@ -52,7 +63,7 @@ class Run:
     trains: bool = True
     """False for an evaluation, which needs neither a whole batch of prompts nor a number of steps."""
     adapter: str | None = None
-    """The adapter to evaluate on top of the config's model."""
+    """The adapter to evaluate, or to train further, on top of the config's model."""
     baseline: str | None = None
     """A second model to evaluate on the same prompts."""
     checkpoint: Path | None = None
@@ -62,6 +73,8 @@ class Run:
     """The environments, by the name that a row gives. One that serves every row has the key None."""
     rollout_func: Any = None
     agent_func: Any = None
+    token_loss_func: Any = None
+    callbacks: list[Any] = field(default_factory=list)
     processor: Any = None
     context: int | None = None
     train: Any = None
@@ -99,7 +112,12 @@ def prepare(
         problems.append("No model is given. Set `model_name_or_path`.")
     elif config.model:
         with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
+            if trains:
+                _find_adapter(run)
             load_processor(run)
+        if run.checkpoint:
+            with problems.catching():
+                check_same_run(run.checkpoint, config.resolved)
     if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
         if not isinstance(config.recipe.environment_factory, str):
             problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
@@ -108,7 +126,7 @@ def prepare(
                 _leave_prompts_to_environment(run)
     elif config.mixture:
         subject = "`datasets`" if config.mixture.datasets else f"The data {config.recipe.dataset_name!r}"
-        with problems.catching(subject, Exception):
+        with problems.catching(subject, Exception), only_first_rows():
             _load_data(run)
     problems.raise_any()
     return run
@@ -141,9 +159,16 @@ def _find_functions(run: Run, problems: Findings) -> None:
         problems.append(f"`reward_weights` has {len(args.reward_weights)} weights, for {count} rewards.")
     for name in names:
         with problems.catching(f"The reward `{name}`"):
-            run.rewards.append(guard(find_function(name, REWARDS)))
+            run.rewards.append(find_reward(name, recipe))
             if name in NEED_MATH and not find_spec("math_verify"):
                 raise ValueError("it needs math-verify. Install this package's `math` extra.")
+    if recipe.token_loss_func:
+        with problems.catching(f"The loss `{recipe.token_loss_func}`"):
+            run.token_loss_func = find_function(recipe.token_loss_func, {})
+            check_call(run.token_loss_func, 1, "it is called with one argument, which has a pass's tokens.")
+    for name in recipe.callbacks:
+        with problems.catching(f"The callback `{name}`"):
+            run.callbacks.append(find_callback(name))
     for name in recipe.tools:
         with problems.catching(f"The tool `{name}`", Exception):
             get_json_schema(tool := find_function(name, TOOLS))  # from its type hints and docstring
@@ -166,7 +191,14 @@ def _find_checkpoint(run: Run) -> None:
         run.checkpoint = checkpoint
         if model and (name := model.model_name_or_path):
             model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
-            check_same_run(checkpoint, resolved)
+
+
+def _find_adapter(run: Run) -> None:
+    """If the model is an adapter, it is trained further, and its base becomes the config's model."""
+    model = run.config.model
+    if (base := base_of(name := model.model_name_or_path)) != name:
+        run.adapter, model.model_name_or_path = name, base
+        run.config.resolved.update(settings_of_adapter(name, run.config.resolved, run.config.given))
 
 
 def load_processor(run: Run) -> None:
@@ -210,7 +242,7 @@ def _load_data(run: Run) -> None:
     recipe, args, mixture = run.config.recipe, run.config.args, run.config.mixture
     if mixture.datasets and recipe.dataset_name:
         logger.warning("`dataset_name` is ignored, because `datasets` is given.")
-    splits = find_splits(recipe, mixture)
+    splits = _find_splits(recipe, mixture)
     needs = _data_needs(run)
 
     train, test = recipe.dataset_train_split, recipe.dataset_test_split
@@ -237,12 +269,22 @@ def _load_data(run: Run) -> None:
     _check_fit(run, f"it has no split {test!r} to evaluate on, only: {', '.join(splits)}")
 
 
+def _find_splits(recipe: Any, mixture: Any) -> Splits:
+    if mixture.datasets or ".py:" not in recipe.dataset_name:
+        return find_splits(recipe, mixture)
+    check_call(function := find_function(recipe.dataset_name, {}), 0, "it is called with no arguments.")
+    with naming_errors("it"):
+        return splits_of(function, recipe.dataset_name, recipe.dataset_train_split)
+
+
 def _read_split(run: Run, read: Callable[[], Source], needs: DataNeeds) -> KeyedRows:
     args = run.config.args
     keys = array("Q")
     dropped: list[int] = []
     try:
         source = read()
+        if source.keeps_order and args:
+            args.shuffle_dataset = run.config.resolved["shuffle_dataset"] = False
         rows = prepare_rows(source, needs, keys)
         # A rollout function or an agent makes its own prompts, so a long one may be no mistake.
         makes_prompts = run.config.recipe.rollout_func or run.config.recipe.agent_func

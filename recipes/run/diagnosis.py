@@ -59,7 +59,7 @@ def _equal_rewards(history: History, args: Any) -> str | None:
         return None
     return (
         f"In {share:.0%} of recent groups all rewards were equal, and such a group teaches nothing. "
-        "`python -m recipes eval` shows whether the prompts are too easy or too hard. Change the data, give partial "
+        "`volley eval` shows whether the prompts are too easy or too hard. Change the data, give partial "
         "credit, raise `num_generations`, or set `dynamic_sampling`."
     )
 

@@ -23,7 +23,7 @@ _MODEL = (
     *WEIGHTS, "config.json", "adapter_config.json", "generation_config.json", "training_args.bin", "tokenizer*.json",
     "chat_template.jinja", "additional_chat_templates", "*processor_config.json", "README.md",
 )  # fmt: skip
-_LOGS = (CONFIG, split.FILE, "metrics.jsonl", "reward.png", "completions")
+_LOGS = (CONFIG, split.FILE, "metrics.jsonl", "samples.jsonl", "reward.png", "completions")
 # Beside weights, these are parts of the model too. Left behind, they would be loaded with the next one.
 _MODEL_PARTS = (
     "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model*",
@@ -49,7 +49,7 @@ def check_same_run(checkpoint: Path, resolved: dict[str, Any]) -> None:
         for key, value in _plain(resolved).items()
         if _as_read(before.get(key, value)) != _as_read(value) and key not in _FREE_TO_CHANGE
     }
-    fixed = ["use_peft"]
+    fixed = ["use_peft", "trainer"]
     if before.get("test_split_size") or resolved["test_split_size"]:
         fixed.append("test_split_size")
     if resolved["use_peft"]:
@@ -125,8 +125,8 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str:
-    """Moves the files of any other run into `previous-N`. Returns the path of `model` afterwards."""
+def set_earlier_run_aside(folder: Path, resumed: Path | None, models: list[str]) -> list[str]:
+    """Moves the files of any other run into `previous-N`. Returns the paths of `models` afterwards."""
     shutil.rmtree(folder / STAGING, ignore_errors=True)
     others = list_checkpoints(folder)
     if resumed and resumed.resolve().parent == folder.resolve():
@@ -134,13 +134,13 @@ def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str
         is_model_kept = not matching(folder, WEIGHTS) or any(_has_weights_of(folder, one) for one in others)
         others = [checkpoint for checkpoint in others if step_of(checkpoint) > step]
         if is_model_kept and not others:
-            return model
+            return models
     others += matching(folder, (*_MODEL, *_LOGS))
     if matching(folder, WEIGHTS):
         others += [folder / path.relative_to(folder).parts[0] for path in matching(folder, _MODEL_PARTS)]
     others = [path for path in dict.fromkeys(others) if not _is_empty_log(path)]
     if not others:
-        return model
+        return models
     aside = next_free(folder, "previous")
     aside.mkdir()
     for path in others:
@@ -148,8 +148,12 @@ def set_earlier_run_aside(folder: Path, resumed: Path | None, model: str) -> str
     if (aside / "completions").is_dir():
         (folder / "completions").mkdir()
     logger.warning("%s held files of an earlier run. They are now in %s.", folder, aside)
+    return [_moved_model(model, folder, aside) for model in models]
+
+
+def _moved_model(model: str, folder: Path, aside: Path) -> str:
     moved = _moved(model, folder, aside)
-    return str(moved) if moved != Path(model) and (moved / "config.json").exists() else model
+    return str(moved) if moved != Path(model) and matching(moved, ("config.json", "adapter_config.json")) else model
 
 
 def _has_weights_of(folder: Path, checkpoint: Path) -> bool:

@@ -13,9 +13,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainerCallback
 from trl.trainer.utils import get_callable_name, is_async_callable
 
 from recipes.problems import describe, suggest
+from recipes.tasks import REWARDS, open_r1, verl
 from trainers.generation.agents import check_agent
 
 _FROM_TRAINER = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
@@ -139,6 +141,23 @@ def agent_columns(function: Callable[..., Any]) -> dict[str, bool]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     named = (one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
     return {one.name: one.default is one.empty for one in named if one.name != "prompt"}
+
+
+def find_reward(name: str, recipe: open_r1.OpenR1Rewards) -> "Reward":
+    if name in open_r1.RUN_CODE:
+        raise ValueError("it would run the model's code, and no sandbox is shipped. Name a function that calls yours.")
+    function = getattr(recipe, name) if name in open_r1.NAMES else find_function(name, REWARDS)
+    return guard(verl.as_reward(function) if verl.is_score_function(function) else function)
+
+
+def find_callback(name: str) -> TrainerCallback:
+    """`name` is that of a class, or of a function that makes a callback."""
+    check_call(factory := find_callable(name, {}), 0, "it is called with no arguments.")
+    with naming_errors("it"):
+        callback = factory()
+    if not isinstance(callback, TrainerCallback):
+        raise ValueError(f"it gives {callback!r:.60}, not a `TrainerCallback`.")
+    return callback
 
 
 def guard(function: Callable[..., Any]) -> "Reward":

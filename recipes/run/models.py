@@ -1,5 +1,6 @@
 """Loads the config and the tokenizer of a model or an adapter, or says why it cannot."""
 
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,12 @@ from transformers.utils import find_adapter_config_file, has_file
 
 from recipes.data.sources import looks_like_path
 from recipes.problems import suggest
+from recipes.run.folders import settings_of
 from trainers.checkpoints.files import find_broken_file
+
+logger = logging.getLogger(__name__)
+_IN_PEFTS_CONFIG = {"lora_r": "r"} | {key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
+_MODULES = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
 
 
 def base_of(name: str) -> str:
@@ -25,15 +31,27 @@ def base_of(name: str) -> str:
     return str(PeftConfig.from_pretrained(name).base_model_name_or_path) if find_adapter_config_file(name) else name
 
 
+def settings_of_adapter(adapter: str, settings: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:
+    """Returns the settings that an adapter brings to a run that trains it further. Raises if `given` ones differ."""
+    cure = "merge it with `volley export`, and name the result"
+    if not settings["use_peft"]:
+        raise ValueError(f"it is an adapter. Set `use_peft: true` to train it further. To train all weights, {cure}.")
+    config, before = PeftConfig.from_pretrained(adapter), settings_of(Path(adapter))
+    own = {key: getattr(config, name, settings[key]) for key, name in _IN_PEFTS_CONFIG.items()}
+    # PEFT saves these spelled out, so they can be compared only with the adapter's own recipe.
+    own |= {key: before.get(key, settings[key]) for key in _MODULES}
+    for key in sorted(given & own.keys()):
+        if settings[key] != own[key]:
+            raise ValueError(f"it has `{key}: {own[key]}`, and the recipe has {settings[key]}. For a new one, {cure}.")
+        if key in _MODULES and key not in before and settings[key]:
+            logger.warning("`%s` is ignored: the adapter keeps the modules that it has.", key)
+    return own
+
+
 def read_config(name: str, options: dict[str, Any]) -> Any:
     path = Path(name)
     if _is_missing_folder(name):
         raise ValueError(f"there is no such folder.{_suggest_folder(path)}")
-    if (path / "adapter_config.json").exists() and not (path / "config.json").exists():
-        raise ValueError(
-            "it is an adapter. To train on from it, resume its run. Or merge it into its base model with PEFT's "
-            "`merge_and_unload`, and name the result."
-        )
     try:
         return AutoConfig.from_pretrained(name, **options)
     except OSError as error:

@@ -15,6 +15,9 @@ class Estimate(NamedTuple):
     high: float
 
 
+Columns = dict[str, dict[str, Estimate]]  # for each model, and for their difference: each metric
+
+
 def pass_at_k(samples: int, passed: int, k: int) -> float:
     """Returns the unbiased pass@k: the chance that `k` of the samples, drawn without replacement, include a pass."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k) if k <= samples else math.nan
@@ -72,6 +75,14 @@ def estimate_share(values: np.ndarray) -> Estimate:
     margin = math.sqrt(slack * share * (1 - share) + slack**2 / 4)
     low, high = ((share + slack / 2 + sign * margin) / (1 + slack) for sign in (-1, 1))
     return Estimate(share, max(low, 0), min(high, 1))
+
+
+def columns_of(figures: dict[str, dict[str, np.ndarray]]) -> Columns:
+    """`figures` are those of the "model", and perhaps of a "baseline"."""
+    columns = {role: summarise(own) for role, own in figures.items()}
+    if "baseline" in figures:
+        columns["difference"] = compare(figures["model"], figures["baseline"])
+    return columns
 
 
 def summarise(figures: dict[str, np.ndarray]) -> dict[str, Estimate]:

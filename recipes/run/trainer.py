@@ -1,6 +1,7 @@
 """The launcher's trainer: it keeps its settings in each checkpoint, and stops cleanly on SIGTERM."""
 
 import io
+import math
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -13,17 +14,42 @@ from transformers import TrainerCallback
 from recipes.problems import printable
 from recipes.run import folders as runs
 from recipes.run.checkpoints import publish_model
-from trainers import GRPOTrainer
+from recipes.run.scores import estimate_mean
+from trainers import GRPOTrainer, RLOOTrainer
 from trainers.checkpoints.files import STAGING, saving
+from trainers.compat.state import metrics_of
+from trainers.trainer import Trainer
 
 
-class RecipeTrainer(GRPOTrainer):
+class RecipeTrainer(Trainer):
+    """It goes before one of our trainers among the bases of a class."""
+
     resolved: dict[str, Any]
     """The run's settings, of which each checkpoint gets a copy."""
 
     def check_resume(self, checkpoint: Path) -> None:
         """Raises what `train` would, before anything in the folder is moved."""
         self._find_place(checkpoint)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Its reward is worked out as `volley eval` does it: the mean over prompts, with that mean's interval."""
+        self._held_out_rewards: list[torch.Tensor] = []
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        if self._held_out_rewards:
+            rewards, group = torch.cat(self._held_out_rewards), self.num_generations_eval
+            totals = (rewards * self.reward_weights).nansum(1).masked_fill(rewards.isnan().all(1), torch.nan)
+            means = totals[: len(totals) // group * group].view(-1, group).nanmean(1)
+            if hasattr(dataloader.dataset, "__len__"):  # several ranks fill their last batch with repeats
+                means = means[: len(dataloader.dataset)]
+            for name, value in zip(("", "_low", "_high"), estimate_mean(means.double().numpy()), strict=True):
+                if not math.isnan(value):
+                    metrics_of(self, "eval")[f"reward{name}"] = [value]
+        return output
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().prediction_step(*args, **kwargs)
+        self._held_out_rewards.append(self._latest_rewards.cpu())
+        return output
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         if not self.args.log_completions:
@@ -44,6 +70,17 @@ class RecipeTrainer(GRPOTrainer):
             self.accelerator.wait_for_everyone()
             if self.args.should_save:
                 publish_model(folder)
+
+
+class _Grpo(RecipeTrainer, GRPOTrainer):
+    pass
+
+
+class _Rloo(RecipeTrainer, RLOOTrainer):
+    pass
+
+
+TRAINERS = {"grpo": _Grpo, "rloo": _Rloo}
 
 
 class StopOnSigterm(TrainerCallback):

@@ -16,10 +16,12 @@ REWARDS = {
     "think_format_reward": "trl.rewards:think_format_reward",
     "get_soft_overlong_punishment": "recipes.tasks.maths:soft_overlong_punishment",
     "math_reward": "recipes.tasks.maths:math_reward",
+    "ground_truth_reward": "recipes.tasks.verl:ground_truth_reward",
     "sums_reward": "recipes.tasks.sums:sums_reward",
     "product_reward": "recipes.tasks.calculator:product_reward",
     "colour_reward": "recipes.tasks.shapes:colour_reward",
     "fields_reward": "recipes.tasks.orders:fields_reward",
 }
-NEED_MATH = {"accuracy_reward", "reasoning_accuracy_reward", "math_reward"}
+NEED_MATH = {"accuracy_reward", "reasoning_accuracy_reward", "math_reward", "ground_truth_reward"}
+NEED_MATH |= {"accuracy", "length", "cosine"}  # of open-r1
 NEED_CHAT = {"accuracy_reward", "reasoning_accuracy_reward", "think_format_reward"}

@@ -93,9 +93,19 @@ class Plan:
         body = [f"  {name:<34}{rollout / GIB:8.2f}{update / GIB:8.2f}" for name, rollout, update in rows]
         return "\n".join([f"  {'GiB':<34}{'rollout':>8}{'update':>8}", *body])
 
+    def summary(self) -> str:
+        """One line, and the table too if memory is so short that it costs time."""
+        is_short = self.moves_optimizer or self.placement.moves_frozen or self.kv_bytes < self.demand.kv_batch
+        if is_short or self.peak > self.demand.budget:
+            return str(self)
+        return f"{self._heading()} It takes {gib(self.peak)} at most."
+
     def __str__(self) -> str:
+        return f"{self._heading()}\n{self.table()}"
+
+    def _heading(self) -> str:
         waves = ", and large batches are decoded in waves" if self.kv_bytes < self.demand.kv_batch else ""
-        return f"Memory plan for {gib(self.demand.budget)}: {self.placement.description}{waves}.\n{self.table()}"
+        return f"Memory plan for {gib(self.demand.budget)}: {self.placement.description}{waves}."
 
 
 def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None = None) -> Plan:

@@ -33,7 +33,7 @@ def configured(text="", *flags):
 
 def test_a_run_leaves_the_model_the_plot_and_a_recipe_that_repeats_it(capsys):
     launch("--test_split_size", 2, "--hub_token", "not-for-the-folder")
-    assert re.search(r"[\d.]+ before, [\d.]+ after", capsys.readouterr().out)
+    assert re.search(r"[\d.]+ \[.*\] before, [\d.]+ \[.*\] after", capsys.readouterr().out)
     assert Path("run/reward.png").read_bytes().startswith(b"\x89PNG")
     assert Path("run/model.safetensors").exists()
     resolved = yaml.safe_load(Path("run/resolved_config.yaml").read_text())
@@ -286,7 +286,9 @@ def test_the_shipped_files_can_be_listed_and_found(capsys):
     assert re.search(r"Recipes: .*quickstart.*\nAccelerate configs: .*single_gpu", capsys.readouterr().out)
     listing.main(["cpu"])
     assert yaml.safe_load(Path(capsys.readouterr().out.strip()).read_text())["use_cpu"]
-    with pytest.raises(SystemExit, match=r"'quickstart\.yaml' is not shipped\. Did you mean `quickstart`"):
+    with pytest.raises(
+        SystemExit, match=r"'quickstart\.yaml' is no command, and is not shipped\. Did you mean `quickstart`"
+    ):
         listing.main(["quickstart.yaml"])
     assert "Did you mean `quickstart`?" in refusal(config="quikstart")
 

@@ -294,7 +294,7 @@ def test_the_best_checkpoint_outlives_the_limit(capsys):
     flags = "--max_steps 3 --save_total_limit 2 --test_split_size 2 --reward_funcs falling.py:down"
     launch(*SAVING, *best.split(), *flags.split())
     assert names() == ["1", "3"]
-    assert "0.000 before, -1.000 after step 1, the best" in capsys.readouterr().out
+    assert "0.000 [0.000, 0.000] before, -1.000 [-1.000, -1.000] after step 1, the best" in capsys.readouterr().out
     for step in "13":
         state = json.loads(Path(f"run/checkpoint-{step}/trainer_state.json").read_text())
         assert state["best_model_checkpoint"] == "run/checkpoint-1"

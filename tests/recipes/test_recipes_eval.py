@@ -1,4 +1,4 @@
-"""`python -m recipes eval`, and what a run shows and warns of."""
+"""`volley eval`, and what a run shows and warns of."""
 
 import itertools
 import logging
@@ -143,18 +143,18 @@ def test_the_held_out_prompts_do_not_depend_on_which_others_are_dropped():
     assert (len(long), "4" in long, short) == (5, True, long - {"0", "4"})
 
 
-def test_a_run_can_be_watched_and_says_once_what_is_wrong(capsys, caplog):
+def test_a_run_can_be_watched_and_says_once_what_is_wrong(capsys, caplog, monkeypatch):
+    monkeypatch.setattr("recipes.run.report._CHART_SECONDS", 0)
     Path("watch.py").write_text(
         "from pathlib import Path\n"
         "def lines(prompts): return [len(Path('run/metrics.jsonl').read_text().splitlines())] * len(prompts)\n"
-        "charts = set()\n"
-        "def drawn(prompts): return [charts.add(Path('run/reward.png').read_bytes()) or len(charts)] * len(prompts)\n"
+        "charts, read = set(), lambda: tuple(map(Path.read_bytes, Path('run').glob('reward.png')))\n"
+        "def drawn(prompts): return [charts.add(read()) or len(charts)] * len(prompts)\n"
     )
     launch("--reward_funcs", "watch.py:lines", "watch.py:drawn", "--max_steps", 6)
     assert (metrics("rewards/lines/mean"), metrics("rewards/drawn/mean")) == ([0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6])
-    line = (
-        r"step 3/6  reward 5.000  length .*cut off +\d+%  [\d.]+ s \(.*rollout .*reward .*update .*\)  \d\d:\d\d left"
-    )
+    line = r"step 3/6  reward 5.000 \(lines 2.000, drawn 3.000\)  length .*cut off +\d+%  entropy .*  "
+    line += r"[\d.]+ s \(.*rollout .*reward .*update .*\)  \d\d:\d\d left"
     assert re.search(line, capsys.readouterr().out)
     assert caplog.text.count("cut off at 4 tokens") == caplog.text.count("the rewards were all equal") == 1
 

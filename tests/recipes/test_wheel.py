@@ -72,13 +72,13 @@ def test_a_git_url_installs_the_same_files(from_wheel, tmp_path):
 @pytest.mark.cpu
 def test_the_installed_quickstart_learns(from_wheel, tmp_path):
     python, packages = from_wheel
-    machine = run(python, "-m", "recipes", "cpu", cwd=tmp_path)
+    machine = run(python.with_name("volley"), "cpu", cwd=tmp_path)
     assert Path(machine).is_relative_to(packages)
     output = run(
         python, "-m", "accelerate.commands.launch", "--config_file", machine, "-m", "recipes.train",
         "--config", "quickstart", "--model_name_or_path", save_tiny_model(tmp_path / "model"),
         "--learning_rate", "2e-3", "--max_steps", 30, "--per_device_train_batch_size", 32, cwd=tmp_path,
     )  # fmt: skip
-    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
+    before, after = map(float, re.search(r"([\d.]+) \[.*\] before, ([\d.]+) \[.*\] after", output).groups())
     assert after > before + 0.1
     assert (tmp_path / "runs/quickstart/reward.png").exists()

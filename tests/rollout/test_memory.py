@@ -44,6 +44,7 @@ def test_the_cheapest_plan_that_fits_is_taken(budget, placement, kv):
     plan = make_plan(demand(budget))
     assert (plan.placement, plan.kv_bytes) == (placement, kv * GIB)
     assert ("waves" in str(plan)) == (kv < 10)
+    assert (plan.table() in plan.summary()) == (kv < 10 or plan.placement.moves_optimizer)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from tests.helpers.training import arguments, build_trainer, logged, low_ids, pr
 @pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer"])
 def test_the_signature_is_trls(name):
     ours, trls = (dict(inspect.signature(getattr(package, name)).parameters) for package in (trainers, trl))
-    assert bool(ours.pop("token_loss_func", None)) == (name == "GRPOTrainer")
+    for added in ("token_loss_func", "agent_func"):
+        assert bool(ours.pop(added, None)) == (name == "GRPOTrainer")
     assert list(ours.values()) == list(trls.values())
 
 
@@ -49,7 +50,8 @@ def test_a_script_is_told_what_its_job_got_and_memory_is_planned_without_dropped
         "Sampling with vLLM's engine decoder, not the resident one: "
         "it needs an NVIDIA GPU of compute capability 8.0 or later, and Triton."
     )
-    assert said[1].startswith("The update is packed")
+    assert said[1] == "Training 279,680 parameters with the dapo loss. Prompts a step: 2, in groups of 4."
+    assert said[2].startswith("The update is packed")
     assert any(line.startswith("Memory plan for") for line in said)
     assert (with_overlong.activations, with_overlong.row_tokens) == ((needs := plan()).activations, needs.row_tokens)
 

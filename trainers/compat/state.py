@@ -55,9 +55,15 @@ def metrics_of(trainer: Any, of_mode: str | None = None) -> dict[str, list[float
     return trainer._metrics[of_mode or mode(trainer)]
 
 
-def latest_samples(trainer: Any) -> list[tuple[Any, Any]]:
-    """Returns the prompts and completions of the completions table."""
-    return list(zip(trainer._logs["prompt"], trainer._logs["completion"], strict=True))
+def latest_samples(trainer: Any) -> list[tuple[Any, Any, dict[str, float]]]:
+    """Returns the prompts and completions of the completions table, each with its rewards by name."""
+    logs = trainer._logs
+    count = len(logs["prompt"])
+    # TRL lists the scores of two rewards of one name together, so they cannot be told apart.
+    names = [name for name in logs["rewards"] if trainer.reward_func_names.count(name) == 1]
+    scores = {name: list(logs["rewards"][name]) for name in names if len(logs["rewards"][name]) == count}
+    rows = enumerate(zip(logs["prompt"], logs["completion"], strict=True))
+    return [(prompt, completion, {name: own[at] for name, own in scores.items()}) for at, (prompt, completion) in rows]
 
 
 def micro_batches(trainer: Any) -> list[Any] | None:

@@ -8,7 +8,6 @@ from transformers import ProcessorMixin
 
 from rollout.config import needs_resident
 from rollout.errors import ModelNotServed, ResidentFails
-from rollout.managed import ManagedSampler
 from rollout.model.policy import Policy
 from rollout.model.weights import why_not_streamed
 from trainers.setup.model_settings import ModelSettings
@@ -51,19 +50,6 @@ def choose_again(
     if settings.config.decoder != "transformers":
         raise error
     return Choice(replace(settings, notes=settings.notes[1:]), reason), settings.notes[0]
-
-
-def summarise(sampler: ManagedSampler | None, choice: Choice | None, update: str, rotary: str | None) -> str:
-    """What a job got, in the few lines that a trainer prints when it starts."""
-    reason = choice.why_trl_generates if choice else "it has a vLLM server or engine of its own"
-    lines: list[str | None] = [sampler.describe() if sampler else f"Sampling with TRL's own code, because {reason}."]
-    lines += [*(choice.settings.notes if choice else []), rotary, update]
-    if sampler and choice and choice.settings.uses_importance_ratio:
-        lines.append("The loss has TRL's importance ratio for vLLM.")
-    lines.append(
-        str(sampler.plan) if sampler and sampler.plan else "The policy itself generates, so there is no memory plan."
-    )
-    return "\n".join(filter(None, lines))
 
 
 def _checked(args: Any, settings: Settings, why_trl_generates: str | None) -> Choice:

@@ -1,0 +1,155 @@
+"""After a first run: a second stage from its adapter, and an export that any tool can load."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+
+from recipes import __main__ as commands
+from recipes.run import exporting
+from tests.helpers.families import family_model
+from tests.helpers.four_bit import in_four_bits
+from tests.helpers.images import processor
+from tests.helpers.models import random_prompt, tiny_model, tiny_tokenizer
+from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal  # noqa: F401
+
+LORA = "--use_peft", "--lora_r", 4, "--lora_target_modules", "all-linear"
+IDS = torch.tensor([random_prompt(60, seed) for seed in range(8)])
+
+
+def export(*words):
+    commands.main(["export", *map(str, words)])
+
+
+def export_refusal(*words):
+    with pytest.raises(SystemExit) as stop:
+        export(*words)
+    return stop.value.code
+
+
+@torch.no_grad()
+def logprobs(scored):
+    return scored.eval()(input_ids=IDS).logits.log_softmax(-1)
+
+
+def save_adapter(base, folder, size, **options):
+    torch.manual_seed(0)
+    adapted = get_peft_model(base, LoraConfig(**{"target_modules": "all-linear"} | options))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name or "modules_to_save" in name:
+            weight.data += size * torch.randn_like(weight)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
+def saved_base(dtype, **overrides):
+    tiny_model(dtype=dtype, **overrides).save_pretrained("base")
+    tiny_tokenizer().save_pretrained("base")
+    return AutoModelForCausalLM.from_pretrained("base")
+
+
+def test_a_second_stage_trains_the_adapter_further_and_its_export_is_that_policy(model, capsys):  # noqa: F811
+    launch(*LORA, "--lora_dropout", 0, "--test_split_size", 2)
+    first = load_file("run/adapter_model.safetensors")
+    again = (
+        "--model_name_or_path",
+        "run",
+        "--use_peft",
+        "--beta",
+        0.1,
+        "--test_split_size",
+        2,
+        "--save_strategy",
+        "steps",
+    )
+    launch(*again, "--learning_rate", 1e-5, "--save_steps", 1)  # in the same folder
+    second = load_file("run/adapter_model.safetensors")
+    assert first.keys() == second.keys()
+    assert 0 < max((first[name] - second[name]).abs().max() for name in first) < 3e-5
+    assert metrics("kl")[0] == pytest.approx(0, abs=1e-7)  # the reference is the first stage
+    assert json.loads(Path("run/adapter_config.json").read_text())["base_model_name_or_path"] == str(model)
+    assert Path("run/prompt_split.json").read_text() == Path("run/previous-1/prompt_split.json").read_text()
+    launch(*again, "--learning_rate", 1e-5, "--save_steps", 1, "--resume_from_checkpoint", "run/checkpoint-1")
+    torch.testing.assert_close(load_file("run/adapter_model.safetensors"), second)
+
+    launch("--check", config="run/resolved_config.yaml")
+
+    export("run", "plain")
+    assert "keep 100% of the adapter's effect" in capsys.readouterr().out
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "run")
+    torch.testing.assert_close(
+        logprobs(AutoModelForCausalLM.from_pretrained("plain")), logprobs(adapted), atol=1e-4, rtol=0
+    )
+    assert AutoTokenizer.from_pretrained("plain").chat_template == tiny_tokenizer().chat_template
+    report, _ = evaluate("--model", "plain", "--baseline", "run", "--test_split_size", 2, "--samples", 2)
+    assert (report["prompts"], report["difference"]["reward"]["value"]) == (2, 0)
+
+
+def test_an_adapter_keeps_its_shape(model):  # noqa: F811
+    save_adapter(AutoModelForCausalLM.from_pretrained(model), "adapter", 0.01, r=4)
+    assert "Set `use_peft: true`" in refusal("--model_name_or_path", "adapter")
+    assert "it has `lora_r: 4`, and the recipe has 8" in refusal(
+        "--model_name_or_path", "adapter", *LORA, "--lora_r", 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("size", "flags", "saved"),
+    [(0.05, (), torch.bfloat16), (1e-4, (), torch.float32), (1e-4, ("--dtype", "bfloat16"), torch.bfloat16)],
+)
+def test_the_saved_type_keeps_the_effect_that_is_reported(size, flags, saved, capsys, monkeypatch):
+    monkeypatch.setattr(exporting, "_SHARD_BYTES", 100_000)
+    adapted = save_adapter(saved_base(torch.bfloat16), "adapter", size)
+    export("adapter", "plain", *flags)
+    plain = AutoModelForCausalLM.from_pretrained("plain")
+    assert plain.dtype == saved
+    assert len(list(Path("plain").glob("*.safetensors"))) > 1
+    with adapted.float().disable_adapter():
+        before = logprobs(adapted)
+    effect, found = (logprobs(one) - before for one in (adapted, plain.float()))
+    reported = int(re.search(r"keep (\d+)%", capsys.readouterr().out)[1]) / 100
+    assert float((effect * found).sum() / effect.square().sum()) == pytest.approx(1, abs=0.1)
+    assert reported == pytest.approx(1, abs=0.05)
+
+
+def test_a_qlora_run_is_merged_into_the_4_bits_that_it_was_trained_on():
+    saved_base(torch.float32)
+    adapted = save_adapter(in_four_bits("base", is_nested=False, device="cpu"), "run", 0.01)
+    Path("run/resolved_config.yaml").write_text("load_in_4bit: true\ndtype: float32\ntrust_remote_code: true\n")
+    export("run", "plain")
+    plain = AutoModelForCausalLM.from_pretrained("plain")
+    assert not hasattr(plain.config, "quantization_config")
+    torch.testing.assert_close(logprobs(plain), logprobs(adapted), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head", "norm"]}], ids=str)
+def test_all_that_peft_trains_is_exported(options):
+    adapted = save_adapter(saved_base(torch.float32, tie_word_embeddings=False), "adapter", 0.01, **options)
+    export("adapter", "plain")
+    plain = AutoModelForCausalLM.from_pretrained("plain")
+    torch.testing.assert_close(logprobs(plain), logprobs(adapted), atol=1e-4, rtol=0)
+
+
+def test_a_model_that_takes_images_is_exported_with_its_processor():
+    family_model("qwen3_5").save_pretrained("base")
+    processor().save_pretrained("base")
+    adapted = save_adapter(AutoModelForImageTextToText.from_pretrained("base"), "adapter", 0.01)
+    export("adapter", "plain")
+    plain = AutoModelForImageTextToText.from_pretrained("plain")
+    torch.testing.assert_close(plain.state_dict(), adapted.merge_and_unload().state_dict(), atol=1e-6, rtol=0)
+    assert Path("plain/processor_config.json").exists()
+
+
+def test_an_export_overwrites_nothing_and_leaves_nothing_when_it_fails(model):  # noqa: F811
+    save_adapter(AutoModelForCausalLM.from_pretrained(model), "adapter", float("nan"))
+    before = set(Path().iterdir())
+    assert "is not empty" in export_refusal("adapter", "adapter")
+    assert "is a plain model already" in export_refusal(model, "plain")
+    assert "no such folder" in export_refusal("./missing", "plain")
+    assert "not finite" in export_refusal("adapter", "plain")
+    assert set(Path().iterdir()) == before
