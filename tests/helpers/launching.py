@@ -33,5 +33,5 @@ def train_quickstart(folder, machine):
         "--output_dir", folder / "run", "--learning_rate", "2e-3", "--max_steps", "30",
         "--per_device_train_batch_size", "32",
     )  # fmt: skip
-    before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
+    before, after = map(float, re.search(r"([\d.]+) \[.*\] before, ([\d.]+) \[.*\] after", output).groups())
     return output, after - before
