@@ -23,15 +23,15 @@ from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
 
-_MOST_NOISE = 0.5  # of the size of the adapter's change
+_MOST_OFF = 0.05  # how far the share of the effect that is kept may be from the whole
 _SHARD_BYTES = 4 << 30
 
 
 class Kept(NamedTuple):
-    """What a type makes of the adapter's change to the weights. Both are shares of that change."""
+    """The share of the adapter's change to the weights that is left in a type."""
 
-    effect: float
-    noise: float
+    as_saved: float
+    if_nearest: float
 
 
 def export(run: str, folder: Path, dtype: str, load_in_4bit: bool, trust_remote_code: bool) -> None:
@@ -78,16 +78,11 @@ def _base_options(settings: dict[str, Any], load_in_4bit: bool) -> dict[str, Any
 def _choose_type(model: Any, stream: WeightStream, asked: str, own: torch.dtype) -> torch.dtype:
     dtype = own if asked == "auto" else getattr(torch, asked)
     kept = _measure(model, stream, dtype)
-    print(
-        f"In {_name(dtype)} the weights keep {kept.effect:.0%} of the adapter's effect, "
-        f"and rounding adds noise of {kept.noise:.0%} of its size."
-    )
-    if asked != "auto" or kept.noise <= _MOST_NOISE or dtype == torch.float32:
+    plain = f" A plain merge would keep {kept.if_nearest:.0%}." * (kept.if_nearest < 1 - _MOST_OFF)
+    print(f"In {_name(dtype)} the weights keep {kept.as_saved:.0%} of the adapter's effect.{plain}")
+    if asked != "auto" or abs(kept.as_saved - 1) <= _MOST_OFF or dtype == torch.float32:
         return dtype
-    print(
-        "So it is saved in float32, which keeps all of it. Load it in float32: a loader that casts it to 16 bits "
-        f"rounds a part of the effect away. To serve it in 16 bits, export it with `--dtype {_name(dtype)}`."
-    )
+    print("So it is saved in float32. Load it in that type, as a cast to 16 bits rounds as a plain merge does.")
     return torch.float32
 
 
@@ -95,7 +90,7 @@ def _choose_type(model: Any, stream: WeightStream, asked: str, own: torch.dtype)
 def _measure(model: Any, stream: WeightStream, dtype: torch.dtype) -> Kept:
     with model.disable_adapter():
         before = {weight.name: weight for weight in stream.find()}
-    size = along = noise = 0.0
+    size, along = 0.0, torch.zeros(2, dtype=torch.float64)
     for weight in stream.find():
         if not weight.adapters and weight.tensor is before[weight.name].tensor:
             continue
@@ -105,11 +100,11 @@ def _measure(model: Any, stream: WeightStream, dtype: torch.dtype) -> Kept:
         )
         change = exact - base
         size += float(change.square().sum())
-        along += float((change * (rounded - base.to(dtype))).sum())
-        noise += float((rounded - exact).square().sum())
+        moves = (one.float() - base.to(dtype) for one in (rounded, exact.to(dtype)))
+        along += torch.stack([(change * move).sum() for move in moves]).cpu()
     if not size < float("inf"):
         raise ValueError("The adapter has weights that are not finite. Export an earlier checkpoint.")
-    return Kept(along / size, (noise / size) ** 0.5) if size else Kept(1.0, 0.0)
+    return Kept(*(along / size).tolist()) if size else Kept(1.0, 1.0)
 
 
 def _whole(stream: WeightStream, weight: Any, dtype: torch.dtype) -> torch.Tensor:
@@ -138,7 +133,9 @@ def _save(stream: WeightStream, dtype: torch.dtype, folder: Path) -> None:
         files |= dict.fromkeys(shard, file)
         size += sum(tensor.nbytes for tensor in shard.values())
     index = {"metadata": {"total_size": size}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    (listing := folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    for file in set(files.values()):  # safetensors would let only this user read them
+        shutil.copymode(listing, folder / file)
     for config in (stream.config, *(getattr(stream.config, name) for name in stream.config.sub_configs)):
         if config is not None:
             config.dtype = dtype

@@ -100,7 +100,7 @@ def test_an_adapter_keeps_its_shape(model):  # noqa: F811
 
 @pytest.mark.parametrize(
     ("size", "flags", "saved"),
-    [(0.05, (), torch.bfloat16), (1e-4, (), torch.float32), (1e-4, ("--dtype", "bfloat16"), torch.bfloat16)],
+    [(0.05, (), torch.bfloat16), (1e-4, (), torch.bfloat16), (1e-4, ("--dtype", "float32"), torch.float32)],
 )
 def test_the_saved_type_keeps_the_effect_that_is_reported(size, flags, saved, capsys, monkeypatch):
     monkeypatch.setattr(exporting, "_SHARD_BYTES", 100_000)
@@ -115,6 +115,13 @@ def test_the_saved_type_keeps_the_effect_that_is_reported(size, flags, saved, ca
     reported = int(re.search(r"keep (\d+)%", capsys.readouterr().out)[1]) / 100
     assert float((effect * found).sum() / effect.square().sum()) == pytest.approx(1, abs=0.1)
     assert reported == pytest.approx(1, abs=0.05)
+
+
+def test_an_effect_that_16_bits_would_keep_only_by_chance_is_saved_in_float32():
+    save_adapter(saved_base(torch.bfloat16), "adapter", 1e-8)
+    export("adapter", "plain")
+    assert AutoModelForCausalLM.from_pretrained("plain").dtype == torch.float32
+    assert len({file.stat().st_mode for file in Path("plain").iterdir()}) == 1
 
 
 def test_a_qlora_run_is_merged_into_the_4_bits_that_it_was_trained_on():
