@@ -15,6 +15,7 @@ from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
 from rollout.backends.resident.ops.kernels import four_bit, matmul, tuning
+from rollout.backends.resident.prefill import write_pending
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.backends.resident.stepper import settings_of
 from rollout.support import pack
@@ -236,7 +237,7 @@ def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(
     weights = normal(channels, 1, TAPS), normal(heads, **floats) - 2, normal(heads), normal(128)
     layer = DeltaNet(None, None, *weights, None, state, 1e-6)
     twin, writes = replace(layer, state=State(*(part.clone() for part in state))), 0
-    for step in range(2 * PENDING + 1):
+    for step in range(2 * PENDING + parts):  # with three, one row ends as its ring is full
         batch = ForwardBatch(None, ints([8 + step, -1, 13 + step]), None, None, None, slots=ints([2, 0, 0]))
         qkvz, rates = normal(parts, 3, channels + heads * 128, **floats), 3 * normal(3, 3, 2 * heads, **floats)
         before = state.matrix[2].clone()
@@ -245,6 +246,10 @@ def test_a_state_that_is_seldom_written_gives_the_results_of_one_that_always_is(
     assert writes == 2
     assert state.matrix[1::2].equal(twin.state.matrix[1::2])
     assert_close(state.inputs, twin.state.inputs)
+    assert not state.matrix.allclose(twin.state.matrix, atol=0.01)
+    write_pending([state], ints([(2, 9 + step), (0, 14 + step)]))
+    assert_close(state.matrix, twin.state.matrix)
+    assert not state.pending.any()
 
 
 def test_the_delta_rule_in_a_prefill():

@@ -8,6 +8,7 @@ import torch
 from rollout import Constraint, Prompt, RolloutConfig, Sampling
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
+from tests.helpers.families import family_model
 from tests.helpers.models import gaps, policy_logprobs, random_prompt, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.resident import decoder_of, resident_sampler
 
@@ -103,6 +104,22 @@ def test_paused_rows_keep_their_cache_while_it_lasts_and_new_rows_never_read_it(
     recomputes = loses_cache or decoder == "transformers"
     assert ((torch.tensor(carried.logprobs) - under_new)[drawn:].abs().max() < 1e-3) == recomputes
     assert (call.job.prefill_tokens >= len(PROMPT)) == recomputes
+
+
+@pytest.mark.parametrize("has_paused_rows", [False, True], ids=["cleared", "salted"])
+def test_a_kept_state_ends_with_its_weights(has_paused_rows, monkeypatch):
+    model, sampling = family_model("qwen3_5_text"), Sampling(max_tokens=2, ignore_eos=True)
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch, Managed) as sampler:
+        sampler._core.backend.has_paused_rows, chat, prefilled = has_paused_rows, PROMPT[:9], []
+        for seed in (1, 2):
+            randomise(model, seed)
+            with sampler.rollout(True, lambda *_: None):
+                for _ in range(2):
+                    (completion,) = sampler.generate([chat], sampling)
+                    assert gaps(model, [completion]).max() < 1e-3
+                    chat = chat + completion.token_ids
+                    prefilled.append(sampler.stats.prefill_tokens)
+    assert prefilled == [9, 1, 13, 1]
 
 
 def test_a_stop_string_that_a_pause_cuts_in_two_still_ends_the_row(shared):

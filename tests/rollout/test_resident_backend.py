@@ -150,3 +150,9 @@ def test_images_are_encoded_once_and_never_share_cache_with_others(family, monke
             found = [gap_with_images(exact, one, shown[row // 2]) for row, one in enumerate(completions)]
             assert max(found) < 1.5 * limit(sampler)
             assert call != "cold" or sorted(encoded) == [1, 1, 2]
+        if family == "qwen3_5":  # a kept state goes on after its own image, and after no other
+            chat = completions[0].prompt_token_ids + completions[0].token_ids + [9]
+            for images, prefilled in [(shown[1], len(chat)), (shown[0], 2)]:
+                (later,) = sampler.generate([Prompt(chat, images=images)], Sampling(**FREE))
+                assert sampler.stats.prefill_tokens == prefilled
+                assert gap_with_images(exact, later, images) < 1.5 * limit(sampler)

@@ -103,14 +103,35 @@ def test_a_system_prompt_is_prefilled_once(model):
     assert prefilled == 40 + 4 * 2 + 12
 
 
-def test_a_later_turn_does_not_prefill_its_history(model):
-    decoder, sampling = resident_decoder(model), Sampling(max_tokens=21)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_a_later_turn_does_not_prefill_its_history(family):
+    model = family_model(family)
+    decoder, sampling = resident_decoder(model, max_rows=4), Sampling(max_tokens=21)
     prompts = [random_prompt(20)] * 4
     first, _ = decode(decoder, prompts, sampling)
     prompts = [prompt + sample.token_ids + [9, 9, 9] for prompt, sample in zip(prompts, first, strict=True)]
     second, prefilled = decode(decoder, prompts, sampling)
     assert prefilled == 4 * (1 + 3)  # each row's last draw, which was never fed in, and its tool output
     assert_same(second, reference(model, prompts, sampling))
+
+
+def test_a_kept_state_serves_only_a_prompt_that_extends_all_that_it_has_seen():
+    model = family_model("qwen3_5_text")
+    decoder, free = resident_decoder(model), Sampling(max_tokens=6, ignore_eos=True)
+
+    def turn(prompts, sampling=free):
+        samples, prefilled = decode(decoder, prompts, sampling)
+        assert_same(samples, reference(model, prompts, sampling))
+        return prompts[0] + samples[0].token_ids, prefilled
+
+    chat, _ = turn([random_prompt(9)])
+    assert turn([chat[:-1], [*chat[:3], 7, *chat[4:]]], Sampling(max_tokens=1, logit_bias={8: 100}))[1] == 14 + 15
+    chat, prefilled = turn([chat] * 3)  # one row takes it over, and two copy that
+    assert prefilled == 3
+    letter = tiny_tokenizer().convert_tokens_to_ids("a")
+    chat, prefilled = turn([[*chat, 9]], Sampling(max_tokens=6, stop=["aa"], logit_bias={letter: 100}))
+    assert (prefilled, chat[-3:]) == (2, [9, letter, letter])
+    assert turn([[*chat, 9]])[1] == 11, "its burst ran past the stop string, so only an older state serves"
 
 
 def test_nan_names_the_row_and_leaves_the_decoder_usable():

@@ -127,6 +127,52 @@ def test_no_page_is_shared_wrongly_or_leaked_and_no_row_is_lost(seed):
         history = run_calls(rng, pool, memory, calls)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_a_row_starts_from_the_state_of_its_own_tokens_and_kept_states_leak_nothing(seed):
+    rng, states, reused = random.Random(seed), {}, 0
+    pool, max_rows = PagePool(rng.choice([16, 25, 500]), PAGE, remembers=False), rng.choice([1, 3, 40])
+    scheduler, memory, chats = Scheduler(pool, max_rows, keeps_states=True), Memory(pool), []
+    for turn in range(40):
+        prompts = [chat for chat in chats if len(chat) < 45] or [[rng.randrange(2)]] * rng.randint(1, 5)
+        if chats or scheduler.done:
+            requests = [EncodedRow(array("i", prompt), rng.randint(1, 12)) for prompt in prompts]
+            scheduler.add(Job(group_rows(requests, turn, False)[0], Sampling()), NO_STOPS)
+        admission = scheduler.schedule(steps := rng.randint(1, 12))
+        for row, start in admission.prefills:
+            assert not start or states[row.slot] == row.tokens[:start]
+            states[row.slot], reused = row.tokens[:-1], reused + start
+            for at in range(start, row.stored):
+                memory.write(row, at)
+        for source, target in admission.copies:
+            memory.copy(source, target)
+        states |= {fork.slot: states[first.slot] for first, fork in admission.forks}
+        owners = [*scheduler.running, *scheduler._kept.values()]
+        assert sorted([one.slot for one in owners] + scheduler._free_slots) == list(range(max_rows))
+        assert len({page for one in owners for page in one.pages}) + pool.free == pool.pages
+        for row in scheduler.running:
+            assert states[row.slot] == row.tokens[:-1]
+            for _ in range(min(steps, row.max_length - len(row.tokens))):
+                memory.write(row, row.stored)
+                states[row.slot] = row.tokens[:]
+                row.extend([rng.randrange(2)], [0.0], None, False)
+        for row in scheduler.running:
+            memory.assert_stored(row, row.stored)
+        chats = [[*row.tokens, *[1] * rng.randrange(3)] for row in scheduler.running if row.finish_reason]
+        scheduler.retire()
+    assert reused or max_rows < 5
+
+
+def test_a_row_without_a_kept_state_takes_the_slot_that_no_arriving_row_needs():
+    scheduler, prompts = Scheduler(PagePool(100, PAGE, remembers=False), 3, keeps_states=True), [[1], [2], [3]]
+    for starts in ([0, 0, 0], [0, 1, 1]):
+        scheduler.add(Job(group_rows([EncodedRow(array("i", p), 1) for p in prompts], 0, False)[0], Sampling()), NO_STOPS)
+        assert [start for _, start in scheduler.schedule(1).prefills] == starts
+        for row in scheduler.running:
+            row.extend([7], [0.0], None, False)
+        scheduler.retire()
+        prompts = [[0], [1, 7], [2, 7]]
+
+
 def test_a_groups_prompt_is_stored_and_read_once():
     groups, _ = group_rows([EncodedRow(array("i", [token] * 41), 2) for token in (1, 2) for _ in range(8)], 0, False)
     pool = PagePool(100, PAGE)

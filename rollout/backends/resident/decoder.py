@@ -38,7 +38,7 @@ class ResidentDecoder(Decoder):
         self._prefill_tokens, size = prefill_tokens, model.cache.size
         self._tiling = model.ops.tiling(model.heads, model.device)
         self.watch: WeightWatch | None = None
-        # A prefix's pages are of no use without the recurrent state at its end, which is not kept.
+        # A prefix's pages are of no use without the recurrent state at its end, so the scheduler keeps both.
         remembers = not model.cache.has_states
         if size.window_pages:
             self._pool: PagePool = WindowedPool(size.pages, size.window_pages, model.window, size.page_size, remembers)
@@ -68,7 +68,9 @@ class ResidentDecoder(Decoder):
     def reset(self) -> None:
         """Drops every job, and clears the prefix cache."""
         self._pool.clear()
-        self._scheduler = Scheduler(self._pool, self._model.cache.size.slots)
+        cache = self._model.cache
+        keeps_states = cache.has_states and not cache.size.window_pages  # a kept state holds no window pages
+        self._scheduler = Scheduler(self._pool, cache.size.slots, keeps_states)
         self._steps = _FIRST_STEPS
         self._bursts = self._last_arrival = 0
         self.forget_images()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rollout.backends.resident.batch import ForwardBatch, Spans
-from rollout.backends.resident.cache import TAPS
+from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.scheduler import Admission, PagedRow, Prefill
@@ -32,8 +32,12 @@ def prefill(
     It needs no logits, as a row's last token goes in with its first step.
     """
     cache, device, prefills = model.cache, model.device, admission.prefills
-    if cache.has_states and prefills:
-        cache.clear_states(upload(np.array([row.slot for row, _ in prefills]), device))
+    if cache.has_states:
+        if new := [row.slot for row, start in prefills if not start]:
+            cache.clear_states(upload(np.array(new), device))
+        if kept := [(row.slot, start) for row, start in prefills if start]:
+            states = [one for one in cache.of_layers if isinstance(one, State)]
+            write_pending(states, upload(np.array(kept), device))
 
     def in_windows(pages: np.ndarray) -> torch.Tensor | None:
         return None if pool.window_pages is None else upload(pool.window_pages[pages], device)
@@ -65,6 +69,24 @@ def prefill(
         row.job.prefill_tokens += row.stored - start
     for row in admission.rows:
         row.job.prefill_tokens += not row.logprobs  # its last prompt token
+
+
+def write_pending(states: list[State], rows: torch.Tensor) -> None:
+    """Writes the updates that steps have left pending into their matrices, as a prefill reads only those.
+
+    `rows` is `[count, 2]`: a slot, and how many tokens its state has seen.
+    """
+    for some in rows.long().split(_STATES_AT_ONCE):
+        slots, lengths = some.T.contiguous()
+        # The ring's entries after the last token's are from its previous lap, and are in the matrix already.
+        is_pending = torch.arange(PENDING, device=rows.device) <= (lengths[:, None] - 1) % PENDING
+        for matrix, pending, _ in states:
+            updates = pending[slots] * is_pending[:, None, :, None]
+            keys, corrections, rest = updates.split(matrix.size(2), 3)
+            log_decays = rest[..., :1].cumsum(2)
+            whole = log_decays[:, :, -1:]
+            matrix[slots] = matrix[slots].mul_(whole.exp()).add_(keys.mT @ (corrections * (whole - log_decays).exp()))
+            pending.index_fill_(0, slots, 0)
 
 
 def rehearse_prefill(model: Model, tokens: int) -> None:

@@ -1,7 +1,7 @@
 """Which rows run, and on which pages. It acts between bursts of steps, and touches no tensor."""
 
 from array import array
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -45,10 +45,25 @@ class PagedRow(Row):
     def stored(self) -> int:
         return len(self.tokens) - 1
 
+    @property
+    def has_overrun(self) -> bool:
+        """Whether its burst went on after its stop string, and so fed in tokens that it no longer has."""
+        return self.prompt_length + len(self.logprobs) > len(self.tokens)
+
 
 class Prefill(NamedTuple):
     row: PagedRow
     start: int
+
+
+class KeptState(NamedTuple):
+    """What a finished row of a recurrent model leaves, for a prompt that extends all that its state has seen."""
+
+    slot: int
+    pages: Pages
+    length: int
+    tokens: bytes
+    image_digest: bytes
 
 
 @dataclass
@@ -63,9 +78,10 @@ class Admission:
 
 
 class Scheduler:
-    def __init__(self, pool: PagePool, max_rows: int) -> None:
-        self._pool = pool
+    def __init__(self, pool: PagePool, max_rows: int, keeps_states: bool = False) -> None:
+        self._pool, self._max_rows, self._keeps_states = pool, max_rows, keeps_states
         self._free_slots = list(range(max_rows))
+        self._kept: OrderedDict[int, KeptState] = OrderedDict()  # by slot, and the first to be dropped comes first
         self.running: list[PagedRow] = []  # in order of arrival, and ahead of every waiting row
         self._waiting: deque[PagedRow] = deque()
         self._arrived: list[PagedRow] = []
@@ -91,12 +107,15 @@ class Scheduler:
     def schedule(self, steps: int) -> Admission:
         """Give the running rows pages for `steps` more tokens, then let in the waiting rows that fit."""
         self._waiting += by_prompt(self._arrived)
+        for row in {row.key: row for row in self._arrived}.values():
+            for state in self._states_for(row):  # or a row ahead of it could take the slot that it is about to need
+                self._kept.move_to_end(state.slot)
         self._arrived = []
         for row in self.running:
             self._slide(row, self._pool.passed(row.stored))
         missing = [self._missing_pages(row, steps) for row in self.running]
         needed = sum(missing)
-        while not self._pool.has_room(needed, array("i")):  # the last row is preempted, and later recomputed
+        while not self._make_room(needed, array("i")):  # the last row is preempted, and later recomputed
             needed -= missing.pop()
             self._waiting.appendleft(self.running.pop())
             self._release(self._waiting[0])
@@ -104,7 +123,7 @@ class Scheduler:
             if amount:
                 row.pages += self._pool.allocate(amount)
         admission = Admission()
-        while self._waiting and self._free_slots and self._admit(self._waiting[0], steps, admission):
+        while self._waiting and len(self.running) < self._max_rows and self._admit(self._waiting[0], steps, admission):
             self.running.append(self._waiting.popleft())
         return admission
 
@@ -124,24 +143,57 @@ class Scheduler:
         pool, full_pages = self._pool, row.stored // self._pool.page_size
         last = admission.prefills[-1].row if admission.prefills else None
         source = last if last and (last.tokens, last.image_digest) == (row.tokens, row.image_digest) else None
-        shared = source.pages[:full_pages] if source else pool.find(row.tokens, row.stored, row.image_digest)
+        state = None if source else max(self._states_for(row), key=attrgetter("length"), default=None)
+        if state:
+            shared, start = state.pages, state.length
+        else:
+            shared = source.pages[:full_pages] if source else pool.find(row.tokens, row.stored, row.image_digest)
+            start = len(shared) * pool.page_size
         fresh = self._missing_pages(row, steps) - len(shared)
         # A spare page for each running row keeps a row from being let in only to be preempted at the next burst.
-        if not pool.has_room(fresh + len(self.running), array("i") if source else shared):
+        if not self._make_room(fresh + len(self.running), array("i") if source else shared, spared=state):
             assert self.running, "the cache holds one row of the greatest length"
             return False
         pool.hold(shared)
+        if state or not self._free_slots:  # the row gets the slot that is freed last
+            self._drop(state or next(iter(self._kept.values())))
         row.pages, row.slot = shared + pool.allocate(fresh), self._free_slots.pop()
-        row.passed = pool.passed(len(shared) * pool.page_size)
+        row.passed = pool.passed(start)
         if source:
             admission.forks.append((source, row))
             if row.stored % pool.page_size:  # the row will write into the prompt's last page, so it needs its own
                 admission.copies.append((source.pages[full_pages], row.pages[full_pages]))
         else:  # prefills run in order, so later ones can build on it
-            admission.prefills.append(Prefill(row, len(shared) * pool.page_size))
+            admission.prefills.append(Prefill(row, start))
             pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
         admission.rows.append(row)
         return True
+
+    def _states_for(self, row: PagedRow) -> list[KeptState]:
+        stored = row.tokens[:-1].tobytes() if self._kept else b""
+        return [
+            state
+            for state in self._kept.values()
+            if stored.startswith(state.tokens) and state.image_digest == row.image_digest
+        ]
+
+    def _make_room(self, amount: int, shared: Pages, spared: KeptState | None = None) -> bool:
+        """Drops kept states until the pool `has_room`, and returns whether it has."""
+        while not self._pool.has_room(amount, shared):
+            if not (oldest := next((state for state in self._kept.values() if state is not spared), None)):
+                return False
+            self._drop(oldest)
+        return True
+
+    def _keep(self, row: PagedRow) -> None:
+        pages = row.pages[: -(-row.stored // self._pool.page_size)]
+        self._pool.release(row.pages[len(pages) :])
+        self._kept[row.slot] = KeptState(row.slot, pages, row.stored, row.tokens[:-1].tobytes(), row.image_digest)
+
+    def _drop(self, state: KeptState) -> None:
+        del self._kept[state.slot]
+        self._pool.release(state.pages)
+        self._free_slots.append(state.slot)
 
     def _slide(self, row: PagedRow, passed: int) -> None:
         if passed > row.passed:
@@ -149,10 +201,13 @@ class Scheduler:
             row.passed = passed
 
     def _release(self, row: PagedRow) -> None:
-        self._pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
-        self._slide(row, len(row.pages))
-        self._pool.release(row.pages)
-        self._free_slots.append(row.slot)
+        if self._keeps_states and row.finish_reason and not row.has_overrun:
+            self._keep(row)
+        else:
+            self._pool.publish(row.pages, row.tokens, row.stored, row.image_digest)
+            self._slide(row, len(row.pages))
+            self._pool.release(row.pages)
+            self._free_slots.append(row.slot)
         row.pages = array("i")
 
 
