@@ -47,10 +47,10 @@ class ChatFormat:
         self._encode = lru_cache(64)(partial(self.tokenizer.encode, add_special_tokens=False, verbose=False))
 
     def encode(self, request: ChatRequest, replies: Mapping[bytes, Completion]) -> Chat:
-        """`replies` are the episode's earlier ones, by their `digest`."""
+        """`replies` are the episode's earlier ones, by their `digests`."""
         self._check(request)
         messages = self._messages(request)
-        digests = _digests(request, messages)
+        digests = [one + _thoughts(last) for one, last in zip(_digests(request, messages), messages, strict=True)]
         at = next((at for at in reversed(range(len(messages))) if digests[at] in replies), None)
         if at is not None:
             prompt = self._extended(request, messages, at, replies[digests[at]])
@@ -84,12 +84,13 @@ class ChatFormat:
             )
         return reply
 
-    def digest(self, chat: Chat, reply: Message) -> bytes:
-        """Of the chat that ends in `reply`."""
+    def digests(self, chat: Chat, reply: Message) -> list[bytes]:
+        """Of the chat that ends in `reply`, with its thoughts and without, as a client may drop them."""
         messages = chat.messages
         if chat.request.continues:
             messages, reply = messages[:-1], reply | {"content": messages[-1]["content"] + reply["content"]}
-        return _digests(chat.request, [*messages, reply])[-1]
+        digest = _digests(chat.request, [*messages, reply])[-1]
+        return [digest + _thoughts(reply), digest]
 
     def _check(self, request: ChatRequest) -> None:
         if request.tools and request.tool_choice != "none" and not self._can_parse:
@@ -134,11 +135,15 @@ class ChatFormat:
             if not (end := next((end for end in ends if end and end in rest[: len(closing) + len(end)]), None)):
                 return None
             rest = rest[rest.index(end) :]
-        if not (has_end and rest.lstrip().startswith(last)):  # it was cut short, so the template ends its turn
+        if not has_end:  # it was cut short, so the template ends its turn
             return drawn + self._tokenize(rest)
-        rest = rest.partition(last)[2]
-        ids = self._tokenize(last + rest)  # some tokenizers put a space before the start of a text
-        return drawn + (ids[1:] if ids[:1] == drawn[-1:] else self._tokenize(rest))
+        ending, found, after = rest.partition(last)
+        if found and (not ending.strip() or self.tokenizer.decode(reply.token_ids).endswith(ending + last)):
+            ids = self._tokenize(last + after)  # some tokenizers put a space before the start of a text
+            return drawn + (ids[1:] if ids[:1] == drawn[-1:] else self._tokenize(after))
+        # The template ends an earlier turn with another token, as OLMo's does. That one takes the drawn end's place.
+        is_special = not self.tokenizer.decode(drawn[-1:], skip_special_tokens=True)
+        return (drawn[:-1] if is_special else drawn) + self._tokenize(rest)
 
     def _render(self, request: ChatRequest, messages: list[Message], opens_turn: bool = True) -> str:
         if self._templater is not self.tokenizer:  # a processor's template would drop a bare string
@@ -197,8 +202,13 @@ def _ending_in_placeholder(reply: Message) -> Message:
     return reply | {"tool_calls": [*calls, last]}
 
 
+def _thoughts(message: Message) -> bytes:
+    """They tell two replies with the same text apart."""
+    return message.get("reasoning_content", "").strip().encode()
+
+
 def _digests(request: ChatRequest, messages: list[Message]) -> list[bytes]:
-    """One for the chat up to each message. A client may drop a reply's thoughts and the space around its text."""
+    """One for the chat up to each message, without the replies' thoughts and the space around their text."""
     digest, digests = blake2b(json.dumps([request.tools, request.chat_template_kwargs]).encode()), []
     for message in messages:
         essence: Any = message

@@ -18,6 +18,8 @@ class Row(Completion):
 
     tool_mask: list[int] = field(default_factory=list)
     """1 for a token that the policy drew, and 0 for one between two turns, whose logprob is given as 0."""
+    turns: list[Completion] = field(default_factory=list, repr=False)
+    """The replies that it is made of."""
 
 
 class Turn(NamedTuple):
@@ -42,7 +44,7 @@ class Episode:
         self.asked = 0
         self.turns: list[Turn] = []
         self.replies: dict[bytes, Completion] = {}
-        """By the digest of the chat that each ends."""
+        """By the digests of the chat that each ends."""
         self.open_calls: set[Future[list[Completion]]] = set()
         self.is_open = True
         self.error: BaseException | None = None
@@ -87,7 +89,7 @@ def _as_row(turns: list[Completion], vocab_size: int) -> Row:
         logprobs += [0.0] * len(between) + turn.logprobs
         mask += [0] * len(between) + [1] * len(turn.token_ids)
     support = _joined_support(turns, vocab_size) if any(turn.support for turn in turns) else None
-    return Row(prompt, ids, logprobs, last.finish_reason, support, last._decode, tool_mask=mask)
+    return Row(prompt, ids, logprobs, last.finish_reason, support, last._decode, tool_mask=mask, turns=turns)
 
 
 def _joined_support(turns: list[Completion], vocab_size: int) -> Support:

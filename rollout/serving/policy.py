@@ -41,7 +41,7 @@ class ServedPolicy:
         replies = []
         for number, completion in enumerate(completions, first):
             replies.append(reply := self._format.decode(chat, completion, number))
-            episode.replies[self._format.digest(chat, reply)] = completion
+            episode.replies |= dict.fromkeys(self._format.digests(chat, reply), completion)
             episode.turns.append(Turn(number, completion, [*(chat.added if number == first else []), reply]))
         return chat_answer(request, self.name, completions, replies, self._format.tokenizer)
 

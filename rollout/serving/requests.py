@@ -49,7 +49,7 @@ class Settings(_Body):
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
     max_tokens: Count | None = None
     stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOPS)] = []
+    stop_token_ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(max_length=MAX_STOPS)] = []
     # A request may only repeat the run's value of these.
     temperature: float | None = None
     top_p: float | None = None

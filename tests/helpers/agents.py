@@ -16,10 +16,10 @@ class Chatting:
         self.episodes, self.rewards = [], {}
         self._client = AsyncOpenAI(api_key="none", base_url="http://127.0.0.1")
 
-    async def say(self, episode, messages):
+    async def say(self, episode, messages, **options):
         client = self._client.with_options(base_url=episode.base_url, api_key=episode.api_key)
-        reply = (await client.chat.completions.create(model=episode.model, messages=messages)).choices[0].message
-        return [*messages, reply, {"role": "user", "content": "more"}]
+        answer = await client.chat.completions.create(model=episode.model, messages=messages, **options)
+        return [*messages, answer.choices[0].message, {"role": "user", "content": "more"}]
 
     async def __call__(self, episode, prompt, row):
         self.episodes.append(episode)

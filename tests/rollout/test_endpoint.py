@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import time
 from concurrent.futures import Future
@@ -152,6 +153,7 @@ def test_token_ids_in_and_out_as_vllm_has_them(episode):
         ({"tool_choice": "required"}, "tool_choice", None),
         ({"tools": TOOLS}, "tools", None),
         ({"n": 129}, "n", None),
+        ({"extra_body": {"stop_token_ids": [-1]}}, "stop_token_ids.0", None),
         ({"model": "a-judge"}, "model", "model_not_found"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "chat_template_kwargs", None),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 7}}}}, "response_format", None),
@@ -282,6 +284,37 @@ def test_a_turns_end_is_written_once(sampler, episode, monkeypatch):
     write(monkeypatch, sampler, "a<end>", "b<end>")
     ask(episode, [*HELLO, ask(episode).choices[0].message, *HELLO])
     assert episode.rows[0].token_ids.count(END_OF_TURN) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "rows"), [("olmo3_instruct", ["</s>"], 2), ("cohere2", ["<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>"], 1)]
+)
+def test_an_earlier_turn_ends_as_the_template_ends_it(name, end, rows, monkeypatch):
+    """OLMo's ends a chat's last turn with another token, and Cohere's ends each with two."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = getattr(templates, f"{name}_chat_template")
+    tokenizer.add_special_tokens({"extra_special_tokens": end})
+    model = tiny_model(vocab_size=264, max_position_embeddings=4096)
+    sampler = RolloutSampler(model, tokenizer, RolloutConfig(decoder="transformers"))
+    write(monkeypatch, sampler, *["Two." + "".join(end)] * 2)
+    with sampler, sampler.serve() as endpoint, endpoint.episode() as episode:
+        chat = [*HELLO, ask(episode).choices[0].message.to_dict(), *HELLO]
+        prompt = ask(episode, chat, extra_body={"return_token_ids": True}).prompt_token_ids
+    assert tokenizer.decode(prompt) == tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    assert [sum(row.tool_mask) for row in episode.rows] == [2 * (4 + len(end)) // rows] * rows
+
+
+def test_replies_that_differ_only_in_their_thoughts_are_told_apart(monkeypatch):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = templates.qwen3_chat_template
+    with start(templates.add_response_schema(tokenizer), 2048) as other, other.serve() as endpoint:
+        write(monkeypatch, other, *(f"<think>\nIdea {number}\n</think>\n\nTwo." for number in range(5)))
+        with endpoint.episode() as own:
+            first, _ = (ask(own).choices[0].message.to_dict() for _ in range(2))
+            for thoughts in ("Idea 0", None, "A summary"):
+                ask(own, [*HELLO, first | {"reasoning_content": thoughts}, *HELLO])
+    ideas = [re.findall(r"Idea (\d)", tokenizer.decode(row.prompt_token_ids + row.token_ids)) for row in own.rows]
+    assert ideas == [["0", "2"], ["1", "3"], ["4"]]
 
 
 @pytest.mark.parametrize("arguments", ['{"a', '{"a": "\\ud800"}', "[" * 300 + "]" * 300], ids=["cut", "half", "deep"])

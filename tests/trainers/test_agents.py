@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import math
 import threading
 import weakref
 from urllib.parse import urlsplit
@@ -37,6 +38,22 @@ def test_the_gradient_of_episodes_that_rewrite_their_history_is_the_plain_one(tm
     assert logged(trainer, "rollout/host_gib")[0] > 0
     assert trainer.sampler._core._growth._calls == 1  # or the optimizer's state would pass for a leak
     assert logged(trainer, GAP)[0] < 1e-4
+
+
+def test_parallel_replies_that_begin_alike_keep_their_own_supports(tmp_path):
+    agent, letters = Chatting(), {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "string"}}}
+
+    async def parallel(episode, prompt):
+        agent.episodes.append(episode)
+        calls = [{"n": 2}, {"n": 2, "max_tokens": 1}, {"max_tokens": 2}, {"response_format": letters}]
+        await asyncio.gather(*(agent.say(episode, prompt, **options) for options in calls))
+        return episode.stream[1]
+
+    trainer = agent_trainer(tmp_path, parallel, max_completion_length=6, **FILTERED | {"top_k": 2})
+    trainer.train()
+    episodes = map(agent.as_rows, agent.episodes)
+    assert worst_error(trainer.gradients, plain_gradient(tiny_model(), episodes, map(float, range(8)))) < 1e-4
+    assert logged(trainer, "rollout/unchecked_rows") == [0]
 
 
 def test_with_evaluation_dynamic_sampling_and_other_rewards_a_seed_repeats_a_run(tmp_path, monkeypatch):
@@ -106,14 +123,14 @@ def test_an_episode_that_keeps_failing_is_left_out_and_one_that_recovers_is_play
         reward = await agent(episode, prompt, row)
         if place == 1 or (place == 2 and not attempt):
             raise ConnectionError("the sandbox is gone")
-        return "done" if place == 6 else reward
+        return {6: "done", 2: reward if attempt > 1 else math.nan}.get(place, reward)
 
-    trainer = agent_trainer(tmp_path, failing, lambda prompts, **_: [5.0] * len(prompts), reward_retries=1)
+    trainer = agent_trainer(tmp_path, failing, lambda prompts, **_: [5.0] * len(prompts), reward_retries=2)
     trainer.train()
     episodes = [attempts[place] for place in range(8)]
     rewards = [None if place in (1, 6) else agent.rewards[episode] for place, episode in enumerate(episodes)]
     assert worst_error(trainer.gradients, plain_gradient(tiny_model(), map(agent.as_rows, episodes), rewards)) < 1e-4
-    assert len(agent.episodes) == 8 + 3
+    assert len(agent.episodes) == 8 + 6
     assert logged(trainer, "rewards/failing/failed_share") == [2 / 8]
     assert caplog.text.count("ConnectionError: the sandbox is gone") == 1
     assert "returned 'done', not a finite number" in caplog.text

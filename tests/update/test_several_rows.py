@@ -7,11 +7,12 @@ import pytest
 import torch
 import trl
 
+from rollout import Prompt
 from tests.helpers.families import family_model
 from tests.helpers.models import EOS, random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.parity import by_row, is_packed, run, worst_error
 from tests.helpers.several_rows import episode_rows, plain_gradient, rewriting
-from tests.helpers.training import arguments, build_trainer, logged, low_ids, prompts
+from tests.helpers.training import RATIO, arguments, build_trainer, logged, low_ids, prompts
 from trainers import GRPOTrainer
 from trainers.packed.branches import fold, unfold
 from trainers.packed.packing import Rows, pack
@@ -41,6 +42,24 @@ def test_the_gradient_is_that_of_plain_rows_with_their_episodes_advantage(tmp_pa
     assert is_packed(trainer) == (case != "not packed")
     assert given == [[token for _, ids, _ in rows for token in ids] for rows in episodes]
     assert logged(trainer, "completions/mean_length") == [sum(sum(row[2]) for rows in episodes for row in rows) / 8]
+
+
+def test_a_row_that_is_cut_or_that_begins_like_a_shorter_one_keeps_its_own_support(tmp_path):
+    episodes = []
+
+    def rollout(prompts, trainer):
+        for text in prompts:
+            short, cut, whole = trainer.sampler.generate([Prompt(text, max_tokens=1), text, text])
+            kept = [(cut, 2), (whole, 24), (short, 1)]
+            episodes.append([(one.prompt_token_ids, one.token_ids[:n], one.support[:n], one.logprobs[:n]) for one, n in kept])
+        columns = {"prompt_ids": 0, "completion_ids": 1, "logprobs": 3}
+        return {name: [[row[at] for row in rows] for rows in episodes] for name, at in columns.items()}
+
+    settings = {"top_k": 2, "vllm_importance_sampling_mode": "token_truncate", "per_device_train_batch_size": 4}
+    trainer = run(tmp_path, rollout=rollout, reward=by_row, max_steps=1, max_completion_length=24, **settings, **RATIO)
+    rows = [[(prompt, ids, [1] * len(ids), support) for prompt, ids, support, _ in rows] for rows in episodes]
+    assert worst_error(trainer.gradients, plain_gradient(tiny_model(), rows, by_row(rows))) < 1e-4
+    assert logged(trainer, "rollout/unchecked_rows") == [0]
 
 
 @pytest.mark.parametrize("is_recurrent", [False, True])

@@ -86,11 +86,12 @@ class Agents:
         with as_tasks(plays, trl.event_loop(trainer)) as results:
             played = all_of(results)
         trainer.sampler.finish_open_requests()
-        rollout.merge_calls(earlier, began, [turn.completion for one, _ in played if one for turn in one.turns])
 
         end = [trl.end_token(trainer)]
         nothing = Row(end, end, [0.0], "stop", tool_mask=[0])
         episodes = [(episode and episode.rows) or [nothing] for episode, _ in played]
+        rollout.turns = [row.turns for rows in episodes for row in rows]
+        rollout.merge_calls(earlier, began, [turn for turns in rollout.turns for turn in turns])
         messages: list[list[Message]] = [episode.messages if episode else [] for episode, _ in played]
         rollout.completions = list(map(_as_completion, messages, prompts))
         return {
@@ -148,7 +149,7 @@ class Agents:
         return _Played(None, FAILED)
 
     def _as_reward(self, result: Any) -> float | None:
-        if result is not None and (not hasattr(result, "__float__") or math.isinf(result)):
+        if result is not None and (not hasattr(result, "__float__") or not math.isfinite(result)):
             raise ValueError(f"`{self.name}` returned {result!r:.60}, not a finite number or None.")
         return None if result is None else float(result)
 

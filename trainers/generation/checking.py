@@ -71,7 +71,7 @@ def check_rollout(
 
 def spans_of(trainer: Any, rollout: Rollout, generated: Generated) -> list[list[Span]]:
     """Returns the draws that each row holds. Only rows that others have put together are searched."""
-    if not (rollout.turns and keeps_rows(trainer)):
+    if not (rollout.turns and (keeps_rows(trainer) or trainer.agent_func)):
         return find_spans(rollout.draws, generated.prompt_ids, generated.completion_ids)
     draws = {id(draw.completion): draw for draw in rollout.draws}
     rows = zip(rollout.turns, generated.prompt_ids, strict=True)

@@ -189,7 +189,7 @@ class _Scoring:
         try:
             if isinstance(result, Exception):
                 raise result
-            if result is not None and math.isinf(result):
+            if result is not None and not math.isfinite(result):
                 raise ValueError(f"It returned {result}, not a finite number or None.")
             self._scores[row] = result
         except Exception as error:

@@ -19,7 +19,7 @@ Span = tuple[int, Draw]  # where in the row's completion it starts
 
 
 def find_spans(draws: list[Draw], prompts: list[list[int]], completions: list[list[int]]) -> list[list[Span]]:
-    """For each row, the draws that it holds, found by their tokens. Equal ones are taken in order."""
+    """For each row, the draws that it holds, found by their tokens. The longest wins, and equal ones go in order."""
     by_start: dict[tuple[int, int], deque[Draw]] = defaultdict(deque)
     for draw in draws:
         by_start[len(draw.completion.prompt_token_ids), draw.completion.token_ids[0]].append(draw)
@@ -27,16 +27,19 @@ def find_spans(draws: list[Draw], prompts: list[list[int]], completions: list[li
     def spans(prompt: list[int], tokens: list[int]) -> Iterator[Span]:
         whole, at = prompt + tokens, len(prompt)
         while at < len(whole):
-            candidates = by_start.get((at, whole[at]), deque())
+            candidates, best, length = by_start.get((at, whole[at]), deque()), 0, 0
             for index, draw in enumerate(candidates):
                 drawn = draw.completion.token_ids
-                kept = whole[at : at + len(drawn)]  # the end of a last turn may have been cut off
-                if kept == drawn[: len(kept)] and whole[:at] == draw.completion.prompt_token_ids:
-                    candidates.rotate(-index - 1)
-                    yield at - len(prompt), draw
-                    at += len(kept) - 1
+                if at + length == len(whole):
                     break
-            at += 1
+                if len(drawn) > length and drawn[length] == whole[at + length]:
+                    kept = whole[at : at + len(drawn)]  # the end of a last turn may have been cut off
+                    if kept == drawn[: len(kept)] and whole[:at] == draw.completion.prompt_token_ids:
+                        best, length = index, len(kept)
+            if length:
+                yield at - len(prompt), candidates[best]
+                candidates.rotate(-best - 1)
+            at += length or 1
 
     return [list(spans(list(prompt), list(tokens))) for prompt, tokens in zip(prompts, completions, strict=True)]
 

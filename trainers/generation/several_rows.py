@@ -5,9 +5,11 @@ So an episode has one reward and one advantage, and every normaliser and sequenc
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from rollout.model.check import Draw
 from trainers.compat.phases import Generated
 from trainers.generation.sampling_masks import Span
 from trainers.packed.branches import fold
@@ -82,10 +84,18 @@ def fold_episodes(
         ids.joined = whole
         masks.append(_placed(episode.masks, starts, 0))
         logprobs.append(_placed(episode.logprobs or [], starts, 0.0))
-        rows = zip(starts, islice(of_rows, len(starts)), strict=True)
-        folded_spans.append([(start + at, draw) for start, own in rows for at, draw in own])
+        rows = zip(starts, map(len, episode.completions), islice(of_rows, len(starts)), strict=True)
+        folded_spans.append([(start + at, _cut(draw, length - at)) for start, length, own in rows for at, draw in own])
     folded = generated._replace(completion_ids=completions, tool_mask=masks, logprobs=generated.logprobs and logprobs)
     return folded, folded_spans
+
+
+def _cut(draw: Draw, length: int) -> Draw:
+    """A row may hold only the start of a draw, and the rest of its support must not reach into the next row."""
+    support = draw.completion.support
+    if not support or len(support) <= length:
+        return draw
+    return draw._replace(completion=replace(draw.completion, support=support[:length]))
 
 
 def _placed(rows: list[list[Any]], starts: list[int], filler: Any) -> list[Any]:
