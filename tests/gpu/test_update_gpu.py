@@ -20,6 +20,7 @@ from tests.helpers.models import DEVICE, random_text, tiny_model
 from tests.helpers.parity import MOE, by_row, half_flat, is_packed, largest_pass, run, scripted, with_lora, worst_error
 from tests.helpers.peaks import one_long_row
 from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients, take_gradients
+from tests.helpers.several_rows import plain_gradient, rewriting
 from tests.helpers.training import GAP, logged
 from trainers import PackedScorer
 from trainers.packed import attention
@@ -114,6 +115,24 @@ def test_newer_families_are_within_trls_own_rounding(tmp_path, family, compiles)
 
     shown = {"trainer_options": with_images(), "rollout": image_rollout, "reward": by_row}
     assert_within_trls_own_rounding(tmp_path, build, compiles, **shown if family == "qwen3_5" else {})
+
+
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("family", "shape"), [("qwen2", SHAPE), ("qwen3_5_text", DELTA_NET)], ids=["dense", "qwen3.5"])
+def test_episodes_of_several_rows_are_within_the_models_own_rounding(tmp_path, family, shape, compiles):
+    """TRL cannot train on them, so both are measured from a plain pass for each row in float32."""
+    model, episodes = partial(family_model, family, torch.bfloat16, **shape), []
+    dataset = Dataset.from_dict({"prompt": [random_text(length) for length in (1, 64, 131, 301)]})
+    given = {"rollout": rewriting(episodes), "reward": by_row, "trainer_options": {"train_dataset": dataset}}
+    ours = run(tmp_path, model, bf16=True, torch_compile=compiles, **given, **ON_GPU)
+    exact, own = (plain_gradient(one.to(DEVICE), episodes, by_row(episodes)) for one in (model().float(), model()))
+    errors = [worst_error(one, exact) for one in (ours.gradients, own)]
+    print(f"gradient error, ours and the model's own: {errors}")
+    assert ours._update.has_folded_rows
+    assert ours._update.budget.compiler.is_on == compiles
+    assert is_packed(ours)
+    assert not ours._update._why_slow
+    assert 0 < errors[0] < 1.5 * errors[1] < 0.3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])

@@ -34,7 +34,8 @@ def rewriting(seen):
 
 
 def logprobs_of(model, prompt, ids, support=None):
-    logits = model(input_ids=torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    tokens = torch.tensor([[*prompt, *ids]], device=model.device)
+    logits = model(input_ids=tokens).logits[0, len(prompt) - 1 : -1].float().cpu()
     if support:
         allowed = torch.zeros_like(logits, dtype=torch.bool)
         for at, tokens in enumerate(support):
