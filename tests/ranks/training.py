@@ -23,7 +23,7 @@ from rollout.model.structure import changes_no_value
 from tests.helpers.gpu import BF16_GAP, SHAPE
 from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import EOS, random_prompt, random_text, tiny_model
-from tests.helpers.parity import half_flat, with_lora
+from tests.helpers.parity import half_flat, with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.tools import ToolUser
 from tests.helpers.training import GAP, RATIO, build_trainer, logged, prompts
@@ -61,10 +61,10 @@ def machine():
     return device_settings() | room | {"gradient_checkpointing": ON_GPU}
 
 
-def policy(lora=False):
+def policy(lora=False, **overrides):
     """Its weights are exact in bf16."""
     unset_hf_deepspeed_config()  # or an earlier trainer's ZeRO-3 would shard it as it is built
-    model = tiny_model(**MODEL)
+    model = tiny_model(**MODEL | overrides)
     model = with_lora(model) if lora else model
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
@@ -216,6 +216,27 @@ def trains_with_the_resident_decoder(folder):
             assert ON_GPU or set(copies) == {is_sharded()}
             with pytest.raises(ValueError, match=r'start together\. Set `decoder="engine"`'):
                 sampler.generate([[5]], Sampling(extra={"min_tokens": 0}))
+
+
+def resumes_in_a_batch_with_several_rows_on_one_rank(folder):
+    """The output layer is a unit of its own, so ranks that scored in different ways would wait for each other."""
+
+    def rollout(prompts, _):
+        rows = [[[7 + at, 8], [9, 10 + at]][: 1 + dist.get_rank()] for at in range(len(prompts))]
+        return {"prompt_ids": [[[5, 6]] * len(own) for own in rows], "completion_ids": rows, "logprobs": None}
+
+    settings = {"share_prompts": False, "num_iterations": 2, "save_strategy": "steps", "save_steps": 1}
+    settings |= {"trainer_options": {"rollout_func": rollout}}
+    weights = []
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        allow_resident(monkeypatch)
+        for checkpoint in (None, str(folder / "checkpoint-1")):
+            model = policy(tie_word_embeddings=False)
+            trainer = build_trainer(folder, model, **machine() | SAMPLED | settings)
+            with trainer.sampler:
+                trainer.train(resume_from_checkpoint=checkpoint)
+            weights.append(assert_trained_as_one(trainer))
+    assert worst_error(weights[:1], weights[1:]) < 1e-4
 
 
 def ranks_give_up_the_resident_decoder_together(folder):

@@ -287,7 +287,8 @@ def test_a_turns_end_is_written_once(sampler, episode, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "end", "rows"), [("olmo3_instruct", ["</s>"], 2), ("cohere2", ["<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>"], 1)]
+    ("name", "end", "rows"),
+    [("olmo3_instruct", ["</s>"], 2), ("cohere2", ["<|END_RESPONSE|>", "<|END_OF_TURN_TOKEN|>"], 1)],
 )
 def test_an_earlier_turn_ends_as_the_template_ends_it(name, end, rows, monkeypatch):
     """OLMo's ends a chat's last turn with another token, and Cohere's ends each with two."""

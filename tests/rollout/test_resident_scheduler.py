@@ -165,7 +165,9 @@ def test_a_row_starts_from_the_state_of_its_own_tokens_and_kept_states_leak_noth
 def test_a_row_without_a_kept_state_takes_the_slot_that_no_arriving_row_needs():
     scheduler, prompts = Scheduler(PagePool(100, PAGE, remembers=False), 3, keeps_states=True), [[1], [2], [3]]
     for starts in ([0, 0, 0], [0, 1, 1]):
-        scheduler.add(Job(group_rows([EncodedRow(array("i", p), 1) for p in prompts], 0, False)[0], Sampling()), NO_STOPS)
+        scheduler.add(
+            Job(group_rows([EncodedRow(array("i", p), 1) for p in prompts], 0, False)[0], Sampling()), NO_STOPS
+        )
         assert [start for _, start in scheduler.schedule(1).prefills] == starts
         for row in scheduler.running:
             row.extend([7], [0.0], None, False)

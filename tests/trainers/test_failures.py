@@ -65,7 +65,7 @@ def test_a_call_is_tried_again_whole_then_by_groups_and_then_by_rows(caplog):
     assert caplog.text.count("`mine` has failed") == 1
 
 
-@pytest.mark.parametrize("bad", [[], ["1"], [float("inf")], 1.0], ids=repr)
+@pytest.mark.parametrize("bad", [[], ["1"], [float("inf")], [float("nan")], 1.0], ids=repr)
 def test_what_is_no_score_is_a_failure(bad):
     def reward(completions, **_):
         return bad if 0 in completions else completions

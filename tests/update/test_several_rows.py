@@ -51,7 +51,9 @@ def test_a_row_that_is_cut_or_that_begins_like_a_shorter_one_keeps_its_own_suppo
         for text in prompts:
             short, cut, whole = trainer.sampler.generate([Prompt(text, max_tokens=1), text, text])
             kept = [(cut, 2), (whole, 24), (short, 1)]
-            episodes.append([(one.prompt_token_ids, one.token_ids[:n], one.support[:n], one.logprobs[:n]) for one, n in kept])
+            episodes.append(
+                [(one.prompt_token_ids, one.token_ids[:n], one.support[:n], one.logprobs[:n]) for one, n in kept]
+            )
         columns = {"prompt_ids": 0, "completion_ids": 1, "logprobs": 3}
         return {name: [[row[at] for row in rows] for rows in episodes] for name, at in columns.items()}
 

@@ -150,6 +150,9 @@ class Update(TrlUpdate):
     def plan(self, batches: list[MicroBatch]) -> None:
         """Chooses which rows of a new batch share a pass."""
         self.fit_memory()
+        if getattr(self._trainer, "rollout_func", None):  # the batch may be a checkpoint's, which no rollout has seen
+            is_folded = any(bool((batch["completion_ids"] < 0).any()) for batch in batches)
+            self.has_folded_rows |= any(gather_object([is_folded]))
         self.planner.plan_rollout(batches, self._loss, self._args.gradient_accumulation_steps, self._masks)
 
     def loss(self, model: Any, batch: MicroBatch, loss_of: Callable[[MicroBatch], Any]) -> Any:
