@@ -147,6 +147,10 @@ class RolloutConfig:
     """"resident", "engine", "transformers", or "auto" for the first of these that can serve."""
     speculation: bool | str = "auto"
     """Whether the resident decoder checks guessed tokens beside each draw. "auto" does so while that pays."""
+    quantization: str | None = None
+    """"fp8" runs the layers' products in FP8. With LoRA it quantises the model's frozen base, in place."""
+    kv_cache_dtype: str = "auto"
+    """"fp8" halves the KV cache."""
     seed: int = 0
     max_model_len: int | None = None
     """The most tokens in a prompt and its completion together. By default, what model and KV cache allow."""
@@ -168,8 +172,12 @@ class RolloutConfig:
             raise ValueError(f"`decoder` must be one of {', '.join(DECODERS)}, not {self.decoder!r}.")
         if not isinstance(self.speculation, bool) and self.speculation != "auto":
             raise ValueError(f'`speculation` must be "auto", True or False, not {self.speculation!r}.')
-        if self.speculation is True and self.decoder in ("engine", "transformers"):
-            raise ValueError(f'`speculation=True` needs the resident decoder, not `decoder="{self.decoder}"`.')
+        if self.quantization not in (None, "fp8"):
+            raise ValueError(f'`quantization` must be "fp8" or None, not {self.quantization!r}.')
+        if self.kv_cache_dtype not in ("auto", "fp8"):
+            raise ValueError(f'`kv_cache_dtype` must be "auto" or "fp8", not {self.kv_cache_dtype!r}.')
+        if self.decoder in ("engine", "transformers") and (setting := needs_resident(self)):
+            raise ValueError(f'`{setting}` needs the resident decoder, not `decoder="{self.decoder}"`.')
         check_whole("seed", self.seed, 0)
         if self.max_model_len is not None:
             check_whole("max_model_len", self.max_model_len, 2)
@@ -182,6 +190,16 @@ class RolloutConfig:
             raise ValueError(f'`{setting}` cannot be honoured with `decoder="transformers"`, which has no engine.')
 
 
+def fp8_settings(config: Any) -> dict[str, str]:
+    """Returns the settings that ask for FP8, of a sampler's or a trainer's config."""
+    return {name: "fp8" for name in ("quantization", "kv_cache_dtype") if getattr(config, name, None) == "fp8"}
+
+
+def fp8_setting(config: Any) -> str | None:
+    """Returns the first of those, as a message names it."""
+    return next((f'{name}="fp8"' for name in fp8_settings(config)), None)
+
+
 def needs_engine(config: RolloutConfig) -> str | None:
     """Returns the name of a setting that the Transformers decoder cannot honour, if one is set."""
     settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
@@ -191,6 +209,8 @@ def needs_engine(config: RolloutConfig) -> str | None:
 
 def needs_resident(config: RolloutConfig) -> str | None:
     """Returns a setting that only the resident decoder can honour, if one is set."""
+    if setting := fp8_setting(config):
+        return setting
     if config.decoder == "resident":
         return 'decoder="resident"'
     return "speculation=True" if config.speculation is True else None

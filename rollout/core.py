@@ -28,7 +28,7 @@ from rollout.batching.stops import StopStrings
 from rollout.batching.streams import RandomStreams
 from rollout.batching.tensor_parallel import TensorParallelGroup
 from rollout.completion import Completion, Stats
-from rollout.config import RolloutConfig, Sampling, needs_engine, needs_resident
+from rollout.config import RolloutConfig, Sampling, fp8_settings, needs_engine, needs_resident
 from rollout.errors import ModelNotServed, PolicyFails, ResidentFails, RolloutError
 from rollout.memory.growth import GrowthWatch
 from rollout.model.check import Draw, LogprobCheck
@@ -328,7 +328,8 @@ class SamplerCore:
 
     def logprob_check(self, autocast: torch.dtype | None) -> LogprobCheck:
         dtypes = [self.backend.dtype, self.policy.dtype, autocast]
-        return LogprobCheck(self.policy, self.processing_class, dtypes, self.config.engine_kwargs)
+        options = {**self.config.engine_kwargs, **fp8_settings(self.config)}  # which have vLLM's names
+        return LogprobCheck(self.policy, self.processing_class, dtypes, options)
 
     def awake(self) -> AbstractContextManager[None]:
         # Where the backend takes the place of the policy's frozen weights, the code inside could not run the policy.

@@ -4,7 +4,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from trainers.compat.configs import trl_default
+from rollout.config import fp8_settings
+from trainers.compat.configs import is_grpo, trl_default
 from trainers.setup.constraints import as_arguments, as_constraint
 from trainers.setup.overlong import POLICIES
 from trainers.setup.settings import DEFAULTS, RATIO_FIELDS, sharing_choice, translate, uses_server
@@ -12,6 +13,7 @@ from trainers.setup.staleness import max_staleness, refuse
 
 _SAMPLER_FIELDS = (
     "decoder", "speculation", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs",
+    "quantization", "kv_cache_dtype",
 )  # fmt: skip
 
 
@@ -41,6 +43,8 @@ class SamplerArguments:
     speculation: str = option(
         DEFAULTS["speculation"], "Check guessed tokens beside each draw: auto (while that pays), true or false."
     )
+    quantization: str | None = option(DEFAULTS["quantization"], "fp8 runs the layers' matrix products in FP8.")
+    kv_cache_dtype: str = option(DEFAULTS["kv_cache_dtype"], "auto, or fp8 to halve the sampler's KV cache.")
 
     def __post_init__(self) -> None:
         if self.overlong_prompts not in POLICIES:
@@ -80,7 +84,8 @@ class Arguments(SamplerArguments):
         if named := vars(self).pop("_named_ratio_fields", ()):
             self.request_importance_ratio = True
         mode = "vllm_importance_sampling_mode"
-        if max_staleness(self) and mode not in named and getattr(self, mode) == trl_default(self, mode):
+        prefers_tokens = max_staleness(self) or (is_grpo(self) and fp8_settings(self))
+        if prefers_tokens and mode not in named and getattr(self, mode) == trl_default(self, mode):
             setattr(self, mode, "token_truncate")
         sharing_choice(self)
         super().__post_init__()

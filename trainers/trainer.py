@@ -7,6 +7,7 @@ own code does all between. The hooks for saving and resuming are in `checkpoints
 from contextlib import nullcontext
 from typing import Any
 
+from rollout.config import RolloutConfig, fp8_setting
 from rollout.managed import ManagedSampler
 from rollout.memory.needs import TrainingNeeds
 from rollout.model.policy import Policy
@@ -26,6 +27,7 @@ from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
 from trainers.generation.several_rows import without_folds
 from trainers.generation.starting import start_generation
 from trainers.metrics import StepClock
+from trainers.setup import fp8
 from trainers.setup.choice import choose
 from trainers.setup.guards import Warnings
 from trainers.setup.media import check_media
@@ -48,18 +50,22 @@ class Trainer(Resuming):
     token_loss_func: TokenLossFunc | None = None
     agent_func: AgentFunc | None = None
     model_wrapped: Any
+    _asked: RolloutConfig | None = None  # before the model is known
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         arguments = Arguments(self, super().__init__, args, kwargs)
         is_ours = arguments.config is not None and not uses_server(arguments.config)
         if is_ours:
-            translate(arguments.config)  # refuses bad settings before a model is loaded
+            self._asked = translate(arguments.config).config  # refuses bad settings before a model is loaded
         if self.agent_func is not None:
             check_agent(self.agent_func)
             arguments["reward_funcs"] = arguments["reward_funcs"] or [agent_reward]  # TRL wants at least one
         self._stream = hold_stream(arguments)
         choose_tokenizer(arguments)
-        with backend.without_backend(arguments.config) if is_ours else nullcontext():
+        with (
+            backend.without_backend(arguments.config) if is_ours else nullcontext(),
+            fp8.loading(arguments.config, arguments["model"], kwargs.get("peft_config")),
+        ):
             super().__init__(*arguments.args, **arguments.kwargs)
         choose_reward_tokenizers(self)
         if self.token_loss_func is not None:
@@ -67,7 +73,11 @@ class Trainer(Resuming):
 
         choice = None
         if not self.use_vllm:
-            choice = choose(self.args, Policy(self.model), self.processing_class, self.accelerator.state)
+            policy = Policy(self.model)
+            if fp8_setting(self.args):
+                fp8.check_job(policy, translate(self.args).config, self.accelerator.state)
+            choice = choose(self.args, policy, self.processing_class, self.accelerator.state)
+            fp8.quantize_if_asked(policy, self.args)
         has_sampler = bool(choice and not choice.why_trl_generates)
         masks = SamplingMasks.for_model(self.model) if choice else DenseMasks(0)
         self._warnings = Warnings(self.args)
@@ -83,6 +93,13 @@ class Trainer(Resuming):
             choice = start_generation(self, choice)
         self._update.fit_memory()
         self.accelerator.print(summarise(self.sampler, choice, self._describe_update(), self._prompts.rotary_note))
+
+    def _move_model_to_device(self, model: Any, device: Any) -> None:
+        """The constructor calls it. A base that is to be in FP8 is quantised on its way."""
+        if self._asked and self._asked.quantization and (policy := Policy(model)).device.type != device.type:
+            fp8.check_job(policy, self._asked, self.accelerator.state)
+            fp8.quantize_if_asked(policy, self.args)
+        super()._move_model_to_device(model, device)
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._warnings.before_training(self)

@@ -1,5 +1,6 @@
 """Samples one or two models on a checked run's prompts, and saves the samples and a report."""
 
+import copy
 import gc
 import json
 import os
@@ -24,6 +25,7 @@ from recipes.run.results import Options, write_report
 from recipes.run.scores import Sample
 from recipes.run.training import build_trainer, load_model
 from trainers.checkpoints.files import next_free
+from trainers.setup import fp8
 
 # Keys that matter only to training. Some would load a second model, start a tracker or need other processes.
 _FOR_TRAINING = (
@@ -129,8 +131,18 @@ def _within_limit(prompts: int, options: Options) -> int:
     return prompts
 
 
+def _as_trained(run: Run) -> Run:
+    """An adapter that was trained on a base in FP8 is evaluated on one."""
+    if not (run.adapter and (quantization := fp8.recorded_quantization(run.adapter))):
+        return run
+    args = copy.copy(run.config.args)
+    args.quantization = quantization
+    return replace(run, config=replace(run.config, args=args))
+
+
 def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sample]]:
     """Writes each sample to `path` as it arrives, and returns each prompt's samples without their text."""
+    run = _as_trained(run)
     model = load_model(run).requires_grad_(False)  # so the memory plan leaves no room for gradients or an optimizer
     evaluator = build_trainer(Evaluator, run, model)
     groups = []

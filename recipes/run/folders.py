@@ -14,6 +14,7 @@ import yaml
 
 from recipes.data import split
 from trainers.checkpoints.files import STAGING, WEIGHTS, list_checkpoints, matching, next_free, read_state, step_of
+from trainers.setup import fp8
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _MODEL_PARTS = (
     "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model*",
     "spiece.model", "*.tiktoken", "tekken.json", "chat_template.json", "params.json", "consolidated*.safetensors*",
     "quantiz*_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py",
-    "image_processing_*.py", "ref/adapter_config.json",
+    "image_processing_*.py", "ref/adapter_config.json", fp8.RECORD,
 )  # fmt: skip
 # The optimizer's saved state holds these, so Transformers would ignore new values.
 _IN_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")

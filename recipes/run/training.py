@@ -114,7 +114,7 @@ def load_model(run: Run) -> Any:
     options = model_options(run) | {"trust_remote_code": args.trust_remote_code}
     if quantization := get_quantization_config(run.config.model):
         options["quantization_config"] = quantization
-    if args.world_size > 1:  # the trainer places it
+    if args.world_size > 1 or args.quantization:  # the trainer places it
         options["device_map"] = None
     model = create_model_from_path(run.config.model.model_name_or_path, **options)
     return PeftModel.from_pretrained(model, run.adapter, is_trainable=run.trains) if run.adapter else model

@@ -32,6 +32,7 @@ def choose_decoder(policy: Policy, config: RolloutConfig, resident_failure: str 
         raise ValueError("No decoder can sample under prompt or prefix tuning. Use another adapter, such as LoRA.")
     if config.speculation is True and policy.spec.state_bytes:
         raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
+    eligibility.check_fp8(policy, config)
     if config.decoder == "transformers":
         return Choice("transformers")
     has_vllm, reason = bool(find_spec("vllm")), None

@@ -12,6 +12,7 @@ from rollout.memory import sizes
 from rollout.memory.needs import Tensors, TrainingNeeds, custom_loop_needs
 from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.plan import Demand, Plan, make_plan
+from rollout.model.fp8 import FP8
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from rollout.ranks.agreement import of_ranks
@@ -89,6 +90,11 @@ def step_rows(needs: TrainingNeeds) -> int:
     return min(needs.rows or MAX_RUNNING_ROWS, MAX_RUNNING_ROWS)
 
 
+def kv_dtype(config: RolloutConfig, dtype: torch.dtype) -> torch.dtype:
+    """Returns the type of the cache's keys and values, for a decoder that computes in `dtype`."""
+    return FP8 if config.kv_cache_dtype == "fp8" else dtype
+
+
 def state_tokens(spec: ModelSpec, dtype: torch.dtype) -> int:
     """Returns the cache that a row's recurrent state takes, in tokens. vLLM makes its KV blocks as large as that."""
     return 2 * spec.state_bytes // spec.kv_bytes(dtype)
@@ -138,18 +144,19 @@ def _demand(
 ) -> Demand:
     spec, held = policy.spec, sizes.held_bytes(device) - footprint.asleep
     length = policy.context_length(config.max_model_len)
-    token_bytes = spec.kv_bytes(dtype, config.tensor_parallel_size)
+    cached = kv_dtype(config, dtype)
+    token_bytes = spec.kv_bytes(cached, config.tensor_parallel_size)
     least = (config.max_model_len or min(length, max(_SHORTEST_CONTEXT, needs.row_tokens))) + 2 * BLOCK_TOKENS
     batch = needs.kv_tokens or 256 * min(length, 1024)
     preferred = min(length, 32768) + 2 * BLOCK_TOKENS if needs.kv_tokens else MAX_RUNNING_ROWS * min(length, _USUAL_ROW)
-    state = state_tokens(spec, dtype)
+    state = state_tokens(spec, cached)
     least += 2 * state
     batch += (needs.rows or 256) * state
     preferred += 2 * state
     if device.type == "cpu":  # two cores gain nothing from a larger batch, and the cache is zeroed at start-up
         batch, preferred = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, preferred))
     frozen = needs.frozen_weights() if needs.frozen_weights else []
-    freed = (1 - footprint.window_share) * sum(one.kv_size for one in spec.layers if one.window) * dtype.itemsize
+    freed = (1 - footprint.window_share) * sum(one.kv_size for one in spec.layers if one.window) * cached.itemsize
     return Demand(
         budget=sizes.budget_bytes(config.memory_budget, device, held),
         held=held,

@@ -50,6 +50,7 @@ class LogprobCheck:
         self.policy, self._processor = policy, processing_class
         self._is_quantized = bool(
             getattr(policy.base, "is_quantized", False)
+            or policy.has_fp8_base
             or engine_kwargs.get("quantization")
             or engine_kwargs.get("kv_cache_dtype", "auto") != "auto"
         )

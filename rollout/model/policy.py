@@ -79,6 +79,14 @@ class Policy:
         return any(hasattr(parameter, "ds_id") for module in modules for parameter in module._parameters.values())
 
     @property
+    def has_lora(self) -> bool:
+        return any(is_a(module, "LoraLayer") for module in modules_of(self.module))
+
+    @property
+    def has_fp8_base(self) -> bool:
+        return any(is_a(module, "Fp8Linear") for module in modules_of(self.module))
+
+    @property
     def has_virtual_tokens(self) -> bool:
         """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
         return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())

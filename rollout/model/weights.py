@@ -12,6 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_utils import set_zero3_state
 
 from rollout.errors import ModelNotServed, RolloutError
+from rollout.model import fp8
 from rollout.model.merging import Merge, merged
 from rollout.model.policy import Policy, is_a, unwrap
 from rollout.model.shards import Shard, gathered, have_changed, shard_of
@@ -25,6 +26,8 @@ class Weight(NamedTuple):
     tensor: torch.Tensor
     adapters: list[Any]
     """PEFT's layers that add to it."""
+    fp8_scales: torch.Tensor | None = None
+    """Set if `tensor` holds the bytes of FP8."""
 
 
 class WeightStream:
@@ -69,7 +72,7 @@ class WeightStream:
     def find(self) -> list[Weight]:
         """Returns the policy's weights as they are held now, each with its active adapters."""
         found = list(_walk(self._policy.base, ""))
-        for name, tensor, _ in found:
+        for name, tensor, *_ in found:
             if name not in self._names and isinstance(tensor, nn.Parameter):
                 raise RolloutError(f"The policy has a weight that its architecture, and so the sampler, lacks: {name}.")
         weights = [weight for weight in found if weight.name in self.shapes]
@@ -80,10 +83,12 @@ class WeightStream:
 
     def whole(self, weights: list[Weight]) -> NamedTensors:
         """Yields these weights, in the form in which the stream does."""
-        merging = [(name, tensor, list(map(Merge, adapters))) for name, tensor, adapters in weights]
+        merging = [(one.name, one.tensor, list(map(Merge, one.adapters))) for one in weights]
         parts = self._whole_parts(merging)
-        for name, _, merges in merging:
+        for weight, (name, _, merges) in zip(weights, merging, strict=True):
             tensor = next(parts)
+            if weight.fp8_scales is not None:
+                tensor = fp8.dequantize(tensor, weight.fp8_scales.to(tensor.device))
             if merges:
                 adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
                 tensor = merged(tensor, merges, adapters, self.merges_into, seed=zlib.crc32(name.encode()))
@@ -154,7 +159,8 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None:
             layers = [layer for layer in adapters if vars(layer).get("parameter_name", "weight") == name]
-            yield Weight(prefix + name, tensor, layers)
+            is_fp8 = name == "weight" and isinstance(module, fp8.Fp8Linear)
+            yield Weight(prefix + name, tensor, layers, module.weight_scales if is_fp8 else None)
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")

@@ -20,13 +20,27 @@ from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops import kernels
+from rollout.model.fp8 import FP8
 from tests.helpers.linear import random_linear
 
 
-def launch_everything():
-    def half(*shape):
-        return torch.empty(shape, dtype=torch.bfloat16)
+def half(*shape):
+    return torch.empty(shape, dtype=torch.bfloat16)
 
+
+def launch_fp8():
+    """The tiles that need the most shared memory."""
+    norms = ResidualNorm(half(256), 1e-6, torch.bfloat16)
+    hidden = kernels.add_norm_and_quantize(half(1, 128, 256), torch.zeros(128, 256), norms)
+    kernels.gate(hidden, random_linear((64, 64), 256, torch.bfloat16, bits="fp8"), is_gelu=False)
+    kernels.project(half(64, 320), random_linear((64, 32, 32), 320, torch.bfloat16, rank=16, bits="fp8"))
+    ints, cache = torch.zeros(16, dtype=torch.int32), half(1, 2, 64, 256).to(FP8)
+    batch = ForwardBatch(ints, ints, ints, ints, ints, None, 16)
+    layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, query_dtype=torch.bfloat16)
+    kernels.attend(kernels.rotate_and_store(half(1, 16, 1), layer, half(1, 128), batch), cache, batch, 1.0, 0)
+
+
+def launch_everything():
     ints, floats = torch.zeros(16, dtype=torch.int32), torch.zeros(16, 256)
     batch = ForwardBatch(ints, ints, ints, ints, ints, ints, 16, slots=ints, shifts=ints)
     for rows in (16, 32, 64, 128, 256):
@@ -72,3 +86,5 @@ if __name__ == "__main__":
         mock.patch.object(kernels.matmul, "fastest", lambda ways, *_: ways[2]),  # which every card has room for
     ):
         launch_everything()
+        if capability >= 89:
+            launch_fp8()

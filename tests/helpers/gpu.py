@@ -3,14 +3,17 @@
 import copy
 from contextlib import contextmanager
 
+import pytest
 import torch
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout.backends.resident.eligibility import why_no_fp8_on
 from tests.helpers.models import DEVICE, gaps, random_prompt, tiny_model, tiny_tokenizer
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128, "max_position_embeddings": 50000}
 RAGGED = [random_prompt(length) for length in (1, 64, 65, 300, 1111)]
 BF16_GAP = 0.05  # mean. Reading one wrong page gives about 1 on these models.
+needs_fp8 = pytest.mark.skipif(bool(why_no_fp8_on(DEVICE)), reason="this GPU has no FP8")
 
 
 def free(max_tokens=40, engine=False, **settings):

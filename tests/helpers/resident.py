@@ -64,6 +64,12 @@ def resident_sampler(model, processing_class, monkeypatch, kind=RolloutSampler, 
         yield sampler
 
 
+def fp8_sampler(model, quantization="fp8", max_model_len=512, cache_bytes=1 << 22, **settings):
+    """On a CPU, call `allow_resident` first."""
+    settings |= {"max_model_len": max_model_len, "engine_kwargs": {"kv_cache_memory_bytes": cache_bytes}}
+    return RolloutSampler(model, tiny_tokenizer(), RolloutConfig(quantization=quantization, **settings))
+
+
 def decoder_of(sampler):
     return sampler._core.backend._built.decoder
 

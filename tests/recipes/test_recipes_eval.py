@@ -12,6 +12,7 @@ import pytest
 from recipes.run import scores
 from recipes.run.diagnosis import Diagnosis
 from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal, save_model_that_says  # noqa: F401
+from tests.helpers.resident import allow_resident
 
 KNOWN = """\
 def known(answer):
@@ -64,6 +65,16 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
     gain = report["model"]["reward"]["value"] - base["model"]["reward"]["value"]
     assert report["difference"]["reward"]["value"] == pytest.approx(gain)
     assert all(one["passed"] == (one["rewards"]["first"] >= 0.5) for one in samples)
+
+
+@pytest.mark.cpu
+def test_an_adapter_is_evaluated_on_the_fp8_base_that_it_was_trained_on(monkeypatch, capsys):
+    allow_resident(monkeypatch)
+    resident = ("--decoder", "resident", "--engine_kwargs", '{"kv_cache_memory_bytes": 4194304}')
+    launch(*resident, "--quantization", "fp8", "--use_peft", "--lora_target_modules", "all-linear", "--max_steps", 1)
+    assert "importance ratio" not in capsys.readouterr().out
+    evaluate(*resident, "--model", "run", "--samples", 2, "--limit", 1)
+    assert "with its weights in FP8" in capsys.readouterr().out
 
 
 def test_an_adapter_is_evaluated_with_the_chat_template_that_it_was_trained_with(model):  # noqa: F811

@@ -28,6 +28,7 @@ from trainers.data.order import Place
 from trainers.data.streams import Feed, Stream
 from trainers.packed.hooks import acts_in_backward
 from trainers.replacing import replaced
+from trainers.setup import fp8
 
 logger = logging.getLogger(__name__)
 
@@ -175,6 +176,10 @@ class Resuming(Base):
             wait()
         if args.push_to_hub:
             self._push_from_checkpoint(str(final))
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        fp8.save_record(Policy(self.model), output_dir or self.args.output_dir)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -32,9 +32,11 @@ def following_autocast(modules: Iterable[Any]) -> Iterator[None]:
 def expanded_bytes(modules: Iterable[Any], itemsize: int) -> int:
     """Returns the working memory for expanding the largest 4-bit weight, whose product has numbers of `itemsize` bytes.
 
-    A weight is expanded for one product and then freed. It first takes the type that it was quantised from.
+    A weight is expanded for one product and then freed. It first takes the type that it was quantised from. An FP8
+    weight is likewise transposed for its backward pass.
     """
-    sizes = [0]
+    modules = list(modules)
+    sizes = [0, *(module.weight.nbytes for module in modules if is_a(module, "Fp8Linear"))]
     for linear in (module for module in modules if is_a(module, "Linear4bit")):
         state = getattr(linear.weight, "quant_state", None)
         first = state.dtype.itemsize if state else itemsize

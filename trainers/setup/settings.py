@@ -6,9 +6,10 @@ from typing import Any
 
 from rollout import RolloutConfig, Sampling
 from rollout.backends.resident.eligibility import why_not_resident
-from rollout.config import MIN_P_LAST_PROCESSOR, reorders_filters
+from rollout.config import MIN_P_LAST_PROCESSOR, fp8_setting, reorders_filters
 from rollout.errors import INSTALL_VLLM
 from trainers.compat.configs import is_distillation, is_grpo, trl_default
+from trainers.setup import fp8
 from trainers.setup.constraints import run_constraint, why_constraints_cannot_train
 from trainers.setup.model_settings import ModelSettings
 from trainers.setup.sampling import Translation, asked_options, to_sampling, why_scoring_differs
@@ -17,6 +18,8 @@ from trainers.setup.staleness import check_config, max_staleness, refuse
 DEFAULTS: dict[str, Any] = {
     "decoder": "auto",
     "speculation": "auto",
+    "quantization": None,
+    "kv_cache_dtype": "auto",
     "memory_budget": "auto",
     "stall_timeout": 600.0,
     "constraint": None,
@@ -83,6 +86,8 @@ def translate(
     decoder, notes = _decoder(args), []
     speculation = _CHOICES[_choice(args, "speculation")]
     sampling, unapplied = _sampling(args, model)
+    if sampling.extra:
+        fp8.refuse(fp8_setting(args), f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder")
     is_resident = decoder != "engine" and not (has_resident_failed or sampling.extra) and _may_be_resident(args, model)
     if not find_spec("vllm") and not is_resident:
         if args.use_vllm:
@@ -103,7 +108,10 @@ def translate(
     if constrained and (problem := needs_trl or why_constraints_cannot_train(args, sampling)):
         raise ValueError(f"A constraint cannot be honoured, because {problem}.")
 
-    ratio = asks_for_ratio(args) and not needs_trl
+    fp8.refuse(fp8_setting(args), needs_trl and f"TRL's own code would generate, because {needs_trl}")
+    if rounded := fp8.setting_that_needs_ratio(args, model.policy if model else None):
+        fp8.refuse(rounded, fp8.why_no_token_ratio(args) or _why_ratio_is_biased(args, sampling))
+    ratio = bool(rounded) or (asks_for_ratio(args) and not needs_trl)
     if ratio and (problem := _why_ratio_is_biased(args, sampling)):
         if max_staleness(args):
             refuse(problem)
@@ -119,6 +127,8 @@ def translate(
     config = RolloutConfig(
         decoder=decoder,
         speculation=speculation,
+        quantization=added(args, "quantization"),
+        kv_cache_dtype=added(args, "kv_cache_dtype"),
         seed=args.seed,
         memory_budget=added(args, "memory_budget"),
         tensor_parallel_size=args.vllm_tensor_parallel_size,
@@ -191,8 +201,10 @@ def asks_for_ratio(args: Any) -> bool:
     """TRL applies it with `use_vllm=True`. We also do where one of its fields is set, or tokens may be stale."""
     if not (is_grpo(args) and args.vllm_importance_sampling_correction):
         return False
-    is_set = any(getattr(args, name) != trl_default(args, name) for name in RATIO_FIELDS)
-    return bool(args.use_vllm or is_set or max_staleness(args) or getattr(args, "request_importance_ratio", False))
+    changed = {name for name in RATIO_FIELDS if getattr(args, name) != trl_default(args, name)}
+    if fp8_setting(args) and args.vllm_importance_sampling_mode == "token_truncate":  # our config's default then
+        changed.discard("vllm_importance_sampling_mode")
+    return bool(args.use_vllm or changed or max_staleness(args) or getattr(args, "request_importance_ratio", False))
 
 
 def _why_ratio_is_biased(args: Any, sampling: Sampling) -> str | None:

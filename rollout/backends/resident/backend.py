@@ -36,6 +36,7 @@ from rollout.memory.offload import HostOffload
 from rollout.memory.plan import Plan
 from rollout.model.check import LogprobCheck
 from rollout.model.families import family_of
+from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from rollout.model.rotary import FixedRotary
 from rollout.prompts import EncodedRow
@@ -57,7 +58,9 @@ class ResidentBackend:
         self._policy, self._processing_class, self._config, self.device = policy, processing_class, config, device
         self.dtype = dtype = decoder_dtype(policy, device, config.engine_kwargs.get("dtype", "auto"))
         self._weights = stream = stock_weights(policy)
-        self._layout = Layout(stream, dtype, device)
+        if config.quantization and policy.has_lora:
+            quantize_base(policy, policy.device)
+        self._layout = Layout(stream, dtype, device, copies_to_fp8=bool(config.quantization) and not policy.has_lora)
         self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
 
         self.plan = plan = self._plan_memory()
@@ -66,9 +69,8 @@ class ResidentBackend:
         if needs.has_images and self._why_no_images:
             raise ResidentFails(self._why_no_images)
         row, share = planning.longest_row(policy, config, needs), planning.window_share(policy, config, needs)
-        self._cache_size = fit_cache(
-            policy.spec, plan.kv_bytes, dtype, PAGE_SIZE, planning.step_rows(needs), row, share
-        )
+        rows, kv_dtype = planning.step_rows(needs), planning.kv_dtype(config, dtype)
+        self._cache_size = fit_cache(policy.spec, plan.kv_bytes, dtype, PAGE_SIZE, rows, row, share, kv_dtype)
         self.max_model_len = planning.fit_length(policy, config, needs, self._cache_size.longest_row)
         self._rotary = FixedRotary(
             policy.base, stream.config, self.max_model_len, needs.long_factors, config.max_model_len
@@ -95,7 +97,10 @@ class ResidentBackend:
         self._rotary.warn_if_too_long(len(one.tokens) + one.max_tokens for one in requests)
 
     def describe(self) -> str:
-        return "Sampling with the resident decoder."
+        has_fp8_weights = self._config.quantization or self._policy.has_fp8_base
+        parts = {"weights": has_fp8_weights, "KV cache": self._config.kv_cache_dtype == "fp8"}
+        in_fp8 = " and ".join(filter(parts.get, parts))
+        return f"Sampling with the resident decoder{in_fp8 and f', with its {in_fp8} in FP8'}."
 
     def why_not_served(self) -> str | None:
         return why_not_stock(self._policy, self._weights)

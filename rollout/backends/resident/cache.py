@@ -31,6 +31,7 @@ class CacheSize(NamedTuple):
     slots: int  # the most rows that run at once
     pages: int
     window_pages: int = 0  # for layers with a sliding window, if they need fewer than the others
+    kv_dtype: torch.dtype | None = None  # of keys and values, by default the model's
 
     @property
     def longest_row(self) -> int:
@@ -39,8 +40,9 @@ class CacheSize(NamedTuple):
 
 
 def fit_cache(
-    spec: ModelSpec, size: int, dtype: torch.dtype, page_size: int, rows: int, length: int, window_share: float = 1.0
-) -> CacheSize:
+    spec: ModelSpec, size: int, dtype: torch.dtype, page_size: int, rows: int, length: int,
+    window_share: float = 1.0, kv_dtype: torch.dtype | None = None,
+) -> CacheSize:  # fmt: skip
     """Divides up `size` bytes.
 
     It fits up to `rows` states beside one row of `length` tokens, if it can, and gives the rest to pages. Layers with a
@@ -50,7 +52,7 @@ def fit_cache(
 
     def sized(slots: int, pages: int) -> CacheSize:
         window_pages = max(least_pages, int(window_share * pages), 1)
-        return CacheSize(page_size, slots, pages, window_pages if window_pages < pages and spec.window else 0)
+        return CacheSize(page_size, slots, pages, window_pages if window_pages < pages and spec.window else 0, kv_dtype)
 
     def is_too_large(slots: int, pages: int) -> bool:
         return size_of([one for layer in spec.layers for one in _pieces(layer, dtype, sized(slots, pages))]) > size
@@ -58,7 +60,7 @@ def fit_cache(
     if spec.state_bytes:
         rows = min(rows, 2 * size // (3 * spec.state_bytes))  # the rest is for pages
         rows = max(1, bisect_left(range(1, rows + 1), True, key=lambda slots: is_too_large(slots, least_pages)))
-    counts = range(1, int(size / (page_size * spec.kv_bytes(dtype) * window_share)) + 1)
+    counts = range(1, int(size / (page_size * spec.kv_bytes(kv_dtype or dtype) * window_share)) + 1)
     return sized(rows, bisect_left(counts, True, key=lambda pages: is_too_large(rows, pages)))
 
 
@@ -81,7 +83,8 @@ class Cache:
                 self.of_layers.append(self.of_layers[layer.kv_source])
             else:
                 self.of_layers.append(pages := next(tensors))
-                self._paged.append((pages, bool(layer.window and size.window_pages)))
+                copied = pages.view(torch.uint8) if pages.itemsize == 1 else pages  # not every device indexes FP8
+                self._paged.append((copied, bool(layer.window and size.window_pages)))
         self._states = [part for one in self.of_layers if isinstance(one, State) for part in one]
 
     @property
@@ -111,7 +114,7 @@ def _pieces(layer: LayerSpec, dtype: torch.dtype, sizes: CacheSize) -> list[Piec
         if layer.kv_source is not None:
             return []
         pages = sizes.window_pages if layer.window and sizes.window_pages else sizes.pages
-        return [((pages, layer.kv_heads, sizes.page_size, 2 * size), dtype)]
+        return [((pages, layer.kv_heads, sizes.page_size, 2 * size), sizes.kv_dtype or dtype)]
     return [
         ((slots, layer.heads, size, size), torch.float32),
         ((slots, layer.heads, PENDING, 2 * size + 4), torch.float32),

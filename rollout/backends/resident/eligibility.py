@@ -9,9 +9,12 @@ import torch
 from rollout.backends.base import decoder_dtype
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.model import activation
+from rollout.config import RolloutConfig, fp8_setting
 from rollout.model.families import RESIDENT
+from rollout.model.fp8_base import why_base_cannot_be_fp8
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
+from rollout.model.structure import FORWARD_HOOKS, find_hook, find_own_code
 from rollout.model.weights import why_not_streamed
 
 # Of vLLM's options, those that it honours, and those that change only how fast an engine would run, or what it logs.
@@ -46,6 +49,28 @@ def why_not_resident(policy: Policy, engine_kwargs: Mapping[str, Any], tensor_pa
     if device.type == "cuda" and dtype not in (torch.bfloat16, torch.float16):
         return f"it runs 16-bit weights, not {dtype}. Unset `dtype` in `engine_kwargs`"
     return why_not_this_model(policy.config, engine_kwargs)
+
+
+def check_fp8(policy: Policy, config: RolloutConfig) -> None:
+    """Raises `ValueError` if `config` asks for FP8 and cannot have it. Call it before the policy is quantised."""
+    if not (setting := fp8_setting(config)):
+        return
+    if reason := why_not_resident(policy, config.engine_kwargs, config.tensor_parallel_size):
+        reason = f"it needs the resident decoder, which cannot serve because {reason}"
+    elif change := find_hook(policy, FORWARD_HOOKS) or find_own_code(policy):
+        reason = f"it needs the resident decoder, which runs the stock model, but {change}"
+    elif config.quantization and getattr(policy.base, "is_quantized", False):
+        reason = "the model is quantised already. Load it in 16 bits"
+    elif config.quantization and policy.has_lora:
+        reason = why_base_cannot_be_fp8(policy)
+    if reason := reason or why_no_fp8_on(resident_device(policy)):
+        raise ValueError(f"`{setting}` cannot be honoured: {reason}.")
+
+
+def why_no_fp8_on(device: torch.device | None) -> str | None:
+    if device and device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        return "it needs a GPU of compute capability 8.9 or later, and this one has {}.{}".format(*capability)
+    return None
 
 
 def logits_dtype(engine_kwargs: Mapping[str, Any], dtype: torch.dtype) -> torch.dtype:

@@ -44,6 +44,7 @@ class Attention:
     norms_values: bool = False
     is_gated: bool = False  # each query head is followed by a gate for its result
     stores: bool = True
+    query_dtype: torch.dtype | None = None  # by default the cache's
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv, queries = self.store(ops, hidden, batch)

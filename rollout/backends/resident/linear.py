@@ -1,5 +1,6 @@
 """A linear layer as the decoder reads it: a base in some format, and an optional adapter."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,18 @@ class Adapter(NamedTuple):
     up: Tensor  # [columns, rank], with the adapter's scaling in it
 
 
+class Quantized(NamedTuple):
+    """The inputs of a product in FP8. An adapter reads them as they were."""
+
+    exact: Tensor
+    rounded: Tensor
+    scales: Tensor
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.exact.dtype
+
+
 class Linear(NamedTuple):
     """Projections of one input, such as the queries, keys and values, with their outputs side by side."""
 
@@ -23,6 +36,8 @@ class Linear(NamedTuple):
     adapter: Adapter | None = None
     scales: Tensor | None = None
     """For 4-bit pieces, `[columns, blocks]` in float16: each block's scale, with any double quantisation undone."""
+    fp8_scales: Tensor | None = None
+    """For pieces that hold the bytes of FP8, `[columns]` in float32."""
 
     @property
     def widths(self) -> list[int]:
@@ -34,8 +49,19 @@ class Linear(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        derived = [*(self.adapter or ()), *([] if self.scales is None else [self.scales])]
-        return sum(tensor.nbytes for tensor in (*self.pieces, *derived))
+        derived = [*(self.adapter or ()), self.scales, self.fp8_scales]
+        return sum(tensor.nbytes for tensor in (*self.pieces, *derived) if tensor is not None)
+
+
+def inputs_for(linear: Linear, inputs: Tensor | Quantized, quantize: Callable[[Tensor], Any]) -> Tensor | Quantized:
+    """Returns the inputs quantised if `linear` is in FP8, and exact if it is not."""
+    if linear.fp8_scales is None:
+        return exact(inputs)
+    return inputs if isinstance(inputs, Quantized) else Quantized(inputs, *quantize(inputs))
+
+
+def exact(inputs: Tensor | Quantized) -> Tensor:
+    return inputs.exact if isinstance(inputs, Quantized) else inputs
 
 
 def padded_rank(rank: int) -> int:

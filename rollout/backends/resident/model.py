@@ -11,6 +11,7 @@ from torch import Tensor
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.cache import Cache, State
 from rollout.backends.resident.layers import Attention, DeltaNet, LayerEmbedding, Mlp, ResidualNorm, WholeNormAttention
+from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.depth import StepCost
 from rollout.model.families import family_of
 from rollout.model.spec import ModelSpec
@@ -49,7 +50,8 @@ class Model:
         self._head = self._left.pop("lm_head.weight", self._embeddings)
         self.device, self.dtype = self._head.device, self._head.dtype
         read = self._head.nbytes + sum(one.nbytes for name, one in weights.items() if name.startswith("layers."))
-        self.step_cost = StepCost(len(spec.layers), read, spec.kv_bytes(self.dtype))
+        self.step_cost = StepCost(len(spec.layers), read, spec.kv_bytes(cache.size.kv_dtype or self.dtype))
+        self._has_fp8 = any(isinstance(one, Linear) and one.fp8_scales is not None for one in weights.values())
         self._rotary = type(backbone.rotary_emb)(rotary_config).to(self.device)
         self._tables: dict[tuple[str, ...], Tensor] = {}
 
@@ -72,10 +74,11 @@ class Model:
         if self._per_layer:
             batch = batch._replace(layer_embeddings=self._layer_embeddings(batch.tokens, update))
         residual, update = torch.zeros_like(update, dtype=torch.float32), update[None]
+        add_norm = ops.add_norm_and_quantize if self._has_fp8 else ops.add_norm
         for at, (join, part, layer) in enumerate(self._steps):
             if layer and layer < len(features):  # Qwen3-VL adds more of an image after each of its first layers
                 residual.index_add_(0, places, features[layer].float())
-            hidden = ops.add_norm(update, residual, join)
+            hidden = add_norm(update, residual, join)
             if logits is None and at == self._last_store:
                 part.store(ops, hidden, batch)
                 return
@@ -140,6 +143,7 @@ class Model:
             norms_values=self._family.norms_values,
             is_gated=self._family.gates_attention,
             stores=spec.kv_source is None,
+            query_dtype=self.dtype,
         )
         query_norm, key_norm = take("self_attn.q_norm"), take("self_attn.k_norm")
         if query_norm is not None and len(query_norm) > spec.head_size:

@@ -1,7 +1,8 @@
 """The decoder's view of the policy's weights. It reads them where they are, and keeps only what must be derived.
 
 A weight is copied if it is in another type or on another device, is sharded, or has an adapter that the kernels cannot
-apply. An adapter is then merged into the copy. Where the plan has room, so is one that the kernels could apply.
+apply. An adapter is then merged into the copy. Where the plan has room, so is one that the kernels could apply. Without
+LoRA, `quantization="fp8"` makes a copy of each projection in FP8.
 """
 
 import zlib
@@ -14,6 +15,7 @@ from torch import Tensor
 from rollout.backends.resident.linear import FOUR_BIT_BLOCK, Adapter, Linear, four_bit_scales, padded_rank, scales_width
 from rollout.errors import RolloutError
 from rollout.memory.block import Piece, cut, size_of
+from rollout.model.fp8 import is_quantizable
 from rollout.model.policy import is_a
 from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
 
@@ -38,6 +40,7 @@ class Entry(NamedTuple):
     """The `id` and address of each source, if they are read in place."""
     copy: Piece | None = None
     scales: Piece | None = None
+    fp8_scales: Piece | None = None
     down: Piece | None = None
     up: Piece | None = None
     merged: Piece | None = None
@@ -45,45 +48,55 @@ class Entry(NamedTuple):
 
     @property
     def derived(self) -> list[Piece]:
-        return [piece for piece in (self.copy, self.scales, self.down, self.up, self.merged) if piece]
+        return [piece for piece in (self.copy, self.scales, self.fp8_scales, self.down, self.up, self.merged) if piece]
 
 
 class Layout:
     """Decides how each weight of a policy gets to the decoder."""
 
-    def __init__(self, stream: WeightStream, dtype: torch.dtype, device: torch.device) -> None:
-        self._shapes, self._dtype, self._device = stream.shapes, dtype, device
+    def __init__(
+        self, stream: WeightStream, dtype: torch.dtype, device: torch.device, copies_to_fp8: bool = False
+    ) -> None:
+        self._shapes, self._dtype, self._device, self._copies_to_fp8 = stream.shapes, dtype, device, copies_to_fp8
         self._groups = _groups(stream.meta_model, stream.shapes)
 
     def entries(self, found: Found, is_sharded: bool, merges: bool) -> list[Entry]:
-        """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`."""
+        """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`, unless it is in FP8."""
         return [self._entry(name, sources, found, is_sharded, merges) for name, sources in self._groups.items()]
 
     def _entry(self, name: str, sources: tuple[str, ...], found: Found, is_sharded: bool, merges: bool) -> Entry:
         weights, shapes = [found[source] for source in sources], [self._shapes[source] for source in sources]
         shape = sum(one[0] for one in shapes), *shapes[0][1:]
         is_linear = name.startswith("layers.") and len(shape) == 2
-        formats = {self._format(weight.tensor, own) for weight, own in zip(weights, shapes, strict=True)}
+        formats = {self._format(weight, own) for weight, own in zip(weights, shapes, strict=True)}
         is_plain = formats == {"plain"} and not any(weight.adapters for weight in weights)
         if is_linear and not is_plain:
             is_read = len(formats) == 1 and None not in formats and all(map(_has_plain_lora, weights))
         else:
             is_read = is_plain and (is_linear or len(sources) == 1)
+        fp8_scales = (shape[0],), torch.float32
+        if self._copies_to_fp8 and is_linear and all(map(is_quantizable, sources, shapes)):
+            return Entry(name, sources, is_linear, (), copy=(shape, torch.uint8), fp8_scales=fp8_scales)
         if is_sharded or not is_read:
             dtype = torch.float32 if name.endswith("A_log") else self._dtype
             return Entry(name, sources, is_linear, (), copy=(shape, dtype))
         entry = Entry(name, sources, is_linear, tuple(place_of(weight.tensor) for weight in weights))
-        if formats != {"plain"}:
+        if formats == {"fp8"}:
+            entry, merges = entry._replace(fp8_scales=fp8_scales), False
+        elif formats != {"plain"}:
             entry = entry._replace(scales=((shape[0], scales_width(shape[1])), torch.float16))
         if rank := padded_rank(max(sum(len(down) for down, _, _ in _loras(weight)) for weight in weights)):
             down, up = (len(sources) * rank, shape[1]), (shape[0], rank)
             entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
         return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
-    def _format(self, tensor: Any, shape: torch.Size) -> str | None:
-        """Returns "plain" or a 4-bit type, or None for a tensor that the kernels cannot read as it is."""
+    def _format(self, weight: Weight, shape: torch.Size) -> str | None:
+        """Returns "plain", "fp8" or a 4-bit type, or None for a tensor that the kernels cannot read as it is."""
+        tensor: Any = weight.tensor
         if tensor.device != self._device or not tensor.is_contiguous():
             return None
+        if weight.fp8_scales is not None:
+            return "fp8"
         if is_a(tensor, "Params4bit"):
             state = tensor.quant_state
             is_known = state and state.blocksize == FOUR_BIT_BLOCK and not getattr(state, "packing_format_for_cpu", 0)
@@ -107,8 +120,9 @@ class Weights:
             # These are the parameters themselves. A view would keep their memory when the user moves the model.
             pieces = (self._copies[entry.name],) if entry.copy else tuple(found[one].tensor for one in entry.sources)
             scales = next(rooms) if entry.scales else None
+            fp8_scales = next(rooms) if entry.fp8_scales else None
             adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
-            linear = Linear(pieces, adapter, scales)
+            linear = Linear(pieces, adapter, scales, fp8_scales)
             self.by_name[entry.name] = linear if entry.is_linear else pieces[0]
             if scales is not None or adapter:
                 self._linears.append((linear, entry))
@@ -134,7 +148,18 @@ class Weights:
                     scales.copy_(four_bit_scales(piece))
             if entry.merged:
                 ops.merge(linear, self.by_name[entry.name].pieces[0], zlib.crc32(entry.name.encode()))
-        self._copy(stream)
+        self._copy_fp8_scales()
+        self._copy(stream, ops)
+
+    def _copy_fp8_scales(self) -> None:
+        """Joins the scales of the FP8 weights that are read in place."""
+        rooms, scales = [], []
+        for entry in filter(lambda entry: entry.fp8_scales and not entry.copy, self.entries):
+            linear = self.by_name[entry.name]
+            rooms += linear.fp8_scales.split(linear.widths)
+            scales += [self.found[source].fp8_scales for source in entry.sources]
+        if rooms:
+            torch._foreach_copy_(rooms, scales)
 
     def _cast_adapters(self, linears: list[tuple[Any, tuple[str, ...]]]) -> None:
         """Several active adapters lie side by side, as one of a higher rank."""
@@ -152,20 +177,31 @@ class Weights:
             torch._foreach_copy_(down_rooms, downs)
             torch._foreach_copy_(up_rooms, torch._foreach_mul(ups, scalings))
 
-    def _copy(self, stream: WeightStream) -> None:
+    def _copy(self, stream: WeightStream, ops: Any) -> None:
         """A checksum is the proof that each copy holds what the policy has given."""
-        rooms: dict[str, list[Tensor]] = {}
+        rooms: dict[str, list[tuple[Tensor, ...]]] = {}  # for each copy of a weight: its values, and any FP8 scales
         for entry in filter(lambda entry: entry.copy, self.entries):
             lengths = [stream.shapes[source][0] for source in entry.sources]
-            for source, room in zip(entry.sources, self._copies[entry.name].split(lengths), strict=True):
-                rooms.setdefault(source, []).append(room)
-        sent = []
+            wholes = [self._copies[entry.name], *([self.by_name[entry.name].fp8_scales] if entry.fp8_scales else [])]
+            for source, *own in zip(entry.sources, *(whole.split(lengths) for whole in wholes), strict=True):
+                rooms.setdefault(source, []).append(tuple(own))
+        sent, filled = [], []
         for name, tensor in stream.whole([weight for name, weight in self.found.items() if name in rooms]):
-            for room in rooms[name]:
-                room.copy_(cast := tensor.to(room.dtype))
-                sent.append(checksum(cast))
-        if sent and total_checksum(sent) != total_checksum([checksum(one) for own in rooms.values() for one in own]):
+            for own in rooms[name]:
+                for room, cast in zip(own, _as_copied(tensor, own[0], ops), strict=True):
+                    room.copy_(cast)
+                    sent.append(checksum(cast))
+                    filled.append(room)
+        if sent and total_checksum(sent) != total_checksum(list(map(checksum, filled))):
             raise RolloutError("After the sync, the checksum of the decoder's weights is not that of the policy's.")
+
+
+def _as_copied(tensor: Tensor, room: Tensor, ops: Any) -> tuple[Tensor, ...]:
+    """Returns a weight in the type of `room`. Bytes stand for FP8, which comes with its scales."""
+    if room.dtype != torch.uint8:
+        return (tensor.to(room.dtype),)
+    rounded, scales = ops.quantize(tensor.to(room.device).contiguous())
+    return rounded.view(torch.uint8), scales
 
 
 def derived_bytes(entries: Sequence[Entry]) -> int:

@@ -13,9 +13,11 @@ from rollout import draw as reference
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
-from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_for
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.match import best_match as best_match
+from rollout.model import fp8
+from rollout.model.fp8 import quantize as quantize
 from rollout.model.merging import round_stochastically
 from rollout.model.weights import dequantised
 from rollout.support import pack, unpack
@@ -30,17 +32,22 @@ def compile_ahead(rehearse: Callable[[], None], device: torch.device) -> None:
     """There is nothing to compile."""
 
 
-def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
-    weights = (dequantised(piece).to(inputs.dtype) for piece in linear.pieces)
-    outputs = torch.cat([F.linear(inputs, weight) for weight in weights], 1)[None]
+def project(inputs: torch.Tensor | Quantized, linear: Linear) -> torch.Tensor:
+    if isinstance(inputs := inputs_for(linear, inputs, quantize), Quantized):
+        assert linear.fp8_scales is not None
+        whole = torch.cat(linear.pieces).view(fp8.FP8)
+        outputs = fp8.product(inputs.rounded, inputs.scales, whole, linear.fp8_scales, inputs.dtype)[None]
+    else:
+        weights = (dequantised(piece).to(inputs.dtype) for piece in linear.pieces)
+        outputs = torch.cat([F.linear(inputs, weight) for weight in weights], 1)[None]
     if not linear.adapter:
         return outputs
-    ranks = F.linear(inputs, linear.adapter.down).chunk(len(linear.pieces), 1)
+    ranks = F.linear(exact(inputs), linear.adapter.down).chunk(len(linear.pieces), 1)
     added = torch.cat(list(map(F.linear, ranks, linear.adapter.up.split(linear.widths))), 1)
     return torch.cat([outputs, added[None]])
 
 
-def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+def gate(inputs: torch.Tensor | Quantized, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     gates, ups = project(inputs, gate_up).float().sum(0).chunk(2, -1)
     return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
 
@@ -70,6 +77,11 @@ def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) 
     return _norm(residual, norms.before, norms.offset, norms.eps).to(norms.dtype, copy=True)
 
 
+def add_norm_and_quantize(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> Quantized:
+    normed = add_norm(update, residual, norms)
+    return Quantized(normed, *quantize(normed))
+
+
 def _norm(vectors: torch.Tensor, weight: torch.Tensor | None, offset: float, eps: float) -> torch.Tensor:
     return vectors if weight is None else F.rms_norm(vectors, weight.shape, weight.float() + offset, eps)
 
@@ -97,8 +109,10 @@ def rotate_and_store(
         positions = batch.positions[live]
         pages = batch.pages[batch.tables[live] + positions // page_size]
         entries = torch.cat([rotate(keys, layer.key_norm), values], -1)
+        entries = fp8.saturated(entries) if layer.cache.dtype == fp8.FP8 else entries
         layer.cache[pages, :, positions % page_size] = entries[live].to(layer.cache.dtype)
-    return rotate(heads[:, :: 1 + layer.is_gated][:, : layer.heads], layer.query_norm).to(layer.cache.dtype)
+    queries = rotate(heads[:, :: 1 + layer.is_gated][:, : layer.heads], layer.query_norm)
+    return queries.to(layer.query_dtype or layer.cache.dtype)
 
 
 def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:

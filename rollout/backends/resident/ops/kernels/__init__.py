@@ -3,7 +3,8 @@
 from rollout.backends.resident.ops.kernels.ahead import compile_ahead
 from rollout.backends.resident.ops.kernels.attention import attend, tiling
 from rollout.backends.resident.ops.kernels.delta_net import delta_step
-from rollout.backends.resident.ops.kernels.layers import add_norm, rotate_and_store
+from rollout.backends.resident.ops.kernels.fp8 import quantize
+from rollout.backends.resident.ops.kernels.layers import add_norm, add_norm_and_quantize, rotate_and_store
 from rollout.backends.resident.ops.kernels.match import best_match
 from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
 from rollout.backends.resident.ops.kernels.merge import merge
@@ -12,6 +13,7 @@ from rollout.backends.resident.ops.kernels.scan import scan
 
 __all__ = [
     "add_norm",
+    "add_norm_and_quantize",
     "attend",
     "best_match",
     "compile_ahead",
@@ -21,6 +23,7 @@ __all__ = [
     "logits",
     "merge",
     "project",
+    "quantize",
     "rotate_and_store",
     "scan",
     "squash",

@@ -100,6 +100,8 @@ def _attend_segment(
 
     wait_for_inputs(OVERLAP)
     query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
+    if cache.dtype.element_ty == tl.float8e4nv:  # FP8 products lose long sums, and float16 is its cheapest conversion
+        query = query.to(tl.float16)
     top = tl.full((QUERIES,), -1e30, tl.float32)
     mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
     for at in range(start // KEYS * KEYS, end, KEYS):
@@ -107,6 +109,7 @@ def _attend_segment(
         tile_start = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE
         entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
         keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
+        keys, values = keys.to(query.dtype), values.to(query.dtype)
         visible = key[None] <= position[:, None] - at
         if places is not None:
             visible &= stored[None]

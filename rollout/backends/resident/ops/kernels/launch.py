@@ -32,6 +32,11 @@ def _describe(device: torch.device) -> Gpu:
     return Gpu(properties.multi_processor_count, hopper=properties.major in (9, 10), interpreted=False)
 
 
+def row_warps(block: int) -> int:
+    """Returns the warps for a kernel that holds a whole row: so many that a thread has registers for all its loads."""
+    return min(32, max(4, block // 128))
+
+
 def overlap(device: torch.device) -> dict[str, Any]:
     """Returns the launch arguments for a kernel that calls `wait_for_inputs`."""
     return {"OVERLAP": True, "launch_pdl": True} if gpu(device).hopper else {"OVERLAP": False}

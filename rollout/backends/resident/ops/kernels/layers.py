@@ -6,22 +6,36 @@ import triton.language as tl
 
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.layers import Attention, ResidualNorm
+from rollout.backends.resident.linear import Quantized
 from rollout.backends.resident.ops.kernels.ahead import Kernel
-from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_inputs
+from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, saturated, store_quantized
+from rollout.backends.resident.ops.kernels.launch import overlap, row_warps, wait_for_inputs
 
 MAX_PARTS = 8
 
 
 def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> torch.Tensor:
-    parts, rows, width = update.shape
-    normed = update.new_empty(rows, width, dtype=norms.dtype)
-    block = triton.next_power_of_2(width)
-    warps = min(32, max(4, block // 128))  # so many that a thread has registers for all of its loads at once
-    _add_norm[(rows,)](
-        update, residual, norms.after, norms.keep, norms.before, normed, parts, norms.eps, norms.scale, norms.offset,
-        width, block, part_limit(update), num_warps=warps, **overlap(update.device),
-    )  # fmt: skip
+    normed = update.new_empty(residual.shape, dtype=norms.dtype)
+    _launch_add_norm(update, residual, norms, normed)
     return normed
+
+
+def add_norm_and_quantize(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> Quantized:
+    normed = Quantized(update.new_empty(residual.shape, dtype=norms.dtype), *empty_quantized(residual))
+    _launch_add_norm(update, residual, norms, *normed)
+    return normed
+
+
+def _launch_add_norm(
+    update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm,
+    normed: torch.Tensor, rounded: torch.Tensor | None = None, scales: torch.Tensor | None = None,
+) -> None:  # fmt: skip
+    parts, rows, width = update.shape
+    block = triton.next_power_of_2(width)
+    _add_norm[(rows,)](
+        update, residual, norms.after, norms.keep, norms.before, normed, rounded, scales, parts, norms.eps, norms.scale,
+        norms.offset, width, block, part_limit(update), num_warps=row_warps(block), **overlap(update.device),
+    )  # fmt: skip
 
 
 def rotate_and_store(
@@ -29,7 +43,7 @@ def rotate_and_store(
 ) -> torch.Tensor:
     (parts, rows, _), (_, kv_heads, page_size, width) = qkv.shape, layer.cache.shape
     size, kv_heads = width // 2, kv_heads * layer.stores
-    queries, block = layer.cache.new_empty(rows, layer.heads, size), min(8, 1024 // size)
+    queries, block = layer.cache.new_empty(rows, layer.heads, size, dtype=layer.query_dtype), min(8, 1024 // size)
     _rotate_and_store[rows, triton.cdiv(layer.heads + 2 * kv_heads, block)](
         qkv, layer.bias, layer.query_norm, layer.key_norm, angles, batch.positions, batch.shifts, batch.tables,
         batch.pages, queries, layer.cache, parts, layer.eps, layer.norm_offset,
@@ -55,7 +69,7 @@ def sum_parts(first, mask, parts, stride, LIMIT: tl.constexpr):
 @Kernel
 @triton.jit(do_not_specialize=["parts"])
 def _add_norm(
-    update, residual, after, keep, before, normed, parts, eps, scale, offset,
+    update, residual, after, keep, before, normed, rounded, scales, parts, eps, scale, offset,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, LIMIT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
@@ -76,6 +90,8 @@ def _add_norm(
     if before is not None:
         total *= tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * before_weight
     tl.store(normed + at, total, mask)
+    if rounded is not None:  # from the 16-bit values, as in the policy
+        store_quantized(total.to(normed.dtype.element_ty), rounded + at, mask, scales + tl.program_id(0))
 
 
 @Kernel
@@ -129,5 +145,7 @@ def _rotate_and_store(
     tl.store(query + highs, high, is_query)
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     entry = cache + ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * 2 * SIZE + tl.where(is_value, SIZE, 0)
+    if cache.dtype.element_ty == tl.float8e4nv:
+        low, high = saturated(low), saturated(high)
     tl.store(entry + lows, low, mask & ~is_query & live)
     tl.store(entry + highs, high, mask & ~is_query & live)

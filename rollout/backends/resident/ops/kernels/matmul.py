@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_for
 from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.four_bit import (
     expand,
@@ -20,10 +20,13 @@ from rollout.backends.resident.ops.kernels.four_bit import (
     reading_order,
     words_of,
 )
+from rollout.backends.resident.ops.kernels.fp8 import quantize
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, sum_parts
 from rollout.backends.resident.ops.kernels.tuning import fastest
+from rollout.model import fp8
 
+Inputs = torch.Tensor | Quantized
 _COLUMNS = 64
 _MOST_ROWS = 256  # with more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it
 
@@ -41,30 +44,36 @@ _GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64,
 _FOUR_BIT_TILES = Tile(16, 128, 4, 4), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
 # Other GPUs time these depths, stages and programs against cuBLAS.
 _OTHER_TILES, _OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128, 3, 2), (128, 3, 4))
+# FP8's hold as many bytes as the 16-bit ones. They have not been swept.
+_FP8_PROJECT_TILES = Tile(16, 256, 6), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 128, 4)
+_FP8_GATE_TILES = Tile(16, 256, 4), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3)
+_OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
 
 
-def project(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
-    return _project(inputs, linear, _tile(_PROJECT_TILES, inputs, linear, partial(_project, inputs, linear)))
+def project(inputs: Inputs, linear: Linear) -> torch.Tensor:
+    run = partial(_project, inputs_for(linear, inputs, quantize), linear)
+    return run(_tile(_PROJECT_TILES if linear.fp8_scales is None else _FP8_PROJECT_TILES, exact(inputs), linear, run))
 
 
-def gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
-    run = partial(_project_and_gate, inputs, gate_up, is_gelu)
-    return run(_tile(_GATE_TILES, inputs, gate_up, run))
+def gate(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    run = partial(_project_and_gate, inputs_for(gate_up, inputs, quantize), gate_up, is_gelu)
+    return run(_tile(_GATE_TILES if gate_up.fp8_scales is None else _FP8_GATE_TILES, exact(inputs), gate_up, run))
 
 
-def _project(inputs: torch.Tensor, linear: Linear, tile: Tile | None) -> torch.Tensor:
+def _project(inputs: Inputs, linear: Linear, tile: Tile | None) -> torch.Tensor:
     if tile is None:
         return project_by_cublas(inputs, linear)
     # A narrow product has too few tiles to fill the GPU, so its depth is split too. An adapter's run beside them.
-    tiles = _count(tile, inputs, linear) + (_count(tile, inputs, Linear(linear.adapter[:1])) if linear.adapter else 0)
-    parts = max(1, min(MAX_PARTS, tile.programs * gpu(inputs.device).processors // tiles))
-    return _launch(inputs, linear, inputs.new_empty(parts, len(inputs), linear.columns, dtype=torch.float32), tile)
+    rows = exact(inputs)
+    tiles = _count(tile, rows, linear) + (_count(tile, rows, Linear(linear.adapter[:1])) if linear.adapter else 0)
+    parts = max(1, min(MAX_PARTS, tile.programs * gpu(rows.device).processors // tiles))
+    return _launch(inputs, linear, rows.new_empty(parts, len(rows), linear.columns, dtype=torch.float32), tile)
 
 
-def _project_and_gate(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool, tile: Tile | None) -> torch.Tensor:
+def _project_and_gate(inputs: Inputs, gate_up: Linear, is_gelu: bool, tile: Tile | None) -> torch.Tensor:
     if tile is None:
         return gate_by_cublas(inputs, gate_up, is_gelu)
-    out = inputs.new_empty(1, len(inputs), gate_up.columns // 2)
+    out = exact(inputs).new_empty(1, len(exact(inputs)), gate_up.columns // 2)
     return _launch(inputs, gate_up, out, tile, GATED=True, GELU=is_gelu)[0]
 
 
@@ -75,15 +84,16 @@ def _tile(
     device, rows, is_four_bit = gpu(inputs.device), len(inputs), linear.scales is not None
     if rows > _MOST_ROWS:
         return None
+    is_fp8, is_gate = linear.fp8_scales is not None, tiles in (_GATE_TILES, _FP8_GATE_TILES)
     own = _FOUR_BIT_TILES if is_four_bit else tiles
     tile = next((tile for tile in own if rows <= tile.rows), own[-1])
     if not device.hopper and not device.interpreted:
-        others = _OTHER_FOUR_BIT_TILES if is_four_bit else _OTHER_TILES
+        others = _OTHER_FOUR_BIT_TILES if is_four_bit else _OTHER_FP8_TILES if is_fp8 else _OTHER_TILES
         ways = [None, *(Tile(tile.rows, *other) for other in others)]
         size = triton.cdiv(rows, tile.rows), inputs.size(1), *linear.widths, linear.adapter and len(linear.adapter.down)
-        return fastest(ways, run, (*size, is_four_bit, tiles is _GATE_TILES), inputs.device)
+        return fastest(ways, run, (*size, is_four_bit, is_gate), inputs.device)
     is_one_wave = not _is_one_tensor(linear) and _count(tile, inputs, linear) <= device.processors
-    return tile if rows <= tile.rows or is_four_bit or is_one_wave else None
+    return tile if rows <= tile.rows or is_four_bit or is_fp8 or is_one_wave else None
 
 
 def _count(tile: Tile, inputs: torch.Tensor, linear: Linear) -> int:
@@ -94,11 +104,13 @@ def _is_one_tensor(linear: Linear) -> bool:
     return len(linear.pieces) == 1 and linear.adapter is None and linear.scales is None
 
 
-def project_by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
+def project_by_cublas(inputs: Inputs, linear: Linear) -> torch.Tensor:
     """Splits a deep, narrow product along its depth.
 
     cuBLAS alone would fill the GPU with small tiles, which is slower.
     """
+    if isinstance(inputs, Quantized):
+        return _by_cublas(inputs, linear)
     (rows, depth), columns = inputs.shape, linear.columns
     room = gpu(inputs.device).processors // (triton.cdiv(rows, 128) * triton.cdiv(columns, 128))
     if room < 2 or depth < 2 * columns or depth % 64 or not _is_one_tensor(linear):
@@ -107,21 +119,25 @@ def project_by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
     return torch.bmm(inputs.view(rows, parts, -1).transpose(0, 1), weight.view(columns, parts, -1).permute(1, 2, 0))
 
 
-def gate_by_cublas(inputs: torch.Tensor, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
-    rows, width = len(inputs), gate_up.columns // 2
-    both, out = _by_cublas(inputs, gate_up), inputs.new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](both, out, width, len(both), 2048, is_gelu, **overlap(inputs.device))
+def gate_by_cublas(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
+    rows, width = len(exact(inputs)), gate_up.columns // 2
+    both, out = _by_cublas(inputs, gate_up), exact(inputs).new_empty(rows, width)
+    _gate[rows, triton.cdiv(width, 2048)](both, out, width, len(both), 2048, is_gelu, **overlap(out.device))
     return out
 
 
-def _by_cublas(inputs: torch.Tensor, linear: Linear) -> torch.Tensor:
+def _by_cublas(given: Inputs, linear: Linear) -> torch.Tensor:
     """An adapter gets a part of its own. Added to a base that is already rounded, a small one would be lost."""
-    adapter, widths = linear.adapter, linear.widths
+    inputs, adapter, widths = exact(given), linear.adapter, linear.widths
     out = inputs.new_empty(2 if adapter else 1, len(inputs), linear.columns)
     for at, (weight, own) in enumerate(zip(linear.pieces, out[0].split(widths, 1), strict=True)):
         if linear.scales is not None:
             weight = expand(weight, linear.scales.split(widths)[at], inputs.dtype)
-        torch.mm(inputs, weight.T, out=own)
+        if isinstance(given, Quantized) and linear.fp8_scales is not None:
+            scales = linear.fp8_scales.split(widths)[at]
+            own.copy_(fp8.product(given.rounded, given.scales, weight.view(fp8.FP8), scales, inputs.dtype))
+        else:
+            torch.mm(inputs, weight.T, out=own)
     if adapter:
         ranks = torch.mm(inputs, adapter.down.T).chunk(len(widths), 1)
         for own_ranks, up, own in zip(ranks, adapter.up.split(widths), out[1].split(widths, 1), strict=True):
@@ -141,17 +157,22 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
     _squash[rows, triton.cdiv(width, 4096)](logits, scale, width, float(cap), 4096)
 
 
-def _launch(inputs: torch.Tensor, linear: Linear, out: torch.Tensor, tile: Tile, **options: Any) -> torch.Tensor:
+def _launch(given: Inputs, linear: Linear, out: torch.Tensor, tile: Tile, **options: Any) -> torch.Tensor:
     """`out` is `[parts, rows, width]`. An adapter's first product is cut into the same parts as the base."""
+    inputs = exact(given)
     (rows, depth), parts, columns = inputs.shape, len(out), linear.columns
     pieces, scales, ranks, up = list(linear.pieces), None, None, None
     if linear.adapter:
         down, up = linear.adapter
-        ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), tile, LEADS=True)
+        own = tile._replace(depth=tile.depth // 2) if isinstance(given, Quantized) else tile  # of as many bytes
+        ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), own, LEADS=True)
         options["RANK"] = up.size(1)
     if linear.scales is not None:
         options |= lookup(pieces[0], inputs.dtype) | {"WORDS": depth // 8}
         pieces, scales = list(map(words_of, pieces)), linear.scales.view(torch.int32)
+    if isinstance(given, Quantized):
+        options |= {"input_scales": given.scales, "fp8_scales": linear.fp8_scales}
+        inputs, pieces = given.rounded, [piece.view(fp8.FP8) for piece in pieces]
     span = triton.cdiv(triton.cdiv(depth, tile.depth), parts) * tile.depth
     first, second, third = [*pieces, None, None][:3]
     second_start, third_start = [*accumulate(linear.widths), columns][:2]
@@ -201,7 +222,7 @@ def _matmul(
     inputs, first, second, third, scales, ranks, up, out, rows, second_start, third_start, columns, depth, span,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EVEN: tl.constexpr, OVERLAP: tl.constexpr,
     GATED: tl.constexpr = False, GELU: tl.constexpr = False, LEADS: tl.constexpr = False, RANK: tl.constexpr = 0,
-    table=None, SCALING: tl.constexpr = None, WORDS: tl.constexpr = 0,
+    table=None, SCALING: tl.constexpr = None, WORDS: tl.constexpr = 0, input_scales=None, fp8_scales=None,
 ):  # fmt: skip
     """Computes one tile of a `Linear`'s product over one `span` of the depth. Weights take the tensor core's long side.
 
@@ -249,6 +270,8 @@ def _matmul(
 
     if OVERLAP and scales is not None:  # any sooner, and the next product's programs would be spread unevenly
         gdc_launch_dependents()
+    if fp8_scales is not None:
+        total *= tl.load(fp8_scales + source)[:, None] * tl.load(input_scales + tl.minimum(row, rows - 1))[None]
     if RANK:
         if OVERLAP:
             gdc_wait()
@@ -270,7 +293,7 @@ def _matmul(
 
 @triton.jit
 def _load(addresses, inside, EVEN: tl.constexpr):
-    return tl.load(addresses) if EVEN else tl.load(addresses, inside, 0)
+    return tl.load(addresses) if EVEN else tl.load(addresses, inside, 0.0)
 
 
 @triton.jit

@@ -1,0 +1,78 @@
+"""FP8 in a trainer: when the frozen base is quantised, when the loss needs a ratio, and what a saved adapter records."""
+
+import json
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file, has_file
+
+from rollout.backends.resident.eligibility import check_fp8, why_no_fp8_on
+from rollout.config import RolloutConfig, fp8_setting, fp8_settings
+from rollout.model.fp8_base import quantize_base
+from rollout.model.policy import Policy
+from trainers.compat.configs import is_grpo
+from trainers.replacing import replaced
+
+RECORD = "volley_quantization.json"
+
+
+def refuse(setting: str | None, reason: str | None) -> None:
+    if setting and reason:
+        raise ValueError(f"`{setting}` cannot be honoured: {reason}.")
+
+
+def setting_that_needs_ratio(args: Any, policy: Policy | None) -> str | None:
+    """Returns the setting under which the sampler is no longer the policy. With LoRA, both have the base in FP8."""
+    settings = fp8_settings(args)
+    if "kv_cache_dtype" in settings:
+        return 'kv_cache_dtype="fp8"'
+    return 'quantization="fp8"' if settings and policy and not policy.has_lora else None
+
+
+def why_no_token_ratio(args: Any) -> str | None:
+    need = "the sampler would round more than the policy does, so the loss needs an importance ratio for each token"
+    if not is_grpo(args):
+        return f'{need}, which only GRPO has. This trainer takes only `quantization="fp8"` with LoRA'
+    if not args.vllm_importance_sampling_correction:
+        return f"{need}. Leave `vllm_importance_sampling_correction` on"
+    if not args.vllm_importance_sampling_mode.startswith("token_"):
+        return f"{need}. Leave `vllm_importance_sampling_mode` unset, or set it to 'token_truncate' or 'token_mask'"
+    return None
+
+
+def loading(args: Any, model: Any, peft_config: Any) -> AbstractContextManager[None]:
+    """Around TRL's constructor. A base that is to be quantised is loaded on the host, so the GPU never holds it whole."""
+    if setting := fp8_setting(args):
+        refuse(setting, why_no_fp8_on(args.device))
+    if "quantization" not in fp8_settings(args) or peft_config is None or not isinstance(model, str):
+        return nullcontext()
+    return replaced(vars(args), model_init_kwargs={"device_map": None, **(args.model_init_kwargs or {})})
+
+
+def check_job(policy: Policy, config: RolloutConfig, state: Any) -> None:
+    """`state` is the accelerator's, which has yet to shard the model."""
+    check_fp8(policy, config)
+    is_sharded = getattr(state, "fsdp_plugin", None) or getattr(state, "deepspeed_plugin", None)
+    if config.quantization and is_sharded and policy.has_lora:
+        refuse(fp8_setting(config), "FSDP and DeepSpeed cannot hold a frozen base in FP8. Use DDP")
+
+
+def quantize_if_asked(policy: Policy, args: Any) -> None:
+    if "quantization" in fp8_settings(args) and policy.has_lora:
+        quantize_base(policy, args.device)
+
+
+def save_record(policy: Policy, folder: str) -> None:
+    """Notes beside an adapter that its base was in FP8, or removes an earlier adapter's note."""
+    if policy.has_fp8_base:
+        Path(folder, RECORD).write_text(json.dumps({"quantization": "fp8"}) + "\n")
+    else:
+        Path(folder, RECORD).unlink(missing_ok=True)
+
+
+def recorded_quantization(adapter: str) -> str | None:
+    """`adapter` is a folder, or a name on the hub."""
+    if not has_file(adapter, RECORD):
+        return None
+    return json.loads(Path(str(cached_file(adapter, RECORD))).read_text())["quantization"]
