@@ -19,7 +19,7 @@ from benchmarks.job.jobs import Job
 from rollout import RolloutConfig, RolloutSampler, Sampling
 
 _GROUP, _PROMPT_TOKENS = 8, 128
-_BASES = {"bf16": "none", "NF4": "nf4-double"}
+_BASES = {"bf16": "none", "NF4": "nf4-double", "FP8": "none"}  # as loaded. The sampler quantises to FP8.
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -27,7 +27,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("models", nargs="+", choices=shapes.SHAPES, metavar="SHAPE", help=", ".join(shapes.SHAPES))
     add("--rows", nargs="+", type=int, default=[8, 32], help=f"multiples of {_GROUP}, by default 8 and 32")
-    add("--bases", nargs="+", default=list(_BASES), choices=_BASES)
+    add("--bases", nargs="+", default=["bf16", "NF4"], choices=_BASES)
+    add("--kv-cache-dtype", default="auto", choices=["auto", "fp8"])
     add("--ranks", nargs="*", type=int, default=[16, 64], help="of the adapters, by default 16 and 64")
     add("--tokens", type=int, default=128, help="the steps in one timing")
     add("--repeats", type=int, default=3)
@@ -65,11 +66,19 @@ def step_milliseconds(sampler: RolloutSampler, rows: int, tokens: int, repeats: 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args, starts, steps = parse_args(argv), list[dict[str, Any]](), list[dict[str, Any]]()
     results = {"machine": torch.cuda.get_device_name() if script.ON_GPU else "CPU", "starts": starts, "steps": steps}
+    results["kv_cache_dtype"] = args.kv_cache_dtype
     length = _PROMPT_TOKENS + args.tokens + 2
     for shape in args.models:
         for form, model, tokenizer in forms(shape, args.bases, args.ranks, args.tokenizer):
             cache = {"kv_cache_memory_bytes": max(args.rows) * (length + 128) * 300_000}
-            config = RolloutConfig(decoder="resident", speculation=False, max_model_len=length, engine_kwargs=cache)
+            config = RolloutConfig(
+                decoder="resident",
+                speculation=False,
+                quantization="fp8" if form.startswith("FP8") else None,
+                kv_cache_dtype=args.kv_cache_dtype,
+                max_model_len=length,
+                engine_kwargs=cache,
+            )
             began = now()
             with RolloutSampler(model, tokenizer, config) as sampler:
                 sampler.generate([[5] * _PROMPT_TOKENS], Sampling(max_tokens=2), n=_GROUP)

@@ -54,18 +54,22 @@ def product(inputs: Tensor, input_scales: Tensor, weight: Tensor, scales: Tensor
 
 
 class Fp8Linear(nn.Linear):
-    """A layer that `quantize_layer` has changed. Its weight is held as bytes, which `model.to(dtype)` leaves alone.
+    """A layer that `quantize_layer` has changed. Transformers' own FP8 layers have no backward pass.
 
-    Transformers' own FP8 layers have no backward pass.
+    Weight and scales are held as integers, which `model.to(dtype)` leaves alone. DDP would send a buffer in each pass.
     """
 
-    weight_scales: Tensor
+    scale_bits: nn.Parameter
     original_dtype: torch.dtype
+
+    @property
+    def weight_scales(self) -> Tensor:
+        return self.scale_bits.view(torch.float32)
 
     def forward(self, states: Tensor) -> Tensor:
         kind = states.device.type
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
-        rows = _Product.apply(states.reshape(-1, self.in_features), self.weight, self.weight_scales.float(), dtype)
+        rows = _Product.apply(states.reshape(-1, self.in_features), self.weight, self.weight_scales, dtype)
         outputs = rows.view(*states.shape[:-1], self.out_features)
         return outputs if self.bias is None else outputs + self.bias.to(dtype)
 
@@ -76,7 +80,7 @@ def quantize_layer(layer: Any, device: torch.device) -> None:
     weight, scales = quantize(layer.weight.to(device))
     layer.original_dtype = layer.weight.dtype
     layer.weight = nn.Parameter(weight.view(torch.uint8).contiguous(), requires_grad=False)
-    layer.register_buffer("weight_scales", scales)
+    layer.scale_bits = nn.Parameter(scales.view(torch.int32), requires_grad=False)
     layer.__class__ = Fp8Linear
 
 
@@ -84,7 +88,7 @@ def dequantize_layer(layer: Any) -> None:
     """Makes a `Linear` of an `Fp8Linear` again, in place. Its weight keeps FP8's rounding."""
     weight = dequantize(layer.weight, layer.weight_scales).to(layer.original_dtype)
     layer.weight = nn.Parameter(weight, requires_grad=False)
-    del layer.weight_scales, layer.original_dtype
+    del layer.scale_bits, layer.original_dtype
     layer.__class__ = nn.Linear
 
 

@@ -156,11 +156,11 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
         if not (module.disable_adapters or module.merged):
             adapters.append(module)
         module = unwrap(module.base_layer)
+    is_fp8 = isinstance(module, fp8.Fp8Linear)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None:
+        if tensor is not None and not (is_fp8 and name == "scale_bits"):
             layers = [layer for layer in adapters if vars(layer).get("parameter_name", "weight") == name]
-            is_fp8 = name == "weight" and isinstance(module, fp8.Fp8Linear)
-            yield Weight(prefix + name, tensor, layers, module.weight_scales if is_fp8 else None)
+            yield Weight(prefix + name, tensor, layers, module.weight_scales if is_fp8 and name == "weight" else None)
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")

@@ -82,7 +82,8 @@ def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys
     assert trainer.args.model_init_kwargs is None
     assert min(logged(trainer, "grad_norm")) > 0
     assert max(logged(trainer, "rollout/logprob_gap")) < 0.02
-    assert recorded_quantization(checkpoint := str(tmp_path / "run/checkpoint-1")) == "fp8"
+    checkpoint = str(tmp_path / "run/checkpoint-1")
+    assert recorded_quantization(checkpoint) == "fp8"
     assert all("lora_" in name for name in load_file(f"{checkpoint}/adapter_model.safetensors"))
     (resumed := start("resumed")).train(checkpoint)
     torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())

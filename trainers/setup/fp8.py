@@ -1,4 +1,4 @@
-"""FP8 in a trainer: when the frozen base is quantised, when the loss needs a ratio, and what a saved adapter records."""
+"""FP8 in a trainer: when the frozen base is quantised, when the loss needs a ratio, and what an adapter records."""
 
 import json
 from contextlib import AbstractContextManager, nullcontext
@@ -42,7 +42,7 @@ def why_no_token_ratio(args: Any) -> str | None:
 
 
 def loading(args: Any, model: Any, peft_config: Any) -> AbstractContextManager[None]:
-    """Around TRL's constructor. A base that is to be quantised is loaded on the host, so the GPU never holds it whole."""
+    """Around TRL's constructor. A base that is to be quantised is loaded on the host, to spare the GPU's memory."""
     if setting := fp8_setting(args):
         refuse(setting, why_no_fp8_on(args.device))
     if "quantization" not in fp8_settings(args) or peft_config is None or not isinstance(model, str):
