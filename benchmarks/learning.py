@@ -15,7 +15,11 @@ from datasets import Dataset
 from benchmarks.common import copying, step_runs
 from benchmarks.rollout import machine
 
-ARMS = {"trl": "#8c8c8c", "volley": "#d95f02", "dynamic": "#1b9e77"}  # "dynamic" is Volley with dynamic sampling
+ARMS = {"trl": "#8c8c8c", "volley": "#d95f02", "dynamic": "#1b9e77", "fp8": "#7570b3"}
+_VOLLEY_WITH: dict[str, dict[str, Any]] = {
+    "dynamic": {"dynamic_sampling": 8},
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
 _SMOOTHING = 3  # steps
 
 
@@ -30,6 +34,7 @@ def parse_args() -> argparse.Namespace:
     add("--rows", type=int, default=128, help="of each step, in groups of 8")
     add("--max-tokens", type=int, default=copying.LENGTH + 1)
     add("--learning-rate", type=float, default=1e-4)
+    add("--lora", type=int, default=0, help="the rank of a LoRA on every linear layer")
     add("--target", type=float, default=0.65, help=f"the reward to reach, as a mean over {_SMOOTHING} steps")
     add("--output", type=Path, help="write the results here as JSON")
     add("--chart", type=Path)
@@ -66,11 +71,13 @@ def learn(arm: str, model: str, seed: int, args: argparse.Namespace) -> dict[str
         "gradient_accumulation_steps": args.rows // micro_batch,
         "max_completion_length": args.max_tokens,
         **({"vllm_max_model_length": 128 + args.max_tokens} if torch.cuda.is_available() else {}),
-        **({"dynamic_sampling": 8} if arm == "dynamic" else {}),
+        **_VOLLEY_WITH.get(arm, {}),
     }
     dataset = copying.prompts() if args.task == "copy" else random_words()
     reward = copying.share_copied if args.task == "copy" else begins_with_a_vowel
-    steps = step_runs.train(arm, model, dataset, reward, settings, kv_gib=1)
+    steps = step_runs.train(
+        arm, model, dataset, reward, settings, kv_gib=1, lora={"r": args.lora} if args.lora else None
+    )
     return {
         "seed": seed,
         # Under dynamic sampling `reward` is that of the chosen groups, which says little about the policy.

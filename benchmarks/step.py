@@ -32,6 +32,8 @@ _VOLLEY_VARIANTS: dict[str, dict[str, Any]] = {  # with settings that TRL lacks
     "staleness": {"max_staleness": 3},
     "no-drafts": {"speculation": False},
     "recorded-drafts": {},
+    "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    "fp8-staleness": {"quantization": "fp8", "kv_cache_dtype": "fp8", "max_staleness": 3},
 }
 _VARIANTS = ("float32", "micro-batch-4", "dropout", *_VOLLEY_VARIANTS)
 _BEST = {"trl-best": "sdpa", "trl-flex": "flex_attention", "trl-flash": "flash_attention_2"}

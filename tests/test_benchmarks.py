@@ -137,9 +137,10 @@ def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys
 def test_a_decoding_step_is_timed_with_and_without_an_adapter(tmp_path, monkeypatch):
     allow_resident(monkeypatch)
     tiny_tokenizer().save_pretrained(tmp_path)
-    options = f"qwen3-tiny --bases bf16 --ranks 4 --rows 8 --tokens 1 --repeats 1 --tokenizer {tmp_path}"
+    options = f"qwen3-tiny --bases FP8 bf16 --ranks 4 --rows 8 --tokens 1 --repeats 1 --tokenizer {tmp_path}"
     results = decoding.main(options.split())
-    assert [(step["weights"], step["rows"]) for step in results["steps"]] == [("bf16", 8), ("bf16, LoRA 4", 8)]
+    forms = "FP8", "FP8, LoRA 4", "bf16", "bf16, LoRA 4"
+    assert [(step["weights"], step["rows"]) for step in results["steps"]] == [(form, 8) for form in forms]
     assert all(start["seconds"] > 0 for start in results["starts"])
 
 

@@ -29,6 +29,10 @@ def take_gradients(model):
     return {name: getattr(grad, "full_tensor", grad.clone)().float() for name, grad in grads.items()}
 
 
+def joined(gradients):
+    return torch.cat([one.flatten() for one in gradients.values()])
+
+
 def plain_gradients(model, completions, temperature=1.0, tool_masks=None):
     """Also returns the logprobs that count, by row."""
     found = {}

@@ -20,7 +20,7 @@ from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import DEVICE, tiny_model
 from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
-from tests.helpers.scoring import plain_gradients, ragged, scorer_gradients
+from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
 from tests.helpers.training import GAP, build_trainer, logged
 from trainers import PackedScorer
 from trainers.setup.fp8 import RECORD, recorded_quantization
@@ -37,10 +37,6 @@ def _resident(monkeypatch):
 
 def lora():
     return {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
-
-
-def joined(gradients):
-    return torch.cat([one.flatten() for one in gradients.values()])
 
 
 def test_packed_and_compiled_passes_have_the_fp8_models_own_gradient(monkeypatch):
