@@ -13,15 +13,25 @@ from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from tests.helpers.gpu import RAGGED, SHAPE, free, gpu_model, mean_gap, needs_fp8
 from tests.helpers.linear import random_linear
-from tests.helpers.models import DEVICE, random_prompt, tiny_model
+from tests.helpers.models import DEVICE, policy_logprobs, random_prompt, tiny_model
 from tests.helpers.parity import with_lora
 from tests.helpers.resident import fp8_sampler
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
-from tests.helpers.training import build_trainer, logged
+from tests.helpers.training import at, build_trainer, logged
 from trainers import PackedScorer
 
 pytestmark = [pytest.mark.gpu, needs_fp8]
-FP8_GAP = 0.25  # mean, from float32. Reading one wrong page gives about 1 on these models.
+
+
+def fp8s_own_error(model, completions):
+    """The mean gap of these tokens between the model in float32 and a copy with `Fp8Linear` layers."""
+    exact, rounded = copy.deepcopy(model).float(), copy.deepcopy(model).requires_grad_(False)
+    quantize_base(Policy(rounded), DEVICE)
+    logprobs = [
+        torch.cat([policy_logprobs(one, row.prompt_token_ids, row.token_ids) for row in completions])
+        for one in (exact, rounded)
+    ]
+    return float(torch.sub(*logprobs).abs().mean())
 
 
 @pytest.mark.parametrize("rows", [8, 256, 1000])
@@ -42,13 +52,15 @@ def test_a_product_as_deep_as_a_7b_models_loses_less_in_its_sum_than_in_its_roun
 @pytest.mark.parametrize(
     ("adapts", "quantization", "cache"), [(True, "fp8", "fp8"), (False, "fp8", "auto"), (False, None, "fp8")]
 )
-def test_the_decoder_stays_near_the_exact_model(family, adapts, quantization, cache):
+def test_the_decoder_is_within_fp8s_own_error(family, adapts, quantization, cache):
+    """That error is about 0.2 on these models. Reading one wrong page gives about 1."""
     exact = copy.deepcopy(model := with_lora(gpu_model(family)).eval() if adapts else gpu_model(family))
     with fp8_sampler(model, quantization, 2048, 1 << 28, kv_cache_dtype=cache) as sampler:
         for prompts, n in ((RAGGED, 2), (RAGGED[:2], 100), (RAGGED[:1], 300)):  # small tiles, large ones, and torch's
-            gap = mean_gap(exact, sampler.generate(prompts, free(20), n=n)[::n])
-            print(f"gap with {n} rows for a prompt: {gap}")
-            assert gap < FP8_GAP
+            rows = sampler.generate(prompts, free(20), n=n)[:: -(-n // 8)]
+            gap, own = mean_gap(exact, rows), fp8s_own_error(exact, rows)
+            print(f"gap with {n} rows for a prompt: {gap}. FP8's own: {own}")
+            assert gap < 1.5 * own
 
 
 def test_an_fp8_cache_is_as_accurate_at_32768_tokens_as_at_512():
@@ -56,7 +68,8 @@ def test_an_fp8_cache_is_as_accurate_at_32768_tokens_as_at_512():
         rows = [sampler.generate([random_prompt(length - 64)], free(64), n=4) for length in (512, 32768)]
     short, long = (mean_gap(model, completions) for completions in rows)
     print(f"gaps at 512 and at 32,768 tokens: {short}, {long}")
-    assert long < 2 * short < FP8_GAP
+    assert long < 2 * short
+    assert short < 1.5 * fp8s_own_error(model, rows[0])
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
@@ -79,11 +92,13 @@ def test_a_base_that_is_loaded_by_name_is_never_on_the_gpu_in_16_bits(tmp_path):
     model.save_pretrained(tmp_path / "model")
     settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "model_init_kwargs": {"dtype": "bfloat16"}}
     settings |= {"use_cpu": False, "bf16": True, "max_steps": 1, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 24}}
-    adapter = {"peft_config": LoraConfig(r=4, target_modules=["q_proj"])}
+    peaks = []
+    note_peak = at(["on_init_end"], lambda: peaks.append(torch.cuda.max_memory_allocated()))  # before the sampler
+    options = {"peft_config": LoraConfig(r=4, target_modules=["q_proj"]), "callbacks": [note_peak]}
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    trainer = build_trainer(tmp_path, str(tmp_path / "model"), trainer_options=adapter, **settings)
-    assert torch.cuda.max_memory_allocated() - before < model.get_memory_footprint()
+    trainer = build_trainer(tmp_path, str(tmp_path / "model"), trainer_options=options, **settings)
+    assert peaks[0] - before < 0.7 * model.get_memory_footprint()
     trainer.train()
     assert logged(trainer, "grad_norm")[0] > 0
     trainer.sampler.close()
