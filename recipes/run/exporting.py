@@ -19,9 +19,11 @@ from recipes.data import split
 from recipes.run.folders import settings_of
 from recipes.run.models import base_of, read_config, read_processor
 from rollout.errors import RolloutError
+from rollout.model.fp8_base import round_base
 from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
+from trainers.setup.fp8 import recorded_quantization
 
 _MOST_NOISE = 0.5  # of the size of the adapter's change
 _SHARD_BYTES = 4 << 30
@@ -46,6 +48,9 @@ def export(run: str, folder: Path, dtype: str, load_in_4bit: bool, trust_remote_
     processor = read_processor(base, run, config, source)
     print(f"Merging {run} into {base}{', in the 4 bits that it was trained on' * ('quantization_config' in options)}.")
     model = PeftModel.from_pretrained(create_model_from_path(base, **options, **source), run)
+    if recorded_quantization(run):
+        print("The base is rounded to FP8, as it was in training.")
+        round_base(Policy(model))
     try:
         stream = WeightStream(Policy(model))
         saved = _choose_type(model, stream, dtype, config.dtype or torch.float32)

@@ -22,6 +22,7 @@ from recipes.run.report import Report, held_out_reward, last_text
 from recipes.run.trainer import TRAINERS, StopOnSigterm
 from trainers.checkpoints import files as checkpoints
 from trainers.compat.state import latest_samples
+from trainers.setup.fp8 import loads_on_host
 
 
 def train(run: Run) -> None:
@@ -114,7 +115,7 @@ def load_model(run: Run) -> Any:
     options = model_options(run) | {"trust_remote_code": args.trust_remote_code}
     if quantization := get_quantization_config(run.config.model):
         options["quantization_config"] = quantization
-    if args.world_size > 1 or args.quantization:  # the trainer places it
+    if args.world_size > 1 or loads_on_host(args):  # the trainer places it
         options["device_map"] = None
     model = create_model_from_path(run.config.model.model_name_or_path, **options)
     return PeftModel.from_pretrained(model, run.adapter, is_trainable=run.trains) if run.adapter else model

@@ -1,5 +1,6 @@
 """A LoRA policy's frozen base in FP8. The policy and the resident decoder then compute with the same bytes."""
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -30,17 +31,29 @@ class LoraOnFp8(lora.Linear):
 
 def quantize_base(policy: Policy, device: torch.device) -> None:
     """Quantises the frozen projections in place, one at a time, each on `device`. A second call changes nothing."""
-    backbone = getattr(policy.base.base_model, "language_model", policy.base.base_model)
-    for name, module in backbone.layers.named_modules():
-        # A copy that PEFT trains is frozen too in an evaluation.
-        is_base = type(module) is torch.nn.Linear and not module.weight.requires_grad and "modules_to_save" not in name
-        if is_base and fp8.is_quantizable(f"{name.removesuffix('.base_layer')}.weight", module.weight.shape):
-            fp8.quantize_layer(module, device)
+    for layer in _frozen_projections(policy):
+        fp8.quantize_layer(layer, device)
     modules = modules_of(policy.module)
     layers = [module for module in modules if isinstance(module, fp8.Fp8Linear)]
     for module in modules:
         if type(module) in (lora.Linear, LoraOnFp8):
             module.__class__, module.fp8_layers = LoraOnFp8, layers
+
+
+def round_base(policy: Policy) -> None:
+    """Gives the frozen projections the values that they would have in FP8, in place. They keep their type."""
+    for layer in _frozen_projections(policy):
+        fp8.quantize_layer(layer, layer.weight.device)
+        fp8.dequantize_layer(layer)
+
+
+def _frozen_projections(policy: Policy) -> Iterator[torch.nn.Linear]:
+    backbone = getattr(policy.base.base_model, "language_model", policy.base.base_model)
+    for name, module in backbone.layers.named_modules():
+        # A copy that PEFT trains is frozen too in an evaluation.
+        is_base = type(module) is torch.nn.Linear and not module.weight.requires_grad and "modules_to_save" not in name
+        if is_base and fp8.is_quantizable(f"{name.removesuffix('.base_layer')}.weight", module.weight.shape):
+            yield module
 
 
 def why_base_cannot_be_fp8(policy: Policy) -> str | None:
@@ -53,5 +66,5 @@ def why_base_cannot_be_fp8(policy: Policy) -> str | None:
     if not any(isinstance(module, lora.Linear) for module in modules):
         return "no linear layer has an adapter. Add one to `target_modules`"
     if len(set((getattr(policy.base, "hf_device_map", None) or {}).values())) > 1:
-        return "a device map spreads the model over several devices. Load it on one"
+        return "a device map spreads the model over several devices. Load it on one, or set `CUDA_VISIBLE_DEVICES`"
     return "it cannot shard a frozen base in FP8. Use DDP" if policy.is_sharded else None

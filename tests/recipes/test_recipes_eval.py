@@ -8,9 +8,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
+from recipes import __main__ as commands
 from recipes.run import scores
 from recipes.run.diagnosis import Diagnosis
+from rollout.model.fp8_base import quantize_base
+from rollout.model.policy import Policy
 from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal, save_model_that_says  # noqa: F401
 from tests.helpers.resident import allow_resident
 
@@ -68,13 +74,18 @@ def test_an_adapters_checkpoint_is_compared_with_its_base_on_the_held_out_prompt
 
 
 @pytest.mark.cpu
-def test_an_adapter_is_evaluated_on_the_fp8_base_that_it_was_trained_on(monkeypatch, capsys):
+def test_an_adapter_is_evaluated_and_exported_on_the_fp8_base_that_it_was_trained_on(model, monkeypatch, capsys):  # noqa: F811
     allow_resident(monkeypatch)
     resident = ("--decoder", "resident", "--engine_kwargs", '{"kv_cache_memory_bytes": 4194304}')
     launch(*resident, "--quantization", "fp8", "--use_peft", "--lora_target_modules", "all-linear", "--max_steps", 1)
     assert "importance ratio" not in capsys.readouterr().out
     evaluate(*resident, "--model", "run", "--samples", 2, "--limit", 1)
     assert "with its weights in FP8" in capsys.readouterr().out
+    commands.main(["export", "run", "plain"])
+    trained = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "run")
+    quantize_base(Policy(trained), trained.device)
+    exported = AutoModelForCausalLM.from_pretrained("plain")
+    torch.testing.assert_close(exported.state_dict(), trained.merge_and_unload().state_dict(), atol=1e-6, rtol=0)
 
 
 def test_an_adapter_is_evaluated_with_the_chat_template_that_it_was_trained_with(model):  # noqa: F811

@@ -41,11 +41,19 @@ def why_no_token_ratio(args: Any) -> str | None:
     return None
 
 
+def loads_on_host(args: Any) -> bool:
+    """Whether to load a base on the host, so that the GPU never holds it in 16 bits.
+
+    If one process sees several GPUs, Transformers would wrap such a model in `DataParallel`.
+    """
+    return "quantization" in fp8_settings(args) and args.n_gpu <= 1
+
+
 def loading(args: Any, model: Any, peft_config: Any) -> AbstractContextManager[None]:
-    """Around TRL's constructor. A base that is to be quantised is loaded on the host, to spare the GPU's memory."""
+    """Around TRL's constructor. It first refuses a GPU without FP8, and then says where to load the model."""
     if setting := fp8_setting(args):
         refuse(setting, why_no_fp8_on(args.device))
-    if "quantization" not in fp8_settings(args) or peft_config is None or not isinstance(model, str):
+    if peft_config is None or not isinstance(model, str) or not loads_on_host(args):
         return nullcontext()
     return replaced(vars(args), model_init_kwargs={"device_map": None, **(args.model_init_kwargs or {})})
 

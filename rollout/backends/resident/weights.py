@@ -153,7 +153,7 @@ class Weights:
 
     def _copy_fp8_scales(self) -> None:
         """Joins the scales of the FP8 weights that are read in place."""
-        rooms, scales = [], []
+        rooms, scales = list[Any](), list[Any]()
         for entry in filter(lambda entry: entry.fp8_scales and not entry.copy, self.entries):
             linear = self.by_name[entry.name]
             rooms += linear.fp8_scales.split(linear.widths)
@@ -183,8 +183,8 @@ class Weights:
         for entry in filter(lambda entry: entry.copy, self.entries):
             lengths = [stream.shapes[source][0] for source in entry.sources]
             wholes = [self._copies[entry.name], *([self.by_name[entry.name].fp8_scales] if entry.fp8_scales else [])]
-            for source, *own in zip(entry.sources, *(whole.split(lengths) for whole in wholes), strict=True):
-                rooms.setdefault(source, []).append(tuple(own))
+            for source, *parts in zip(entry.sources, *(whole.split(lengths) for whole in wholes), strict=True):
+                rooms.setdefault(source, []).append(tuple(parts))
         sent, filled = [], []
         for name, tensor in stream.whole([weight for name, weight in self.found.items() if name in rooms]):
             for own in rooms[name]:
