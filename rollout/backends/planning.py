@@ -131,7 +131,8 @@ def window_share(policy: Policy, config: RolloutConfig, needs: TrainingNeeds) ->
 
 
 def _prefill_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
-    return (5 * spec.mlp_width + 8 * spec.hidden_size) * dtype.itemsize  # an adapter has gates and ups of its own
+    states = 8 + max(layer.experts for layer in spec.layers)  # each chosen expert has a result of its own
+    return (5 * spec.mlp_width + states * spec.hidden_size) * dtype.itemsize  # an adapter has its own gates and ups
 
 
 def _demand(

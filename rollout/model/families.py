@@ -31,6 +31,10 @@ class Family(NamedTuple):
     norms_values: bool = False
     """Whether attention's values have a norm too, without a weight."""
     gates_attention: bool = False
+    repeats_angles: bool = True
+    """Whether its rotary module returns each angle twice, once for each half of a head."""
+    router: str = "mlp.gate"
+    """The name of the router, in a layer that has experts. They are beside it."""
 
     in_vllm: Literal["as it is", "inside its vision model", "with one head size"] = "as it is"
     """How the language model's config must be written for the releases of vLLM that cannot read it."""
@@ -56,10 +60,12 @@ FAMILIES = {
     "gemma4": _GEMMA_4,
     "gemma4_text": _GEMMA_4,
     "glm4": Family(is_resident=False),
+    "gpt_oss": Family(packed_as=None, repeats_angles=False, router="mlp.router"),
     "granite": Family(packed_as="Granite"),
+    "granitemoe": Family(packed_as="Granite", router="block_sparse_moe.router"),
     "llama": _IN_PLACE,
     "mistral": _IN_PLACE,
-    "mixtral": Family(is_resident=False),
+    "mixtral": Family(),
     "olmo2": _OLMO,
     "olmo3": _OLMO._replace(packed_as="Gemma3"),
     "phi3": Family(),
@@ -67,9 +73,10 @@ FAMILIES = {
     "qwen2_5_vl": Family(packed_as="QwenVL", takes_images=True),
     "qwen3": _IN_PLACE,
     "qwen3_5": _QWEN_3_5._replace(takes_images=True),
-    "qwen3_5_moe_text": _OTHER._replace(in_vllm="inside its vision model"),
+    "qwen3_5_moe": _QWEN_3_5._replace(takes_images=True),
+    "qwen3_5_moe_text": _QWEN_3_5,
     "qwen3_5_text": _QWEN_3_5,
-    "qwen3_moe": Family(is_resident=False),
+    "qwen3_moe": Family(),
     "qwen3_vl": Family(packed_as="QwenVL", takes_images=True),
     "smollm3": Family(),
 }

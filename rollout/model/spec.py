@@ -82,7 +82,9 @@ def _layer(config: Any, kinds: list[str] | None, index: int) -> LayerSpec:
     first_shared = config.num_hidden_layers - read("num_kv_shared_layers")
     experts = read("num_experts_per_tok")
     width = read("intermediate_size", 4 * config.hidden_size)
-    width = experts * read("moe_intermediate_size", width) if experts else width
+    width = (
+        experts * read("moe_intermediate_size", width) + read("shared_expert_intermediate_size") if experts else width
+    )
     if index >= first_shared and read("use_double_wide_mlp"):
         width *= 2
     # Without layer types, a window holds for all layers, but only in a family that knows of windows.

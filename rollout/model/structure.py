@@ -22,7 +22,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from rollout.model import fp8
 from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a, unwrap
 
@@ -35,6 +34,7 @@ _KNOWN_PACKAGES = {
     "wandb",  # whose hooks only watch
     *sys.stdlib_module_names,
 }  # fmt: skip
+_OUR_LAYERS = ("rollout.model.fp8", "rollout.model.experts")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 _OUR_HOOKS = weakref.WeakSet[Callable[..., None]]()
@@ -46,8 +46,8 @@ _LARGEST_CONSTANT = 4096  # numbers in a buffer. Larger ones are masks or tables
 
 
 def is_known(function: Any) -> bool:
-    """Whether a function, and all that it wraps, comes from a known library or from our FP8 layer."""
-    packages = (home.partition(".")[0] for home in homes(function) if home != fp8.__name__)
+    """Whether a function, and all that it wraps, comes from a known library or from one of our layers."""
+    packages = (home.partition(".")[0] for home in homes(function) if home not in _OUR_LAYERS)
     return all(_is_library(name, getattr(sys.modules.get(name), "__file__", None)) for name in packages)
 
 

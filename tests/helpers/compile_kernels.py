@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 from rollout import Sampling
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
-from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
-from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.layers import Attention, DeltaNet, Experts, ResidualNorm
+from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels
 from rollout.model.fp8 import FP8
 from tests.helpers.linear import random_linear
@@ -38,6 +38,12 @@ def launch_fp8():
     batch = ForwardBatch(ints, ints, ints, ints, ints, None, 16)
     layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, query_dtype=torch.bfloat16)
     kernels.attend(kernels.rotate_and_store(half(1, 16, 1), layer, half(1, 128), batch), cache, batch, 1.0, 0)
+
+
+def launch_experts():
+    stack = Linear((half(8, 256, 256),), Adapter(half(8, 16, 256), half(8, 256, 16)))
+    gpt_oss = Experts(None, stack, Linear(stack.pieces), 2, True, half(8), half(8, 256), half(8, 256), (1.7, 7.0))
+    kernels.through_experts(half(64, 256), half(1, 64, 8), gpt_oss)
 
 
 def launch_everything():
@@ -60,7 +66,7 @@ def launch_everything():
         layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, window, half(1), *norms, 1.0, size == 512, size == 256)
         queries = kernels.rotate_and_store(half(1, 16, 1), layer, half(1, rotated), batch)
         for partials in (ints, None):
-            kernels.attend(queries, cache, batch._replace(partials=partials), 1.0, window)
+            kernels.attend(queries, cache, batch._replace(partials=partials), 1.0, window, half(4) if window else None)
     state = State(torch.zeros(1, 16, 128, 128), torch.zeros(1, 16, PENDING, 260), half(1, TAPS, 6144))
     layer = DeltaNet(None, None, half(1), floats, half(1), half(128), None, state, 1e-6)
     kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
@@ -86,5 +92,6 @@ if __name__ == "__main__":
         mock.patch.object(kernels.matmul, "fastest", lambda ways, *_: ways[2]),  # which every card has room for
     ):
         launch_everything()
+        launch_experts()
         if capability >= 89:
             launch_fp8()

@@ -44,6 +44,7 @@ FAMILIES = {
     "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
     "granite": {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0,
                 "attention_multiplier": 0.2},
+    "granitemoe": EXPERTS | {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
     "granitemoehybrid": MAMBA | EXPERTS | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
     "llama": {},
@@ -57,6 +58,7 @@ FAMILIES = {
     "phi3": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.75}},
     "qwen2": {},
     "qwen3": {},
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | {"shared_expert_intermediate_size": 96},
     "qwen3_5_text": DELTA_NET,
     "qwen3_moe": EXPERTS,
     "smollm3": {"no_rope_layers": [0, 1]},
@@ -72,6 +74,7 @@ WITH_VISION = {
     "qwen2_5_vl": {"vision_config": _QWEN_TOWER | {"fullatt_block_indexes": [1], "window_size": 16}} | _IMAGE_TOKENS,
     "qwen3_vl": {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}} | _IMAGE_TOKENS,
     "qwen3_5": {"vision_config": _QWEN_TOWER} | _IMAGE_TOKENS,
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER} | _IMAGE_TOKENS,
 }
 FAMILIES |= {family: FAMILIES.get(f"{family}_text", _THREE_PARTS) for family in WITH_VISION}
 

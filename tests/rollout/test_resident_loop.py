@@ -35,6 +35,8 @@ VARIANTS = [
     ("qwen3", {"head_dim": 64, "tie_word_embeddings": False}),
     ("mistral", {"num_key_value_heads": 1, "sliding_window": 6}),
     ("phi3", {"sliding_window": 11}),
+    ("llama", {"attention_bias": True}),
+    ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0]}),
     ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("qwen3_5_text", {"num_hidden_layers": 3, "layer_types": [*DELTA_NET["layer_types"], "linear_attention"]}),
 ]

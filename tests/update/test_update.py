@@ -73,7 +73,7 @@ def test_each_family_matches_trl(tmp_path, family):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text", "qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "mixtral", "granitemoe"])
 def test_recurrent_state_shared_keys_and_the_routers_loss_match_trl_on_ragged_rows(tmp_path, family, lora):
     def model():
         return with_lora(family_model(family)) if lora else family_model(family)
@@ -81,7 +81,7 @@ def test_recurrent_state_shared_keys_and_the_routers_loss_match_trl_on_ragged_ro
     data = Dataset.from_dict({"prompt": [random_text(length) for length in (0, 2, 70, 140)]})
     settings = {"rollout": scripted(longest=140), "trainer_options": {"train_dataset": data}, "reward": by_row}
     settings |= {"gradient_checkpointing": True, "mask_truncated_completions": True, "max_steps": 1}
-    settings |= {"router_aux_loss_coef": 1.0} if family in ("qwen3_moe", "mixtral") else {}
+    settings |= {"router_aux_loss_coef": 1.0} if family != "gemma4_text" else {}
     ours, stock = compare(tmp_path, model=model, room=(3000, 4), **settings)
     assert is_packed(ours)
     assert logged(ours, "step/prompt_tokens_saved")[0] > 0.2

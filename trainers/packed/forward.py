@@ -65,7 +65,7 @@ def _through_layers(
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
         forwards = inputs.forwards or {}
         if routed is not None:
-            forwards |= {one: partial(_route, routed, one, one.forward) for one in modules_of(layer) if _is_router(one)}
+            forwards |= {one: partial(_route, routed, one, one.forward) for one in _routers(family.backbone, layer)}
         call = partial(_LayerCall(family, compiler, casts, is_kept, savings.chunks_mlp, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
         is_asked = layer.training and layer.gradient_checkpointing
@@ -164,8 +164,10 @@ def _mlp_forward(mlp: Any, states: Tensor) -> Tensor:
     return type(mlp).forward(mlp, states)
 
 
-def _is_router(module: Any) -> bool:
-    return type(module).__name__.endswith("TopKRouter")
+def _routers(backbone: Any, layer: Any) -> list[Any]:
+    """Returns those whose logits Transformers gives to the auxiliary loss. Granite's are not among them."""
+    recorder = (backbone._can_record_outputs or {}).get("router_logits")
+    return [module for module in modules_of(layer) if recorder and isinstance(module, recorder.target_class)]
 
 
 def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], *args: Any) -> Any:

@@ -27,7 +27,7 @@ _FOR_AN_ENGINE = {
     "skip_mm_profiling", "use_tqdm_on_load",
 }  # fmt: skip
 _HEAD_DTYPES = {"model": None, "float32": torch.float32, torch.float32: torch.float32}
-_MUST_BE_OFF = "mlp_bias", "attention_bias", "enable_moe_block", "attn_logit_softcapping", "use_bidirectional_attention"
+_MUST_BE_OFF = "mlp_bias", "enable_moe_block", "attn_logit_softcapping", "use_bidirectional_attention"
 
 
 def resident_device(policy: Policy) -> torch.device | None:
@@ -100,6 +100,8 @@ def _why_not_these_layers(config: Any) -> str | None:
     if activation(config) not in ("silu", "gelu_pytorch_tanh"):
         return f"it has gates of SiLU and of GELU in its tanh form, not {activation(config)}"
     layers = ModelSpec.from_config(config).layers
+    if any(layer.experts for layer in layers) and activation(config) != "silu":
+        return f"its experts have gates of SiLU, not {activation(config)}"
     if any(layer.head_size not in (32, 64, 128, 256, 512) or layer.heads > 16 * layer.kv_heads for layer in layers):
         return "it needs a head size that is a power of two from 32 to 512, and at most 16 query heads for each KV head"
     if any(layer.mixer == "linear" for layer in layers):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import ForwardBatch, Spans
 from rollout.backends.resident.cache import State
-from rollout.backends.resident.linear import Linear
+from rollout.backends.resident.linear import Linear, exact
 
 
 class ResidualNorm(NamedTuple):
@@ -45,14 +45,19 @@ class Attention:
     is_gated: bool = False  # each query head is followed by a gate for its result
     stores: bool = True
     query_dtype: torch.dtype | None = None  # by default the cache's
+    sinks: Tensor | None = None  # each head's score for attending to nothing
+    output_bias: Tensor | None = None
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv, queries = self.store(ops, hidden, batch)
-        attended = ops.attend(queries, self.cache, self._on_own_pages(batch), self.scale, self.window)
+        attended = ops.attend(queries, self.cache, self._on_own_pages(batch), self.scale, self.window, self.sinks)
         if self.is_gated:
             gates = qkv.unflatten(2, (-1, queries.size(2)))[:, :, 1 : 2 * self.heads : 2]
             attended *= gates.sum(0, dtype=torch.float32).sigmoid_()
-        return ops.project(attended.flatten(1), self.output)
+        update = ops.project(attended.flatten(1), self.output)
+        if self.output_bias is not None:
+            update[0].add_(self.output_bias)
+        return update
 
     def store(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         qkv = self._project(ops, hidden)
@@ -145,6 +150,35 @@ class Mlp:
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         return ops.project(ops.gate(hidden, self.gate_up, self.is_gelu), self.down)
+
+
+@dataclass
+class Experts:
+    """An MLP of which a router picks a few for each token. Each `Linear` but the router's holds a stack of weights."""
+
+    router: Linear
+    gate_up: Linear
+    down: Linear
+    active: int
+    normalises: bool = True  # the chosen experts' shares sum to 1
+    router_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    clamp: tuple[float, float] | None = None
+    """The slope and limit of gpt-oss's activation. Its stacks are transposed, and have each gate beside its value."""
+    shared: tuple[Mlp, Linear] | None = None
+    """An expert that all tokens pass through, and the projection that gates it."""
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        update = ops.through_experts(exact(hidden), ops.project(hidden, self.router), self)
+        if self.shared:
+            mlp, gate = self.shared
+            update[0].addcmul_(mlp(ops, hidden, batch).sum(0), ops.project(hidden, gate).sum(0).sigmoid_())
+        return update
+
+    def stack(self, linear: Linear) -> Tensor:
+        """Returns `[experts, columns, depth]`."""
+        return linear.pieces[0].mT if self.clamp else linear.pieces[0]
 
 
 @dataclass

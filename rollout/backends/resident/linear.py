@@ -10,7 +10,7 @@ FOUR_BIT_BLOCK = 64  # weights that share one scale
 
 
 class Adapter(NamedTuple):
-    """LoRA for each piece of a `Linear`. Zeros pad all pieces to one rank."""
+    """LoRA for each piece of a `Linear`. Zeros pad all pieces to one rank. Experts have a stack of each matrix."""
 
     down: Tensor  # [pieces * rank, depth]
     up: Tensor  # [columns, rank], with the adapter's scaling in it

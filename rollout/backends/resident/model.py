@@ -10,7 +10,15 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.cache import Cache, State
-from rollout.backends.resident.layers import Attention, DeltaNet, LayerEmbedding, Mlp, ResidualNorm, WholeNormAttention
+from rollout.backends.resident.layers import (
+    Attention,
+    DeltaNet,
+    Experts,
+    LayerEmbedding,
+    Mlp,
+    ResidualNorm,
+    WholeNormAttention,
+)
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.depth import StepCost
 from rollout.model.families import family_of
@@ -49,8 +57,6 @@ class Model:
         self._embeddings = self._left.pop("embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)
         self.device, self.dtype = self._head.device, self._head.dtype
-        read = self._head.nbytes + sum(one.nbytes for name, one in weights.items() if name.startswith("layers."))
-        self.step_cost = StepCost(len(spec.layers), read, spec.kv_bytes(cache.size.kv_dtype or self.dtype))
         self._has_fp8 = any(isinstance(one, Linear) and one.fp8_scales is not None for one in weights.values())
         self._rotary = type(backbone.rotary_emb)(rotary_config).to(self.device)
         self._tables: dict[tuple[str, ...], Tensor] = {}
@@ -61,6 +67,7 @@ class Model:
         self._per_layer = [self._left.pop(key) for name in names if (key := f"{name}.weight") in self._left]
         self._steps, self._last_join = self._take_layers()
         self._last_store = max(at for at, step in enumerate(self._steps) if getattr(step.part, "stores", False))
+        self.step_cost = self._step_cost(weights)
         assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
 
     def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> None:
@@ -92,7 +99,15 @@ class Model:
         """Transformers' own, rounded as it rounds them. `positions` is `[tokens]`, or `[3, tokens]`."""
         positions = positions.expand(3, -1) if hasattr(self._rotary, "mrope_section") else positions
         cos, sin = self._rotary(self._head, positions.unsqueeze(-2), *kind)
-        return torch.cat([cos[0].chunk(2, 1)[0], sin[0].chunk(2, 1)[0]], 1)
+        return torch.cat([one[0].chunk(1 + self._family.repeats_angles, 1)[0] for one in (cos, sin)], 1)
+
+    def _step_cost(self, weights: Mapping[str, Any]) -> StepCost:
+        read = self._head.nbytes + sum(one.nbytes for name, one in weights.items() if name.startswith("layers."))
+        mixtures = [step.part for step in self._steps if isinstance(step.part, Experts)]
+        routed = sum(one.gate_up.nbytes + one.down.nbytes for one in mixtures)
+        share = mixtures[0].active / mixtures[0].router.columns if mixtures else 0.0
+        key_bytes = self._spec.kv_bytes(self.cache.size.kv_dtype or self.dtype)
+        return StepCost(len(self._spec.layers), read - routed, key_bytes, routed, share)
 
     def _table(self, *kind: str) -> Tensor:
         if kind not in self._tables:
@@ -115,7 +130,7 @@ class Model:
                 return self._left.pop(f"layers.{index}.{name}{suffix}", None)
 
             mixer = self._delta_net(take, memory) if isinstance(memory, State) else self._attention(take, memory, index)
-            mlp = Mlp(take("mlp.gate_up_proj"), take("mlp.down_proj"), is_gelu)
+            mlp = self._experts(take, index) or Mlp(take("mlp.gate_up_proj"), take("mlp.down_proj"), is_gelu)
             parts: list[tuple[Any, Any]] = [(mixer, family.mixer_norms), (mlp, family.mlp_norms)]
             if self._per_layer:
                 embedding = LayerEmbedding(index, take("per_layer_input_gate"), take("per_layer_projection"))
@@ -144,11 +159,33 @@ class Model:
             is_gated=self._family.gates_attention,
             stores=spec.kv_source is None,
             query_dtype=self.dtype,
+            sinks=take("self_attn.sinks", ""),
+            output_bias=take("self_attn.o_proj", ".bias"),
         )
         query_norm, key_norm = take("self_attn.q_norm"), take("self_attn.k_norm")
         if query_norm is not None and len(query_norm) > spec.head_size:
             return WholeNormAttention(**vars(attention), whole_norms=(query_norm, key_norm))
         return replace(attention, query_norm=query_norm, key_norm=query_norm if key_norm is None else key_norm)
+
+    def _experts(self, take: Callable[..., Any], index: int) -> Experts | None:
+        """Returns None for a dense layer, of which a mixture may have some."""
+        if (router := take(name := self._family.router)) is None:
+            return None
+        block = name.partition(".")[0]
+        module, shared_gate = getattr(self._backbone.layers[index], block).experts, take(f"{block}.shared_expert_gate")
+        shared = Mlp(take(f"{block}.shared_expert.gate_up_proj"), take(f"{block}.shared_expert.down_proj"), False)
+        return Experts(
+            router,
+            take(f"{block}.experts.gate_up_proj", ""),
+            take(f"{block}.experts.down_proj", ""),
+            self._spec.layers[index].experts,
+            normalises=getattr(self._backbone.layers[index].get_submodule(name), "norm_topk_prob", True),
+            router_bias=take(name, ".bias"),
+            gate_up_bias=take(f"{block}.experts.gate_up_proj_bias", ""),
+            down_bias=take(f"{block}.experts.down_proj_bias", ""),
+            clamp=(module.alpha, module.limit) if hasattr(module, "limit") else None,
+            shared=shared_gate and (shared, shared_gate),
+        )
 
     def _delta_net(self, take: Callable[..., Any], state: State) -> DeltaNet:
         names = "in_proj_qkvz.weight", "in_proj_ba.weight", "conv1d.weight", "A_log", "dt_bias", "norm.weight"

@@ -15,6 +15,7 @@ from torch import Tensor
 from rollout.backends.resident.linear import FOUR_BIT_BLOCK, Adapter, Linear, four_bit_scales, padded_rank, scales_width
 from rollout.errors import RolloutError
 from rollout.memory.block import Piece, cut, size_of
+from rollout.model.experts import is_on_experts, stacked_loras
 from rollout.model.fp8 import is_quantizable
 from rollout.model.policy import is_a
 from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
@@ -61,13 +62,14 @@ class Layout:
         self._groups = _groups(stream.meta_model, stream.shapes)
 
     def entries(self, found: Found, is_sharded: bool, merges: bool) -> list[Entry]:
-        """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`, unless it is in FP8."""
+        """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`, but not FP8 or experts."""
         return [self._entry(name, sources, found, is_sharded, merges) for name, sources in self._groups.items()]
 
     def _entry(self, name: str, sources: tuple[str, ...], found: Found, is_sharded: bool, merges: bool) -> Entry:
         weights, shapes = [found[source] for source in sources], [self._shapes[source] for source in sources]
         shape = sum(one[0] for one in shapes), *shapes[0][1:]
-        is_linear = name.startswith("layers.") and len(shape) == 2
+        is_stack = ".experts." in name and len(shape) == 3
+        is_linear = is_stack or (name.startswith("layers.") and name.endswith(".weight") and len(shape) == 2)
         formats = {self._format(weight, own) for weight, own in zip(weights, shapes, strict=True)}
         is_plain = formats == {"plain"} and not any(weight.adapters for weight in weights)
         if is_linear and not is_plain:
@@ -85,8 +87,13 @@ class Layout:
             entry, merges = entry._replace(fp8_scales=fp8_scales), False
         elif formats != {"plain"}:
             entry = entry._replace(scales=((shape[0], scales_width(shape[1])), torch.float16))
-        if rank := padded_rank(max(sum(len(down) for down, _, _ in _loras(weight)) for weight in weights)):
+        if rank := padded_rank(max(sum(down.size(-2) for down, _, _ in _loras(weight)) for weight in weights)):
             down, up = (len(sources) * rank, shape[1]), (shape[0], rank)
+            if is_stack:  # which may be transposed
+                downs, ups, _ = next(_loras(weights[0]))
+                return entry._replace(
+                    down=((len(downs), rank, downs.size(2)), self._dtype), up=((*ups.shape[:2], rank), self._dtype)
+                )
             entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
         return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
@@ -169,8 +176,8 @@ class Weights:
             for source, all_downs, all_ups in zip(sources, downs, ups, strict=True):
                 start = 0
                 for down, up, scaling in _loras(self.found[source]):
-                    ranks, start = slice(start, start + len(down)), start + len(down)
-                    pairs.append((all_downs[ranks], down, all_ups[:, ranks], up.float(), scaling))
+                    ranks, start = slice(start, start + down.size(-2)), start + down.size(-2)
+                    pairs.append((all_downs[..., ranks, :], down, all_ups[..., ranks], up.float(), scaling))
         if pairs:
             down_rooms, downs, up_rooms, ups, scalings = map(list, zip(*pairs, strict=True))
             torch._foreach_zero_([tensor for linear, _ in linears for tensor in linear.adapter])
@@ -231,12 +238,15 @@ def _groups(meta_model: Any, shapes: Mapping[str, torch.Size]) -> dict[str, tupl
 
 
 def _has_plain_lora(weight: Weight) -> bool:
-    """True also for a weight without an adapter. False for DoRA, and for LoRA on a bare parameter."""
-    return not any(layer.lora_variant or is_a(layer, "ParamWrapper") for layer in weight.adapters)
+    """True also for a weight without an adapter. False for DoRA, and for LoRA on a bare parameter but experts."""
+    return all(is_on_experts(one) if is_a(one, "ParamWrapper") else not one.lora_variant for one in weight.adapters)
 
 
 def _loras(weight: Weight) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Yields the two matrices and the scaling of each active adapter."""
     for layer in weight.adapters:
+        if is_a(layer, "ParamWrapper"):
+            yield from stacked_loras(layer)
+            continue
         for name in filter(layer.lora_A.__contains__, layer.active_adapters):
             yield layer.lora_A[name].weight, layer.lora_B[name].weight, float(layer.scaling[name])

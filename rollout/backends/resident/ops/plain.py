@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from rollout import draw as reference
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import TAPS
-from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
+from rollout.backends.resident.layers import Attention, DeltaNet, Experts, ResidualNorm
 from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_for
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.match import best_match as best_match
@@ -50,6 +50,33 @@ def project(inputs: torch.Tensor | Quantized, linear: Linear) -> torch.Tensor:
 def gate(inputs: torch.Tensor | Quantized, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     gates, ups = project(inputs, gate_up).float().sum(0).chunk(2, -1)
     return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
+
+
+def through_experts(inputs: torch.Tensor, scores: torch.Tensor, layer: Experts) -> torch.Tensor:
+    """Returns a part for each of a row's chosen experts, weighed by its share. `scores` is the router's projection."""
+    scores = scores.float().sum(0) + (0 if layer.router_bias is None else layer.router_bias)
+    shares, chosen = scores.softmax(1).topk(layer.active)
+    shares = shares / shares.sum(1, keepdim=True) if layer.normalises else shares
+
+    def apply(own: torch.Tensor, linear: Linear, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+        outputs = F.linear(own.to(inputs.dtype), layer.stack(linear)[expert]).float()
+        if linear.adapter:
+            outputs += F.linear(F.linear(own.to(inputs.dtype), linear.adapter.down[expert]), linear.adapter.up[expert])
+        return outputs if bias is None else outputs + bias[expert]
+
+    parts = inputs.new_empty(layer.active, *inputs.shape)
+    for expert in chosen.unique().tolist():
+        rows, ranks = (chosen == expert).nonzero().T
+        both = apply(inputs[rows], layer.gate_up, layer.gate_up_bias, expert)
+        if layer.clamp:
+            slope, limit = layer.clamp
+            gates = both[:, ::2].clamp(max=limit)
+            gated = gates * (slope * gates).sigmoid() * (both[:, 1::2].clamp(-limit, limit) + 1)
+        else:
+            gated = F.silu(both.chunk(2, 1)[0]) * both.chunk(2, 1)[1]
+        results = apply(gated, layer.down, layer.down_bias, expert) * shares[rows, ranks, None]
+        parts[ranks, rows] = results.to(parts.dtype)
+    return parts
 
 
 def merge(linear: Linear, out: torch.Tensor, seed: int) -> None:
@@ -115,7 +142,10 @@ def rotate_and_store(
     return queries.to(layer.query_dtype or layer.cache.dtype)
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
     """Each query attends to the keys of all its segments, up to its own position, and to no more than `window`."""
     page_size = cache.shape[2]
     places: list[list[torch.Tensor]] = [[] for _ in queries]
@@ -131,7 +161,10 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scal
             pages, offsets = torch.cat(found, 1)
             keys, values = cache[pages, :, offsets].float().transpose(0, 1).chunk(2, -1)
             grouped = queries[query].float().unflatten(0, (len(keys), -1))
-            weights = (grouped @ keys.mT * scale).softmax(-1)
+            scores = grouped @ keys.mT * scale
+            weights = scores.softmax(-1)
+            if sinks is not None:
+                weights *= (scores.logsumexp(-1) - sinks.view(len(keys), -1)).sigmoid()[..., None]
             output[query] = (weights @ values).flatten(0, 1)
     return output
 

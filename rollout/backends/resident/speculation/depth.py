@@ -25,9 +25,12 @@ class StepCost(NamedTuple):
     layers: int
     weight_bytes: int
     key_bytes: int  # of one token's KV
+    expert_bytes: int = 0  # beside `weight_bytes`. A step reads only those that a query chooses, so a draft adds some.
+    expert_share: float = 0.0  # of them, for one query
 
     def seconds(self, queries: int, keys: float, drafts: bool) -> float:
         weights = self.weight_bytes * (1 + _QUERY_COST * max(0, padded(queries) - _FREE_QUERIES))
+        weights += self.expert_bytes * (1 - (1 - self.expert_share) ** queries)
         reading = (weights + keys * self.key_bytes) / _BYTES_A_SECOND
         return reading + self.layers * _LAYER_SECONDS + drafts * _DRAFTING_SECONDS
 

@@ -3,6 +3,7 @@
 from rollout.backends.resident.ops.kernels.ahead import compile_ahead
 from rollout.backends.resident.ops.kernels.attention import attend, tiling
 from rollout.backends.resident.ops.kernels.delta_net import delta_step
+from rollout.backends.resident.ops.kernels.experts import through_experts
 from rollout.backends.resident.ops.kernels.fp8 import quantize
 from rollout.backends.resident.ops.kernels.layers import add_norm, add_norm_and_quantize, rotate_and_store
 from rollout.backends.resident.ops.kernels.match import best_match
@@ -27,5 +28,6 @@ __all__ = [
     "rotate_and_store",
     "scan",
     "squash",
+    "through_experts",
     "tiling",
 ]

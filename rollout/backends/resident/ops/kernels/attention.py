@@ -14,6 +14,7 @@ from rollout.backends.resident.segments import Heads, Tiling
 _QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
 _FEW_QUERIES = 16  # enough for a row's own segment
 _KEYS, _TILE = 64, 64 * 128  # the most keys in a tile, and the most numbers
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def tiling(shapes: Heads, device: torch.device) -> Tiling:
@@ -34,7 +35,10 @@ def _step_queries(group: int, size: int) -> int:
     return _QUERIES // 2 if size == 256 and group <= 4 else _QUERIES
 
 
-def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int) -> torch.Tensor:
+def attend(
+    queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int,
+    sinks: torch.Tensor | None = None,
+) -> torch.Tensor:  # fmt: skip
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
     out = results = torch.empty_like(queries)
     weights, height = None, _QUERIES
@@ -44,14 +48,14 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scal
         weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
     # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
     _attend[(len(batch.segments) * kv_heads,)](
-        queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, results, weights,
-        math.log2(math.e) * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
+        queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, sinks, results, weights,
+        _LOG2_E.value * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
         min(_KEYS, _TILE // size), num_warps=4 if height * size <= _TILE else 8,
         num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
     if batch.partials is not None:
         _merge[rows, heads](
-            results, weights, batch.partials, out, heads, size, 8, num_warps=1, **overlap(queries.device)
+            results, weights, batch.partials, sinks, out, heads, size, 8, num_warps=1, **overlap(queries.device)
         )
     return out
 
@@ -59,14 +63,14 @@ def attend(queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scal
 @Kernel
 @triton.jit
 def _attend(
-    queries, cache, pages, positions, segments, places, out, weights, scale,
+    queries, cache, pages, positions, segments, places, sinks, out, weights, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes one segment for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
     segment = segments + tl.program_id(0) // KV_HEADS * 6
     count = tl.load(segment + 1)
-    arguments = queries, cache, pages, positions, segment, places, out, weights, scale
+    arguments = queries, cache, pages, positions, segment, places, sinks, out, weights, scale
     if places is None or count * (HEADS // KV_HEADS) > FEW_QUERIES:
         _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, QUERIES, KEYS, OVERLAP)
     elif count > 0:
@@ -75,7 +79,7 @@ def _attend(
 
 @triton.jit
 def _attend_segment(
-    queries, cache, pages, positions, segment, places, out, weights, scale,
+    queries, cache, pages, positions, segment, places, sinks, out, weights, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -120,6 +124,8 @@ def _attend_segment(
         fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
         total = tl.dot(shares.to(values.dtype), values, total * fade[:, None])
         top, mass = new_top, mass * fade + tl.sum(shares, 1)
+    if places is None and sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - top)
     mass = tl.where(mass == 0, 1.0, mass)
     tl.store(out + (place * HEADS + head)[:, None] * SIZE + lane[None], total * (1 / mass)[:, None], used[:, None])
     if places is not None:
@@ -129,8 +135,9 @@ def _attend_segment(
 @Kernel
 @triton.jit
 def _merge(
-    partials, weights, places, out, HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr
-):
+    partials, weights, places, sinks, out,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, head, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
     first, count = tl.load(places + 2 * row), tl.load(places + 2 * row + 1)
     top, mass, total = -1e30, 0.0, tl.zeros((SIZE,), tl.float32)
@@ -143,4 +150,6 @@ def _merge(
         new_top = tl.maximum(top, tl.max(weight))
         fade, shares = tl.exp2(top - new_top), tl.exp2(weight - new_top)
         top, mass, total = new_top, mass * fade + tl.sum(shares), total * fade + tl.sum(values * shares[:, None], 0)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - top)
     tl.store(out + (row * HEADS + head) * SIZE + lane, total / tl.where(mass == 0, 1.0, mass))

@@ -1,0 +1,85 @@
+"""LoRA on a mixture's experts, applied to the tokens that each expert gets.
+
+By itself PEFT adds the adapter to all experts' weights in every pass. That takes a copy of them, and in 16 bits the sum
+rounds most of a young adapter away.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor
+
+from rollout.model.modules import modules_of
+from rollout.model.structure import BACKWARD_HOOKS, FORWARD_HOOKS, is_known
+
+_STACKS = ("gate_up_proj", "down_proj")
+_ALIGNMENT = 8  # of a rank, since a grouped product wants rows of 16 bytes
+
+
+class RoutedLora(ParamWrapper):
+    """PEFT's wrapper of one stack of experts. Wrappers nest, and the outermost computes for all."""
+
+    def forward(self, hidden: Tensor, *routes: Any, **options: Any) -> Tensor:  # type: ignore[override]
+        chain = [self]
+        while isinstance(chain[-1].base_layer, ParamWrapper):
+            chain.append(chain[-1].base_layer)
+        experts = chain[-1].base_layer
+        if options or any(one.merged for one in chain) or not _may_bypass([*chain[1:], experts], hidden):
+            return super().forward(hidden, *routes, **options)
+        chosen, shares = routes
+        owners, order = chosen.flatten().sort()
+        every = torch.arange(len(experts.down_proj), device=owners.device)
+        ends = torch.searchsorted(owners, every, right=True, out_int32=True)
+
+        def project(inputs: Tensor, name: str) -> Tensor:
+            stack = getattr(experts, name)
+            inputs = inputs.to(stack.dtype)
+            outputs = F.grouped_mm(inputs, stack if experts.is_transposed else stack.mT, offs=ends)
+            for wrapper in chain:
+                is_on = wrapper.parameter_name == name and not wrapper.disable_adapters
+                for down, up, scaling in stacked_loras(wrapper) if is_on else ():
+                    spare = -down.size(1) % _ALIGNMENT
+                    down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up * scaling, (0, spare))
+                    ranks = F.grouped_mm(inputs, down.to(stack.dtype).contiguous().mT, offs=ends)
+                    outputs = outputs + F.grouped_mm(ranks, up.to(stack.dtype).contiguous().mT, offs=ends)
+            return outputs + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else outputs
+
+        gated = experts._apply_gate(project(hidden[order // chosen.size(1)], "gate_up_proj"))
+        weighed = project(gated, "down_proj") * shares.flatten()[order, None]
+        return weighed[order.argsort()].unflatten(0, (-1, chosen.size(1))).sum(1).to(hidden.dtype)
+
+
+def route_adapters(model: Any) -> None:
+    """Changes PEFT's wrappers in place. Their weights, and the files that they are saved in, stay as they are."""
+    for module in modules_of(model):
+        if type(module) is ParamWrapper and is_on_experts(module) and hasattr(F, "grouped_mm"):
+            experts: Any = module.get_base_layer()
+            if is_known(type(experts).forward) and experts.config._experts_implementation == "grouped_mm":
+                module.__class__ = RoutedLora
+
+
+def is_on_experts(wrapper: Any) -> bool:
+    """Whether a `ParamWrapper` adapts one of the two stacks in Transformers' common layout of gated experts."""
+    is_gated = getattr(wrapper.get_base_layer(), "has_gate", False)
+    return is_gated and wrapper.parameter_name in _STACKS and wrapper.num_experts > 1
+
+
+def stacked_loras(wrapper: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """Yields each active adapter's `[experts, rank, depth]`, its `[experts, columns, rank]`, and its scaling."""
+    for name in wrapper.active_adapters:
+        if name in wrapper.lora_A:
+            down, up, experts = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
+            up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
+            yield down.unflatten(0, (experts, -1)), up, float(wrapper.scaling[name])
+
+
+def _may_bypass(modules: list[Any], hidden: Tensor) -> bool:
+    """False where a call of these modules does more than compute: ZeRO-3 and device maps fetch weights in it."""
+    for module in modules:
+        if "forward" in vars(module) or any(getattr(module, kind) for kind in (*FORWARD_HOOKS, *BACKWARD_HOOKS)):
+            return False
+    is_stock = type(modules[-1]).forward.__module__.startswith("transformers.")
+    return is_stock and (hidden.is_cpu or (hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] >= 8))

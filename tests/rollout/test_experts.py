@@ -1,0 +1,96 @@
+"""Mixtures of experts: the kernels against their plain twin, and LoRA on the routed tokens against PEFT's own."""
+
+import copy
+
+import pytest
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+
+from rollout import Sampling
+from rollout.backends.resident.layers import Experts
+from rollout.backends.resident.linear import Adapter, Linear
+from rollout.backends.resident.ops import kernels, plain
+from rollout.model.experts import route_adapters
+from tests.helpers.families import family_model
+from tests.helpers.models import DEVICE, gaps, policy_logprobs, random_prompt, tiny_tokenizer
+from tests.helpers.resident import decode, resident_decoder, resident_sampler
+from tests.rollout.test_kernels import normal
+from tests.rollout.test_resident_weights import PROMPTS, SHORT, train_adapters, with_lora
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+def random_experts(count, active, rank, is_gpt_oss, hidden=72, width=80):
+    def stack(columns, depth):
+        weight = normal(count, *((depth, columns) if is_gpt_oss else (columns, depth))) * depth**-0.5
+        return Linear((weight,), rank and Adapter(normal(count, rank, depth) / 9, normal(count, columns, rank) / 9))
+
+    own = (normal(count), normal(count, 2 * width), normal(count, hidden), (1.702, 1.0)) if is_gpt_oss else ()
+    return Experts(None, stack(2 * width, hidden), stack(hidden, width), active, count != 5, *own)
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "active", "rank", "is_gpt_oss"),
+    [(1, 8, 2, 0, False), (20, 5, 4, 32, False), (270, 3, 1, 0, False), (9, 4, 2, 16, True), (2, 12, 10, 0, False)],
+)
+def test_the_kernels_choose_and_compute_as_the_plain_operation_does(rows, count, active, rank, is_gpt_oss):
+    torch.manual_seed(0)
+    layer, inputs = random_experts(count, active, rank, is_gpt_oss), normal(rows, 72)
+    scores = normal(3, rows, count, dtype=torch.float32)
+    result, expected = (ops.through_experts(inputs, scores, layer).float().sum(0) for ops in (kernels, plain))
+    torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)
+
+
+def test_an_expert_that_no_row_chose_is_not_read():
+    layer, scores = random_experts(4, 2, 0, is_gpt_oss=False), normal(1, 5, 4, dtype=torch.float32)
+    scores[..., 2] = -100
+    layer.gate_up.pieces[0][2] = layer.down.pieces[0][2] = torch.nan
+    assert kernels.through_experts(normal(5, 72), scores, layer).isfinite().all()
+
+
+def test_gpt_oss_through_the_kernels_with_its_sinks_and_biases():
+    """All experts are active, so that rounding cannot change a choice."""
+    model, prompt = family_model("gpt_oss", num_local_experts=2), random_prompt(12)
+    decoder = resident_decoder(copy.deepcopy(model).to(DEVICE, torch.float16), ops=kernels, pages=8, page_size=64)
+    (sample,), _ = decode(decoder, [prompt], Sampling(max_tokens=2, ignore_eos=True))
+    assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids).tolist(), abs=0.03)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("family", "options"), [("qwen3_moe", {}), ("gpt_oss", ON_EXPERTS)])
+def test_lora_on_experts_is_never_merged_and_gives_pefts_logprobs_and_gradients(family, options, monkeypatch):
+    stock = with_lora(family_model(family), **options)
+    model, ids = copy.deepcopy(stock), torch.tensor(PROMPTS[:1])
+    stock(ids, labels=ids).loss.backward()
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        with monkeypatch.context() as patch:
+            patch.setattr(ParamWrapper, "get_delta_factors", lambda self, _: pytest.fail(self.parameter_name))
+            model(ids, labels=ids).loss.backward()
+        for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
+        train_adapters(model, 1)
+        assert gaps(train_adapters(stock, 1), sampler.generate(PROMPTS, SHORT)).max() < 1e-3
+        stacks = [one for one in sampler._core.backend._built.weights.entries if one.name.endswith("_proj")]
+        assert len(stacks) == 4
+        assert all(one.down and not one.copy and not one.merged for one in stacks)
+        with model.disable_adapter(), stock.disable_adapter():
+            assert gaps(stock, sampler.generate(PROMPTS, SHORT)).max() < 1e-3
+
+
+def test_a_hook_on_the_experts_still_runs_under_an_adapter():
+    model, calls = with_lora(family_model("mixtral"), **ON_EXPERTS), []
+    route_adapters(model)
+    model.base_model.model.model.layers[0].mlp.experts.get_base_layer().register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    model(torch.tensor(PROMPTS[1:]))
+    assert calls == [1]
+
+
+def test_a_draft_costs_the_experts_that_it_adds():
+    cost = resident_decoder(family_model("qwen3_moe", num_experts=64, num_local_experts=64))._speculation._cost
+    dense = cost._replace(weight_bytes=cost.weight_bytes + cost.expert_bytes, expert_bytes=0)
+    assert (
+        cost.seconds(4, 0, True) < cost.seconds(16, 0, True) < dense.seconds(16, 0, True) == dense.seconds(4, 0, True)
+    )
