@@ -27,6 +27,8 @@ _GEMMA_4 = {
     "sliding_window": 512, "num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0,
 }  # fmt: skip
 _QWEN_3 = {"max_position_embeddings": 40960}
+_QWEN_3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
 SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 151936, True, {}),
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, {}),
@@ -36,6 +38,9 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "qwen3-8b": ("qwen3", 4096, 12288, 36, 32, 8, 151936, False, _QWEN_3),
     "qwen3-14b": ("qwen3", 5120, 17408, 40, 40, 8, 151936, False, _QWEN_3),
     "qwen3-32b": ("qwen3", 5120, 25600, 64, 64, 8, 151936, False, _QWEN_3),
+    "qwen3-30b-a3b": ("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, False, _QWEN_3_EXPERTS),
+    "qwen3-30b-a3b-8-layers": ("qwen3_moe", 2048, 6144, 8, 32, 4, 151936, False, _QWEN_3_EXPERTS),
+    "gpt-oss-20b": ("gpt_oss", 2880, 2880, 24, 64, 8, 201088, False, _GPT_OSS),
     "qwen3-tiny": ("qwen3", 128, 128, 2, 2, 1, 49280, True, {}),  # for the smoke workloads
     "qwen3.5-2b": ("qwen3_5", 2048, 6144, 24, 8, 2, 248320, True, _QWEN_3_5),
     "qwen3.5-4b": ("qwen3_5", 2560, 9216, 32, 16, 4, 248320, True, _QWEN_3_5 | {"linear_num_value_heads": 32}),

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 from rollout.model import fp8
 
 Rounding = Callable[[Tensor], Tensor]
-_QUESTIONS = (
+QUESTIONS = (
     "A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Think step by step.",
     "Write a Python function that returns the second largest number in a list.",
     "Why is the sky red at sunset?",
@@ -123,7 +123,7 @@ FORMS = {
 def draw_answers(name: str, tokens: int) -> list[Answers]:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    chats = [[{"role": "user", "content": question}] for question in _QUESTIONS]
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     torch.manual_seed(0)
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0}

@@ -15,6 +15,8 @@ class Job:
     quantization: str = "none"
     lora: int = 0
     """The rank of a LoRA on every linear layer. With 0, all weights are trained."""
+    attention_only: bool = False
+    """Whether the LoRA leaves the MLPs or the experts out."""
     prompts: int = 1
     group: int = 8
     micro_batch: int = 8
@@ -61,6 +63,7 @@ _SHORT = Job(
 _SMALL_CARD = Job(
     model="qwen3-4b", quantization="nf4-double", lora=16, prompt_tokens=128, tokens=896, gib=7.5, kv_gib=1.5, fill=True
 )
+_EXPERTS = replace(_SHORT, model="qwen3-30b-a3b-8-layers", lora=16, attention_only=True, prompts=8, gib=34, kv_gib=2)
 JOBS = {
     "default": Job(model="qwen3-0.6b", dtype="float32", prompt_tokens=100, tokens=512, gib=18, kv_gib=1),
     "notebook": Job(model="qwen3-4b", lora=32, prompt_tokens=128, tokens=1024, gib=28, kv_gib=2),
@@ -80,6 +83,11 @@ JOBS = {
         median=2000,
         gib=126,
         kv_gib=12,
+    ),
+    "experts": _EXPERTS,
+    "experts-30b": replace(_EXPERTS, model="qwen3-30b-a3b", gib=78, kv_gib=8, fill=True),
+    "gpt-oss": Job(
+        model="gpt-oss-20b", lora=32, attention_only=True, prompt_tokens=128, tokens=1024, gib=126, kv_gib=2
     ),
     "fit-4b": _SMALL_CARD,
     "fit-14b": replace(_SMALL_CARD, model="qwen3-14b", gib=15),
@@ -121,8 +129,8 @@ def why_not(arm: str, job: Job) -> str | None:
     """Returns the reason why the script cannot run this job with this arm, if there is one."""
     if job.drawn and not arm.startswith("volley"):
         return "its `rollout_func` calls Volley's sampler"
-    if arm == "unsloth" and (not job.lora or job.image_tokens):
-        return "the script has Unsloth train only a LoRA, on text"
+    if arm == "unsloth" and (not job.lora or job.attention_only or job.image_tokens):
+        return "the script has Unsloth train only a LoRA on every linear layer, on text"
     return None
 
 

@@ -58,7 +58,8 @@ def _optional_arguments(run: Run) -> dict[str, Any]:
 
 
 def adapter(job: Job) -> LoraConfig:
-    return LoraConfig(r=job.lora, lora_alpha=2 * job.lora, target_modules="all-linear")
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if job.attention_only else "all-linear"
+    return LoraConfig(r=job.lora, lora_alpha=2 * job.lora, target_modules=targets)
 
 
 def load(job: Job, checkpoint: str) -> tuple[Any, Any]:
