@@ -32,9 +32,9 @@ from rollout.config import RolloutConfig, Sampling, fp8_settings, needs_engine, 
 from rollout.errors import ModelNotServed, PolicyFails, ResidentFails, RolloutError
 from rollout.memory.growth import GrowthWatch
 from rollout.model.check import Draw, LogprobCheck
-from rollout.model.experts import route_adapters
 from rollout.model.fingerprint import Fingerprint
 from rollout.model.policy import Policy
+from rollout.model.preparing import prepare
 from rollout.model.tokenizers import with_text_tokenizer
 from rollout.prompts import EncodedRow, PromptEncoder
 from rollout.ranks.activity import activity
@@ -50,7 +50,7 @@ class SamplerCore:
     def __init__(self, model: Any, processing_class: Any, config: RolloutConfig, falls_back: bool) -> None:
         """Unless it `falls_back` to the next decoder, it raises `ModelNotServed` where the chosen one cannot serve."""
         self.policy = Policy(model)
-        route_adapters(self.policy.module)
+        prepare(self.policy.module)
         self.processing_class = with_text_tokenizer(processing_class, self.policy.base)
         self._tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         if not hasattr(self._tokenizer, "eos_token_id"):

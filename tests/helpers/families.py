@@ -24,6 +24,7 @@ GEMMA_4 = {
     "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "vocab_size_per_layer_input": 260,
     "hidden_size_per_layer_input": 16, "final_logit_softcapping": 5.0,
 }  # fmt: skip
+GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0, "attention_multiplier": 0.2}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
 LATENT = {
     "kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32,
@@ -42,9 +43,8 @@ FAMILIES = {
     "gemma4_text": GEMMA_4,
     "glm4": {},
     "gpt_oss": WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64},
-    "granite": {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0,
-                "attention_multiplier": 0.2},
-    "granitemoe": EXPERTS | {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | EXPERTS,
     "granitemoehybrid": MAMBA | EXPERTS | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_dim": 128, "block_dim": 128},
     "llama": {},

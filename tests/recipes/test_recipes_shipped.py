@@ -55,7 +55,7 @@ def test_every_recipe_parses_with_nothing_to_remark(path, caplog):
     assert config.args.output_dir == f"runs/{path.stem}"
 
 
-@pytest.mark.parametrize("recipe", ["math", "lora", "qwen3_5"])
+@pytest.mark.parametrize("recipe", ["math", "lora", "qlora", "qwen3_5", "experts"])
 def test_the_maths_recipes_train_on_a_copy_of_gsm8ks_layout(tmp_path, recipe, capsys):
     for split in ("train", "test"):
         Dataset.from_list(GSM8K).to_parquet(tmp_path / f"gsm8k/main/{split}-00000-of-00001.parquet")

@@ -248,8 +248,6 @@ def test_four_bit_weights_are_dequantised_and_then_merged(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=quantization, device_map="cpu")
-    for module in base.modules():
-        module.support_avx512bf16_for_cpu = False
     model = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
     with open_sampler(model) as sampler:
         assert_current(sampler, model)

@@ -39,7 +39,9 @@ def test_the_table_has_the_tested_families():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_trains_as_the_table_says(tmp_path, caplog, family):
     on_gpu, on_cpu, packed, _ = TABLE[family]
-    model, untouched = family_model(family), family_model(family)
+    # vLLM runs these in bf16, where a tiny random router now and then chooses otherwise than in float32.
+    all_active = {"num_experts_per_tok": 4} if family.startswith("qwen3_5_moe") else {}
+    model, untouched = family_model(family, **all_active), family_model(family)
     before = untouched(input_ids=torch.tensor(PROMPTS[1:])).logits
     trainer = build_trainer(tmp_path, model, **QUICK)
     trainer.train()

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from rollout import Completion
 from rollout.memory.sizes import budget_bytes, held_bytes, parse_budget
-from rollout.model.experts import route_adapters
 from rollout.model.families import family_of
 from rollout.model.modules import parameters_of
 from rollout.model.policy import Policy
+from rollout.model.preparing import prepare
 from rollout.ranks.agreement import of_ranks
 from trainers.packed.averaging import BackwardOrder
 from trainers.packed.backbones import BACKBONES
@@ -76,7 +76,7 @@ class PackedScorer:
             raise ValueError(f"`autocast` must be `torch.bfloat16`, `torch.float16` or None, not {autocast!r}.")
         self._model, self._policy, self._memory_budget = model, Policy(model), memory_budget
         self._autocast_dtype = autocast
-        route_adapters(self._policy.module)
+        prepare(self._policy.module)
         self.why_not_packed = why_not_packed(self._policy)
         """None while passes are packed."""
         compiles = pays_to_compile(self._policy.module, self._policy.device) if compile is None else compile
