@@ -84,7 +84,7 @@ def test_the_phases_together_make_trls_batch(tmp_path):
         len(a) + len(b) for a, b in zip(*scored.generated[:2], strict=True)
     )
     torch.testing.assert_close(cut.build_batch(scored), make_batch(whole))
-    assert [prompt for prompt, _ in state.latest_samples(trainer)] == [row["prompt"] for row in INPUTS]
+    assert [prompt for prompt, *_ in state.latest_samples(trainer)] == [row["prompt"] for row in INPUTS]
 
 
 def test_tokenizing_alone_gives_trls_ids_and_samples_nothing(tmp_path):

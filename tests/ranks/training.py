@@ -243,7 +243,7 @@ def ranks_give_up_the_resident_decoder_together(folder):
     with pytest.MonkeyPatch.context() as monkeypatch:
         allow_resident(monkeypatch)
         if dist.get_rank() == 1:
-            monkeypatch.setattr("rollout.backends.resident.stepper.Stepper.run", lambda *_: 1 / 0)
+            monkeypatch.setattr("rollout.backends.resident.stepper.Stepper.start", lambda *_: 1 / 0)
         trainer = build_trainer(folder, policy(lora=True), **machine() | SAMPLED | {"max_steps": 1})
         trainer.train()
         with trainer.sampler as sampler:

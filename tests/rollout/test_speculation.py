@@ -104,6 +104,7 @@ def test_a_row_from_a_checkpoint_keeps_its_count_and_drafts_from_siblings_that_h
     decoder.add(job := saved.call.job)
     while not job.finished:
         decoder.step()
+    decoder._steps = 8  # a quiet batch's burst would take the second row to its end
     decoder.step()
     decoder.pause(job)
     assert resumed.restore(saved.state(), b"")
