@@ -177,8 +177,7 @@ class Trainer(Resuming):
         arguments = inputs, prompts, completions, without_folds(completion_ids_list)
         with self._rollouts.rewarding(*arguments):
             scores = super()._calculate_rewards(*arguments)
-        self._latest_rewards = self._rollouts.settle(scores)  # of all ranks, as [rows, reward functions]
-        return self._latest_rewards
+        return self._rollouts.settle(scores)
 
     def compute_loss(self, model: Any, inputs: MicroBatch, *args: Any, **kwargs: Any) -> Any:
         """The update has TRL compute its loss on each pass that is planned for this micro-batch."""

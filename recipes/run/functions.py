@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -138,9 +138,14 @@ def guard_agent(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def agent_columns(function: Callable[..., Any]) -> dict[str, bool]:
     """Returns the dataset columns that an agent names, each with whether it is required."""
-    parameters = list(inspect.signature(function).parameters.values())[1:]
+    named = _named(list(inspect.signature(function).parameters.values())[1:])
+    return {name: is_required for name, is_required in named.items() if name != "prompt"}
+
+
+def _named(parameters: Iterable[inspect.Parameter]) -> dict[str, bool]:
+    """Returns those that can be passed by name, each with whether it is required."""
     named = (one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY))
-    return {one.name: one.default is one.empty for one in named if one.name != "prompt"}
+    return {one.name: one.default is one.empty for one in named}
 
 
 def find_reward(name: str, recipe: open_r1.OpenR1Rewards) -> "Reward":
@@ -172,9 +177,9 @@ class Reward:
         self.__name__ = get_callable_name(function)
         self._subject = f"the reward `{self.__name__}`"
         parameters = inspect.signature(function).parameters.values()
-        named = [one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
-        self._takes = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else {one.name for one in named}
-        self.columns = {one.name: one.default is one.empty for one in named if one.name not in _FROM_TRAINER}
+        named = _named(parameters)
+        self._takes = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else set(named)
+        self.columns = {name: is_required for name, is_required in named.items() if name not in _FROM_TRAINER}
         """The dataset columns that the function names, each with whether it is required."""
         if self.columns.get("prompt") or self.columns.get("completion"):
             raise ValueError("a reward scores a whole batch: name its arguments `prompts` and `completions`.")

@@ -48,7 +48,7 @@ class RecipeTrainer(Trainer):
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().prediction_step(*args, **kwargs)
-        self._held_out_rewards.append(self._latest_rewards.cpu())
+        self._held_out_rewards.append(self._rollouts.current.scores.cpu())
         return output
 
     def log(self, *args: Any, **kwargs: Any) -> None:

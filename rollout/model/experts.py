@@ -40,7 +40,7 @@ class RoutedLora(ParamWrapper):
             outputs = F.grouped_mm(inputs, stack if experts.is_transposed else stack.mT, offs=ends)
             for wrapper in chain:
                 is_on = wrapper.parameter_name == name and not wrapper.disable_adapters
-                for down, up, scaling in stacked_loras(wrapper) if is_on else ():
+                for down, up, scaling in loras_of(wrapper) if is_on else ():
                     spare = -down.size(1) % _ALIGNMENT
                     down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up * scaling, (0, spare))
                     ranks = F.grouped_mm(inputs, down.to(stack.dtype).contiguous().mT, offs=ends)
@@ -67,13 +67,15 @@ def is_on_experts(wrapper: Any) -> bool:
     return is_gated and wrapper.parameter_name in _STACKS and wrapper.num_experts > 1
 
 
-def stacked_loras(wrapper: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """Yields each active adapter's `[experts, rank, depth]`, its `[experts, columns, rank]`, and its scaling."""
-    for name in wrapper.active_adapters:
-        if name in wrapper.lora_A:
-            down, up, experts = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
-            up = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
-            yield down.unflatten(0, (experts, -1)), up, float(wrapper.scaling[name])
+def loras_of(layer: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """Yields each active adapter's `[rank, depth]`, `[columns, rank]` and scaling. Experts have a stack of each."""
+    experts = layer.num_experts if isinstance(layer, ParamWrapper) else 1
+    for name in layer.active_adapters:
+        if name in layer.lora_A:
+            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+            if experts > 1:
+                down, up = down.unflatten(0, (experts, -1)), up.unflatten(1, (-1, experts)).permute(2, 0, 1)
+            yield down, up, float(layer.scaling[name])
 
 
 def _may_bypass(modules: list[Any], hidden: Tensor) -> bool:

@@ -7,7 +7,7 @@ import torch
 from peft.tuners import lora
 
 from rollout.model import fp8
-from rollout.model.modules import modules_of
+from rollout.model.modules import backbone_of, modules_of
 from rollout.model.policy import Policy, is_a
 
 
@@ -48,8 +48,7 @@ def round_base(policy: Policy) -> None:
 
 
 def _frozen_projections(policy: Policy) -> Iterator[torch.nn.Linear]:
-    backbone = getattr(policy.base.base_model, "language_model", policy.base.base_model)
-    for name, module in backbone.layers.named_modules():
+    for name, module in backbone_of(policy.base).layers.named_modules():
         # A copy that PEFT trains is frozen too in an evaluation.
         is_base = type(module) is torch.nn.Linear and not module.weight.requires_grad and "modules_to_save" not in name
         if is_base and fp8.is_quantizable(f"{name.removesuffix('.base_layer')}.weight", module.weight.shape):

@@ -1,4 +1,4 @@
-"""Walking a model's modules quickly. With LoRA there are thousands, and a step looks at them all several times.
+"""Finding a model's modules quickly. With LoRA there are thousands, and a step looks at them all several times.
 
 PyTorch's own walk makes each module's name, and passes it up through a generator for each level.
 """
@@ -22,3 +22,8 @@ def parameters_of(root: Any) -> list[Any]:
     """Returns what `root.parameters()` yields, in the same order."""
     held = (parameter for module in modules_of(root) for parameter in module._parameters.values())
     return list({id(parameter): parameter for parameter in held if parameter is not None}.values())
+
+
+def backbone_of(model: Any) -> Any:
+    """Returns the part of a Transformers model that holds the language model's layers."""
+    return getattr(model.base_model, "language_model", model.base_model)

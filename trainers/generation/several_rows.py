@@ -64,7 +64,7 @@ def joined(episodes: list[EpisodeRows]) -> dict[str, Any]:
 
 def as_rows(episodes: list[EpisodeRows], generated: Generated) -> Generated:
     """Returns `generated` with the ids and the mask of every row of every episode."""
-    if generated.completion_ids != joined(episodes)["completion_ids"]:
+    if generated.completion_ids != [[*chain(*one.completions)] for one in episodes]:
         raise ValueError("A subclass's `_generate` has changed the completions, so their episodes' rows are unknown.")
     return generated._replace(
         prompt_ids=[ids for one in episodes for ids in one.prompts],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rollout.images import joined_features, media_tokens
+from rollout.model.modules import backbone_of
 from rollout.model.policy import unwrap
 from trainers.packed import delta_tree
 from trainers.packed.compiler import CompileFailed
@@ -23,10 +24,6 @@ class LayerInputs(NamedTuple):
     """Beside the hidden states and the mask."""
     forwards: dict[Any, Callable[..., Any]] | None = None
     """Stand-ins for modules inside the layer."""
-
-
-def backbone_of(model: Any) -> Any:
-    return getattr(model.base_model, "language_model", model.base_model)
 
 
 class Llama:

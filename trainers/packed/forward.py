@@ -14,10 +14,10 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from rollout.model.families import family_of
-from rollout.model.modules import modules_of
+from rollout.model.modules import backbone_of, modules_of
 from rollout.model.policy import is_a, unwrap
 from trainers.packed.attention import Segments, packed_attention
-from trainers.packed.backbones import BACKBONES, Llama, backbone_of
+from trainers.packed.backbones import BACKBONES, Llama
 from trainers.packed.budget import Budget, Load
 from trainers.packed.casts import Casts
 from trainers.packed.chunks import in_chunks

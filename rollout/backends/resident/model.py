@@ -22,6 +22,7 @@ from rollout.backends.resident.layers import (
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.depth import StepCost
 from rollout.model.families import family_of
+from rollout.model.modules import backbone_of
 from rollout.model.spec import ModelSpec
 
 
@@ -48,7 +49,7 @@ class Model:
         self.ops, self.max_length, self.cache, self.logits_dtype = ops, max_length, cache, logits_dtype
         self._family = family_of(meta_model.config)
         self._config = config = meta_model.config.get_text_config()
-        self._backbone = backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
+        self._backbone = backbone = backbone_of(meta_model)
         self._spec = spec = ModelSpec.from_config(config)
         self.vocab_size, self.hidden_size, self.window = spec.vocab_size, spec.hidden_size, spec.window
         self.heads = [(one.heads, one.kv_heads, one.head_size) for one in spec.layers if one.mixer != "linear"]

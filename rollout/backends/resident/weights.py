@@ -15,8 +15,9 @@ from torch import Tensor
 from rollout.backends.resident.linear import FOUR_BIT_BLOCK, Adapter, Linear, four_bit_scales, padded_rank, scales_width
 from rollout.errors import RolloutError
 from rollout.memory.block import Piece, cut, size_of
-from rollout.model.experts import is_on_experts, stacked_loras
+from rollout.model.experts import is_on_experts, loras_of
 from rollout.model.fp8 import is_quantizable
+from rollout.model.modules import backbone_of
 from rollout.model.policy import is_a
 from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
 
@@ -88,12 +89,11 @@ class Layout:
         elif formats != {"plain"}:
             entry = entry._replace(scales=((shape[0], scales_width(shape[1])), torch.float16))
         if rank := padded_rank(max(sum(down.size(-2) for down, _, _ in _loras(weight)) for weight in weights)):
-            down, up = (len(sources) * rank, shape[1]), (shape[0], rank)
+            down: tuple[int, ...] = len(sources) * rank, shape[1]
+            up: tuple[int, ...] = shape[0], rank
             if is_stack:  # which may be transposed
                 downs, ups, _ = next(_loras(weights[0]))
-                return entry._replace(
-                    down=((len(downs), rank, downs.size(2)), self._dtype), up=((*ups.shape[:2], rank), self._dtype)
-                )
+                down, up, merges = (len(downs), rank, downs.size(2)), (*ups.shape[:2], rank), False
             entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
         return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
@@ -221,7 +221,7 @@ def place_of(tensor: Tensor) -> tuple[int, int]:
 
 def _groups(meta_model: Any, shapes: Mapping[str, torch.Size]) -> dict[str, tuple[str, ...]]:
     """Returns, for each name in the forward pass, the policy's weights that it joins."""
-    backbone = getattr(meta_model.base_model, "language_model", meta_model.base_model)
+    backbone = backbone_of(meta_model)
     prefix = next(f"{name}." for name, module in meta_model.named_modules() if module is backbone)
     groups: dict[str, tuple[str, ...]] = {"lm_head.weight": ("lm_head.weight",)} if "lm_head.weight" in shapes else {}
     for name in filter(lambda name: name.startswith(prefix), shapes):
@@ -245,8 +245,4 @@ def _has_plain_lora(weight: Weight) -> bool:
 def _loras(weight: Weight) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Yields the two matrices and the scaling of each active adapter."""
     for layer in weight.adapters:
-        if is_a(layer, "ParamWrapper"):
-            yield from stacked_loras(layer)
-            continue
-        for name in filter(layer.lora_A.__contains__, layer.active_adapters):
-            yield layer.lora_A[name].weight, layer.lora_B[name].weight, float(layer.scaling[name])
+        yield from loras_of(layer)
