@@ -71,8 +71,11 @@ class Model:
         self.step_cost = self._step_cost(weights)
         assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
 
-    def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> None:
-        """Store the batch's keys, values and states. If `logits` is given, also write the next token's there."""
+    def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> Tensor | None:
+        """Stores the batch's keys, values and states.
+
+        If `logits` is given, it also writes the next token's there, and returns the hidden states that gave them.
+        """
         ops, update = self.ops, self._embeddings[batch.tokens]  # `embedding` is slow for few tokens
         if self._embedding_scale != 1:
             update *= self._embedding_scale
@@ -89,12 +92,14 @@ class Model:
             hidden = add_norm(update, residual, join)
             if logits is None and at == self._last_store:
                 part.store(ops, hidden, batch)
-                return
+                return None
             update = part(ops, hidden, batch)
-        ops.logits(ops.add_norm(update, residual, self._last_join), self._head, logits)
+        hidden = ops.add_norm(update, residual, self._last_join)
+        ops.logits(hidden, self._head, logits)
         divisor, cap = getattr(self._config, "logits_scaling", 1), getattr(self._config, "final_logit_softcapping", 0)
         if divisor != 1 or cap:
             ops.squash(logits, 1 / divisor, cap or 0)
+        return hidden
 
     def angles_at(self, positions: Tensor, *kind: str) -> Tensor:
         """Transformers' own, rounded as it rounds them. `positions` is `[tokens]`, or `[3, tokens]`."""
