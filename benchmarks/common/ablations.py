@@ -12,6 +12,7 @@ from benchmarks.common.replay import replaying
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.ops import kernels
 from rollout.backends.resident.segments import Heads
+from rollout.backends.resident.speculation.head.learner import Learner
 
 Call = Callable[..., Any]
 
@@ -54,3 +55,13 @@ def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *a
 def replay_drafts(trainer: Any) -> None:
     """For the rest of its training, unless its weights move."""
     trainer.sampler._core.backend._built.decoder = replaying(rebuilt(trainer.sampler, "auto"))
+
+
+def head_of(sampler: Any) -> Learner:
+    return sampler._core.backend._learner
+
+
+def give_head(sampler: Any, head: Learner) -> None:
+    """The sampler builds its decoder again at its next call, with a head that another has taught."""
+    sampler._core.backend._drop()
+    sampler._core.backend._learner = head

@@ -4,6 +4,8 @@ The drafter and the model do all their work. Only the outcome is replaced, so a 
 """
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import DrawInputs
 from rollout.backends.resident.decoder import ResidentDecoder
-from rollout.backends.resident.speculation.drafter import Drafter
+from rollout.backends.resident.speculation.text import MAX_WIDTH
 
 HITS = Path(__file__).parents[1] / "results/drafts/hits.json"
 
@@ -21,20 +23,24 @@ HITS = Path(__file__).parents[1] / "results/drafts/hits.json"
 def replaying(decoder: ResidentDecoder, hits: list[str] | None = None) -> ResidentDecoder:
     """`decoder` is new, and has a model object of its own. It must sample at temperature 1, with no filter."""
     model, digits = decoder._model, "".join(hits or json.loads(HITS.read_text()))
-    decoder._stepper._drafter = drafter = _Replay(model.ops, model.device, digits)
-    model.ops = SimpleNamespace(**vars(model.ops) | {"draw": drafter.draw})
+    replay = _Replay(model.ops, model.device, digits)
+    for drafter in decoder._stepper._drafters.values():
+        vars(drafter)["propose"] = partial(replay.propose, drafter.propose)
+    model.ops = SimpleNamespace(**vars(model.ops) | {"draw": replay.draw})
     return decoder
 
 
-class _Replay(Drafter):
+class _Replay:
     def __init__(self, ops: Any, device: torch.device, digits: str) -> None:
-        super().__init__(ops, device)
+        self._ops, self._ahead = ops, torch.arange(MAX_WIDTH, device=device)
         self._hits = torch.tensor(list(map(int, digits)), device=device)
         self._drafts: Tensor | None = None
 
-    def propose(self, tokens: Tensor, positions: Tensor, last: Tensor) -> None:
+    def propose(
+        self, real: Callable[..., None], tokens: Tensor, positions: Tensor, last: Tensor, seeds: Tensor
+    ) -> None:
         now = positions[:, :1].clone()
-        super().propose(tokens, positions, last)
+        real(tokens, positions, last, seeds)
         later = now + self._ahead[: tokens.size(1)]
         positions.copy_(later.masked_fill_((now < 0) | (later > last), -1))  # also where nothing matched
         self._drafts = tokens[:, 1:]

@@ -12,6 +12,7 @@ from rollout.backends.resident.cache import Cache, CacheSize
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.ops import plain
+from rollout.backends.resident.speculation.head.learner import Learner
 from rollout.backends.resident.weights import Layout, Weights, derived_bytes
 from rollout.backends.transformers import TransformersDecoder
 from rollout.batching.groups import group_rows
@@ -22,7 +23,15 @@ from tests.helpers.models import DEVICE, tiny_tokenizer
 
 
 def resident_decoder(
-    model, max_rows=16, prefill_tokens=24, ops=plain, pages=400, page_size=4, speculation="auto", window_pages=0
+    model,
+    max_rows=16,
+    prefill_tokens=24,
+    ops=plain,
+    pages=400,
+    page_size=4,
+    speculation="auto",
+    window_pages=0,
+    draft_head=False,
 ):
     """With pages and chunks far smaller than a sampler's, so that short rows meet all their edges."""
     policy = Policy(model)
@@ -40,7 +49,8 @@ def resident_decoder(
     config = policy.config.get_text_config()
     length = min(config.max_position_embeddings, size.longest_row)
     resident = Model(ops, stream.meta_model, config, weights.by_name, cache, length, dtype)
-    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation)
+    learner = Learner(resident.tables) if draft_head else None
+    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation, learner, draft_head is True)
 
 
 def allow_resident(monkeypatch):

@@ -1,1 +1,1 @@
-"""A draft head that learns from a policy's own samples, and the experiment that measures it."""
+"""How often the draft head is right, on a real model's recorded samples."""

@@ -1,91 +1,84 @@
-"""Decodes a sampled group again step by step. Each row goes as fast as its drafts allow, as in the decoder.
+"""Decodes sampled groups again with the decoder's own drafters. The record takes the place of the policy.
 
-A drafter is handed a copy of the group that holds only what has been drawn so far.
+Each row goes as fast as its drafts allow, and a drafter is given only what has been drawn so far.
 """
 
 from array import array
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.experiments.draft_head.head import DraftHead, Queries
-from benchmarks.experiments.draft_head.matches import contexts_of, find_matches
-from benchmarks.experiments.draft_head.parallel import DEPTH
 from benchmarks.experiments.draft_head.sampling import Group
-from benchmarks.experiments.draft_head.vocabulary import SHARPNESS, Vocabulary
-from rollout.backends.resident.ops import plain
+from rollout import Sampling
 from rollout.backends.resident.speculation.drafter import Drafter
+from rollout.backends.resident.speculation.head.drafter import HeadDrafter
+from rollout.backends.resident.speculation.text import MAX_WIDTH
 
-Propose = Callable[[Group, Tensor], Tensor]  # takes the group so far and its running rows, and returns `[rows, DEPTH]`
-
-
-def so_far(group: Group, lengths: Tensor) -> Group:
-    """Cuts the rows to `lengths`. The policy has not yet run on a row's last token."""
-    width = int(lengths.max())
-    left = lengths[:, None] - torch.arange(width)
-    tokens = group.tokens[:, :width].masked_fill(left < 1, -1)
-    states = group.states[:, :width].clone()
-    states[left < 2] = 0
-    return replace(group, lengths=lengths.clone(), tokens=tokens, states=states)
+_BURST = 32  # steps
 
 
-def count_steps(group: Group, propose: Propose) -> int:
-    """Returns the steps that the rows take after the prefill, summed over the rows."""
-    lengths, steps = torch.full_like(group.lengths, group.prompt_length + 1), 0
-    while len(rows := (lengths < group.lengths).nonzero()[:, 0]):
-        drafts = propose(so_far(group, lengths), rows)
-        ahead, last = lengths[rows, None] + torch.arange(DEPTH), group.lengths[rows, None] - 1
-        is_right = (drafts == group.tokens[rows[:, None], ahead.minimum(last)]) & (ahead < last)
-        lengths[rows] += 1 + is_right.cumprod(1).sum(1)
-        steps += len(rows)
+class _Replay:
+    def __init__(self, groups: Sequence[Group]) -> None:
+        def by_row(name: str) -> Tensor:
+            return pad_sequence([row for group in groups for row in getattr(group, name)], batch_first=True)
+
+        self.tokens, self.states = by_row("tokens"), by_row("states")
+        self.lengths, self.seeds = (torch.cat([getattr(one, name) for one in groups]) for name in ("lengths", "seeds"))
+        self.rows: list[Any] = []
+        for group in groups:
+            start, job = group.prompt_length, SimpleNamespace(sampling=Sampling())
+            texts = [array("i", row[:start].tolist()) for row in group.tokens]
+            for text in texts:
+                row = SimpleNamespace(tokens=text, siblings=texts, prompt_length=start, slot=len(self.rows), job=job)
+                self.rows.append(row)
+
+    def bursts(self) -> Iterator[list[Any]]:
+        """Yields the rows that are still running, until there are none."""
+        while rows := [row for row in self.rows if len(row.tokens) < self.lengths[row.slot]]:
+            yield rows
+
+    def extend(self, row: Any, count: int) -> int:
+        new = self.tokens[row.slot, : self.lengths[row.slot]][len(row.tokens) :][:count]
+        row.tokens.extend(new.tolist())
+        return len(new)
+
+
+def teach(drafter: HeadDrafter, groups: Sequence[Group]) -> None:
+    """Gives the head the groups' tokens as the decoder would, if they were one batch."""
+    replay = _Replay(groups)
+    for rows in replay.bursts():
+        counts = [replay.extend(row, _BURST) for row in rows]
+        spans = zip(rows, counts, strict=True)
+        states = torch.cat([replay.states[row.slot, : len(row.tokens) - 1][-count:] for row, count in spans])
+        drafter.teach(rows, np.array(counts), states)
+
+
+@torch.no_grad()
+def count_steps(drafter: Drafter, group: Group, drafts: int) -> int:
+    """Returns the steps that the group's rows take, summed over the rows."""
+    assert drafts < MAX_WIDTH
+    replay, width, steps = _Replay([group]), drafts + 1, 0
+    if isinstance(drafter, HeadDrafter):
+        drafter.admit(replay.rows)
+    for rows in replay.bursts():
+        drafter.load(rows, _BURST * width)
+        slots = torch.tensor([row.slot for row in rows])[:, None]
+        last, seeds = replay.lengths[slots] - 2, replay.seeds[slots]
+        positions = torch.tensor([[len(row.tokens) - 1] * width for row in rows], dtype=torch.int32)
+        tokens, counts = torch.zeros_like(positions), torch.zeros(len(rows), dtype=torch.long)
+        for _ in range(_BURST):
+            if not (running := int((positions[:, 0] >= 0).sum())):
+                break
+            drafter.propose(tokens, positions, last, seeds)
+            drawn, hidden = replay.tokens[slots, positions + 1], replay.states[slots, positions]
+            following = drafter.accept(drawn, (positions >= 0) & (positions < last), tokens, positions, hidden)
+            counts, steps = counts + (positions >= 0).sum(1), steps + running
+            positions.copy_(following)
+        for row, count in zip(rows, counts.tolist(), strict=True):
+            replay.extend(row, count)
     return steps
-
-
-class HeadDrafter:
-    """Drafts for one group, and keeps the head's cache from step to step."""
-
-    def __init__(self, head: DraftHead, vocabulary: Vocabulary, rows: int, positions: int) -> None:
-        self._head, self._vocabulary = head, vocabulary
-        self._cache, self._cached = head.new_cache(rows, positions), torch.zeros(rows, 1, dtype=torch.long)
-
-    @torch.no_grad()
-    def __call__(self, group: Group, rows: Tensor) -> Tensor:
-        self._remember(group)
-        anchors, drafts = group.lengths[rows] - 2, []
-        states, contexts = group.states[rows, anchors], contexts_of(group.tokens)[rows, anchors + 1]
-        known = group.lengths.max().expand(len(rows))
-        for depth in range(DEPTH):
-            queries = Queries(depth, rows, anchors, states, contexts[:, 0])
-            matches = find_matches(group, rows, contexts, known)
-            states, logits = self._head(queries, matches, self._cache, self._vocabulary)
-            drafts.append(self._vocabulary.draw(SHARPNESS * logits, group.seeds[rows], anchors + depth + 1))
-            contexts = torch.cat([drafts[-1][:, None], contexts[:, :-1]], 1)
-        return torch.stack(drafts, 1)
-
-    def _remember(self, group: Group) -> None:
-        every, cached = torch.arange(group.tokens.size(1)), group.lengths[:, None] - 1
-        rows, positions = ((self._cached <= every) & (every < cached)).nonzero().unbind(1)
-        states, tokens = group.states[rows, positions], group.tokens[rows, positions + 1]
-        self._cache[rows, positions], self._cached = self._head.remember(states, tokens, positions), cached
-
-
-class NgramDrafter:
-    """Drafts with the decoder's own drafter."""
-
-    def __init__(self) -> None:
-        self._drafter = Drafter(plain, torch.device("cpu"))
-
-    def __call__(self, group: Group, rows: Tensor) -> Tensor:
-        texts = [array("i", row[row >= 0].tolist()) for row in group.tokens]
-        running: list[Any] = [
-            SimpleNamespace(tokens=texts[row], siblings=texts, prompt_length=group.prompt_length) for row in rows
-        ]
-        self._drafter.load(running, 1)
-        positions = (group.lengths[rows, None] - 1).repeat(1, 1 + DEPTH).int()
-        drafts = torch.zeros_like(positions)
-        self._drafter.propose(drafts, positions, positions + DEPTH)
-        return drafts.masked_fill(positions < 0, -1)[:, 1:]

@@ -79,7 +79,7 @@ class _Cache:
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, attend: Callable[..., Tensor], **_: Any
 ) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value).transpose(1, 2), None
+    return attend(module.layer_idx, query.float(), key.float(), value.float()).transpose(1, 2).to(query.dtype), None
 
 
 AttentionInterface.register("draft_head_samples", _attention)
@@ -87,14 +87,14 @@ AttentionInterface.register("draft_head_samples", _attention)
 
 @torch.no_grad()
 def sample_groups(model: Any, prompts: list[list[int]], seeds: Tensor, max_tokens: int) -> list[Group]:
-    """Samples at temperature 1 from a float32 Llama, whose attention it replaces. `seeds` is `[prompts, rows]`."""
+    """Samples at temperature 1 from a Llama, whose attention it replaces. `seeds` is `[prompts, rows]`."""
     model.set_attn_implementation("draft_head_samples")
     size = seeds.size(1)
     spans = [slice(at * size, (at + 1) * size) for at in range(len(prompts))]
     lengths = torch.tensor(list(map(len, prompts))).repeat_interleave(size)
     cache = _Cache(model.config, prompts, size, max_tokens)
     tokens = torch.full((len(lengths), int(lengths.max()) + max_tokens), -1)
-    states = torch.zeros(*tokens.shape, model.config.hidden_size)
+    states = torch.zeros(*tokens.shape, model.config.hidden_size, dtype=model.dtype)
 
     def run(ids: Tensor, positions: Tensor | None, attend: Callable[..., Tensor]) -> Tensor:
         return model.model(ids, position_ids=positions, use_cache=False, attend=attend).last_hidden_state
@@ -119,5 +119,5 @@ def sample_groups(model: Any, prompts: list[list[int]], seeds: Tensor, max_token
     groups = []
     for prompt, span, own_seeds in zip(prompts, spans, seeds, strict=True):
         part = span, slice(int(lengths[span].max()))
-        groups.append(Group(len(prompt), lengths[span], own_seeds, tokens[part].clone(), states[part].bfloat16()))
+        groups.append(Group(len(prompt), lengths[span], own_seeds, tokens[part].clone(), states[part].clone()))
     return groups

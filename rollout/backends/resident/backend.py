@@ -22,7 +22,9 @@ from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
 from rollout.backends.resident.eligibility import logits_dtype
 from rollout.backends.resident.launching import on_device
 from rollout.backends.resident.model import Model
-from rollout.backends.resident.speculation.drafter import most_queries
+from rollout.backends.resident.speculation.head.learner import Learner, head_bytes
+from rollout.backends.resident.speculation.text import MAX_QUERIES, most_queries
+from rollout.backends.resident.stepper import MAX_STEPS
 from rollout.backends.resident.vision import Vision
 from rollout.backends.resident.watch import WeightWatch
 from rollout.backends.resident.weights import Entry, Found, Layout, Weights, derived_bytes
@@ -63,6 +65,7 @@ class ResidentBackend:
         self._layout = Layout(stream, dtype, device, copies_to_fp8=bool(config.quantization) and not policy.has_lora)
         self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
 
+        self._has_head = bool(config.draft_head and config.speculation) and not policy.spec.state_bytes
         self.plan = plan = self._plan_memory()
         needs = plan.demand.training
         self._why_no_images = _why_no_images(policy, processing_class, needs)
@@ -80,6 +83,7 @@ class ResidentBackend:
         self.moves_policy = plan.placement.moves_frozen
         self._offload, self._not_read = HostOffload(), partial(_not_read, policy, dtype, policy.module.parameters)
         self._built: _Built | None = None
+        self._learner: Learner | None = None
 
     @property
     def sleeps(self) -> bool:
@@ -154,6 +158,7 @@ class ResidentBackend:
 
     def close(self) -> None:
         try:
+            self._learner = None
             self._drop()
         finally:
             self._offload.restore()
@@ -167,10 +172,14 @@ class ResidentBackend:
         lean, merged = (self._layout.entries(found, needs.is_sharded, one) for one in (False, True))
         if needs.frozen_weights:
             needs = replace(needs, frozen_weights=partial(_not_read, policy, self.dtype, needs.frozen_weights))
+        queries = most_queries(planning.step_rows(needs))
+        if self._has_head:
+            states = MAX_STEPS * min(queries, MAX_QUERIES)
+            needs = replace(needs, lasting=needs.lasting + head_bytes(policy.spec.hidden_size, states))
         footprint = planning.Footprint(
             weights=derived_bytes(lean),
             faster_weights=derived_bytes(merged) if _pays_to_merge(merged, needs) else 0,
-            logit_rows=most_queries(planning.step_rows(needs)),
+            logit_rows=queries,
             prefill_tokens=self._prefill_tokens,
             window_share=planning.window_share(policy, self._config, needs),
         )
@@ -220,7 +229,10 @@ class ResidentBackend:
         )
         vision = None if self._why_no_images else Vision(policy, processor.image_processor, self.device, self.dtype)
         tokenizer = getattr(processor, "tokenizer", processor)
-        decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, self._config.speculation)
+        if self._has_head:
+            self._learner = self._learner or Learner(model.tables)
+        speculation, insists = self._config.speculation, self._config.draft_head is True
+        decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, speculation, self._learner, insists)
         rows = 1, self.plan.demand.training.rows or 1  # of the trial, and of a trainer's batch
         decoder.compile_ahead(Sampling(logit_bias=media_bans(policy.config)), sum(TRIAL_PROMPTS), rows)
         return _Built(block, weights, decoder)

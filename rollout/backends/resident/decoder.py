@@ -14,6 +14,7 @@ from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import prefill, rehearse_prefill
 from rollout.backends.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
 from rollout.backends.resident.speculation.depth import Speculation
+from rollout.backends.resident.speculation.head.learner import Learner
 from rollout.backends.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.backends.resident.vision import Vision
 from rollout.backends.resident.watch import WeightWatch
@@ -32,8 +33,16 @@ class ResidentDecoder(Decoder):
     name = "resident"
 
     def __init__(
-        self, model: Model, tokenizer: Any, vision: Vision | None, prefill_tokens: int, speculation: bool | str
+        self,
+        model: Model,
+        tokenizer: Any,
+        vision: Vision | None,
+        prefill_tokens: int,
+        speculation: bool | str,
+        learner: Learner | None = None,
+        insists_on_head: bool = False,
     ) -> None:
+        """With a `learner`, it teaches that draft head, and drafts with it where that pays."""
         self._model, self._tokenizer, self.vision = model, tokenizer, vision
         self._prefill_tokens, size = prefill_tokens, model.cache.size
         self._tiling = model.ops.tiling(model.heads, model.device)
@@ -46,8 +55,9 @@ class ResidentDecoder(Decoder):
             self._pool = PagePool(size.pages, size.page_size, remembers)
         speculation = not model.cache.has_states and speculation  # a recurrent state cannot undo a wrong draft
         self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
+        self._learner, self._insists_on_head = learner if speculation else None, insists_on_head
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
-            self._stepper = Stepper(model, self._pool, self._tiling, drafts=bool(speculation))
+            self._stepper = Stepper(model, self._pool, self._tiling, bool(speculation), learner)
         self.reset()
 
     @property
@@ -73,6 +83,7 @@ class ResidentDecoder(Decoder):
         self._scheduler = Scheduler(self._pool, cache.size.slots, keeps_states)
         self._steps = _FIRST_STEPS
         self._bursts = self._last_arrival = 0
+        self._untaught: tuple[list[PagedRow], np.ndarray] | None = None  # the last burst's rows, and their kept draws
         self.forget_images()
 
     def forget_images(self) -> None:
@@ -93,7 +104,8 @@ class ResidentDecoder(Decoder):
     def step(self) -> bool:
         scheduler, speculation = self._scheduler, self._speculation
         with self.watch.steady() if self.watch else nullcontext(), on_device(self._model.device):
-            admission = scheduler.schedule(reach := self._steps * speculation.width)
+            self._teach_head()
+            admission = scheduler.schedule(reach := self._steps * speculation.drafts.width)
             with launching():
                 prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens)
             self._stepper.fill_slots(admission.rows)
@@ -103,11 +115,12 @@ class ResidentDecoder(Decoder):
             rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
             self._stepper.configure(rows[0].job)
             steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
-            steps = min(steps, reach // speculation.width)
-            wait_for_burst = self._stepper.start(rows, common, steps, speculation.width, max(_FIRST_STEPS, len(rows)))
+            steps = min(steps, reach // speculation.drafts.width)
+            wait_for_burst = self._stepper.start(rows, common, steps, speculation.drafts, max(_FIRST_STEPS, len(rows)))
         burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
         speculation.observe(burst.kept)
         _collect(rows, burst, rows[0].job.sampling)
+        self._keep_for_head(rows, burst.kept)
         scheduler.retire()
         activity.tick()
         if scheduler.done:
@@ -117,6 +130,24 @@ class ResidentDecoder(Decoder):
         most = MAX_STEPS if is_quiet else max(_FIRST_STEPS, len(scheduler.running))
         self._steps = min(2 * self._steps, most, MAX_STEPS)
         return any(row.finish_reason for row in rows)
+
+    def _keep_for_head(self, rows: list[PagedRow], kept: np.ndarray) -> None:
+        """The head learns only from rows that it could draft for."""
+        if not (learner := self._learner) or not (seconds := self._speculation.step_seconds):
+            return
+        if self._speculation.drafts.drafter == "head":
+            learner.pace.observe(kept)
+        if learner.pace.affords(int(kept.sum()), kept.shape[1] * seconds):
+            self._untaught = rows, kept
+
+    def _teach_head(self) -> None:
+        """It reads the policy's embeddings, so it waits for the next step, which holds the weights steady."""
+        untaught, self._untaught = self._untaught, None
+        if untaught:
+            with launching():
+                self._stepper.teach_head(*untaught)
+        if self._learner and self._learner.steps:
+            self._speculation.offer_head(self._learner.draft_bytes, self._insists_on_head)
 
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:

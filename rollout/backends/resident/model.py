@@ -21,6 +21,7 @@ from rollout.backends.resident.layers import (
 )
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.depth import StepCost
+from rollout.backends.resident.speculation.head.vocabulary import Tables
 from rollout.model.families import family_of
 from rollout.model.modules import backbone_of
 from rollout.model.spec import ModelSpec
@@ -58,9 +59,11 @@ class Model:
         self._embeddings = self._left.pop("embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)
         self.device, self.dtype = self._head.device, self._head.dtype
+        logit_scale, logit_cap = 1 / getattr(config, "logits_scaling", 1), getattr(config, "final_logit_softcapping", 0)
+        self.tables = Tables(self._embeddings, self._head, logit_scale, logit_cap or 0)
         self._has_fp8 = any(isinstance(one, Linear) and one.fp8_scales is not None for one in weights.values())
         self._rotary = type(backbone.rotary_emb)(rotary_config).to(self.device)
-        self._tables: dict[tuple[str, ...], Tensor] = {}
+        self._angles: dict[tuple[str, ...], Tensor] = {}
 
         scale = getattr(backbone.embed_tokens, "scalar_embed_scale", getattr(config, "embedding_multiplier", 1))
         self._embedding_scale = torch.tensor(scale, dtype=self.dtype).item()  # rounded, as Transformers has it
@@ -96,9 +99,8 @@ class Model:
             update = part(ops, hidden, batch)
         hidden = ops.add_norm(update, residual, self._last_join)
         ops.logits(hidden, self._head, logits)
-        divisor, cap = getattr(self._config, "logits_scaling", 1), getattr(self._config, "final_logit_softcapping", 0)
-        if divisor != 1 or cap:
-            ops.squash(logits, 1 / divisor, cap or 0)
+        if self.tables.logit_scale != 1 or self.tables.logit_cap:
+            ops.squash(logits, self.tables.logit_scale, self.tables.logit_cap)
         return hidden
 
     def angles_at(self, positions: Tensor, *kind: str) -> Tensor:
@@ -116,9 +118,9 @@ class Model:
         return StepCost(len(self._spec.layers), read - routed, key_bytes, routed, share)
 
     def _table(self, *kind: str) -> Tensor:
-        if kind not in self._tables:
-            self._tables[kind] = self.angles_at(torch.arange(self.max_length, device=self.device), *kind)
-        return self._tables[kind]
+        if kind not in self._angles:
+            self._angles[kind] = self.angles_at(torch.arange(self.max_length, device=self.device), *kind)
+        return self._angles[kind]
 
     def _layer_embeddings(self, tokens: Tensor, embedded: Tensor) -> Tensor:
         table, projection, norm = self._per_layer

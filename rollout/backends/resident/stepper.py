@@ -19,7 +19,11 @@ from rollout.backends.resident.prefill import page_tables, upload
 from rollout.backends.resident.ranking import rank
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
-from rollout.backends.resident.speculation.drafter import MAX_QUERIES, Drafter, most_queries
+from rollout.backends.resident.speculation.depth import NO_DRAFTS, Drafts
+from rollout.backends.resident.speculation.drafter import Drafter, NgramDrafter
+from rollout.backends.resident.speculation.head.drafter import HeadDrafter
+from rollout.backends.resident.speculation.head.learner import Learner
+from rollout.backends.resident.speculation.text import MAX_QUERIES, GroupText, most_queries
 from rollout.batching.groups import Job
 from rollout.completion import TopLogprobs, as_top_logprobs
 from rollout.config import MAX_TOP_LOGPROBS, Sampling, is_filtered
@@ -49,9 +53,9 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 
 
 class Stepper:
-    def __init__(self, model: Model, pool: PagePool, tiling: Tiling, drafts: bool) -> None:
+    def __init__(self, model: Model, pool: PagePool, tiling: Tiling, drafts: bool, learner: Learner | None) -> None:
         self._model, self._pool, self._tiling, max_rows = model, pool, tiling, model.cache.size.slots
-        self._graphs, self._drafts = Graphs(model.device), drafts
+        self._graphs = Graphs(model.device)
         rows, words = padded(max_rows), -(-model.vocab_size // 32)
         size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
@@ -69,6 +73,15 @@ class Stepper:
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(rows, words, dtype=torch.int32)
         self._shape = rows, words
+        self._drafters: dict[str, Drafter] = {}
+        self._head: HeadDrafter | None = None
+        if drafts:
+            text = GroupText(model.device)
+            self._drafters["ngrams"] = self._ngrams = NgramDrafter(model.ops, text)
+            if learner:
+                self._drafters["head"] = self._head = HeadDrafter(model.ops, text, learner, model.tables, max_rows)
+                shape = MAX_STEPS, min(size, MAX_QUERIES), model.hidden_size
+                self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
         self._job: Callable[[], Job | None] = lambda: None  # the job whose settings are on the device
 
     @cached_property
@@ -94,11 +107,6 @@ class Stepper:
         with torch.inference_mode(False):
             return Guide(*self._shape, self._model.device)
 
-    @cached_property
-    def _drafter(self) -> Drafter:
-        with torch.inference_mode(False):
-            return Drafter(self._model.ops, self._model.device)
-
     def configure(self, job: Job) -> None:
         if self._job() is job:
             return
@@ -112,6 +120,8 @@ class Stepper:
 
     def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""
+        if self._head:
+            self._head.admit(rows)
         rows = [row for row in rows if row.job.sampling.repetition_penalty != 1]
         for at, row in enumerate(rows):
             if at == 0 or row.tokens != rows[at - 1].tokens:
@@ -123,22 +133,23 @@ class Stepper:
     def rehearse(self, sampling: Sampling, rows: Iterable[int]) -> None:
         """For `compile_ahead`: steps of so many rows, also with the one draft each that speculation tries first."""
         queries = {min(count, self._model.cache.size.slots) for count in rows}
-        if self._drafts:
+        if self._drafters:
             queries |= {2 * count for count in queries if 2 * count <= MAX_QUERIES}
-            self._drafter.rehearse()
+            self._ngrams.rehearse()
         for size in set(map(padded, queries)):
-            self._forward(size, 1)
+            self._forward(size, NO_DRAFTS)
             self._model.ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
 
     def start(
-        self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int, stride: int
+        self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, drafts: Drafts, stride: int
     ) -> Callable[[], Burst]:
-        """Starts up to `steps` steps, in each of which a row feeds in its last token and `width - 1` drafts.
+        """Starts up to `steps` steps, in each of which a row feeds in its last token and its drafts.
 
         `common` is the length of the prefix that each row shares with the row before it. The host is free while the
         device works. After each `stride` steps, it stops if a row has ended. It returns a function that waits for the
         draws.
         """
+        width = drafts.width
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
         steps = min(steps, -(-max(row.max_length - len(row.tokens) for row in rows) // width))
@@ -147,14 +158,15 @@ class Stepper:
         if filtered or guided:
             steps = min(steps, len(self._support) // size)
         self._load(rows, common, steps, size, width)
+        if drafts.drafter:
+            self._drafters[drafts.drafter].load(rows, steps * width)
         changes = bool(sampling.logit_bias), sampling.repetition_penalty != 1
         kind = size, sampling.temperature == 0, filtered, changes, sampling.top_logprobs
-        forward = partial(self._forward, size, width)
-        draw = partial(self._draw, size, width, self._guide.masks[:size] if guided else None)
+        forward = partial(self._forward, size, drafts)
+        draw = partial(self._draw, size, drafts, self._guide.masks[:size] if guided else None)
 
         def step() -> None:
-            forward()
-            draw()
+            draw(forward())
 
         def guided_draw(number: int) -> torch.Tensor:
             self._graphs.run(("draw", kind), draw, 1)
@@ -169,8 +181,16 @@ class Stepper:
                 if done and positions.min().item() < 0:
                     steps = done
                     break
-                self._graphs.run(("step", kind, width), step, min(stride, steps - done))
+                self._graphs.run(("step", kind, drafts), step, min(stride, steps - done))
         return partial(self._collect, len(rows), steps, width, filtered or guided)
+
+    def teach_head(self, rows: Sequence[PagedRow], kept: np.ndarray) -> None:
+        """Gives the head the hidden states of the last burst, whose draws the rows have taken."""
+        assert self._head
+        kept = kept & np.array([not row.has_overrun for row in rows])[:, None, None]
+        row, step, column = kept.nonzero()
+        places = upload(step * self._hidden.size(1) + row * kept.shape[2] + column, self._model.device)
+        self._head.teach(rows, kept.sum((1, 2)), self._hidden.flatten(0, 1)[places])
 
     def _collect(self, rows: int, steps: int, width: int, has_support: bool) -> Burst:
         sampling, size = self._sampling, padded(rows * width)
@@ -201,20 +221,24 @@ class Stepper:
         by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
         self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
         self._step.zero_()
-        if width > 1:
-            self._drafter.load(rows, steps * width)
 
-    def _forward(self, size: int, width: int) -> None:
-        inputs = self._inputs.views(size)
-        if width > 1:
-            self._drafter.propose(*_by_row(width, inputs.tokens, inputs.positions, inputs.last))
+    def _forward(self, size: int, drafts: Drafts) -> torch.Tensor:
+        """Writes the logits, and returns the hidden states that gave them."""
+        inputs, width = self._inputs.views(size), drafts.width
+        if drafts.drafter:
+            by_row = _by_row(width, inputs.tokens, inputs.positions, inputs.last, inputs.seeds)
+            self._drafters[drafts.drafter].propose(*by_row)
         batch = ForwardBatch(
             inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
             self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts, window_pages=self._window_pages,
         )  # fmt: skip
-        self._model.forward(batch, self._logits[:size])
+        hidden = self._model.forward(batch, self._logits[:size])
+        assert hidden is not None
+        if self._head and size <= MAX_QUERIES:
+            self._hidden[:, :size].index_copy_(0, self._step, hidden[None])
+        return hidden
 
-    def _draw(self, size: int, width: int, masks: torch.Tensor | None) -> None:
+    def _draw(self, size: int, drafts: Drafts, masks: torch.Tensor | None, hidden: torch.Tensor | None = None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
         _, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
         inputs = self._draw_inputs(self._sampling, size, masks)
@@ -227,16 +251,18 @@ class Stepper:
             ):
                 record[:, :size, :count].index_copy_(0, self._step, values[None].to(record.dtype))
         goes_on = (positions >= 0) & (positions < last) & self._goes_on[drawn]
-        if width > 1:
-            following = self._drafter.accept(*_by_row(width, drawn, goes_on, tokens, positions))
+        if drafts.drafter:
+            assert hidden is not None
+            by_row = _by_row(drafts.width, drawn, goes_on, tokens, positions, hidden)
+            following = self._drafters[drafts.drafter].accept(*by_row)
 
         for record, values in ((self._tokens, drawn), (self._logprobs, logprobs), (self._positions, positions)):
             record[:, :size].index_copy_(0, self._step, values[None])
         if support is not None:
             self._bitmasks(size).index_copy_(0, self._step, support[None])
         self._step += 1
-        if width > 1:
-            _by_row(width, positions)[0].copy_(following)
+        if drafts.drafter:
+            _by_row(drafts.width, positions)[0].copy_(following)
         else:
             tokens.copy_(drawn)
             positions.add_(2).mul_(goes_on).sub_(1)  # the next position, or -1
@@ -252,4 +278,4 @@ class Stepper:
 
 
 def _by_row(width: int, *by_query: torch.Tensor) -> list[torch.Tensor]:
-    return [values[: len(values) // width * width].view(-1, width) for values in by_query]
+    return [values[: len(values) // width * width].unflatten(0, (-1, width)) for values in by_query]

@@ -15,6 +15,9 @@ from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.layers import Attention, DeltaNet, Experts, ResidualNorm
 from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_for
 from rollout.backends.resident.segments import Heads, Tiling
+from rollout.backends.resident.speculation.head.plain import clues as clues
+from rollout.backends.resident.speculation.head.plain import guess as guess
+from rollout.backends.resident.speculation.head.plain import match_stretches as match_stretches
 from rollout.backends.resident.speculation.match import best_match as best_match
 from rollout.model import fp8
 from rollout.model.fp8 import quantize as quantize

@@ -1,0 +1,46 @@
+"""How much of the decoder's time goes into teaching the head: more while that still makes its drafts better.
+
+As in `depth.py`, the seconds are estimates from counts, so that a seed repeats a run.
+"""
+
+import numpy as np
+
+_LEAST_SHARE, _MOST_SHARE = 0.01, 0.1
+_FIRST_STAGE = 8192  # tokens, which are taught whatever they cost. Each later stage is as long as all before it.
+# Guesses, for an H200: making a burst's examples, and a step of the optimizer, which grows with the head.
+_TEACH_SECONDS, _STEP_SECONDS, _SECONDS_A_WEIGHT = 1e-3, 2e-3, 6e-11
+
+
+class Pace:
+    def __init__(self, weights: int, steps_a_token: float) -> None:
+        self._token_seconds = steps_a_token * (_STEP_SECONDS + _SECONDS_A_WEIGHT * weights)
+        self.share, self._credit = _LEAST_SHARE, 0.0
+        self._tokens, self._stage_end = 0, _FIRST_STAGE
+        self._hits, self._tries, self._last_rate = 0, 0, 0.0
+
+    def observe(self, kept: np.ndarray) -> None:
+        """Takes a burst in which the head drafted, as `Speculation.observe` does."""
+        self._hits += int(kept[..., 1:].sum())
+        self._tries += int(kept[..., :-1].sum())
+
+    def affords(self, tokens: int, burst_seconds: float) -> bool:
+        """Returns whether to teach the tokens of this burst."""
+        cost = _TEACH_SECONDS + tokens * self._token_seconds
+        if self._tokens >= _FIRST_STAGE:
+            self._credit = min(self._credit + self.share * burst_seconds, 2 * cost)
+            if self._credit < cost:
+                return False
+            self._credit -= cost
+        self._tokens += tokens
+        if self._tokens >= self._stage_end:
+            self._end_stage()
+        return True
+
+    def _end_stage(self) -> None:
+        """A point of acceptance saves about two percent of the steps, and the next stage may spend as much.
+
+        A stage's rate depends on its prompts too, so the share falls by half at most.
+        """
+        rate = self._hits / max(self._tries, 1)
+        self.share = min(max(2 * (rate - self._last_rate), self.share / 2, _LEAST_SHARE), _MOST_SHARE)
+        self._hits, self._tries, self._last_rate, self._stage_end = 0, 0, rate, 2 * self._tokens
