@@ -78,7 +78,7 @@ def test_an_adapter_is_evaluated_and_exported_on_the_fp8_base_that_it_was_traine
     allow_resident(monkeypatch)
     resident = ("--decoder", "resident", "--engine_kwargs", '{"kv_cache_memory_bytes": 4194304}')
     launch(*resident, "--quantization", "fp8", "--use_peft", "--lora_target_modules", "all-linear", "--max_steps", 1)
-    assert "importance ratio" not in capsys.readouterr().out
+    assert "importance ratio" in capsys.readouterr().out
     evaluate(*resident, "--model", "run", "--samples", 2, "--limit", 1)
     assert "with its weights in FP8" in capsys.readouterr().out
     commands.main(["export", "run", "plain"])

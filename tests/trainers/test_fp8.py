@@ -17,13 +17,15 @@ from rollout.model.policy import Policy
 from tests.helpers import rloo
 from tests.helpers.compiling import compile_with
 from tests.helpers.launching import save_tiny_model
-from tests.helpers.models import DEVICE, tiny_model
+from tests.helpers.models import DEVICE, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
-from tests.helpers.training import GAP, build_trainer, logged
+from tests.helpers.training import GAP, arguments, build_trainer, logged
 from trainers import PackedScorer
-from trainers.setup.fp8 import RECORD, recorded_quantization
+from trainers.setup.fp8 import RECORD, recorded_quantization, warn_of_other_base
+from trainers.setup.model_settings import ModelSettings
+from trainers.setup.settings import translate
 
 pytestmark = pytest.mark.cpu
 SMALL = {"max_steps": 2, "pad_to_multiple_of": 4, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 22}}
@@ -65,7 +67,7 @@ def test_packed_and_compiled_passes_have_the_fp8_models_own_gradient(monkeypatch
     assert not copies, "a transposed weight must not last until the backward pass"
 
 
-def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys):
+def test_lora_trains_on_an_fp8_base_and_resumes(tmp_path, capsys, caplog):
     def start(folder):
         settings = {"quantization": "fp8", "beta": 0.1, "save_strategy": "steps", "save_steps": 1}
         return train_in(tmp_path / folder, source, trainer_options=lora(), **settings)
@@ -74,7 +76,7 @@ def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys
     (trainer := start("run")).train()
     printed = capsys.readouterr().out
     assert "with its weights in FP8" in printed
-    assert "importance ratio" not in printed
+    assert trainer.vllm_generation.settings.uses_importance_ratio
     assert trainer.args.model_init_kwargs is None
     assert min(logged(trainer, "grad_norm")) > 0
     assert max(logged(trainer, "rollout/logprob_gap")) < 0.02
@@ -83,8 +85,14 @@ def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys
     assert all("lora_" in name for name in load_file(f"{checkpoint}/adapter_model.safetensors"))
     (resumed := start("resumed")).train(checkpoint)
     torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
+    with pytest.raises(ValueError, match='Set `quantization="fp8"` again'):
+        train_in(tmp_path, trainer.model)
+    warn_of_other_base(Policy(trainer.model), checkpoint)
+    assert "to go on as before" not in caplog.text
 
     trainer.model = trainer.model.merge_and_unload()
+    warn_of_other_base(Policy(trainer.model), checkpoint)
+    assert 'in FP8. Set `quantization="fp8"` to go on as before' in caplog.text
     trainer.save_model(checkpoint)
     assert not Path(checkpoint, RECORD).exists()
 
@@ -125,6 +133,20 @@ def test_where_only_the_sampler_rounds_the_loss_has_a_ratio_for_each_token(tmp_p
 def test_what_would_bias_training_is_refused(tmp_path, settings, reason):
     with pytest.raises(ValueError, match=f"`{next(iter(settings))}.* cannot be honoured.*{reason}"):
         train_in(tmp_path, **settings)
+
+
+def test_with_lora_the_ratio_is_for_each_token_or_off(tmp_path):
+    def has_ratio(model, **settings):
+        args = arguments(tmp_path, quantization="fp8", **settings)
+        return translate(args, model=ModelSettings(Policy(model), tiny_tokenizer())).uses_importance_ratio
+
+    model = with_lora(tiny_model())
+    assert has_ratio(model)
+    assert not has_ratio(model, vllm_importance_sampling_correction=False)
+    assert not has_ratio(model, repetition_penalty=1.2)
+    with pytest.raises(ValueError, match="a long row would get no gradient"):
+        has_ratio(model, vllm_importance_sampling_mode="sequence_mask")
+    assert not has_ratio(tiny_model().requires_grad_(False), repetition_penalty=1.2), "an evaluation needs none"
 
 
 def test_rloo_takes_fp8_only_with_lora(tmp_path):

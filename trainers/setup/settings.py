@@ -109,7 +109,8 @@ def translate(
         raise ValueError(f"A constraint cannot be honoured, because {problem}.")
 
     fp8.refuse(fp8_setting(args), needs_trl and f"TRL's own code would generate, because {needs_trl}")
-    if rounded := fp8.setting_that_needs_ratio(args, model.policy if model else None):
+    policy = model.policy if model else None
+    if rounded := fp8.setting_that_needs_ratio(args, policy):
         fp8.refuse(rounded, fp8.why_no_token_ratio(args) or _why_ratio_is_biased(args, sampling))
     ratio = bool(rounded) or (asks_for_ratio(args) and not needs_trl)
     if ratio and (problem := _why_ratio_is_biased(args, sampling)):
@@ -119,6 +120,8 @@ def translate(
             raise ValueError(f"{problem}. Change that, or set `vllm_importance_sampling_correction=False`.")
         ratio = False
         notes.append(f"{problem}. The ratio is left out.")
+    if policy:
+        fp8.check_base(args, policy, ratio)
     engine_kwargs = _engine_kwargs(args, has_engine=decoder != "transformers")
     engine_decodes = decoder in ("auto", "engine") and not (is_resident or engine_problem or needs_trl)
     if model and engine_decodes and reorders_filters(sampling):
@@ -198,13 +201,15 @@ def _why_trl_must_generate(args: Any, unapplied: list[str], model: ModelSettings
 
 
 def asks_for_ratio(args: Any) -> bool:
-    """TRL applies it with `use_vllm=True`. We also do where one of its fields is set, or tokens may be stale."""
+    """TRL applies it with `use_vllm=True`. We also do where one of its fields is set, or the sampler strays.
+
+    It strays with stale tokens, and in FP8. Even on the policy's own FP8 base, it rounds the activations otherwise.
+    """
     if not (is_grpo(args) and args.vllm_importance_sampling_correction):
         return False
-    changed = {name for name in RATIO_FIELDS if getattr(args, name) != trl_default(args, name)}
-    if fp8_setting(args) and args.vllm_importance_sampling_mode == "token_truncate":  # our config's default then
-        changed.discard("vllm_importance_sampling_mode")
-    return bool(args.use_vllm or changed or max_staleness(args) or getattr(args, "request_importance_ratio", False))
+    is_changed = any(getattr(args, name) != trl_default(args, name) for name in RATIO_FIELDS)
+    strays = max_staleness(args) or fp8_setting(args)
+    return bool(args.use_vllm or is_changed or strays or getattr(args, "request_importance_ratio", False))
 
 
 def _why_ratio_is_biased(args: Any, sampling: Sampling) -> str | None:
