@@ -60,7 +60,7 @@ FAMILIES = {
     "gemma4": _GEMMA_4,
     "gemma4_text": _GEMMA_4,
     "glm4": Family(is_resident=False),
-    "gpt_oss": Family(packed_as=None, repeats_angles=False, router="mlp.router"),
+    "gpt_oss": Family(repeats_angles=False, router="mlp.router"),
     "granite": Family(packed_as="Granite"),
     "granitemoe": Family(packed_as="Granite", router="block_sparse_moe.router"),
     "llama": _IN_PLACE,

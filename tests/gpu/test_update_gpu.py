@@ -40,10 +40,10 @@ REAL_HEADS = {
 }
 
 
-@pytest.mark.parametrize("size", [128, 256, 512])
+@pytest.mark.parametrize(("size", "has_sinks"), [(64, True), (128, False), (256, False), (512, False)])
 @pytest.mark.parametrize("window", [0, 50])
 @pytest.mark.parametrize("query_counts", [[300, 1, 129, 64, 1], [1] * 5])
-def test_flash_attention_matches_the_plain_one(monkeypatch, window, query_counts, size):
+def test_flash_attention_matches_the_plain_one(monkeypatch, window, query_counts, size, has_sinks):
     """It has no heads of 512, so there the plain one runs in both types."""
     monkeypatch.setattr(attention, "triton_works", lambda: False)
     starts = np.cumsum([0, *query_counts])
@@ -51,11 +51,13 @@ def test_flash_attention_matches_the_plain_one(monkeypatch, window, query_counts
     segments = Segments(query_counts, keys, DEVICE)  # the second and third see the first
     torch.manual_seed(0)
     *inputs, weights = (torch.randn(starts[-1], heads, size, device=DEVICE).bfloat16() for heads in (6, 2, 2, 6))
+    inputs += [2 + torch.randn(6, device=DEVICE).bfloat16()] if has_sinks else []
     results = []
     for dtype in (torch.bfloat16, torch.float32):
         leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
         assert has_flash(leaves[0]) == (dtype == torch.bfloat16 and size <= 256)
-        output, _ = attend(*leaves, segments.keys, segments.starts, segments.host_starts, size**-0.5, window)
+        layout = segments.keys, segments.starts, segments.host_starts, size**-0.5, window
+        output, _ = attend(*leaves[:3], *layout, leaves[3] if has_sinks else None)
         results.append([output, *torch.autograd.grad(output, leaves, weights.to(dtype))])
     for found, expected in zip(*results, strict=True):
         assert (found.float() - expected).norm() / expected.norm() < 0.01

@@ -129,7 +129,7 @@ def test_each_measure_lowers_the_real_peak_and_the_estimate_covers_it(monkeypatc
 @pytest.mark.parametrize("window", [0, 37])
 def test_the_plain_attention_never_makes_a_long_rows_whole_mask(monkeypatch, window):
     def attend_and_go_back():
-        output, _ = attend(*inputs, segments.keys, segments.starts, segments.host_starts, 0.3, window)
+        output, _ = attend(*inputs, segments.keys, segments.starts, segments.host_starts, 0.3, window, None)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
 
     segments = Segments([300, 700, 50], [np.r_[:300], np.r_[:1000], np.r_[:300, 1000:1050]], torch.device("cpu"))

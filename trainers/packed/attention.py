@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from trainers.packed.sinks import sinks_gradient, with_sinks
 from trainers.replacing import replaced
 
 _NAME = "volley_packed"
@@ -57,38 +58,39 @@ def packed_attention(config: Any) -> AbstractContextManager[None]:
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, segments: Segments,
-    *, scaling: float, sliding_window: int | None = None, **_: Any,
+    *, scaling: float, sliding_window: int | None = None, s_aux: Tensor | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Runs `attend` for Transformers. It takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]`."""
     device = query.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
     states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
     layout = segments.keys.to(device), segments.starts.to(device), segments.host_starts
-    return attend(*states, *layout, scaling, sliding_window or segments.window)[0][None], None
+    return attend(*states, *layout, scaling, sliding_window or segments.window, s_aux)[0][None], None
 
 
 @torch.library.custom_op("volley::attend", mutates_args=())
 def attend(
     query: Tensor, key: Tensor, value: Tensor,
-    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int, sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Returns the attention output, and the log-sum-exp for the backward pass. Inputs are `[tokens, heads, size]`."""
-    if kernels := _own_kernels(query, window):
+    if sinks is None and (kernels := _own_kernels(query, window)):
         return kernels.forward(query, key, value, keys, starts, host_starts, scale)
     key, value = key.index_select(0, keys), value.index_select(0, keys)
     if not has_flash(query):
-        return _plain(query, key, value, host_starts, scale, window), _empty_outputs(query)[1]
+        return _plain(query, key, value, host_starts, scale, window, sinks)
     # PyTorch's own FlashAttention. `varlen_attn` wraps it, and takes grouped heads differently in each release.
     layout, options = _flash_arguments(starts, host_starts, scale, window)
-    return torch.ops.aten._flash_attention_forward(query, key, value, *layout, False, **options)[:2]
+    output, log_sum_exp, *_ = torch.ops.aten._flash_attention_forward(query, key, value, *layout, False, **options)
+    return (output, log_sum_exp) if sinks is None else with_sinks(output, log_sum_exp, sinks)
 
 
 @torch.library.custom_op("volley::attend_backward", mutates_args=())
 def _attend_backward(
     grad: Tensor, output: Tensor, log_sum_exp: Tensor, query: Tensor, key: Tensor, value: Tensor,
-    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int,
+    keys: Tensor, starts: Tensor, host_starts: Tensor, scale: float, window: int, sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    if kernels := _own_kernels(query, window):
+    if sinks is None and (kernels := _own_kernels(query, window)):
         return kernels.backward(grad, output, log_sum_exp, query, key, value, keys, starts, host_starts, scale)
     inputs = query, key.index_select(0, keys), value.index_select(0, keys)
     if has_flash(query):
@@ -98,7 +100,7 @@ def _attend_backward(
             grad, *inputs, output, log_sum_exp, *layout, *no_dropout, **options
         )
     else:
-        grads = _plain_backward(grad, *inputs, host_starts, scale, window)
+        grads = _plain_backward(grad, *inputs, host_starts, scale, window, sinks)
     # A prompt's gradient is summed over its completions in float32.
     sums = [torch.zeros_like(key, dtype=torch.float32).index_add_(0, keys, copies.float()) for copies in grads[1:]]
     return grads[0].contiguous(), sums[0].to(key.dtype), sums[1].to(key.dtype)
@@ -141,47 +143,58 @@ def _flash_arguments(starts: Tensor, host_starts: Tensor, scale: float, window: 
     return (starts[0], starts[1], most_queries, most_keys, 0.0, not is_windowed), options
 
 
-def _plain(query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int) -> Tensor:
+def _plain(
+    query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Computes the attention one block at a time in plain PyTorch, on any device and in any type."""
-    output = torch.empty_like(query)
-    for own, seen in _blocks(host_starts, window):
-        output[own] = _plain_block(query[own], key[seen], value[seen], scale, window)
-    return output
+    output, log_sum_exp = _empty_outputs(query)
+    for own, seen in _blocks(host_starts, window, sinks):
+        output[own], log_sum_exp[:, own] = _plain_block(query[own], key[seen], value[seen], scale, window, sinks)
+    return output, log_sum_exp
 
 
 def _plain_backward(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, host_starts: Tensor, scale: float, window: int
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor,
+    host_starts: Tensor, scale: float, window: int, sinks: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Returns the gradients of `_plain`. Those of the keys and values are summed over the blocks in float32."""
     grad_query = torch.empty_like(query)
     grad_key, grad_value = (torch.zeros_like(states, dtype=torch.float32) for states in (key, value))
-    attend_block = partial(_plain_block, scale=scale, window=window)
-    for own, seen in _blocks(host_starts, window):
-        grad_query[own], of_key, of_value = torch.func.vjp(attend_block, query[own], key[seen], value[seen])[1](
-            grad[own]
-        )
+    attend_block = partial(_plain_block, scale=scale, window=window, sinks=sinks)
+    for own, seen in _blocks(host_starts, window, sinks):
+        backward = torch.func.vjp(attend_block, query[own], key[seen], value[seen], has_aux=True)[1]
+        grad_query[own], of_key, of_value = backward(grad[own])
         grad_key[seen] += of_key
         grad_value[seen] += of_value
     return grad_query, grad_key, grad_value
 
 
-def _blocks(host_starts: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
+def _blocks(host_starts: Tensor, window: int, sinks: Tensor | None) -> Iterator[tuple[slice, slice]]:
     """Yields runs of a segment's queries, each with the keys that it sees. A run's last key is its last query's own."""
+    elements = _MASK_ELEMENTS // (1 if sinks is None else len(sinks))  # with sinks, each head's scores are held
     for (start, first_key), (end, end_key) in pairwise(host_starts.T.tolist()):
-        step, shift = max(1, _MASK_ELEMENTS // (end_key - first_key)), end_key - end
+        step, shift = max(1, elements // (end_key - first_key)), end_key - end
         for first in range(start, end, step):
             last = min(first + step, end)
             earliest = max(first_key, first + shift - window + 1) if window else first_key
             yield slice(first, last), slice(earliest, last + shift)
 
 
-def _plain_block(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> Tensor:
+def _plain_block(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Only the gradient of sinks needs the log-sum-exp, so without them it is left at zero."""
     visible = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
     if window:
         visible = visible.triu(len(k) - len(q) - window + 1)
     k, v = (states.repeat_interleave(q.size(1) // k.size(1), 1) for states in (k, v))
     q, k, v = (states.transpose(0, 1)[None] for states in (q, k, v))
-    return scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
+    output = scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
+    if sinks is None:
+        return output, q.new_zeros(())
+    with torch.autocast(q.device.type, enabled=False):
+        scores = (q[0].float() @ k[0].float().mT * scale).masked_fill(~visible, -torch.inf)
+    return with_sinks(output, scores.logsumexp(-1), sinks)
 
 
 def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -189,12 +202,16 @@ def _empty_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    ctx.save_for_backward(*output, *inputs[:-2])
-    ctx.options = inputs[-2:]
+    *tensors, scale, window, sinks = inputs
+    ctx.save_for_backward(*output, *tensors, sinks)
+    ctx.options = scale, window
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple:
-    return *_attend_backward(grad.contiguous(), *ctx.saved_tensors, *ctx.options), *[None] * 5
+    output, log_sum_exp, *inputs, sinks = ctx.saved_tensors
+    grads = _attend_backward(grad.contiguous(), output, log_sum_exp, *inputs, *ctx.options, sinks)
+    of_sinks = sinks_gradient(grad, output, log_sum_exp, sinks) if ctx.needs_input_grad[-1] else None
+    return *grads, *[None] * 5, of_sinks
 
 
 attend.register_fake(_empty_outputs)
