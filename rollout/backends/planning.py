@@ -13,6 +13,8 @@ from rollout.memory.needs import Tensors, TrainingNeeds, custom_loop_needs
 from rollout.memory.offload import HostOffload, repack_small
 from rollout.memory.plan import Demand, Plan, make_plan
 from rollout.model.fp8 import FP8
+from rollout.model.fp8_experts import expanded_stack_bytes
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy
 from rollout.model.spec import ModelSpec
 from rollout.ranks.agreement import of_ranks
@@ -158,6 +160,8 @@ def _demand(
         batch, preferred = (min(tokens, sizes.GIB // token_bytes) for tokens in (batch, preferred))
     frozen = needs.frozen_weights() if needs.frozen_weights else []
     freed = (1 - footprint.window_share) * sum(one.kv_size for one in spec.layers if one.window) * cached.itemsize
+    prefill = footprint.prefill_tokens * _prefill_bytes(spec, dtype) // config.tensor_parallel_size
+    expanded = expanded_stack_bytes(modules_of(policy.module), dtype.itemsize)  # in the check against the policy
     return Demand(
         budget=sizes.budget_bytes(config.memory_budget, device, held),
         held=held,
@@ -166,7 +170,7 @@ def _demand(
         weights=footprint.weights,
         faster_weights=footprint.faster_weights,
         runtime=sizes.GIB // 2 + footprint.logit_rows * spec.vocab_size * 4,
-        scratch=footprint.prefill_tokens * _prefill_bytes(spec, dtype) // config.tensor_parallel_size,
+        scratch=max(prefill, expanded),
         kv_least=least * token_bytes,
         kv_batch=max(least * token_bytes, int(batch * (token_bytes - freed))),
         kv_preferred=preferred * token_bytes,

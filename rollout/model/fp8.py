@@ -37,8 +37,13 @@ def saturated(values: Tensor) -> Tensor:
 
 
 def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
-    """Returns float32. `weight` is in FP8, or the bytes of that."""
-    return weight.view(FP8).float().mul_(scales[:, None])
+    """Returns float32. `weight` is in FP8, or the bytes of that. A stack's scales broadcast to it."""
+    return weight.view(FP8).float().mul_(scales[:, None] if scales.ndim == 1 else scales)
+
+
+def compute_dtype(states: Tensor) -> torch.dtype:
+    kind = states.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
 
 
 def product(inputs: Tensor, input_scales: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,8 +72,7 @@ class Fp8Linear(nn.Linear):
         return self.scale_bits.view(torch.float32)
 
     def forward(self, states: Tensor) -> Tensor:
-        kind = states.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
+        dtype = compute_dtype(states)
         rows = _Product.apply(states.reshape(-1, self.in_features), self.weight, self.weight_scales, dtype)
         outputs = rows.view(*states.shape[:-1], self.out_features)
         return outputs if self.bias is None else outputs + self.bias.to(dtype)

@@ -84,7 +84,7 @@ class Policy:
 
     @property
     def has_fp8_base(self) -> bool:
-        return any(is_a(module, "Fp8Linear") for module in modules_of(self.module))
+        return any(is_a(module, "Fp8Linear") or is_a(module, "Fp8Experts") for module in modules_of(self.module))
 
     @property
     def has_virtual_tokens(self) -> bool:

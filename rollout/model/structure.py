@@ -34,7 +34,7 @@ _KNOWN_PACKAGES = {
     "wandb",  # whose hooks only watch
     *sys.stdlib_module_names,
 }  # fmt: skip
-_OUR_LAYERS = ("rollout.model.fp8", "rollout.model.experts")
+_OUR_LAYERS = ("rollout.model.experts", "rollout.model.fp8", "rollout.model.fp8_base", "rollout.model.fp8_experts")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
 _OUR_HOOKS = weakref.WeakSet[Callable[..., None]]()
@@ -251,4 +251,5 @@ def _pairs(live: Any, built: Any) -> Iterator[tuple[str, Any, Any]]:
 def _is_equivalent(live: Any, built: Any) -> bool:
     """Transformers puts a kernel's or a quantiser's class in place of its own, and a dropout does nothing here."""
     is_kernel = type(live).__module__.startswith(("liger_kernel.", "bitsandbytes."))
-    return is_kernel or all(isinstance(one, torch.nn.Dropout | torch.nn.Identity) for one in (live, built))
+    is_in_fp8 = is_a(live, "Fp8Experts") and live.original_class is type(built)
+    return is_kernel or is_in_fp8 or all(isinstance(one, torch.nn.Dropout | torch.nn.Identity) for one in (live, built))

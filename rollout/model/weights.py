@@ -13,6 +13,7 @@ from transformers.modeling_utils import set_zero3_state
 
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.model import fp8
+from rollout.model.fp8_experts import SCALE_BITS, Fp8Experts
 from rollout.model.merging import Merge, merged
 from rollout.model.policy import Policy, is_a, unwrap
 from rollout.model.shards import Shard, gathered, have_changed, shard_of
@@ -156,14 +157,21 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
         if not (module.disable_adapters or module.merged):
             adapters.append(module)
         module = unwrap(module.base_layer)
-    is_fp8 = isinstance(module, fp8.Fp8Linear)
+    scales = _fp8_scales(module)
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and not (is_fp8 and name == "scale_bits"):
+        if tensor is not None and not (scales and name.endswith("scale_bits")):
             layers = [layer for layer in adapters if vars(layer).get("parameter_name", "weight") == name]
-            yield Weight(prefix + name, tensor, layers, module.weight_scales if is_fp8 and name == "weight" else None)
+            yield Weight(prefix + name, tensor, layers, scales.get(name))
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")
+
+
+def _fp8_scales(module: Any) -> dict[str, torch.Tensor]:
+    """Returns the scales of each of the module's own weights that is in FP8."""
+    if isinstance(module, Fp8Experts):
+        return {name: module.scales_of(name) for name in SCALE_BITS}
+    return {"weight": module.weight_scales} if isinstance(module, fp8.Fp8Linear) else {}
 
 
 def _whole(parameter: Any) -> torch.Tensor:

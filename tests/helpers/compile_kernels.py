@@ -34,6 +34,9 @@ def launch_fp8():
     hidden = kernels.add_norm_and_quantize(half(1, 128, 256), torch.zeros(128, 256), norms)
     kernels.gate(hidden, random_linear((64, 64), 256, torch.bfloat16, bits="fp8"), is_gelu=False)
     kernels.project(half(64, 320), random_linear((64, 32, 32), 320, torch.bfloat16, rank=16, bits="fp8"))
+    stack = Linear((half(8, 256, 256).to(torch.uint8),), fp8_scales=torch.empty(8, 256, 1))
+    for rows, clamp in ((16, None), (64, (1.7, 7.0))):
+        kernels.through_experts(half(rows, 256), half(1, rows, 8), Experts(None, stack, stack, 2, clamp=clamp))
     ints, cache = torch.zeros(16, dtype=torch.int32), half(1, 2, 64, 256).to(FP8)
     batch = ForwardBatch(ints, ints, ints, ints, ints, None, 16)
     layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, query_dtype=torch.bfloat16)

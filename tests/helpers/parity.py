@@ -46,7 +46,8 @@ def half_flat(prompts, completion_ids, **_):
 
 def with_lora(model, **options):
     torch.manual_seed(0)
-    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options))
+    options = {"target_modules": "all-linear"} | options
+    return get_peft_model(model, LoraConfig(r=4, init_lora_weights=False, **options))
 
 
 class Gradients(TrainerCallback):

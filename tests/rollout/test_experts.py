@@ -1,6 +1,7 @@
 """Mixtures of experts: the kernels against their plain twin, and LoRA on the routed tokens against PEFT's own."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from rollout.backends.resident.layers import Experts
 from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels, plain
 from rollout.model.experts import route_adapters
+from rollout.model.fp8_experts import quantize_stack
 from tests.helpers.families import family_model
+from tests.helpers.gpu import needs_fp8
 from tests.helpers.models import DEVICE, gaps, policy_logprobs, random_prompt, tiny_tokenizer
 from tests.helpers.resident import decode, resident_decoder, resident_sampler
 from tests.rollout.test_kernels import normal
@@ -40,6 +43,21 @@ def test_the_kernels_choose_and_compute_as_the_plain_operation_does(rows, count,
     scores = normal(3, rows, count, dtype=torch.float32)
     result, expected = (ops.through_experts(inputs, scores, layer).float().sum(0) for ops in (kernels, plain))
     torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)
+
+
+@pytest.mark.parametrize(("rank", "is_gpt_oss"), [(0, False), (16, True)])
+@needs_fp8
+def test_the_kernels_read_experts_in_fp8(rank, is_gpt_oss):
+    def in_fp8(linear):
+        weight, scales = quantize_stack(linear.pieces[0], is_gpt_oss, kernels.quantize)
+        return linear._replace(pieces=(weight,), fp8_scales=scales)
+
+    torch.manual_seed(0)
+    exact, inputs = random_experts(2, 2, rank, is_gpt_oss, hidden=32, width=48), normal(5, 32)
+    layer, scores = replace(exact, gate_up=in_fp8(exact.gate_up), down=in_fp8(exact.down)), normal(1, 5, 2)
+    result, expected = (ops.through_experts(inputs, scores, layer).float().sum(0) for ops in (kernels, plain))
+    torch.testing.assert_close(result, expected, atol=1e-2, rtol=1e-2)
+    assert 0.01 < (result - plain.through_experts(inputs, scores, exact).sum(0)).norm() / result.norm() < 0.1
 
 
 def test_an_expert_that_no_row_chose_is_not_read():

@@ -10,13 +10,14 @@ from transformers import AutoModelForCausalLM
 from rollout import RolloutConfig, Sampling
 from rollout.backends.resident import eligibility
 from rollout.model import fp8
-from rollout.model.fp8_base import quantize_base
+from rollout.model.fp8_base import quantize_base, round_base
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.models import DEVICE, completion_logits, gaps, random_prompt, randomise, tiny_model
 from tests.helpers.resident import allow_resident, fp8_sampler
+from tests.rollout.test_experts import ON_EXPERTS
 from tests.rollout.test_resident_weights import train_adapters, with_lora
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="they hold float32 logprobs to the policy's")
@@ -74,7 +75,12 @@ def test_torch_accepts_the_operands_of_a_gpus_product():
 
 @pytest.mark.parametrize(
     ("family", "options", "layers"),
-    [("qwen2", {}, 14), ("phi3", {"target_modules": ["o_proj"]}, 8), ("qwen3_5_text", {}, 13)],
+    [
+        ("qwen2", {}, 14),
+        ("phi3", {"target_modules": ["o_proj"]}, 8),
+        ("qwen3_5_text", {}, 13),
+        ("llama", {"target_modules": ["v_proj"], "modules_to_save": ["q_proj"]}, 8),
+    ],
 )
 def test_with_lora_the_decoder_reads_the_policys_own_fp8_base(family, options, layers):
     exact = copy.deepcopy(model := with_lora(family_model(family), **options))
@@ -93,14 +99,46 @@ def test_with_lora_the_decoder_reads_the_policys_own_fp8_base(family, options, l
         assert_samples_from(sampler, model, exact)
 
 
-def test_without_lora_each_sync_refreshes_an_fp8_copy_and_the_policy_stays_as_it_is():
-    model = tiny_model("qwen2")
+def test_a_module_that_is_trained_whole_starts_as_its_reference():
+    model = in_fp8(get_peft_model(tiny_model(), LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"])))
+    with model.disable_adapter():
+        reference = completion_logits(model, PROMPTS[0], [7, 8])
+    assert completion_logits(model, PROMPTS[0], [7, 8]).equal(reference)
+
+
+@pytest.mark.parametrize(("family", "options"), [("qwen3_moe", {}), ("gpt_oss", ON_EXPERTS)])
+def test_experts_in_fp8_are_read_in_place_and_compute_as_their_rounded_weights_do(family, options):
+    """The first has an adapter on its routers too, and the second has transposed stacks."""
+    exact = copy.deepcopy(model := with_lora(family_model(family), **options))
+    with fp8_sampler(model) as sampler:
+        experts = model.base_model.model.model.layers[1].mlp.experts
+        stack = sampler._core.backend._built.weights.by_name["layers.1.mlp.experts.down_proj"].pieces[0]
+        assert stack is experts.get_base_layer().down_proj
+        assert stack.dtype == torch.uint8
+        assert_samples_from(sampler, model, exact)
+
+    round_base(Policy(exact))
+    hidden, chosen = torch.randn(6, 128, requires_grad=True), torch.rand(6, 4).topk(2).indices
+    results = []
+    for one in (experts, exact.base_model.model.model.layers[1].mlp.experts):
+        output, leaves = one(hidden, chosen, torch.ones(6, 2)), [own for own in one.parameters() if own.requires_grad]
+        results.append([output, *torch.autograd.grad(output.square().sum(), [hidden, *leaves])])
+    assert max(map(relative_error, *results)) < 1e-5
+    streamed, merged = dict(WeightStream(Policy(model))), model.merge_and_unload()
+    assert type(merged.model.layers[1].mlp.experts).__module__.startswith("transformers.")
+    torch.testing.assert_close(merged.state_dict(), exact.merge_and_unload().state_dict())
+    torch.testing.assert_close(streamed, dict(merged.named_parameters()))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_without_lora_each_sync_refreshes_an_fp8_copy_and_the_policy_stays_as_it_is(family):
+    model = family_model(family)
     with fp8_sampler(model, speculation=True) as sampler:
         randomise(model, seed=1)
         sampler.sync_weights()
         assert not fp8_layers(model)
         assert_samples_from(sampler, in_fp8(copy.deepcopy(model).requires_grad_(False)), model)
-        numbers = sum(one.numel() for name, one in model.named_parameters() if name.endswith("proj.weight"))
+        numbers = sum(one.numel() for name, one in model.named_parameters() if name.endswith(("proj.weight", "proj")))
         assert numbers < sampler._core.backend.plan.demand.weights < 1.1 * numbers
 
 

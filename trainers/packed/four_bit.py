@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.model.fp8_experts import expanded_stack_bytes
 from rollout.model.policy import is_a
 from trainers.replacing import replaced
 
@@ -33,10 +34,13 @@ def expanded_bytes(modules: Iterable[Any], itemsize: int) -> int:
     """Returns the working memory for expanding the largest 4-bit weight, whose product has numbers of `itemsize` bytes.
 
     A weight is expanded for one product and then freed. It first takes the type that it was quantised from. An FP8
-    weight is likewise transposed for its backward pass.
+    weight is likewise transposed for its backward pass, and a stack of experts in FP8 is expanded.
     """
     modules = list(modules)
-    sizes = [0, *(module.weight.nbytes for module in modules if is_a(module, "Fp8Linear"))]
+    sizes = [
+        expanded_stack_bytes(modules, itemsize),
+        *(module.weight.nbytes for module in modules if is_a(module, "Fp8Linear")),
+    ]
     for linear in (module for module in modules if is_a(module, "Linear4bit")):
         state = getattr(linear.weight, "quant_state", None)
         first = state.dtype.itemsize if state else itemsize

@@ -37,7 +37,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None
     """For 4-bit pieces, `[columns, blocks]` in float16: each block's scale, with any double quantisation undone."""
     fp8_scales: Tensor | None = None
-    """For pieces that hold the bytes of FP8, `[columns]` in float32."""
+    """For pieces that hold the bytes of FP8, `[columns]` in float32. Those of a stack broadcast to it."""
 
     @property
     def widths(self) -> list[int]:

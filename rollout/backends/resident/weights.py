@@ -2,7 +2,7 @@
 
 A weight is copied if it is in another type or on another device, is sharded, or has an adapter that the kernels cannot
 apply. An adapter is then merged into the copy. Where the plan has room, so is one that the kernels could apply. Without
-LoRA, `quantization="fp8"` makes a copy of each projection in FP8.
+LoRA, `quantization="fp8"` makes a copy in FP8 of each projection and each stack of experts.
 """
 
 import zlib
@@ -17,17 +17,11 @@ from rollout.errors import RolloutError
 from rollout.memory.block import Piece, cut, size_of
 from rollout.model.experts import is_on_experts, loras_of
 from rollout.model.fp8 import is_quantizable
-from rollout.model.modules import backbone_of
+from rollout.model.fp8_experts import are_quantizable, quantize_stack, scales_shape
+from rollout.model.modules import JOINED_AS, PIECES, backbone_of
 from rollout.model.policy import is_a
 from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
 
-_PIECES = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
-_JOINED_AS = {piece: name for name, pieces in _PIECES.items() for piece in pieces}
 Found = Mapping[str, Weight]
 
 
@@ -61,6 +55,7 @@ class Layout:
     ) -> None:
         self._shapes, self._dtype, self._device, self._copies_to_fp8 = stream.shapes, dtype, device, copies_to_fp8
         self._groups = _groups(stream.meta_model, stream.shapes)
+        self._meta_model = stream.meta_model
 
     def entries(self, found: Found, is_sharded: bool, merges: bool) -> list[Entry]:
         """With `merges`, a weight that has an adapter or is in 4 bits is also `merged`, but not FP8 or experts."""
@@ -77,8 +72,15 @@ class Layout:
             is_read = len(formats) == 1 and None not in formats and all(map(_has_plain_lora, weights))
         else:
             is_read = is_plain and (is_linear or len(sources) == 1)
-        fp8_scales = (shape[0],), torch.float32
-        if self._copies_to_fp8 and is_linear and all(map(is_quantizable, sources, shapes)):
+        fp8_scales: Piece = (shape[0],), torch.float32
+        takes_fp8 = is_linear and all(map(is_quantizable, sources, shapes))
+        if is_stack:
+            experts = self._meta_model.get_submodule(sources[0].rpartition(".")[0])
+            fp8_scales, takes_fp8 = (
+                (scales_shape(shape, experts.is_transposed), torch.float32),
+                are_quantizable(experts),
+            )
+        if self._copies_to_fp8 and takes_fp8:
             return Entry(name, sources, is_linear, (), copy=(shape, torch.uint8), fp8_scales=fp8_scales)
         if is_sharded or not is_read:
             dtype = torch.float32 if name.endswith("A_log") else self._dtype
@@ -195,7 +197,7 @@ class Weights:
         sent, filled = [], []
         for name, tensor in stream.whole([weight for name, weight in self.found.items() if name in rooms]):
             for own in rooms[name]:
-                for room, cast in zip(own, _as_copied(tensor, own[0], ops), strict=True):
+                for room, cast in zip(own, _as_copied(tensor, own, ops), strict=True):
                     room.copy_(cast)
                     sent.append(checksum(cast))
                     filled.append(room)
@@ -203,10 +205,12 @@ class Weights:
             raise RolloutError("After the sync, the checksum of the decoder's weights is not that of the policy's.")
 
 
-def _as_copied(tensor: Tensor, room: Tensor, ops: Any) -> tuple[Tensor, ...]:
-    """Returns a weight in the type of `room`. Bytes stand for FP8, which comes with its scales."""
-    if room.dtype != torch.uint8:
+def _as_copied(tensor: Tensor, rooms: tuple[Tensor, ...], ops: Any) -> tuple[Tensor, ...]:
+    """Returns a weight in the type of its room. Bytes stand for FP8, which has a second room for its scales."""
+    if (room := rooms[0]).dtype != torch.uint8:
         return (tensor.to(room.dtype),)
+    if room.ndim == 3:
+        return quantize_stack(tensor.to(room.device), is_transposed=rooms[1].size(1) == 1, quantize=ops.quantize)
     rounded, scales = ops.quantize(tensor.to(room.device).contiguous())
     return rounded.view(torch.uint8), scales
 
@@ -227,8 +231,8 @@ def _groups(meta_model: Any, shapes: Mapping[str, torch.Size]) -> dict[str, tupl
     for name in filter(lambda name: name.startswith(prefix), shapes):
         module, _, kind = name.rpartition(".")
         parent, _, own = module.rpartition(".")
-        if joined := _JOINED_AS.get(own):
-            sources = [source for piece in _PIECES[joined] if (source := f"{parent}.{piece}.{kind}") in shapes]
+        if joined := JOINED_AS.get(own):
+            sources = [source for piece in PIECES[joined] if (source := f"{parent}.{piece}.{kind}") in shapes]
             if joined == "qkv_proj" and len(sources) == 2:  # some layers of Gemma 4 take their keys as values too
                 sources.append(sources[1])
             groups[f"{parent}.{joined}.{kind}".removeprefix(prefix)] = tuple(sources)

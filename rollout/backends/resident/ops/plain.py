@@ -59,7 +59,10 @@ def through_experts(inputs: torch.Tensor, scores: torch.Tensor, layer: Experts) 
     shares = shares / shares.sum(1, keepdim=True) if layer.normalises else shares
 
     def apply(own: torch.Tensor, linear: Linear, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
-        outputs = F.linear(own.to(inputs.dtype), layer.stack(linear)[expert]).float()
+        weight = layer.stack(linear)[expert]
+        if linear.fp8_scales is not None:
+            weight = fp8.dequantize(weight, linear.fp8_scales[expert].flatten()).to(inputs.dtype)
+        outputs = F.linear(own.to(inputs.dtype), weight).float()
         if linear.adapter:
             outputs += F.linear(F.linear(own.to(inputs.dtype), linear.adapter.down[expert]), linear.adapter.up[expert])
         return outputs if bias is None else outputs + bias[expert]

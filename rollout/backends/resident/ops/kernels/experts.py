@@ -16,6 +16,7 @@ from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, part_limit, sum_parts
+from rollout.model.fp8 import FP8
 
 _COLUMNS, _STEP = 128, 64  # a tile of an expert's weight
 
@@ -64,9 +65,10 @@ def _project(
     ranks = up = None
     if linear.adapter:
         down, up = linear.adapter
-        ranks = launch(down, down.size(1), None, None, None, None)
-    weight = layer.stack(linear)
-    return launch(weight, weight.size(1) // (1 + gates), ranks, up, bias, None if gates else routes.shares, gates=gates)
+        ranks = launch(down, down.size(1), None, None, None, None, None)
+    weight = layer.stack(linear) if linear.fp8_scales is None else layer.stack(linear).view(FP8)
+    shares = None if gates else routes.shares
+    return launch(weight, weight.size(1) // (1 + gates), linear.fp8_scales, ranks, up, bias, shares, gates=gates)
 
 
 @Kernel
@@ -111,7 +113,7 @@ def _group(ranks, places, counts, rows, BLOCK: tl.constexpr, OVERLAP: tl.constex
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _products(
-    inputs, places, counts, weight, ranks, up, bias, shares, out, rows, slope, limit,
+    inputs, places, counts, weight, fp8_scales, ranks, up, bias, shares, out, rows, slope, limit,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, COLUMN_STRIDE: tl.constexpr, DEPTH_STRIDE: tl.constexpr,
     RANK: tl.constexpr, HAS_ROWS: tl.constexpr, GATES: tl.constexpr,
     HEIGHT: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
@@ -131,6 +133,8 @@ def _products(
         source = place % rows if HAS_ROWS else place
         total = tl.zeros((HEIGHT, TILE), tl.float32)
         total = _add_product(total, inputs + source[:, None] * DEPTH, used, weight, exists, DEPTH, DEPTH_STRIDE, STEP)
+        if fp8_scales is not None:
+            total *= tl.load(fp8_scales + expert * COLUMNS + column, exists, 0.0)[None]
         if up is not None:
             ups = up + (expert * COLUMNS + column[None]) * RANK
             total = _add_product(total, ranks + place[:, None] * RANK, used, ups, exists, RANK, 1, 16)
@@ -156,5 +160,6 @@ def _add_product(total, inputs, used, weight, exists, DEPTH: tl.constexpr, STRID
     for start in range(0, DEPTH, STEP):
         at = start + tl.arange(0, STEP)
         own = tl.load(inputs + at[None], used[:, None] & (at < DEPTH)[None], 0.0)
-        total = tl.dot(own, tl.load(weight + at[:, None] * STRIDE, (at < DEPTH)[:, None] & exists[None], 0.0), total)
+        weights = tl.load(weight + at[:, None] * STRIDE, (at < DEPTH)[:, None] & exists[None], 0.0)
+        total = tl.dot(own, weights.to(own.dtype), total)
     return total
