@@ -76,6 +76,21 @@ def test_every_graph_is_made_in_the_first_step(tmp_path, monkeypatch, settings, 
     assert_compiles_once_and_matches_trl(tmp_path, graphs, **settings)
 
 
+def test_layers_share_one_graph_under_the_routers_loss_and_with_an_adapter_on_the_routers(tmp_path, monkeypatch):
+    def model():
+        mixture = family_model("qwen3_moe", experts_implementation="batched_mm")  # the default compiles only in bf16
+        return with_lora(mixture, target_modules=["q_proj"], target_parameters=["gate.weight"])
+
+    compile_with(monkeypatch, "aot_eager")
+    assert_compiles_once_and_matches_trl(tmp_path, 3, model=model, router_aux_loss_coef=1.0)
+
+
+def test_experts_that_cannot_be_compiled_are_named_with_the_cure(tmp_path):
+    trainer = build_trainer(tmp_path, family_model("mixtral"), torch_compile=True, decoder="transformers")
+    assert not trainer._update.scorer.layer_compiler.is_on
+    assert 'dtype="bfloat16"' in trainer._update.describe()
+
+
 def test_without_a_working_compiler_the_eager_path_runs_and_says_so(tmp_path, monkeypatch, caplog):
     def missing(*_):
         raise FileNotFoundError("no C compiler")

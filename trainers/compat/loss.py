@@ -34,7 +34,7 @@ def describe_loss(trainer: Any, acts_in_backward: bool = False) -> Loss:
         "a subclass computes the loss or its logprobs": not is_stock,
         "the entropy bonus is a mean over each": getattr(trainer, "_entropy_bonus_enabled", False),
         "`top_entropy_quantile` ranks the tokens of each": getattr(trainer, "top_entropy_quantile", 1) < 1,
-        "the router has an auxiliary loss": trainer.aux_loss_enabled,
+        "the router has an auxiliary loss. `router_aux_loss_coef=0` turns it off": trainer.aux_loss_enabled,
         "the optimizer or a hook acts in each backward pass": acts_in_backward,
     }
     fixes_rows = joins_rows | {

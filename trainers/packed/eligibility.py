@@ -40,6 +40,19 @@ def why_bypassed(policy: Policy) -> str | None:
     return find_own_code(policy) or find_hook(policy, BACKWARD_HOOKS) or find_hook(policy, FORWARD_HOOKS, but_on=head)
 
 
+def why_experts_are_slow(policy: Policy) -> str | None:
+    """Returns why an unsharded mixture's experts run one at a time, in code that cannot be compiled."""
+    for module in modules_of(policy.module):
+        stack = module._parameters.get("down_proj")
+        if stack is None or not stack.is_floating_point():
+            continue
+        if (kind := module.config._experts_implementation) == "eager":
+            return 'the model has `experts_implementation="eager"`. Unset that'
+        if kind == "grouped_mm" and stack.dtype != torch.bfloat16:
+            return 'its experts have a fast product only in bfloat16. Load the model with `dtype="bfloat16"`'
+    return None
+
+
 def _is_plain_delta_net(module: Any) -> bool:
     """False if the module holds a Gated DeltaNet with an adapted or sharded convolution, whose weight is read as is."""
     if not (mixer := module._modules.get("linear_attn")):

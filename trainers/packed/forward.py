@@ -35,7 +35,7 @@ class States(NamedTuple):
 def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, may_compile: bool) -> States:
     """The forward pass of the model's backbone, without masks or a cache."""
     backbone, kind = backbone_of(model), BACKBONES[family_of(model.config).packed_as]
-    routed: dict[Any, Tensor] | None = None if batch.copies is None else {}
+    routed: list[Tensor] | None = None if batch.copies is None else []
 
     def forward(input_ids: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Any:
         hidden = backbone.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
@@ -45,11 +45,11 @@ def final_states(model: Any, batch: PackedBatch, budget: Budget, casts: Casts, m
     with replaced(vars(backbone), forward=forward):  # its own call runs the hooks of libraries
         ids = batch.ids if backbone is model.base_model else kind.text_ids(model.config, batch.ids)
         hidden = backbone(input_ids=ids).last_hidden_state[0, batch.predictors]
-    return States(hidden, tuple((routed or {}).values()), not budget.savings(Load.of(batch)).recomputes_logits)
+    return States(hidden, tuple(routed or ()), not budget.savings(Load.of(batch)).recomputes_logits)
 
 
 def _through_layers(
-    family: Llama, ids: Tensor, hidden: Tensor, routed: dict[Any, Tensor] | None,
+    family: Llama, ids: Tensor, hidden: Tensor, routed: list[Tensor] | None,
     budget: Budget, casts: Casts, may_compile: bool,
 ) -> Tensor:  # fmt: skip
     layers, batch, has_grad = family.backbone.layers, family.batch, torch.is_grad_enabled()
@@ -63,9 +63,8 @@ def _through_layers(
         savings = budget.savings(Load.of(batch))  # which change if compiling fails
         is_kept = index >= savings.recomputed
         compiler = budget.compiler if may_compile and budget.compiler.is_on else None
-        forwards = inputs.forwards or {}
-        if routed is not None:
-            forwards |= {one: partial(_route, routed, one, one.forward) for one in _routers(family.backbone, layer)}
+        routers = {} if routed is None else {one: _Recorder(one.forward) for one in _routers(family.backbone, layer)}
+        forwards = (inputs.forwards or {}) | {router: recorder.run for router, recorder in routers.items()}
         call = partial(_LayerCall(family, compiler, casts, is_kept, savings.chunks_mlp, forwards), layer)
         call = partial(call, attention_mask=batch.segments, **inputs.arguments)
         is_asked = layer.training and layer.gradient_checkpointing
@@ -77,6 +76,8 @@ def _through_layers(
             recompute = layer._gradient_checkpointing_func if takes_own else partial(checkpoint, use_reentrant=False)
             with save_on_cpu(pin_memory=True) if index < savings.offloaded else nullcontext():
                 hidden = recompute(call, hidden)  # it saves only `hidden`
+        if routed is not None:
+            routed += [recorder.logits for recorder in routers.values()]
         hidden = family.after_layer(index, hidden)
     return hidden
 
@@ -170,10 +171,18 @@ def _routers(backbone: Any, layer: Any) -> list[Any]:
     return [module for module in modules_of(layer) if recorder and isinstance(module, recorder.target_class)]
 
 
-def _route(routed: dict[Any, Tensor], router: Any, forward: Callable[..., Any], *args: Any) -> Any:
-    output = forward(*args)
-    routed[router] = output[0]
-    return output
+class _Recorder:
+    """Keeps a router's logits. The compiler knows a method by its code, so all layers still share one graph."""
+
+    logits: Tensor
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward
+
+    def run(self, *args: Any) -> Any:
+        output = self._forward(*args)
+        self.logits = output[0]
+        return output
 
 
 def _is_plain_norm(module: Any) -> bool:

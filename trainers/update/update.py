@@ -26,7 +26,7 @@ from trainers.generation.sampling_masks import DenseMasks, SamplingMasks
 from trainers.packed.budget import Budget, Lengths
 from trainers.packed.check import Trial, image_trial, text_trial
 from trainers.packed.compiler import pays_to_compile
-from trainers.packed.eligibility import why_not_packed
+from trainers.packed.eligibility import why_experts_are_slow, why_not_packed
 from trainers.packed.hooks import acts_in_backward
 from trainers.packed.images import ImageReader, trains_encoder
 from trainers.packed.packing import PackedBatch, Rows, pack
@@ -57,6 +57,7 @@ class Update(TrlUpdate):
             getattr(self._args, "cast_lm_head_to_fp32", False),
         )
         self._deepspeed = getattr(self._accelerator.state, "deepspeed_plugin", None)
+        self._is_zero_3 = bool(self._deepspeed and self._deepspeed.zero_stage == 3)
         self._link = Link() if self._accelerator.num_processes > 1 else None
         self._acts_in_backward = acts_in_backward(self._policy.module, self._args.optim)
         self._running: Pass | None = None
@@ -85,8 +86,8 @@ class Update(TrlUpdate):
         else:
             kind = "packed and compiled" if self.budget.compiler.is_on else "packed"
             lines.append(f"The update is {kind}. {self.budget.describe()}")
-            if self._why_eager and self.scorer.head_compiler.is_on:
-                lines.append(f"Its layers are not compiled {self._why_eager}.")
+            if self._is_zero_3 and self.scorer.head_compiler.is_on:
+                lines.append("Its layers are not compiled under ZeRO-3, which is slower. Under FSDP2 they are.")
             if self._why_slow:
                 lines.append(f"It is much slower, and its layers are not compiled, because {self._why_slow}.")
             if loss.limited_by:
@@ -331,13 +332,11 @@ class Update(TrlUpdate):
         args, scorer, loss, choice = self._args, self.scorer, self._loss, sharing_choice(self._args)
         if scorer.why_not_packed and choice == "true":
             raise ValueError(f"`share_prompts=True` cannot be honoured: {scorer.why_not_packed}.")
-        stays_eager = {  # ZeRO-3 fetches weights in the middle of a layer
-            "under ZeRO-3, which is slower. Under FSDP2 they are": self._deepspeed and self._deepspeed.zero_stage == 3,
-            "with an auxiliary loss, which is slower. Set `router_aux_loss_coef=0`": loss.has_aux_loss,
-        }
-        self._why_eager = next(filter(stays_eager.get, stays_eager), None)
-        scorer.layer_compiler.is_on &= not self._why_eager
+        scorer.layer_compiler.is_on &= not self._is_zero_3  # which fetches weights in the middle of a layer
         why_slow = scorer.why_slow(args.device, self._autocast_dtype or self._policy.dtype)
+        if not (why_slow or scorer.why_not_packed or self._settings.is_sharded):  # sharding casts weights as it gathers
+            why_slow = why_experts_are_slow(self._policy)
+            scorer.layer_compiler.is_on &= not why_slow
         self._why_slow = why_slow if args.device.type == "cuda" or args.torch_compile else None
         scorer.plan(self._settings, self._lengths, "split" if loss.may_split else "packed")
         self._is_sized_without_engine = False
