@@ -22,11 +22,13 @@ from benchmarks.job import __main__ as job_command
 from benchmarks.job import data, script, tuning, turns
 from benchmarks.job.clock import Clock
 from benchmarks.job.jobs import JOBS, Run, parse_job
+from benchmarks.job.report import tables
+from benchmarks.job.routers import experts_read
 from tests.helpers.compiling import compile_with
 from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
 from tests.helpers.launching import ROOT, save_tiny_model
-from tests.helpers.models import tiny_tokenizer
+from tests.helpers.models import random_prompt, tiny_tokenizer
 from tests.helpers.resident import allow_resident
 
 
@@ -221,3 +223,17 @@ def test_trls_best_settings_are_the_fastest_that_fit_and_no_trial_keeps_its_mode
     assert seconds.pop((False, 4)) is None
     assert (best["gradient_checkpointing"], best["per_device_train_batch_size"]) == min(seconds, key=seconds.get)
     assert best["per_device_train_batch_size"] * best["gradient_accumulation_steps"] == 4
+
+
+def test_routers_that_all_choose_the_same_experts_are_reported():
+    def notes():
+        read = experts_read(model, [random_prompt(5)] * 4 + [random_prompt(6)] * 4, completions)
+        return read["share"], tables({"machine": "", "jobs": {"experts": {"arms": {"volley": {"experts_read": read}}}}})
+
+    model, completions = family_model("gpt_oss"), [random_prompt(4, seed) for seed in range(8)]
+    assert "do not spread" not in notes()[1]
+    for layer in model.model.layers:
+        layer.mlp.router.bias.data[:2] = 100
+    share, text = notes()
+    assert share == 0.5
+    assert "do not spread" in text

@@ -25,14 +25,15 @@ class _Unread(torch.Tensor):
         return values.normal_(0, _DEVIATION, generator=generator)
 
 
-def load(folder: str, device: str, dtype: torch.dtype, **options: Any) -> Any:
+def load(folder: str, device: str, dtype: torch.dtype, drawn_on: str, **options: Any) -> Any:
     """Returns what `from_pretrained` would if the folder held weights. `options` are further arguments for it.
 
-    Transformers itself places and quantises each matrix, so the model and the allocator end up as a user's do.
+    Transformers itself places and quantises each matrix, so the model and the allocator end up as a user's do. The
+    values are `drawn_on` a GPU even for a model on the host, which would take minutes for them.
     """
     config = AutoConfig.from_pretrained(folder)
     empty = meta_model(config, dtype=dtype)
-    kind, weights = type(empty), _linear_and_embedding_weights(empty, device)
+    kind, weights = type(empty), _large_weights(empty, drawn_on)
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would list the norms and the like, which it initialises as missing
     try:
@@ -43,11 +44,12 @@ def load(folder: str, device: str, dtype: torch.dtype, **options: Any) -> Any:
     return model
 
 
-def _linear_and_embedding_weights(empty: Any, device: str) -> dict[str, torch.Tensor]:
+def _large_weights(empty: Any, device: str) -> dict[str, torch.Tensor]:
     weights = {}
     for name, parameter in empty.named_parameters():  # which has a tied weight once, as a checkpoint does
         owner, _, role = name.rpartition(".")
-        if not isinstance(empty.get_submodule(owner), torch.nn.Linear | torch.nn.Embedding):
+        is_stack = owner.endswith(".experts") and parameter.ndim == 3
+        if not is_stack and not isinstance(empty.get_submodule(owner), torch.nn.Linear | torch.nn.Embedding):
             continue
         if role == "bias":
             weights[name] = torch.zeros(parameter.shape, dtype=parameter.dtype)

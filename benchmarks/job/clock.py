@@ -21,7 +21,7 @@ class Clock(TrainerCallback):
     """A step runs from the end of the one before, so that loading data and logging count."""
 
     def __init__(self, run: Run, report: Callable[..., None], wait_for_turn: Callable[[], object]) -> None:
-        self._run, self._report, self._wait_for_turn = run, report, wait_for_turn
+        self._run, self.report, self._wait_for_turn = run, report, wait_for_turn
         self._profiles: list[HostProfile | GpuProfile] = []
         self._began = self._loaded = 0.0
         self._has_sampled = False
@@ -32,13 +32,13 @@ class Clock(TrainerCallback):
 
     def model_loaded(self) -> None:
         self._loaded = now()
-        self._report(load_seconds=self._loaded - self._began)
+        self.report(load_seconds=self._loaded - self._began)
         self._began = self._loaded
 
     def rollout_ended(self) -> None:
         if not self._has_sampled:
             self._has_sampled = True
-            self._report(first_rollout_seconds=now() - self._loaded)
+            self.report(first_rollout_seconds=now() - self._loaded)
         if not self._run.steps:
             self._wait_for_turn()
             raise OnlyStart
@@ -49,7 +49,7 @@ class Clock(TrainerCallback):
         self._trainer = trainer
         trainer.add_callback(self)
         if plan := getattr(getattr(trainer, "sampler", None), "plan", None):
-            self._report(plan=str(plan), planned_gib=plan.peak / 2**30)
+            self.report(plan=str(plan), planned_gib=plan.peak / 2**30)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         """Every step is logged as it ends. Reporting and waiting count for no step."""
@@ -60,10 +60,10 @@ class Clock(TrainerCallback):
             return
         step = {"seconds": now() - self._began} | {key: logs[key] for key in logs if key.startswith(_KEPT)}
         if state.global_step == 1:
-            self._report(first_step_seconds=step["seconds"])
+            self.report(first_step_seconds=step["seconds"])
             if sampler := getattr(self._trainer, "sampler", None):
-                self._report(decoder=sampler.stats.decoder)
-        self._report(**{"steps" if state.global_step > self._run.warm_ups else "warm_ups": [step]})
+                self.report(decoder=sampler.stats.decoder)
+        self.report(**{"steps" if state.global_step > self._run.warm_ups else "warm_ups": [step]})
         if state.global_step == self._run.warm_ups:
             self._wait_for_turn()
         if self._run.profiles and state.global_step == self._run.warm_ups + self._run.steps:

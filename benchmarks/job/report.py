@@ -9,6 +9,7 @@ from typing import Any
 
 Figures = dict[str, Any]
 _PRINTED = ("seconds", "step/update_seconds", "rollout/decode_seconds")  # of a step. The file has all its figures.
+_LEAST_SPREAD = 0.75  # of the experts that even routers would read
 
 
 class Results:
@@ -107,6 +108,12 @@ def _start_cells(run: Figures) -> dict[str, str]:
 
 def _notes(run: Figures) -> list[str]:
     notes = [f"{name.replace('_', ' ')}: {run[name]}" for name in ("best_settings", "linear_attention") if name in run]
+    if read := run.get("experts_read"):
+        notes.append(
+            f"a step reads {read['share']:.0%} of the experts, and even routers would read {read['if_even']:.0%}."
+        )
+        if read["share"] < _LEAST_SPREAD * read["if_even"]:
+            notes.append("its routers do not spread the tokens, so decoding may look faster than it is.")
     if "skipped" in run:
         notes.append(f"not run, as {run['skipped']}.")
     elif "failed" in run:

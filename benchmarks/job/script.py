@@ -23,12 +23,19 @@ def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
     package = import_module("trainers" if is_volley else "trl")
 
     clock.start()
-    model, processor = peers.load_with_unsloth(job, checkpoint) if run.arm == "unsloth" else load(job, checkpoint)
+    if run.arm == "unsloth":
+        model, processor = peers.load_with_unsloth(job, checkpoint)
+    else:  # the trainer quantises a base to FP8 on its way from the host
+        on_host = is_volley and bool(job.lora and run.volley_settings.get("quantization"))
+        model, processor = load(job, checkpoint, "cpu" if on_host else DEVICE)
     clock.model_loaded()
 
-    def reward(completions: list[Any], **_: Any) -> list[float]:
+    last_batch: list[Any] = []
+
+    def reward(prompts: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         clock.rollout_ended()
-        return data.rewards(len(completions))
+        last_batch[:] = prompts, completion_ids
+        return data.rewards(len(prompts))
 
     config = package.GRPOConfig(**settings(run) | overrides)
     if run.arm.startswith("trl"):
@@ -46,6 +53,11 @@ def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
     trainer.remove_callback(PrinterCallback)
     clock.watch(trainer)
     trainer.train()
+    if is_volley and not job.image_tokens and hasattr(model.config.get_text_config(), "num_experts_per_tok"):
+        from benchmarks.job.routers import experts_read  # which the other arms do without
+
+        prompts, completions = last_batch
+        clock.report(experts_read=experts_read(trainer.model, processor(text=prompts)["input_ids"], completions))
 
 
 def _optional_arguments(run: Run) -> dict[str, Any]:
@@ -62,7 +74,7 @@ def adapter(job: Job) -> LoraConfig:
     return LoraConfig(r=job.lora, lora_alpha=2 * job.lora, target_modules=targets)
 
 
-def load(job: Job, checkpoint: str) -> tuple[Any, Any]:
+def load(job: Job, checkpoint: str, device: str = DEVICE) -> tuple[Any, Any]:
     """Returns the model on the device, and its tokenizer or processor."""
     from benchmarks.common import checkpoints, random_weights, shapes  # which Unsloth's arm does without
 
@@ -75,9 +87,9 @@ def load(job: Job, checkpoint: str) -> tuple[Any, Any]:
             bnb_4bit_compute_dtype=dtype,
         )
     if job.model in shapes.SHAPES:
-        model = random_weights.load(checkpoint, DEVICE, dtype, **options)
+        model = random_weights.load(checkpoint, device, dtype, DEVICE, **options)
     else:
-        model = checkpoints.load_model(checkpoint, dtype=dtype, device_map=DEVICE, **options)
+        model = checkpoints.load_model(checkpoint, dtype=dtype, device_map=device, **options)
     return model, checkpoints.load_processing_class(checkpoint, bool(job.image_tokens))
 
 
