@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 FP8 = torch.float8_e4m3fn
+SOURCE = torch.bfloat16
+"""A weight takes this type first, so that an export finds the run's FP8 base whichever type it loads the model in."""
 LARGEST = 448.0
 LEAST_SCALE = 1e-30  # for a row of zeros
 MULTIPLE = 16  # of both sides of a weight, for the GPU's product
@@ -81,7 +83,7 @@ class Fp8Linear(nn.Linear):
 @torch.no_grad()
 def quantize_layer(layer: Any, device: torch.device) -> None:
     """Makes an `Fp8Linear` of a `Linear`, in place. Its weight ends up on `device`."""
-    weight, scales = quantize(layer.weight.to(device))
+    weight, scales = quantize(layer.weight.to(device, SOURCE))
     layer.original_dtype = layer.weight.dtype
     layer.weight = nn.Parameter(weight.view(torch.uint8).contiguous(), requires_grad=False)
     layer.scale_bits = nn.Parameter(scales.view(torch.int32), requires_grad=False)

@@ -77,11 +77,15 @@ def why_base_cannot_be_fp8(policy: Policy) -> str | None:
             return f"`target_parameters` may name only a mixture's routers and experts, not `{module.parameter_name}`"
         if is_a(module, "LoraLayer") and module.merged:
             return "the adapter is merged into its base. Call `unmerge_adapter()` first"
-    if not any(isinstance(module, lora.Linear) for module in modules):
-        return "no linear layer has an adapter. Add one to `target_modules`"
+    if not any(isinstance(module, lora.Linear) or _adapts_experts(module) for module in modules):
+        return "no linear layer or expert has an adapter. Add one to `target_modules`"
     if len(set((getattr(policy.base, "hf_device_map", None) or {}).values())) > 1:
         return "a device map spreads the model over several devices. Load it on one, or set `CUDA_VISIBLE_DEVICES`"
     return "it cannot shard a frozen base in FP8. Use DDP" if policy.is_sharded else None
+
+
+def _adapts_experts(module: Any) -> bool:
+    return is_a(module, "ParamWrapper") and is_on_experts(module)
 
 
 def _quantize(layer: Any, device: torch.device) -> None:

@@ -67,7 +67,7 @@ def quantize_experts(experts: Any, device: torch.device) -> None:
     """Makes `Fp8Experts` of Transformers' own, in place. Their stacks end up on `device`."""
     experts.original_class, experts.original_dtype = type(experts), experts.down_proj.dtype
     for name in STACKS:
-        weight, scales = quantize_stack(getattr(experts, name).to(device), experts.is_transposed)
+        weight, scales = quantize_stack(getattr(experts, name).to(device, fp8.SOURCE), experts.is_transposed)
         setattr(experts, name, nn.Parameter(weight, requires_grad=False))
         setattr(experts, SCALE_BITS[name], nn.Parameter(scales.view(torch.int32), requires_grad=False))
     experts.__class__ = Fp8Experts

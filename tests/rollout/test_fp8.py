@@ -106,9 +106,9 @@ def test_a_module_that_is_trained_whole_starts_as_its_reference():
     assert completion_logits(model, PROMPTS[0], [7, 8]).equal(reference)
 
 
-@pytest.mark.parametrize(("family", "options"), [("qwen3_moe", {}), ("gpt_oss", ON_EXPERTS)])
+@pytest.mark.parametrize(("family", "options"), [("qwen3_moe", {}), ("gpt_oss", ON_EXPERTS | {"target_modules": []})])
 def test_experts_in_fp8_are_read_in_place_and_compute_as_their_rounded_weights_do(family, options):
-    """The first has an adapter on its routers too, and the second has transposed stacks."""
+    """The first has an adapter on its routers too, and the second only on its stacks, which are transposed."""
     exact = copy.deepcopy(model := with_lora(family_model(family), **options))
     with fp8_sampler(model) as sampler:
         experts = model.base_model.model.model.layers[1].mlp.experts

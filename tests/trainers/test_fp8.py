@@ -10,6 +10,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from trl.trainer.utils import create_model_from_path
 
 from rollout.model import fp8
 from rollout.model.fp8_base import quantize_base
@@ -195,3 +196,6 @@ def test_a_published_fp8_checkpoint_trains_on_the_same_path(tmp_path):
     assert trainer.sampler.stats.decoder == "resident"
     layer = trainer.model.get_base_model().model.layers[0].self_attn.q_proj.base_layer
     assert (fp8.dequantize(layer.weight, layer.weight_scales) - exact).norm() < 0.05 * exact.norm()
+    as_exported = create_model_from_path(str(folder), dtype="bfloat16").model.layers[0].self_attn.q_proj
+    fp8.quantize_layer(as_exported, DEVICE)
+    assert as_exported.weight.equal(layer.weight), "the run has loaded it in float32"

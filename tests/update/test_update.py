@@ -88,6 +88,14 @@ def test_recurrent_state_shared_keys_and_the_routers_loss_match_trl_on_ragged_ro
     assert logged(ours, "aux_loss") == pytest.approx(logged(stock, "aux_loss"))
 
 
+def test_the_routers_loss_counts_only_the_copy_of_a_router_that_peft_trains(tmp_path):
+    def model():
+        return with_lora(family_model("qwen3_moe"), target_modules=["q_proj"], modules_to_save=["gate"])
+
+    ours, _ = compare(tmp_path, model=model, router_aux_loss_coef=1.0, max_steps=1)
+    assert is_packed(ours)
+
+
 def test_each_prompt_runs_once_and_nothing_is_padding(tmp_path):
     dataset = Dataset.from_dict({"prompt": ["", "abc", "abcdefgh", "abcdefXh"]})  # BOS is added to each
     options = {"train_dataset": dataset}

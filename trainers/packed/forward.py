@@ -77,7 +77,7 @@ def _through_layers(
             with save_on_cpu(pin_memory=True) if index < savings.offloaded else nullcontext():
                 hidden = recompute(call, hidden)  # it saves only `hidden`
         if routed is not None:
-            routed += [recorder.logits for recorder in routers.values()]
+            routed += [recorder.logits for recorder in routers.values() if recorder.logits is not None]
         hidden = family.after_layer(index, hidden)
     return hidden
 
@@ -174,10 +174,10 @@ def _routers(backbone: Any, layer: Any) -> list[Any]:
 class _Recorder:
     """Keeps a router's logits. The compiler knows a method by its code, so all layers still share one graph."""
 
-    logits: Tensor
-
     def __init__(self, forward: Callable[..., Any]) -> None:
         self._forward = forward
+        self.logits: Tensor | None = None
+        """None unless the router has run. Under `modules_to_save` a layer has two, and runs one."""
 
     def run(self, *args: Any) -> Any:
         output = self._forward(*args)

@@ -16,7 +16,7 @@ from rollout.backends.resident.linear import FOUR_BIT_BLOCK, Adapter, Linear, fo
 from rollout.errors import RolloutError
 from rollout.memory.block import Piece, cut, size_of
 from rollout.model.experts import is_on_experts, loras_of
-from rollout.model.fp8 import is_quantizable
+from rollout.model.fp8 import SOURCE, is_quantizable
 from rollout.model.fp8_experts import are_quantizable, quantize_stack, scales_shape
 from rollout.model.modules import JOINED_AS, PIECES, backbone_of
 from rollout.model.policy import is_a
@@ -209,9 +209,10 @@ def _as_copied(tensor: Tensor, rooms: tuple[Tensor, ...], ops: Any) -> tuple[Ten
     """Returns a weight in the type of its room. Bytes stand for FP8, which has a second room for its scales."""
     if (room := rooms[0]).dtype != torch.uint8:
         return (tensor.to(room.dtype),)
+    tensor = tensor.to(room.device, SOURCE)
     if room.ndim == 3:
-        return quantize_stack(tensor.to(room.device), is_transposed=rooms[1].size(1) == 1, quantize=ops.quantize)
-    rounded, scales = ops.quantize(tensor.to(room.device).contiguous())
+        return quantize_stack(tensor, is_transposed=rooms[1].size(1) == 1, quantize=ops.quantize)
+    rounded, scales = ops.quantize(tensor.contiguous())
     return rounded.view(torch.uint8), scales
 
 
