@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
+from rollout.model.grouped import grouped_product
 from rollout.model.modules import modules_of
 from rollout.model.structure import BACKWARD_HOOKS, FORWARD_HOOKS, is_known
 
@@ -30,7 +31,7 @@ class RoutedLora(ParamWrapper):
 
         def multiply(inputs: Tensor, name: str, ends: Tensor) -> Tensor:
             stack = getattr(experts, name)
-            return F.grouped_mm(inputs, stack if experts.is_transposed else stack.mT, offs=ends)
+            return grouped_product(inputs, stack if experts.is_transposed else stack.mT, ends)
 
         return through_experts(experts, chain, multiply, hidden.to(experts.down_proj.dtype), *routes).to(hidden.dtype)
 
@@ -75,8 +76,8 @@ def through_experts(
             for down, up, scaling in loras_of(wrapper) if is_on else ():
                 spare = -down.size(1) % _ALIGNMENT
                 down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up * scaling, (0, spare))
-                ranks = F.grouped_mm(inputs, down.to(hidden.dtype).contiguous().mT, offs=ends)
-                outputs = outputs + F.grouped_mm(ranks, up.to(hidden.dtype).contiguous().mT, offs=ends)
+                ranks = grouped_product(inputs, down.to(hidden.dtype).contiguous().mT, ends)
+                outputs = outputs + grouped_product(ranks, up.to(hidden.dtype).contiguous().mT, ends)
         return outputs + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else outputs
 
     gated = experts._apply_gate(project(hidden[order // chosen.size(1)], "gate_up_proj"))

@@ -37,6 +37,7 @@ REAL_HEADS = {
     "qwen3_5": DELTA_NET,
     "gemma3_text": {"head_dim": 256, "sliding_window": 100},
     "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "sliding_window": 100},
+    "gpt_oss": {"sliding_window": 100, "num_experts_per_tok": 4},  # all of them, so that rounding changes no choice
 }
 
 

@@ -24,6 +24,7 @@ from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
 from tests.helpers.training import GAP, arguments, build_trainer, logged
+from tests.rollout.test_experts import ON_EXPERTS
 from trainers import PackedScorer
 from trainers.packed.four_bit import expanded_bytes
 from trainers.setup.fp8 import RECORD, recorded_quantization, warn_of_other_base
@@ -71,19 +72,21 @@ def test_packed_and_compiled_passes_have_the_fp8_models_own_gradient(monkeypatch
 
 
 def test_a_compiled_pass_keeps_no_expanded_experts_and_the_budget_has_room_for_one_stack():
+    """In float32 it compiles only with our own grouped product, which Inductor gives the right strides."""
+
     def note(graph, _):
         saved.extend(one.meta["val"].shape for one in graph.graph.output_node().args[0] if one.op != "placeholder")
         return graph
 
-    saved, model = [], with_lora(family_model("mixtral", num_hidden_layers=1), target_modules=["q_proj"])
+    saved, model = [], with_lora(family_model("mixtral", num_hidden_layers=1), **ON_EXPERTS)
     quantize_base(Policy(model), DEVICE)
     experts = model.base_model.model.model.layers[0].mlp.experts
     backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
     inputs = torch.randn(6, 128, requires_grad=True), torch.rand(6, 4).topk(2).indices, torch.ones(6, 2)
     compiled = torch.compile(experts, fullgraph=True, backend=backend)
     torch.testing.assert_close(compiled(*inputs), experts(*inputs))
-    assert max(shape.numel() for shape in saved) < experts.down_proj.numel()
-    assert expanded_bytes(model.modules(), 2) == 2 * experts.gate_up_proj.numel()
+    assert max(shape.numel() for shape in saved) < experts.get_base_layer().down_proj.numel()
+    assert expanded_bytes(model.modules(), 2) == 2 * experts.get_base_layer().gate_up_proj.numel()
 
 
 def test_lora_trains_on_an_fp8_base_and_resumes(tmp_path, capsys, caplog):
