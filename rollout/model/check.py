@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from transformers import DynamicCache
 
 from rollout.completion import Completion
 from rollout.config import Sampling
 from rollout.draw import adjust_logits
 from rollout.errors import LogprobsDiffer, PolicyFails
 from rollout.model import rounding
+from rollout.model.families import family_of
 from rollout.model.policy import Policy
 from rollout.prompts import EncodedRow
 from rollout.ranks.agreement import of_ranks
@@ -22,6 +24,7 @@ from rollout.support import Support
 _ROUNDS = (2, 16)
 _LAST_TOKENS = 128
 _PAIRED_TOKENS = 2048  # a pass over a shorter row waits for the host, so it takes a second row for nothing
+_EAGER_TOKENS = 512  # in one pass over a longer row, where attention holds all its scores
 _APPROXIMATE_LIMIT = 0.5  # nats a token, where sampler and policy do not compute quite the same model
 # Repeating it makes a trained model lean on attention, where a fault is likeliest.
 _TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
@@ -169,8 +172,20 @@ class LogprobCheck:
             places = sorted(set().union(*spans))
             inputs["logits_to_keep"] = len(places) if len(rows) == 1 else ids.new_tensor(places)
         with policy.evaluating():
+            if width > _PAIRED_TOKENS and not images and self._runs_in_chunks():
+                cache, known = DynamicCache(config=policy.config), places[0]
+                for chunk in ids[:, :known].split(_EAGER_TOKENS, 1):
+                    policy.module(input_ids=chunk, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                inputs |= {"input_ids": ids[:, known:], "past_key_values": cache, "use_cache": True}
             logits = policy.module(**inputs).logits[:, -len(places) :]
         return [own[places.index(span[0]) :][: len(span)] for own, span in zip(logits, spans, strict=True)]
+
+    def _runs_in_chunks(self) -> bool:
+        """Eager attention, gpt-oss's default, takes tens of GiB for 8,192 tokens. No packed pass needs that room."""
+        policy, family = self.policy, family_of(self.policy.config)
+        is_eager = policy.config.get_text_config()._attn_implementation == "eager"
+        has_plain_cache = family.packed_as == "Llama" and not policy.has_virtual_tokens
+        return is_eager and has_plain_cache and not policy.is_sharded and not policy.rotary_depends_on_length
 
 
 def _scored_part(draw: Draw) -> tuple[list[int], int]:

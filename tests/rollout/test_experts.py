@@ -1,18 +1,22 @@
 """Mixtures of experts: the kernels against their plain twin, and LoRA on the routed tokens against PEFT's own."""
 
 import copy
+from array import array
 from dataclasses import replace
 
 import pytest
 import torch
 from peft.tuners.lora.layer import ParamWrapper
 
-from rollout import Sampling
+from rollout import Completion, Sampling
 from rollout.backends.resident.layers import Experts
 from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels, plain
+from rollout.model import check
 from rollout.model.experts import route_adapters
 from rollout.model.fp8_experts import quantize_stack
+from rollout.model.policy import Policy
+from rollout.prompts import EncodedRow
 from tests.helpers.families import family_model
 from tests.helpers.gpu import needs_fp8
 from tests.helpers.models import DEVICE, gaps, policy_logprobs, random_prompt, tiny_tokenizer
@@ -112,3 +116,14 @@ def test_a_draft_costs_the_experts_that_it_adds():
     assert (
         cost.seconds(4, 0, True) < cost.seconds(16, 0, True) < dense.seconds(16, 0, True) == dense.seconds(4, 0, True)
     )
+
+
+def test_the_check_runs_a_long_row_of_gpt_oss_in_chunks(monkeypatch):
+    monkeypatch.setattr(check, "_PAIRED_TOKENS", 20)
+    monkeypatch.setattr(check, "_EAGER_TOKENS", 12)
+    model, prompt, tokens, widths = with_lora(family_model("gpt_oss")), random_prompt(30), random_prompt(5), []
+    completion = Completion(prompt, tokens, policy_logprobs(model, prompt, tokens).tolist(), "length")
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: widths.append(ids[0].size(1)))
+    draws = [check.Draw(completion, EncodedRow(array("i", prompt), 5), Sampling())]
+    assert check.LogprobCheck(Policy(model), tiny_tokenizer(), [torch.float32], {}).run(draws).max() < 1e-4
+    assert widths == [12, 12, 5, 5]
