@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 FP8 = torch.float8_e4m3fn
+SOURCE = torch.bfloat16
+"""A weight takes this type first, so that an export finds the run's FP8 base whichever type it loads the model in."""
 LARGEST = 448.0
 LEAST_SCALE = 1e-30  # for a row of zeros
 MULTIPLE = 16  # of both sides of a weight, for the GPU's product
@@ -37,8 +39,13 @@ def saturated(values: Tensor) -> Tensor:
 
 
 def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
-    """Returns float32. `weight` is in FP8, or the bytes of that."""
-    return weight.view(FP8).float().mul_(scales[:, None])
+    """Returns float32. `weight` is in FP8, or the bytes of that. A stack's scales broadcast to it."""
+    return weight.view(FP8).float().mul_(scales[:, None] if scales.ndim == 1 else scales)
+
+
+def compute_dtype(states: Tensor) -> torch.dtype:
+    kind = states.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
 
 
 def product(inputs: Tensor, input_scales: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,8 +74,7 @@ class Fp8Linear(nn.Linear):
         return self.scale_bits.view(torch.float32)
 
     def forward(self, states: Tensor) -> Tensor:
-        kind = states.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
+        dtype = compute_dtype(states)
         rows = _Product.apply(states.reshape(-1, self.in_features), self.weight, self.weight_scales, dtype)
         outputs = rows.view(*states.shape[:-1], self.out_features)
         return outputs if self.bias is None else outputs + self.bias.to(dtype)
@@ -77,7 +83,7 @@ class Fp8Linear(nn.Linear):
 @torch.no_grad()
 def quantize_layer(layer: Any, device: torch.device) -> None:
     """Makes an `Fp8Linear` of a `Linear`, in place. Its weight ends up on `device`."""
-    weight, scales = quantize(layer.weight.to(device))
+    weight, scales = quantize(layer.weight.to(device, SOURCE))
     layer.original_dtype = layer.weight.dtype
     layer.weight = nn.Parameter(weight.view(torch.uint8).contiguous(), requires_grad=False)
     layer.scale_bits = nn.Parameter(scales.view(torch.int32), requires_grad=False)

@@ -10,20 +10,26 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from trl.trainer.utils import create_model_from_path
 
 from rollout.model import fp8
 from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from tests.helpers import rloo
 from tests.helpers.compiling import compile_with
+from tests.helpers.families import family_model
 from tests.helpers.launching import save_tiny_model
-from tests.helpers.models import DEVICE, tiny_model
+from tests.helpers.models import DEVICE, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
-from tests.helpers.training import GAP, build_trainer, logged
+from tests.helpers.training import GAP, arguments, build_trainer, logged
+from tests.rollout.test_experts import ON_EXPERTS
 from trainers import PackedScorer
-from trainers.setup.fp8 import RECORD, recorded_quantization
+from trainers.packed.four_bit import expanded_bytes
+from trainers.setup.fp8 import RECORD, recorded_quantization, warn_of_other_base
+from trainers.setup.model_settings import ModelSettings
+from trainers.setup.settings import translate
 
 pytestmark = pytest.mark.cpu
 SMALL = {"max_steps": 2, "pad_to_multiple_of": 4, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 22}}
@@ -65,7 +71,25 @@ def test_packed_and_compiled_passes_have_the_fp8_models_own_gradient(monkeypatch
     assert not copies, "a transposed weight must not last until the backward pass"
 
 
-def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys):
+def test_a_compiled_pass_keeps_no_expanded_experts_and_the_budget_has_room_for_one_stack():
+    """In float32 it compiles only with our own grouped product, which Inductor gives the right strides."""
+
+    def note(graph, _):
+        saved.extend(one.meta["val"].shape for one in graph.graph.output_node().args[0] if one.op != "placeholder")
+        return graph
+
+    saved, model = [], with_lora(family_model("mixtral", num_hidden_layers=1), **ON_EXPERTS)
+    quantize_base(Policy(model), DEVICE)
+    experts = model.base_model.model.model.layers[0].mlp.experts
+    backend = aot_autograd(fw_compiler=note, partition_fn=min_cut_rematerialization_partition)
+    inputs = torch.randn(6, 128, requires_grad=True), torch.rand(6, 4).topk(2).indices, torch.ones(6, 2)
+    compiled = torch.compile(experts, fullgraph=True, backend=backend)
+    torch.testing.assert_close(compiled(*inputs), experts(*inputs))
+    assert max(shape.numel() for shape in saved) < experts.get_base_layer().down_proj.numel()
+    assert expanded_bytes(model.modules(), 2) == 2 * experts.get_base_layer().gate_up_proj.numel()
+
+
+def test_lora_trains_on_an_fp8_base_and_resumes(tmp_path, capsys, caplog):
     def start(folder):
         settings = {"quantization": "fp8", "beta": 0.1, "save_strategy": "steps", "save_steps": 1}
         return train_in(tmp_path / folder, source, trainer_options=lora(), **settings)
@@ -74,7 +98,7 @@ def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys
     (trainer := start("run")).train()
     printed = capsys.readouterr().out
     assert "with its weights in FP8" in printed
-    assert "importance ratio" not in printed
+    assert trainer.vllm_generation.settings.uses_importance_ratio
     assert trainer.args.model_init_kwargs is None
     assert min(logged(trainer, "grad_norm")) > 0
     assert max(logged(trainer, "rollout/logprob_gap")) < 0.02
@@ -83,8 +107,14 @@ def test_lora_trains_on_an_fp8_base_without_a_ratio_and_resumes(tmp_path, capsys
     assert all("lora_" in name for name in load_file(f"{checkpoint}/adapter_model.safetensors"))
     (resumed := start("resumed")).train(checkpoint)
     torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
+    with pytest.raises(ValueError, match='Set `quantization="fp8"` again'):
+        train_in(tmp_path, trainer.model)
+    warn_of_other_base(Policy(trainer.model), checkpoint)
+    assert "to go on as before" not in caplog.text
 
     trainer.model = trainer.model.merge_and_unload()
+    warn_of_other_base(Policy(trainer.model), checkpoint)
+    assert 'in FP8. Set `quantization="fp8"` to go on as before' in caplog.text
     trainer.save_model(checkpoint)
     assert not Path(checkpoint, RECORD).exists()
 
@@ -127,6 +157,20 @@ def test_what_would_bias_training_is_refused(tmp_path, settings, reason):
         train_in(tmp_path, **settings)
 
 
+def test_with_lora_the_ratio_is_for_each_token_or_off(tmp_path):
+    def has_ratio(model, **settings):
+        args = arguments(tmp_path, quantization="fp8", **settings)
+        return translate(args, model=ModelSettings(Policy(model), tiny_tokenizer())).uses_importance_ratio
+
+    model = with_lora(tiny_model())
+    assert has_ratio(model)
+    assert not has_ratio(model, vllm_importance_sampling_correction=False)
+    assert not has_ratio(model, repetition_penalty=1.2)
+    with pytest.raises(ValueError, match="a long row would get no gradient"):
+        has_ratio(model, vllm_importance_sampling_mode="sequence_mask")
+    assert not has_ratio(tiny_model().requires_grad_(False), repetition_penalty=1.2), "an evaluation needs none"
+
+
 def test_rloo_takes_fp8_only_with_lora(tmp_path):
     for settings in ({"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}):
         with pytest.raises(ValueError, match="only GRPO has"):
@@ -155,3 +199,6 @@ def test_a_published_fp8_checkpoint_trains_on_the_same_path(tmp_path):
     assert trainer.sampler.stats.decoder == "resident"
     layer = trainer.model.get_base_model().model.layers[0].self_attn.q_proj.base_layer
     assert (fp8.dequantize(layer.weight, layer.weight_scales) - exact).norm() < 0.05 * exact.norm()
+    as_exported = create_model_from_path(str(folder), dtype="bfloat16").model.layers[0].self_attn.q_proj
+    fp8.quantize_layer(as_exported, DEVICE)
+    assert as_exported.weight.equal(layer.weight), "the run has loaded it in float32"
