@@ -89,6 +89,7 @@ class Resuming(Base):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        fp8.warn_of_other_base(Policy(self.model), resume_from_checkpoint)
         # Beside other adapters, such as the reference that TRL adds, Transformers leaves out the default one.
         adapters = getattr(self.model, "peft_config", {})
         is_saved = Path(resume_from_checkpoint, "adapter_config.json").exists() and not self.is_fsdp_enabled
