@@ -7,12 +7,11 @@ import torch
 
 from rollout.model.fp8_base import quantize_base, round_base
 from rollout.model.policy import Policy
+from tests.helpers.adapters import ON_EXPERTS, with_lora
 from tests.helpers.families import family_model
 from tests.helpers.gpu import BF16_GAP, RAGGED, free, mean_gap, needs_fp8, sampling_from
 from tests.helpers.models import DEVICE
 from tests.helpers.training import build_trainer, logged
-from tests.rollout.test_experts import ON_EXPERTS
-from tests.rollout.test_resident_weights import with_lora
 
 pytestmark = pytest.mark.gpu
 

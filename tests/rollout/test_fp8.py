@@ -13,12 +13,11 @@ from rollout.model import fp8
 from rollout.model.fp8_base import quantize_base, round_base
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
+from tests.helpers.adapters import ON_EXPERTS, train_adapters, with_lora
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.models import DEVICE, completion_logits, gaps, random_prompt, randomise, tiny_model
 from tests.helpers.resident import allow_resident, fp8_sampler
-from tests.rollout.test_experts import ON_EXPERTS
-from tests.rollout.test_resident_weights import train_adapters, with_lora
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="they hold float32 logprobs to the policy's")
 PROMPTS, SHORT = [random_prompt(9), [5]], Sampling(max_tokens=5, ignore_eos=True)

@@ -13,9 +13,9 @@ from rollout.backends.resident.ops import kernels, plain
 from rollout.backends.resident.segments import plan_step
 from rollout.model import fp8
 from tests.helpers.gpu import needs_fp8
+from tests.helpers.kernels import DTYPE, PAGE, assert_close, ints, normal, paged_cache
 from tests.helpers.linear import random_linear
 from tests.helpers.models import DEVICE
-from tests.rollout.test_kernels import DTYPE, PAGE, assert_close, ints, normal, paged_cache
 
 pytestmark = [needs_fp8, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")]
 

@@ -21,14 +21,13 @@ from rollout.backends.resident.stepper import settings_of
 from rollout.support import pack
 from tests.helpers.families import family_model
 from tests.helpers.gpu import as_an_older_gpu
+from tests.helpers.kernels import DTYPE, PAGE, assert_close, ints, normal, paged_cache
 from tests.helpers.launching import run_python
 from tests.helpers.linear import random_linear
 from tests.helpers.models import DEVICE, policy_logprobs, random_prompt
 from tests.helpers.resident import decode, resident_decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
-DTYPE = torch.float16  # the interpreter has no bfloat16; the GPU tests of whole models do
-PAGE = 64
 
 
 @pytest.fixture(autouse=True, params=["as it is", pytest.param("as an older GPU", marks=pytest.mark.gpu)])
@@ -38,18 +37,6 @@ def _seeded(request, monkeypatch):
             pytest.skip("it does not use this GPU")
         as_an_older_gpu(monkeypatch)
     torch.manual_seed(0)
-
-
-def normal(*shape, dtype=DTYPE):
-    return torch.randn(shape).to(DEVICE, dtype)
-
-
-def ints(values):
-    return torch.as_tensor(np.asarray(values), dtype=torch.int32, device=DEVICE)
-
-
-def assert_close(result, expected, tolerance=4e-3):
-    torch.testing.assert_close(result.float(), expected.float(), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize(
@@ -258,19 +245,6 @@ def test_the_delta_rule_in_a_prefill():
     inputs = queries, keys, values, decays, rates, normal(2, 2, 128, 128, dtype=torch.float32), ints([0, 1, 7])
     for result, expected in zip(kernels.scan(*inputs), plain.scan(*inputs), strict=True):
         assert_close(result, expected, 1e-3)
-
-
-def paged_cache(lengths, common, kv_heads, size):
-    """Shuffled pages, NaN wherever nothing is stored, and each row's common prefix copied from the row before."""
-    counts = -(-np.array(lengths) // PAGE)
-    pages, tables = ints(torch.randperm(counts.sum())), counts.cumsum() - counts
-    cache = torch.full((len(pages), kv_heads, PAGE, 2 * size), torch.nan, dtype=DTYPE, device=DEVICE)
-    previous = normal(0, kv_heads, 2 * size)
-    for length, shared, table in zip(lengths, common, tables, strict=True):
-        previous = torch.cat([previous[:shared], normal(length - shared, kv_heads, 2 * size)])
-        keys = torch.arange(length, device=DEVICE)
-        cache[pages[table + keys // PAGE], :, keys % PAGE] = previous
-    return cache, pages, tables
 
 
 HEAD_SHAPES = [(6, 1, 128, 0), (4, 2, 32, 0), (2, 2, 64, 0), (16, 1, 32, 0), (2, 1, 256, 150), (8, 1, 512, 9)]

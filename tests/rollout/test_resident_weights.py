@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
@@ -18,6 +18,7 @@ from rollout.backends.resident.stepper import Stepper
 from rollout.memory import plan
 from rollout.memory.offload import HostOffload
 from rollout.model.policy import Policy
+from tests.helpers.adapters import train_adapters, with_lora
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.models import DEVICE, gaps, random_prompt, randomise, tiny_model, tiny_tokenizer
@@ -27,20 +28,6 @@ from tests.helpers.training import build_trainer, logged
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="they hold float32 logprobs to the policy's")
 PROMPTS, SHORT = [random_prompt(70), [5]], Sampling(max_tokens=5, ignore_eos=True)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def with_lora(model, size=0.05, **options):
-    model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | options))
-    return train_adapters(model, 0, size).eval()
-
-
-@torch.no_grad()
-def train_adapters(model, seed, size=0.05):
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name or "lora_embedding_A" in name or "modules_to_save" in name:
-            parameter += size * torch.randn(parameter.shape, generator=generator)
-    return model
 
 
 def copied(sampler):

@@ -16,6 +16,7 @@ from rollout.model import fp8
 from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from tests.helpers import rloo
+from tests.helpers.adapters import ON_EXPERTS
 from tests.helpers.compiling import compile_with
 from tests.helpers.families import family_model
 from tests.helpers.launching import save_tiny_model
@@ -24,7 +25,6 @@ from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
 from tests.helpers.training import GAP, arguments, build_trainer, logged
-from tests.rollout.test_experts import ON_EXPERTS
 from trainers import PackedScorer
 from trainers.packed.four_bit import expanded_bytes
 from trainers.setup.fp8 import RECORD, recorded_quantization, warn_of_other_base
