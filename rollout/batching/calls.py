@@ -79,7 +79,8 @@ class Call:
         return [self._completion(row) for row in (range(len(self.sources)) if rows is None else rows)]
 
     def draws(self) -> list[Draw]:
-        return [Draw(*row, self.sampling) for row in zip(self.completions(), self.requests, strict=True)]
+        rows = zip(self.completions(), self.requests, self.sources, strict=True)
+        return [Draw(one, request, self.sampling, self.job.routes.get(source)) for one, request, source in rows]
 
     def as_they_end(self, n: int, wait: Callable[[int], None]) -> Iterator[tuple[int, list[Completion]]]:
         """Each input row with its `n` completions. `wait` returns once the job has more than so many samples."""

@@ -75,6 +75,7 @@ class Job:
         self.live: dict[int, Callable[[], Progress]] = {}  # by row, for those that our own decoders are extending
         self.cache_salt = b""
         """Rows share cache only under one salt. Where the cache outlives a sync, each sync brings a new salt."""
+        self.routes: dict[int, list[Any]] = {}  # for one row at most: the experts that its first draws went through
         self.prefill_tokens = 0
         self._rows = sum(len(group.members) for group in groups)
         shared = vars(sampling).keys() - {"max_tokens", "stop", "constraint"}

@@ -43,6 +43,8 @@ class Draw(NamedTuple):
     completion: Completion
     request: EncodedRow
     sampling: Sampling
+    routes: list[Any] | None = None
+    """The experts that its first tokens went through, if the decoder has recorded them."""
 
 
 class LogprobCheck:

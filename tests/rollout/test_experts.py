@@ -6,26 +6,31 @@ from dataclasses import replace
 
 import pytest
 import torch
+from peft import LoraConfig
 from peft.tuners.lora.layer import ParamWrapper
 
 from rollout import Completion, Sampling
 from rollout.backends.resident.layers import Experts
 from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels, plain
+from rollout.batching.groups import group_rows
 from rollout.model import check
 from rollout.model.experts import route_adapters
+from rollout.model.families import family_of
 from rollout.model.fp8_experts import quantize_stack
 from rollout.model.policy import Policy
+from rollout.model.routes import differing_routes
 from rollout.prompts import EncodedRow
+from tests.helpers.adapters import ON_EXPERTS, train_adapters, with_lora
 from tests.helpers.families import family_model
 from tests.helpers.gpu import needs_fp8
+from tests.helpers.kernels import normal
 from tests.helpers.models import DEVICE, gaps, policy_logprobs, random_prompt, tiny_tokenizer
-from tests.helpers.resident import decode, resident_decoder, resident_sampler
-from tests.rollout.test_kernels import normal
-from tests.rollout.test_resident_weights import PROMPTS, SHORT, train_adapters, with_lora
+from tests.helpers.resident import allow_resident, decode, resident_decoder, resident_sampler
+from tests.helpers.training import build_trainer, logged
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
-ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+PROMPTS, SHORT = [random_prompt(70), [5]], Sampling(max_tokens=5, ignore_eos=True)
 
 
 def random_experts(count, active, rank, is_gpt_oss, hidden=72, width=80):
@@ -127,3 +132,29 @@ def test_the_check_runs_a_long_row_of_gpt_oss_in_chunks(monkeypatch):
     draws = [check.Draw(completion, EncodedRow(array("i", prompt), 5), Sampling())]
     assert check.LogprobCheck(Policy(model), tiny_tokenizer(), [torch.float32], {}).run(draws).max() < 1e-4
     assert widths == [12, 12, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1]}), ("gpt_oss", {}), ("granitemoe", {})],
+)
+def test_the_recorded_routes_are_the_policys_until_a_router_changes(family, overrides):
+    model, prompt = family_model(family, **overrides), random_prompt(5)
+    groups, _ = group_rows([EncodedRow(array("i", prompt), 20)] * 2, 0, False)
+    job = resident_decoder(model, speculation=True).decode(groups, Sampling(logit_bias={5: 14.0, 6: 12.0}))
+    ((row, routes),) = job.routes.items()
+    assert job.samples[row].accepted_drafts
+    inputs = Policy(model), prompt, job.samples[row].token_ids, torch.tensor(routes)
+    assert differing_routes(*inputs).tolist() == [[False, False]] * 20
+    model.model.layers[-1].get_submodule(family_of(model.config).router).weight.data.neg_()
+    assert differing_routes(*inputs).any(0).tolist() == [True, False]
+
+
+@pytest.mark.cpu
+def test_a_trainer_logs_how_often_routes_differ(monkeypatch, tmp_path):
+    allow_resident(monkeypatch)
+    options = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
+    settings = {"max_steps": 2, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 22}}
+    trainer = build_trainer(tmp_path, family_model("qwen3_moe"), trainer_options=options, **settings)
+    trainer.train()
+    assert logged(trainer, "rollout/routes_differ") == [0, 0]

@@ -167,7 +167,7 @@ class Generation:
 
     def _record(self, draws: list[Draw], stats: Stats) -> None:
         self.rollout.add_call(draws, stats)
-        for completion, _, sampling in draws:
+        for completion, _, sampling, _ in draws:
             if completion.finish_reason == "stop" and (sampling.stop or sampling.stop_token_ids):
                 completion.token_ids[-1] = LastToken(completion.token_ids[-1])
 

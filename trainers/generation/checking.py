@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 
 from rollout.model.check import Draw
 from rollout.model.policy import Policy
+from rollout.model.routes import differing_routes
 from trainers import metrics
 from trainers.compat.configs import is_grpo
 from trainers.compat.overrides import keeps_rows
@@ -86,7 +87,17 @@ def _check(trainer: Any, rollout: Rollout, draws: list[Draw]) -> torch.Tensor:
     autocast = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
     gaps = trainer.sampler.check_against_policy(replayable + rollout.probes, autocast)
     metrics.log_rollout(metrics_of(trainer), [stats for _, stats in rollout.calls], gaps)
+    _log_routes(trainer, replayable)
     return gaps
+
+
+def _log_routes(trainer: Any, draws: list[Draw]) -> None:
+    """Each rank measures one row of its own. A sharded policy would need all ranks to have one."""
+    policy, draw = Policy(trainer.model), next((draw for draw in draws if draw.routes), None)
+    if draw and not policy.is_sharded:
+        one, routes = draw.completion, torch.tensor(draw.routes)
+        differs = differing_routes(policy, one.prompt_token_ids, one.token_ids, routes)
+        metrics_of(trainer)["rollout/routes_differ"].append(differs.float().mean().item())
 
 
 def _has_other_tokens(spans: list[Span], completion: list[int], mask: list[int] | None) -> bool:

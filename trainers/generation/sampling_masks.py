@@ -71,7 +71,7 @@ class SamplingMasks:
         rows = {}
         for row_spans, tokens in zip(spans, completions, strict=True):
             parts, at = [], 0
-            for start, (completion, request, _) in row_spans:
+            for start, (completion, request, *_) in row_spans:
                 if isinstance(completion.support, Support):
                     parts += [*[self._anything] * (start - at), completion.support]
                     at = start + len(completion.support)

@@ -35,6 +35,7 @@ class ForwardBatch(NamedTuple):
     images: tuple[torch.Tensor, tuple[torch.Tensor, ...]] | None = None
     layer_embeddings: torch.Tensor | None = None
     window_pages: torch.Tensor | None = None  # as `pages`, for the layers with a sliding window, if theirs differ
+    router_scores: list[torch.Tensor] | None = None  # if it is given, each mixture of experts adds its router's
 
 
 class DrawInputs(NamedTuple):

@@ -119,6 +119,8 @@ class ResidentDecoder(Decoder):
             wait_for_burst = self._stepper.start(rows, common, steps, speculation.drafts, max(_FIRST_STEPS, len(rows)))
         burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
         speculation.observe(burst.kept)
+        if self._stepper.routes:
+            self._stepper.routes.collect(rows[0], burst.kept[0])
         _collect(rows, burst, rows[0].job.sampling)
         self._keep_for_head(rows, burst.kept)
         scheduler.retire()

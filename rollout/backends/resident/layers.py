@@ -170,7 +170,10 @@ class Experts:
     """An expert that all tokens pass through, and the projection that gates it."""
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        update = ops.through_experts(exact(hidden), ops.project(hidden, self.router), self)
+        scores = ops.project(hidden, self.router)
+        if batch.router_scores is not None:
+            batch.router_scores.append(scores)
+        update = ops.through_experts(exact(hidden), scores, self)
         if self.shared:
             mlp, gate = self.shared
             update[0].addcmul_(mlp(ops, hidden, batch).sum(0), ops.project(hidden, gate).sum(0).sigmoid_())

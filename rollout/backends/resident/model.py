@@ -71,6 +71,7 @@ class Model:
         self._per_layer = [self._left.pop(key) for name in names if (key := f"{name}.weight") in self._left]
         self._steps, self._last_join = self._take_layers()
         self._last_store = max(at for at, step in enumerate(self._steps) if getattr(step.part, "stores", False))
+        self.mixtures = [step.part for step in self._steps if isinstance(step.part, Experts)]
         self.step_cost = self._step_cost(weights)
         assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
 
@@ -111,7 +112,7 @@ class Model:
 
     def _step_cost(self, weights: Mapping[str, Any]) -> StepCost:
         read = self._head.nbytes + sum(one.nbytes for name, one in weights.items() if name.startswith("layers."))
-        mixtures = [step.part for step in self._steps if isinstance(step.part, Experts)]
+        mixtures = self.mixtures
         routed = sum(one.gate_up.nbytes + one.down.nbytes for one in mixtures)
         share = mixtures[0].active / mixtures[0].router.columns if mixtures else 0.0
         key_bytes = self._spec.kv_bytes(self.cache.size.kv_dtype or self.dtype)

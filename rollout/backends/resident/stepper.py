@@ -17,6 +17,7 @@ from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import page_tables, upload
 from rollout.backends.resident.ranking import rank
+from rollout.backends.resident.routes import RouteRecord
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
 from rollout.backends.resident.speculation.depth import NO_DRAFTS, Drafts
@@ -73,6 +74,7 @@ class Stepper:
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(rows, words, dtype=torch.int32)
         self._shape = rows, words
+        self.routes = RouteRecord(model.mixtures, MAX_STEPS, model.device) if model.mixtures else None
         self._drafters: dict[str, Drafter] = {}
         self._head: HeadDrafter | None = None
         if drafts:
@@ -231,9 +233,12 @@ class Stepper:
         batch = ForwardBatch(
             inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
             self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts, window_pages=self._window_pages,
+            router_scores=[],
         )  # fmt: skip
         hidden = self._model.forward(batch, self._logits[:size])
         assert hidden is not None
+        if self.routes and batch.router_scores:
+            self.routes.write(batch.router_scores, self._step)
         if self._head and size <= MAX_QUERIES:
             self._hidden[:, :size].index_copy_(0, self._step, hidden[None])
         return hidden
