@@ -53,13 +53,15 @@ class LogprobCheck:
     ) -> None:
         """`dtypes` are those that sampler and policy compute in. Rounding to the coarsest sets the limit."""
         self.policy, self._processor = policy, processing_class
+        # Every decoder computes with a 4-bit base's own values, so that adds only the rounding of its types.
+        four_bit = rounding.four_bit_dtypes(policy)
         self._is_quantized = bool(
-            getattr(policy.base, "is_quantized", False)
+            (getattr(policy.base, "is_quantized", False) and not four_bit)
             or policy.has_fp8_base
             or engine_kwargs.get("quantization")
             or engine_kwargs.get("kv_cache_dtype", "auto") != "auto"
         )
-        self.dtype = rounding.coarsest(list(dtypes), policy.device)
+        self.dtype = rounding.coarsest([*dtypes, *four_bit], policy.device)
         self.rounding: float | None = None if self.dtype in rounding.CEILINGS and not self._is_quantized else 0.0
         """Measured on the first rows that are checked, and again before any rollout is refused."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a
 
 _LIKELIEST = 16  # tokens at each position, on which rounding is measured
@@ -23,6 +24,14 @@ def coarsest(dtypes: list[torch.dtype | None], device: torch.device) -> torch.dt
     if torch.bfloat16 in dtypes:
         return torch.bfloat16
     return torch.float16 if torch.float16 in dtypes or device.type != "cpu" else torch.float32
+
+
+def four_bit_dtypes(policy: Policy) -> set[torch.dtype | None]:
+    """Returns the types that its 4-bit weights are expanded to, and multiplied in."""
+    layers = [module for module in modules_of(policy.module) if is_a(module, "Linear4bit")]
+    layers = [layer for layer in layers if not is_a(layer, "BaseTunerLayer")]  # PEFT's wrapper has the same name
+    states = (getattr(layer.weight, "quant_state", None) for layer in layers)
+    return {layer.compute_dtype for layer in layers} | {state.dtype for state in states if state}
 
 
 def measure(policy: Policy, dtype: torch.dtype, logits: Callable[[], Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 from tests.helpers.families import family_model
+from tests.helpers.four_bit import qlora
 from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
@@ -134,6 +135,17 @@ def test_a_gap_of_a_few_times_the_measured_rounding_is_refused(dtype, wrong_by):
     assert true_rounding < check.rounding < 4 * true_rounding
     with pytest.raises(RolloutError, match="rounding explains at most"):
         check.run(shifted(draws, wrong_by))
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_a_4_bit_base_is_held_to_the_rounding_of_its_types(is_prepared, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    model = qlora(tmp_path, is_prepared=is_prepared, device=DEVICE).eval()
+    check, draws = LogprobCheck(Policy(model), None, [model.dtype], {}), draws_of(model, 2, 24)
+    assert check.dtype == torch.bfloat16
+    check.run(draws)
+    with pytest.raises(RolloutError, match="rounding explains at most"):
+        check.run(shifted(draws, 0.15))
 
 
 def test_few_or_repeated_tokens_get_more_room_up_to_a_ceiling():

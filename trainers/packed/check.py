@@ -62,7 +62,7 @@ def compare(policy: Policy, make_trial: Callable[[], Trial], packed_logprobs: Ca
     """
     kind = policy.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else policy.autocast_dtype
-    quantised = {vars(module).get("compute_dtype") for module in policy.module.modules()}
+    quantised = rounding.four_bit_dtypes(policy)
     if policy.has_fp8_base:  # the least change can tip a rounding to FP8, so it is measured even in float32
         quantised.add(torch.bfloat16)
     dtype = rounding.coarsest([policy.dtype, autocast, *quantised], policy.device)

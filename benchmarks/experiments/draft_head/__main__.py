@@ -31,7 +31,7 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--samples", type=Path, required=True, help="samples are kept in this file, and a later run reads them")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model of the Llama family")
-    add("--tokens", type=int, default=200_000, help="the most sampled tokens to learn from")
+    add("--tokens", type=int, default=500_000, help="the most sampled tokens to learn from")
     add("--held-out", choices=["test", "tuning"], default="test", help="the questions to measure on")
     add("--output", type=Path, help="write the results here as JSON")
     args = parser.parse_args()

@@ -53,7 +53,7 @@ class Learner:
             parameter.requires_grad_()
         self._optimizers = (
             torch.optim.Muon(self._parameters.matrices, weight_decay=0, momentum=0.9),
-            torch.optim.Adam(self._parameters.others, betas=(0.9, 0.99), fused=True, capturable=device.type == "cuda"),
+            torch.optim.Adam(self._parameters.others, betas=(0.9, 0.99), fused=True),
         )
         self._vocabulary, self._graphs = new_vocabulary(tables, _WORDS), Graphs(device)
         self._generator = torch.Generator(device).manual_seed(0)
@@ -114,6 +114,8 @@ class Learner:
             gradients = torch.autograd.grad(self._loss(ops, tables), self._parameters)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.nan_to_num(0, 0, 0).contiguous()
+        is_captured = self.mean.is_cuda and torch.cuda.is_current_stream_capturing()
+        self._optimizers[1].param_groups[0]["capturable"] = is_captured  # or Adam would raise, or warn
         for optimizer, rate in zip(self._optimizers, (_MATRIX_RATE, _OTHER_RATE), strict=True):
             optimizer.param_groups[0]["lr"] = rate * min(1, (_FULL_RATE_STAGE / stage) ** 0.5)
             optimizer.step()
