@@ -46,7 +46,14 @@ from recipes.run.functions import (
     naming_errors,
 )
 from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained
-from recipes.run.models import base_of, read_config, read_processor, settings_of_adapter, template_drops
+from recipes.run.models import (
+    base_of,
+    read_config,
+    read_processor,
+    settings_of_adapter,
+    template_drops,
+    with_adapters_base,
+)
 from recipes.tasks import NEED_CHAT, NEED_MATH, TOOLS
 from trainers.generation.agents import REWARD_COLUMN
 from trainers.setup.constraints import check_constrained_run, run_constraint
@@ -98,6 +105,9 @@ def prepare(
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
     problems = Findings()
+    if trains:
+        with problems.catching("The settings of the adapter's run", Exception):
+            settings = with_adapters_base(settings)
     config = build_config(settings, folder, problems)
     run = Run(config, trains, adapter, baseline)
     _find_functions(run, problems)

@@ -1,6 +1,7 @@
 """Loads the config and the tokenizer of a model or an adapter, or says why it cannot."""
 
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from peft import PeftConfig
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.utils import find_adapter_config_file, has_file
 
+from recipes.config.settings import Setting
 from recipes.data.sources import looks_like_path
 from recipes.problems import suggest
 from recipes.run.folders import settings_of
@@ -17,6 +19,11 @@ from trainers.checkpoints.files import find_broken_file
 logger = logging.getLogger(__name__)
 _IN_PEFTS_CONFIG = {"lora_r": "r"} | {key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
 _MODULES = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
+_QUANTISED_BASE = {
+    "load_in_4bit": ("bnb_4bit_quant_type", "use_bnb_nested_quant"),
+    "load_in_8bit": (),
+    "quantization": (),
+}
 
 
 def base_of(name: str) -> str:
@@ -46,6 +53,23 @@ def settings_of_adapter(adapter: str, settings: dict[str, Any], given: frozenset
         if key in _MODULES and key not in before and settings[key]:
             logger.warning("`%s` is ignored: the adapter keeps the modules that it has.", key)
     return own
+
+
+def with_adapters_base(settings: dict[str, Setting]) -> dict[str, Setting]:
+    """If the model is an adapter that a run trained on a quantised base, adds that run's settings for the base.
+
+    The adapter has learned to fit that base's rounding. A key that the new recipe gives keeps its value.
+    """
+    name = getattr(settings.get("model_name_or_path"), "value", None)
+    if not (isinstance(name, str) and os.path.isdir(name)) or Path(name, "config.json").exists():
+        return settings
+    before = settings_of(Path(name))
+    keys = [key for switch, more in _QUANTISED_BASE.items() if before.get(switch) for key in (switch, *more)]
+    kept = {key: Setting(before[key], name) for key in keys if key in before and key not in settings}
+    if kept:
+        listed = ", ".join(f"`{key}: {setting.value}`" for key, setting in kept.items())
+        logger.info("The base is loaded as it was for %s, with %s.", name, listed)
+    return kept | settings
 
 
 def read_config(name: str, options: dict[str, Any]) -> Any:

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from recipes import __main__ as commands
+from recipes.config.settings import read_flags
 from recipes.run import exporting
+from recipes.run.checks import prepare
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.images import processor
@@ -96,6 +98,15 @@ def test_an_adapter_keeps_its_shape(model):  # noqa: F811
     assert "it has `lora_r: 4`, and the recipe has 8" in refusal(
         "--model_name_or_path", "adapter", *LORA, "--lora_r", 8
     )
+
+
+def test_a_second_stage_keeps_the_quantised_base_of_the_first_unless_it_says_otherwise(model):  # noqa: F811
+    save_adapter(AutoModelForCausalLM.from_pretrained(model), "first", 0.01, r=4)
+    Path("first/resolved_config.yaml").write_text("load_in_4bit: true\nbnb_4bit_quant_type: fp4\nquantization: null\n")
+    flags = ["--model_name_or_path=first", "--use_peft", "--dataset_name=sums", "--reward_funcs=sums_reward"]
+    kept, changed = (prepare(read_flags([*flags, *more]), Path()).config for more in ([], ["--load_in_4bit=false"]))
+    assert (kept.model.load_in_4bit, kept.resolved["bnb_4bit_quant_type"]) == (True, "fp4")
+    assert not changed.model.load_in_4bit
 
 
 @pytest.mark.parametrize(
