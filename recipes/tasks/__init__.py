@@ -1,6 +1,6 @@
 """The data, rewards and tools that a recipe can name without a path."""
 
-from recipes.tasks import calculator, guessing, orders, shapes, sums
+from recipes.tasks import calculator, guessing, orders, shapes, sums, word_problems
 
 DATASETS = {
     "sums": sums.load,
@@ -8,6 +8,7 @@ DATASETS = {
     "shapes": shapes.load,
     "orders": orders.load,
     "secrets": guessing.load,
+    "word_problems": word_problems.load,
 }
 TOOLS = {"multiply": "recipes.tasks.calculator:multiply"}
 REWARDS = {
@@ -21,6 +22,7 @@ REWARDS = {
     "product_reward": "recipes.tasks.calculator:product_reward",
     "colour_reward": "recipes.tasks.shapes:colour_reward",
     "fields_reward": "recipes.tasks.orders:fields_reward",
+    "last_number_reward": "recipes.tasks.word_problems:last_number_reward",
 }
 NEED_MATH = {"accuracy_reward", "reasoning_accuracy_reward", "math_reward", "ground_truth_reward"}
 NEED_MATH |= {"accuracy", "length", "cosine"}  # of open-r1

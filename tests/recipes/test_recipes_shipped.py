@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from recipes import loop
 from recipes.config.build import build_config
 from recipes.config.settings import SHIPPED, read_yaml
 from recipes.problems import Findings
-from recipes.tasks import calculator, guessing, maths, orders, shapes
+from recipes.tasks import calculator, guessing, maths, orders, shapes, word_problems
 from recipes.train import main
 from tests.helpers.launching import save_tiny_model
 from tests.helpers.recipes import save_model_that_says
@@ -190,6 +191,16 @@ def test_the_rewards_of_the_generated_tasks():
     assert shapes.colour_reward(list(map(said, ["Red.", "red blue", ""])), ["red"] * 3) == [1, 0.25, 0]
     texts = ['{"a": 1, "b": "x"}', '{"a": 2, "b": "x"}', '{"a": 1', "[1]"]
     assert orders.fields_reward(texts, ['{"a": 1, "b": "x"}'] * 4) == [1, 0.5, 0, 0]
+
+
+def test_each_word_problem_has_the_answer_that_its_text_gives_and_only_the_last_number_counts():
+    for row in word_problems.load()["test"]:
+        text = row["prompt"][0]["content"]
+        events = re.findall(rf"{text.split()[0]} (has|buys|sells) (\d+)", text)
+        assert len(events) == 1 + row["steps"]
+        assert sum(-int(count) if verb == "sells" else int(count) for verb, count in events) == int(row["answer"]) > 0
+    texts = ["4 + 8 = 12.", "12, or 13", "-12", "1.12", "112", ""]
+    assert word_problems.last_number_reward(texts, ["12"] * 6) == [1, 0, 0, 0, 0, 0]
 
 
 def test_the_custom_loop_learns_with_no_trainer(tmp_path):
