@@ -7,6 +7,7 @@ volley NAME                    print the path of one of those
 Each command has a --help. `python -m recipes` is the same as `volley`.
 """
 
+import io
 import sys
 from pathlib import Path
 
@@ -38,8 +39,9 @@ def main(argv: list[str]) -> None:
     elif argv[0] in _COMMANDS:
         _COMMANDS[argv[0]](argv[1:])
     elif argv[0] == "recipes":
+        width = max(map(len, kinds["Recipes"])) + 2
         for name, path in kinds["Recipes"].items():
-            print(f"{name:<12}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+            print(f"{name:<{width}}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
         print(f"\nAccelerate configs: {', '.join(kinds['Accelerate configs'])}")
     elif (name := " ".join(argv)) in files:
         print(files[name])
@@ -49,7 +51,8 @@ def main(argv: list[str]) -> None:
 
 
 def console() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # prompts may be in any script
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a notebook's is not
+        sys.stdout.reconfigure(errors="backslashreplace")  # prompts may be in any script
     main(sys.argv[1:])
 
 
