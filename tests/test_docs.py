@@ -1,4 +1,4 @@
-"""Runs each Python block of the README and docs/ that follows the line `<!-- tested -->`."""
+"""Runs each Python block of the README and docs/ that follows the line `<!-- tested -->`, and follows the links."""
 
 import gc
 import re
@@ -39,3 +39,20 @@ def test_the_example_runs(place, model, tmp_path, monkeypatch):
                 sampler.close()
         names.clear()
         gc.collect()
+
+
+def anchors(path):
+    text = re.sub(r"^```.*?^```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.+)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for pattern in ("*.md", "docs/*.md", "benchmarks/*.md", "examples/*.ipynb"):
+        for page in ROOT.glob(pattern):
+            for file, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+                target = page.parent / file if file else page
+                if not target.exists() or (anchor and anchor not in anchors(target)):
+                    broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []

@@ -1,4 +1,9 @@
-"""The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps."""
+"""The open batch: calls join it between steps, from any thread, and a thread that waits on it runs the steps.
+
+A sync waits for the open calls, and the sampler stays awake until the last has ended. If one fails, the others go on.
+In our own decoders, calls share a step only if they differ in no more than `max_tokens`, `stop` and `constraint`, and
+otherwise take turns.
+"""
 
 import logging
 import math

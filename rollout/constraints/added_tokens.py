@@ -1,4 +1,9 @@
-"""Rewrites grammars to name added tokens, such as Qwen3's `<think>`, by id. llguidance does not match them as text."""
+"""Rewrites grammars to name added tokens, such as Qwen3's `<think>`, by id. llguidance does not match them as text.
+
+In a few places the model has to spell such a tag in smaller tokens, which is still valid text: in a JSON schema, a
+`choice` of more than 500 strings, a Lark terminal, and a grammar with `%ignore`, `%json` or `%regex`. So it does in a
+regex that repeats a group with the tag in it, sets flags other than a leading `(?s)` or `(?m)`, or has over 64 options.
+"""
 
 import json
 import re

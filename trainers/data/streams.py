@@ -1,4 +1,9 @@
-"""Reading a stream so that nothing but training consumes it. It may be a queue, which hands each row out only once."""
+"""Reading a stream so that nothing but training consumes it. It may be a queue, which hands each row out only once.
+
+A queue is not shuffled, as TRL's shuffle reads 1,000 rows ahead. It is recognised by calling its generator twice, which
+misses one that begins with two equal tasks or is mixed with other streams. A stream of several shards that is shuffled,
+or read by several ranks, is taken to be files, and its first row is read again.
+"""
 
 import copy
 from collections import deque

@@ -1,4 +1,11 @@
-"""Carrying stragglers over: more groups are open than a batch holds, and a batch is made of those that have ended."""
+"""Carrying stragglers over: more groups are open than a batch holds, and a batch is made of those that have ended.
+
+No token is older than `max_staleness` when its batch is first trained on: a step waits for a group that would pass it.
+A group keeps the prompt and the sampling settings that it started with, and is scored in the step that trains on it.
+Each token keeps the logprob that it was drawn with, so the ratio holds whether a paused row's cache is kept or
+recomputed. It does not correct for the earlier text having come from older weights. Speculation lets a row get further
+before it is paused, so a run repeats only with the same `speculation`.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator

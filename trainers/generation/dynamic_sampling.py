@@ -1,4 +1,9 @@
-"""Dynamic sampling, as in DAPO: groups whose rewards are all equal are replaced with groups of fresh prompts."""
+"""Dynamic sampling, as in DAPO: groups whose rewards are all equal are replaced with groups of fresh prompts.
+
+Fresh prompts have a shuffled order of their own, even with `shuffle_dataset=False`, and do not advance the epoch. From
+a stream they are its next rows. Flat groups that are left after the last round stay in the batch. The reference and
+old-policy passes run only on the chosen rows, and an environment is reset once more after the last round.
+"""
 
 import itertools
 import json

@@ -1,4 +1,9 @@
-"""Tool turns at each episode's own pace. Every row is a task on one event loop, and they meet in the sampler."""
+"""Tool turns at each episode's own pace. Every row is a task on one event loop, and they meet in the sampler.
+
+Each turn goes through TRL's own loop, so transcripts, masks, limits and tool errors are TRL's. A turn's tokens follow
+from the seed, its row and its number. Episodes reach a tool in any order, so one that keeps state across them may give
+other results from run to run. Under tensor parallelism, and where TRL generates, each turn waits for the whole batch.
+"""
 
 import asyncio
 import contextvars

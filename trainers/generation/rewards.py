@@ -1,4 +1,8 @@
-"""Scoring each group as soon as it has ended, while the others are still being sampled."""
+"""Scoring each group as soon as it has ended, while the others are still being sampled.
+
+Async functions start first, on several groups at once, and synchronous ones run on the trainer's thread. A function's
+`log_metric` is averaged over the groups, and `log_extra` gives None to a group that logged nothing.
+"""
 
 import asyncio
 from collections import deque
