@@ -36,6 +36,8 @@ class TrainingNeeds:
     """The longest prompt and completion together, where the trainer bounds them."""
     long_factors: bool | None = None
     """Under LongRoPE, whether the trainer fixes the policy to the long factors or to the short ones."""
+    has_no_autocast: bool = False
+    """True if the policy is known to compute with its weights as they are held, and not with 16-bit casts of them."""
     keeps_cache: bool = False
     """True if rows span several rollouts, so that a sampler that slept would have to recompute their KV cache."""
     optimizer_state: Tensors | None = None

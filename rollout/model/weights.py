@@ -14,7 +14,7 @@ from transformers.modeling_utils import set_zero3_state
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.model import fp8
 from rollout.model.fp8_experts import SCALE_BITS, Fp8Experts
-from rollout.model.merging import Merge, merged
+from rollout.model.merging import Merge, merged, round_stochastically
 from rollout.model.policy import Policy, is_a, unwrap
 from rollout.model.shards import Shard, gathered, have_changed, shard_of
 from rollout.ranks.activity import activity
@@ -63,6 +63,9 @@ class WeightStream:
         """Set it if every tensor will be cast to this type. Shards are then cast before they are sent."""
         self.merges_into = torch.float32
         """The type in which the receiver will hold a weight that has an adapter."""
+        self.keeps_small_steps = False
+        """Set it if the policy computes with its float32 weights uncast. Those that it trains are then rounded to
+        `merges_into` as an adapter is, since the nearest values would leave out most of a small update."""
         self.keeps_frozen = False
         """Set it if there is room for a whole copy of the frozen weights. They are then gathered only once."""
         self._kept: dict[str, torch.Tensor] = {}
@@ -90,9 +93,13 @@ class WeightStream:
             tensor = next(parts)
             if weight.fp8_scales is not None:
                 tensor = fp8.dequantize(tensor, weight.fp8_scales.to(tensor.device))
+            is_master = weight.tensor.requires_grad and weight.tensor.dtype == torch.float32 != self.merges_into
+            seed = zlib.crc32(name.encode())
+            if is_master and self.keeps_small_steps and not merges:
+                tensor = round_stochastically(tensor.detach().contiguous().clone(), self.merges_into, seed)
             if merges:
                 adapters = [{key: next(parts) for key in merge.adapters} for merge in merges]
-                tensor = merged(tensor, merges, adapters, self.merges_into, seed=zlib.crc32(name.encode()))
+                tensor = merged(tensor, merges, adapters, self.merges_into, seed)
             if tensor.shape != self.shapes[name] or tensor.is_meta:
                 has = "no data" if tensor.is_meta else f"shape {list(tensor.shape)}"
                 raise RolloutError(f"The policy's {name} has {has}. Its config gives {list(self.shapes[name])}.")

@@ -16,6 +16,8 @@ from rollout.prompts import EncodedRow
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import qlora
 from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
+from tests.helpers.resident import allow_resident
+from tests.helpers.training import build_trainer
 
 SIXTEEN_BITS = [torch.bfloat16, torch.float16]
 
@@ -68,6 +70,28 @@ def test_an_adapter_far_below_one_step_of_bf16_reaches_the_engine_whole(base, us
     assert torch.get_rng_state().equal(state)
     # A zero adapter adds no noise. DoRA on bf16 is never zero, as PEFT rounds its first magnitudes.
     assert start.equal(streamed(tiny_model(dtype=base), torch.bfloat16)) != (use_dora and base == torch.bfloat16)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(("bf16", "share"), [(False, 1), (True, 0)])
+def test_a_small_step_of_float32_weights_reaches_the_sampler_as_far_as_it_moves_the_policy(
+    bf16, share, monkeypatch, tmp_path
+):
+    """Under autocast the policy itself rounds such a step away. A CPU is given a GPU's type for the copy."""
+    allow_resident(monkeypatch)
+    model, options = tiny_model().bfloat16().float(), {"kv_cache_memory_bytes": 1 << 22}
+    trainer = build_trainer(tmp_path, model, bf16=bf16, engine_kwargs=options | ({} if bf16 else {"dtype": "bfloat16"}))
+    weight = model.model.layers[0].mlp.down_proj.weight
+
+    def in_sampler():
+        trainer.sampler.sync_weights()
+        return trainer.sampler._core.backend._built.weights.by_name["layers.0.mlp.down_proj.weight"].pieces[0].clone()
+
+    start = in_sampler()
+    assert start.dtype == torch.bfloat16
+    assert start.equal(weight.bfloat16())
+    weight.data += (step := weight.data.abs() * 1e-3 * torch.randn_like(weight).sign())
+    assert float(((in_sampler().float() - start) * step).sum() / step.square().sum()) == pytest.approx(share, abs=0.15)
 
 
 @pytest.mark.parametrize(

@@ -233,6 +233,8 @@ def _engine_kwargs(args: Any, has_engine: bool) -> dict[str, Any]:
             options["trust_remote_code"] = True
         if args.fp16:
             options["dtype"] = "float16"
+        elif args.bf16 and args.use_cpu:  # or the engine would see small updates that the policy's casts round away
+            options["dtype"] = "bfloat16"
     own = added(args, "engine_kwargs") or {}
     if not isinstance(own, dict):
         raise ValueError(f"`engine_kwargs` must be a dict, not {own!r}.")

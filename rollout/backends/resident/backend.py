@@ -79,6 +79,7 @@ class ResidentBackend:
             policy.base, stream.config, self.max_model_len, needs.long_factors, config.max_model_len
         )
         stream.merges_into = stream.rounds_to = dtype
+        stream.keeps_small_steps = needs.has_no_autocast
         stream.keeps_frozen = bool(plan.kept_frozen)
         self.moves_policy = plan.placement.moves_frozen
         self._offload, self._not_read = HostOffload(), partial(_not_read, policy, dtype, policy.module.parameters)

@@ -71,6 +71,7 @@ class EngineBackend:
         self._in_place = device.type == "cuda" and family_of(policy.config).syncs_in_place and is_plain
         self._weights.merges_into = dtype
         self._weights.rounds_to = dtype if self._in_place else None
+        self._weights.keeps_small_steps = needs.has_no_autocast
         self._weights.keeps_frozen = bool(plan.kept_frozen)
         self._offload = HostOffload()
         self._start_engine()
