@@ -12,11 +12,10 @@ from rollout.backends.resident.speculation.drafter import Drafter
 from rollout.backends.resident.speculation.head.learner import Examples, Learner
 from rollout.backends.resident.speculation.head.network import DTYPE
 from rollout.backends.resident.speculation.head.plain import STRETCHES
-from rollout.backends.resident.speculation.head.vocabulary import Tables, fill, new_vocabulary
+from rollout.backends.resident.speculation.head.vocabulary import DRAFT_WORDS, Tables, fill, new_vocabulary
 from rollout.backends.resident.speculation.match import CONTEXT
 from rollout.backends.resident.speculation.text import MAX_QUERIES, GroupText
 
-WORDS = 4096
 _SHARPNESS = 1.25  # the head is less sure than the policy, so its best guess trusts its scores more than the noise
 _GREEDY = 1e-3  # the temperature that stands in for 0
 
@@ -24,7 +23,7 @@ _GREEDY = 1e-3  # the temperature that stands in for 0
 class HeadDrafter(Drafter):
     def __init__(self, ops: Any, text: GroupText, learner: Learner, tables: Tables, slots: int) -> None:
         super().__init__(ops, text)
-        self._learner, self._tables, self._vocabulary = learner, tables, new_vocabulary(tables, WORDS)
+        self._learner, self._tables, self._vocabulary = learner, tables, new_vocabulary(tables, DRAFT_WORDS)
         with torch.device(text.tokens.device):
             # For each slot, the hidden state that drew its row's last token. The padding rows share one more.
             self._states = torch.zeros(slots + 1, tables.output.size(1), dtype=DTYPE)

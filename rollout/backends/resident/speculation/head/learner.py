@@ -13,11 +13,18 @@ from rollout.backends.resident.graphs import Graphs
 from rollout.backends.resident.speculation.head import plain
 from rollout.backends.resident.speculation.head.network import DTYPE, Network, Parameters, count_weights
 from rollout.backends.resident.speculation.head.pace import Pace
-from rollout.backends.resident.speculation.head.vocabulary import Tables, count_tokens, fill, new_vocabulary
+from rollout.backends.resident.speculation.head.vocabulary import (
+    DRAFT_WORDS,
+    Tables,
+    count_tokens,
+    fill,
+    new_vocabulary,
+)
 
-_BATCH, _PASSES = 512, 2  # a token is the start of so many chains of drafts, on average
+_BATCH = 512  # chains of drafts in one step of the optimizer
+_PASSES = 2  # how many chains start at each token, on average
 _KEPT, _LESSON = 1 << 15, 4096  # tokens: the latest that are learned from, and the new ones that bring a lesson
-_WORDS = 2048
+_WORDS = 2048  # in a lesson's softmax
 _DEPTH, _GOING_ON = 4, 0.55  # the share of a batch's chains that get each further draft
 _MATRIX_RATE, _OTHER_RATE = 1.2e-2, 1.5e-2
 _FIRST_STAGE, _FULL_RATE_STAGE, _LAST_STAGE = 64, 256, 16384  # steps. Between the last two, the rates fall.
@@ -37,8 +44,9 @@ class Examples(NamedTuple):
 def head_bytes(hidden: int, queries: int) -> int:
     """Returns an estimate of all that the head takes, beside a decoder that records so many hidden states."""
     weights = (4 * 4 + 2 * 2) * count_weights(hidden)  # with gradient, momentum and average, and two casts
-    tables = 2 * hidden * (_KEPT + queries + 12 * _WORDS)
-    return weights + tables + 80 * _BATCH * (_WORDS + hidden)
+    states = DTYPE.itemsize * hidden * (_KEPT + queries)
+    vocabularies, activations = 12 * DRAFT_WORDS * hidden, 80 * _BATCH * (_WORDS + hidden)
+    return weights + states + vocabularies + activations
 
 
 class Learner:
@@ -67,7 +75,7 @@ class Learner:
         self._filled = torch.zeros_like(self.token_scale)
         self.tokens = self.steps = self._taught = 0
         self.pace = Pace(count_weights(hidden), _PASSES / _BATCH)
-        self.draft_bytes = sum(part.nbytes for part in self.network) + 4 * _WORDS * hidden
+        self.draft_bytes = sum(part.nbytes for part in self.network) + DRAFT_WORDS * hidden * DTYPE.itemsize
 
     def shares(self, text: Tensor) -> Tensor:
         """Returns how common each token is: in all examples so far, and as much again in `text`."""

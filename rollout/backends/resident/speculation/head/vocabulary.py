@@ -9,6 +9,8 @@ from rollout.backends.resident.speculation.head.network import DTYPE
 from rollout.backends.resident.speculation.head.plain import Vocabulary
 from rollout.draw import BLOCK
 
+DRAFT_WORDS = 4096
+
 
 class Tables(NamedTuple):
     """The policy's own input and output layers, which the head only reads."""
@@ -21,8 +23,9 @@ class Tables(NamedTuple):
 
 def new_vocabulary(tables: Tables, most: int) -> Vocabulary:
     (tokens, hidden), size = tables.output.shape, min(most, len(tables.output))
+    blocks = -(-tokens // BLOCK)
     with torch.device(tables.output.device):
-        words, block_starts = (torch.zeros(count, dtype=torch.int32) for count in (size, 1 - -tokens // BLOCK))
+        words, block_starts = (torch.zeros(count, dtype=torch.int32) for count in (size, blocks + 1))
         return Vocabulary(words, torch.zeros(size, hidden, dtype=DTYPE), torch.zeros(size), block_starts)
 
 
