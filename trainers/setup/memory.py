@@ -148,7 +148,7 @@ def training_needs(
         row_tokens=prompt + completion if args.max_completion_length else 0,
         optimizer_state=(lambda: _optimizer_state(optimizer())) if movable and "paged" not in args.optim else None,
         frozen_weights=(lambda: _frozen_weights(*models)) if movable else None,
-        has_no_autocast=not (mixed or state.mixed_precision != "no" or policy.autocast_dtype or fsdp or zero),
+        has_no_autocast=not (mixed or fsdp or deepspeed or state.mixed_precision != "no" or policy.autocast_dtype),
         is_sharded=bool(fsdp) or zero == 3,
         sharded_frozen=frozen_bytes(policy.module) if weight_ranks > 1 and not weights_are_away else 0,
     )
