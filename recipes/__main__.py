@@ -8,7 +8,9 @@ Each command has a --help. `python -m recipes` is the same as `volley`.
 """
 
 import io
+import signal
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from recipes import eval as evaluation
@@ -36,6 +38,8 @@ def main(argv: list[str]) -> None:
         for kind, names in kinds.items():
             print(f"{kind}: {', '.join(names)}")
         print(f"\n{__doc__}", end="")
+    elif argv[0] == "--version":
+        print(metadata.version("volley-grpo"))
     elif argv[0] in _COMMANDS:
         _COMMANDS[argv[0]](argv[1:])
     elif argv[0] == "recipes":
@@ -53,7 +57,12 @@ def main(argv: list[str]) -> None:
 def console() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a notebook's is not
         sys.stdout.reconfigure(errors="backslashreplace")  # prompts may be in any script
-    main(sys.argv[1:])
+    try:
+        main(sys.argv[1:])
+    except KeyboardInterrupt:
+        advice = " `--resume_from_checkpoint auto` goes on from the last checkpoint, if `save_steps` has made one."
+        print(f"\nInterrupted.{advice if sys.argv[1] == 'train' else ''}", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

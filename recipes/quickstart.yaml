@@ -1,4 +1,4 @@
-# Teaches a 135M model to answer one-digit sums with the number alone. Runs on two CPU cores.
+# Teaches a 135M model to answer one-digit sums briefly. Runs on two CPU cores.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: sums
 reward_funcs: [sums_reward]

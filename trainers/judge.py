@@ -45,20 +45,22 @@ class Judge:
                 raise ValueError(f"`{field}` must be text, and not empty.")
         if isinstance(columns, str):
             raise ValueError(f"`columns` must be a list of names, such as [{columns!r}].")
+        for column in {"prompt", "completion"}.intersection(columns):
+            raise ValueError(f"A column `{column}` would take the place of the {column} that is judged. Rename it.")
         self._low, self._high = scale
         check_number("scale[1]", self._high, self._low, above_low=True)
         check_whole("max_concurrency", max_concurrency, 1)
-        self.__name__, self._columns, self._max_concurrency = name, columns, max_concurrency
+        self.__name__, self.columns, self._max_concurrency = name, columns, max_concurrency
         self._instructions = _INSTRUCTIONS.format(rubric=rubric, low=self._low, high=self._high)
         self._server, self._request = {"base_url": base_url, "api_key": api_key}, {"model": model} | request
         self._by_loop: WeakKeyDictionary[Any, tuple[Any, asyncio.Semaphore]] = WeakKeyDictionary()
 
     async def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:
         """Raises `RowsFailed`, with the others' scores, if any request fails or any verdict cannot be read."""
-        for name in set(self._columns) - columns.keys():
+        for name in set(self.columns) - columns.keys():
             raise ValueError(f"The judge is to see the column `{name}`, which the data does not have.")
         cases = [
-            {"prompt": prompt, "completion": completion} | {name: columns[name][row] for name in self._columns}
+            {"prompt": prompt, "completion": completion} | {name: columns[name][row] for name in self.columns}
             for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True))
         ]
         scores: list[Any] = await asyncio.gather(*map(self._score, cases), return_exceptions=True)

@@ -25,6 +25,7 @@ def labels_of(rows: Iterable[Mapping[str, Any]], column: str) -> list[str]:
 
 def _label(row: Mapping[str, Any], column: str) -> str:
     outer, _, inner = (column, "", "") if column in row else column.partition(".")
+    outer = outer if outer in row else outer.lower()  # as a file's header has become
     if outer not in row:
         raise ValueError(f"`--by` must be one of the columns {', '.join(row)}, not {column!r}.{suggest(column, row)}")
     value = (row[outer].get(inner) if isinstance(row[outer], Mapping) else None) if inner else row[outer]

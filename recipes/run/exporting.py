@@ -16,6 +16,7 @@ from trl import ModelConfig, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes.data import split
+from recipes.problems import Findings
 from recipes.run.folders import settings_of
 from recipes.run.models import base_of, read_config, read_processor
 from rollout.errors import RolloutError
@@ -40,7 +41,9 @@ def export(run: str, folder: Path, dtype: str, load_in_4bit: bool, trust_remote_
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty. Name a new folder.")
     if (base := base_of(run)) == run:
-        read_config(run, {"trust_remote_code": trust_remote_code})  # which says if there is no such thing
+        with (problems := Findings()).catching(f"The run {run!r}"):
+            read_config(run, {"trust_remote_code": trust_remote_code})  # which says if there is no such thing
+        problems.raise_any()
         raise ValueError(f"{run} is a plain model already, with no adapter to merge.")
     options = _base_options(settings_of(Path(run)), load_in_4bit)
     source = {"revision": options.pop("revision"), "trust_remote_code": trust_remote_code}

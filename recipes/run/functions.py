@@ -19,6 +19,7 @@ from trl.trainer.utils import get_callable_name, is_async_callable
 from recipes.problems import describe, suggest
 from recipes.tasks import REWARDS, open_r1, verl
 from trainers.generation.agents import check_agent
+from trainers.judge import Judge
 
 _FROM_TRAINER = {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric"}
 _OURS = ("<", __file__, *(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("trainers", "rollout")))
@@ -181,6 +182,8 @@ class Reward:
         self._takes = None if any(one.kind is one.VAR_KEYWORD for one in parameters) else set(named)
         self.columns = {name: is_required for name, is_required in named.items() if name not in _FROM_TRAINER}
         """The dataset columns that the function names, each with whether it is required."""
+        if isinstance(function, Judge):
+            self.columns |= dict.fromkeys(function.columns, True)
         if self.columns.get("prompt") or self.columns.get("completion"):
             raise ValueError("a reward scores a whole batch: name its arguments `prompts` and `completions`.")
 

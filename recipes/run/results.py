@@ -64,6 +64,9 @@ def write_report(
         print()
         _print_table(table)
     print(f"\nIntervals are 95%. A sample passes if `{pass_reward}` is at least {options.pass_threshold:g}.")
+    for role in groups:
+        if unscored := sum(one["passed"] is None for group in groups[role] for one in group):
+            print(f"It did not score {unscored} of the {role}'s {len(lengths[role])} samples, which are left out.")
     print(*_advice(columns["model"], options.samples), f"The samples and report.json are in {output}", sep="\n")
 
 
@@ -99,7 +102,7 @@ def _advice(figures: dict[str, Estimate], samples: int) -> list[str]:
     differ = figures["rewards differ"].value
     if samples > 1 and differ >= 0.2:
         lines.append(f"This model can learn from {differ:.0%} of these prompts: their samples' rewards differ.")
-    elif samples > 1:
+    elif samples > 1 and not math.isnan(figures["reward"].value):
         fix = "Use easier prompts, a stronger model, or a reward with partial credit"
         fix = "Use harder prompts" if figures["always solved"].value > 0.5 else fix
         lines.append(f"There is little to learn: rewards differ between the samples of {differ:.0%} of prompts. {fix}.")

@@ -53,6 +53,9 @@ def entropy_only(x):
 def broken():
     return 1 / 0
 
+def sometimes(answer):
+    return [None if one == "000" else 1.0 for one in answer]
+
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": float(ground_truth) + extra_info["index"], "source": data_source}
 """
@@ -212,3 +215,27 @@ def test_images_of_verl_go_where_their_tags_are(monkeypatch):
     ]
     assert [image.size for image in row["images"]] == [(3, 2), (5, 4)]
     assert "has 1 `<image>` tags, and the row has 2" in refusal(*save_as_verl_does("<image>", images=images))
+
+
+def test_a_check_knows_a_judges_columns():
+    Path("judges.py").write_text(
+        "from trainers import Judge\n"
+        "good, bad = (Judge('Any.', model='m', base_url='http://127.0.0.1:9', columns=[c]) for c in ('Answer', 'key'))"
+    )
+    assert checked("--reward_funcs", "judges.py:good").train[0]["Answer"].startswith("00")
+    assert "`key`" in refusal("--reward_funcs", "judges.py:bad", "--check")
+
+
+def test_an_evaluation_counts_the_samples_without_a_score(capsys):
+    Path("parts.py").write_text(PARTS)
+    report, _ = evaluate("--reward_funcs", "parts.py:sometimes", "--samples", 2, "--by", "Answer")
+    assert len(report["by"]["values"]) == 8
+    assert "It did not score 2 of the model's 16 samples" in capsys.readouterr().out
+
+
+def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["volley", "train", "--config", "recipe.yaml", "--reward_funcs", "stop.py:stop"])
+    Path("stop.py").write_text("def stop(completions):\n    raise KeyboardInterrupt")
+    with pytest.raises(SystemExit, match="130"):
+        commands.console()
+    assert "--resume_from_checkpoint auto" in capsys.readouterr().err

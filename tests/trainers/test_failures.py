@@ -197,3 +197,26 @@ def test_only_the_rows_without_a_verdict_are_judged_again(server):
 
     assert guarded(reward, retries=2)[0] == [0, 0.1, 0.2, 0.3, FAILED, 0.5]
     assert len(server.requests) == 6 + 2
+
+
+def test_a_reward_that_never_works_ends_the_run_with_its_error(tmp_path):
+    def typo(completions, **_):
+        return completions.strip()
+
+    trainer = build_trainer(tmp_path, reward=[low_ids, typo], decoder="transformers", reward_retries=0, max_steps=9)
+    with pytest.raises(ValueError, match=r"`typo` keeps failing.* 2 batches.*AttributeError: 'list' object"):
+        trainer.train()
+
+
+def test_a_run_outlasts_a_short_outage_but_not_a_long_one():
+    failures = Failures(SimpleNamespace(reward_retries=0, process_index=0))
+    lost, partly = torch.tensor([[1, FAILED], [FAILED, FAILED]]), torch.tensor([[1, FAILED], [1, 1]])
+    for scores in [lost, partly, *[lost] * 9, partly, *[lost] * 9]:
+        failures.check_progress(scores, ["rule", "judge"])
+    with pytest.raises(ValueError, match=r"`judge` keeps failing, so the last 10 batches"):
+        failures.check_progress(lost, ["rule", "judge"])
+
+
+def test_no_column_can_take_the_place_of_the_completion_that_is_judged():
+    with pytest.raises(ValueError, match="A column `completion`"):
+        Judge("Any.", model="m", base_url="http://127.0.0.1:9", columns=["completion"])

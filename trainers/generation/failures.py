@@ -5,6 +5,7 @@ import logging
 import math
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -23,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 FAILED = -math.inf
 """The score of a row that has failed, on its way through TRL's gathering of all ranks' scores."""
-CURE = "To go on without the rows that fail, set `reward_retries` or `reward_timeout`."
+CURE = "In GRPO, `reward_retries` or `reward_timeout` lets a run go on without the rows that fail."
+# A run ends when so many batches in a row have failed whole: from its start, which is a mistake, or later, an outage.
+_LOST_AT_START, _LOST_LATER = 2, 10
+_SHOWN_FRAMES = 4
 
 
 class RowsFailed(Exception):
@@ -44,15 +48,34 @@ class Failures:
         self.are_tolerated = self.timeout is not None or retries is not None
         self.attempts = 1 + (retries or 0)
         self._rank, self._logged = args.process_index, set[tuple[str, type]]()
+        self._last_error = ""
+        self._lost_batches, self._most_lost = 0, _LOST_AT_START
 
     def note(self, name: str, error: Exception) -> None:
         """Logs the first error of each type that a function raises. The sampler's own failure is raised again."""
         if own := next((cause for cause in _causes(error) if isinstance(cause, RolloutError)), None):
             raise own
-        if (kind := (name, type(_causes(error)[-1]))) not in self._logged:
+        cause = _causes(error)[-1]
+        self._last_error = f"{type(error).__name__}: {error}"
+        if (kind := (name, type(cause))) not in self._logged:
             self._logged.add(kind)
-            text = "`%s` has failed. Rows that keep failing get no gradient. `rewards/%s/failed_share` counts them."
-            logger.warning(text, name, name, exc_info=error)
+            frames = "".join(traceback.format_tb(cause.__traceback__, -_SHOWN_FRAMES))
+            text = "`%s` has failed, and the run goes on. `rewards/%s/failed_share` counts rows that fail every retry."
+            logger.warning(f"{text}\n%s%s", name, name, frames, self._last_error)
+
+    def check_progress(self, scores: torch.Tensor, names: list[str]) -> None:
+        """Takes all ranks' `[rows, functions]`, and raises on all of them if batch after batch has no row left."""
+        failed = scores == FAILED
+        if not failed.any(1).all():
+            self._lost_batches, self._most_lost = 0, _LOST_LATER
+            return
+        self._lost_batches += 1
+        if self._lost_batches >= self._most_lost:
+            name = names[int(failed.sum(0).argmax())]
+            raise ValueError(
+                f"`{name}` keeps failing, so the last {self._lost_batches} batches had no row with a reward. "
+                f"The last error: {self._last_error or 'it was on another rank.'}"
+            )
 
     async def in_time(self, awaitable: Any) -> Any:
         """Returns its result, or raises `TimeoutError`."""

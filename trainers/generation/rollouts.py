@@ -180,6 +180,8 @@ class Rollouts:
         """Takes all ranks' rewards, and returns them without those of the rows that have failed."""
         trainer = self._trainer
         names, log = trainer.reward_func_names, state.metrics_of(trainer)
+        if self._failures.are_tolerated:
+            self._failures.check_progress(scores, names)
         self.current.scores = settle_scores(scores, names, self._failures.are_tolerated, log)
         return self.current.scores
 
