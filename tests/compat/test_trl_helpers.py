@@ -329,7 +329,7 @@ def test_trls_tool_loop_gives_the_same_for_each_row_alone(tmp_path):
     }
     trainer = stock(tmp_path, options, model=tiny_model(max_position_embeddings=4096), max_completion_length=300)
     trainer._sync_tool_dicts, trainer._async_tool_dicts = [{"add": add}] * 8, [{}] * 8
-    chats = [row["prompt"] for row in ROWS]
+    chats = [row["prompt"] for row in copy.deepcopy(ROWS)]  # the loop adds to them, and other tests read them
     prompt_ids = trainer._tokenize_prompts(chats)[0]
     ids, logprobs, _ = generate(prompt_ids)
     columns = chats, prompt_ids, ids, [[trainer._tokenizer.parse_response(one)] for one in ids], logprobs, None, None
