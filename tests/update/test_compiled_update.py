@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 from benchmarks.common.shapes import random_model
+from rollout import Completion
 from rollout.model.policy import Policy
 from tests.helpers.compiling import CountsGraphs, compile_with
 from tests.helpers.families import family_model
@@ -26,6 +27,7 @@ from tests.helpers.parity import (
     worst_error,
 )
 from tests.helpers.training import arguments, build_trainer
+from trainers import PackedScorer
 from trainers.packed import budget as budgets
 from trainers.packed import compiler
 from trainers.packed.budget import Load
@@ -122,6 +124,31 @@ def test_only_as_many_layers_are_recomputed_as_the_budget_requires(tmp_path, lev
     settings |= {"trainer_options": {"train_dataset": data}}
     assert_same_training(run(tmp_path, prepare=watch, **settings), run(tmp_path, stock=True, **settings))
     assert calls == [0, 1, 2, *reversed(range(min(level, 3) * allowed))]
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen2", True), ("gemma3_text", False), ("qwen3_moe", False)])
+def test_a_compiled_layer_keeps_about_as_much_of_a_token_as_the_budget_counts(monkeypatch, family, lora):
+    def kept_by_layers(tokens):
+        def note(tensor):
+            if tensor.ndim and not any(size == model.config.vocab_size for size in tensor.shape):
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        storages = {}
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            held = list(scorer.passes([Completion([5] * 8, [6] * tokens, [0.0] * tokens, "length", None)]))
+        return sum(storages.values()) * len(held)
+
+    compile_with(monkeypatch, "aot_eager_decomp_partition")
+    shape = {"hidden_size": 128, "intermediate_size": 512, "head_dim": 32, "num_attention_heads": 4}
+    shape |= {"num_hidden_layers": 8, "layer_types": ["full_attention"] * 8}
+    model = family_model(family, torch.bfloat16, **shape).train()
+    scorer = PackedScorer(with_lora(model) if lora else model, autocast=torch.bfloat16, compile=True)
+    kept_by_layers(20)  # which also compares the packed pass with the model's own
+    found = (kept_by_layers(120) - kept_by_layers(20)) / 100 / 8
+    memory = scorer.budget._memory[True]
+    assert scorer.layer_compiler.is_on
+    assert 0.7 < found / (memory.layer - memory._remade) < 1.1
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from rollout.model.families import family_of
 from rollout.model.policy import Policy
 from trainers.compat.kernels import TREE_CHUNK
 from trainers.packed.chunks import MLP_CHUNKS
@@ -88,11 +89,13 @@ class PassMemory:
         if is_compiled:
             self.layer = 2 * self.layer_input + size * (2 * hidden + 3 * attention + 3 * mlp)
             self.layer += (inputs + size * 4 * hidden) * has_dropout
+            self.layer += 2 * size * hidden * all(family_of(policy.config).mlp_norms)  # a norm before and after
             self._mlp = (3 * size + has_dropout) * mlp
         else:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
             self._mlp = (4 * size + (1 + size) * has_dropout) * mlp
+        self._remade = size * (2 * hidden + mlp) * is_compiled  # in the backward pass, so they are not kept
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
         self._scan = 0.0
         if scans := [layer for layer in spec.layers if layer.mixer == "linear"]:
@@ -128,7 +131,7 @@ class PassMemory:
         layer = self.layer - self._mlp * (1 - 1 / MLP_CHUNKS) if savings.chunks_mlp else self.layer
         # Two offloaded inputs take room all the same: the first layer's, and the one that is back for its turn.
         inputs = savings.recomputed - max(0, savings.offloaded - 2)
-        token = (kept + self._working) * layer + inputs * self.layer_input
+        token = kept * (layer - self._remade) + self._working * layer + inputs * self.layer_input
         token += 0 if savings.recomputes_logits else self._logits
         token += self._scan + self._vision
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)

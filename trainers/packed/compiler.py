@@ -15,6 +15,12 @@ _OPTIONS = {
     "shape_padding": False,  # it times matrix products while compiling, and our sizes are aligned already
     "triton.mix_order_reduction": False,  # it holds for a range of lengths only, and recompiles outside it
 }
+# The backward pass makes the norms' outputs and the MLP's product again, which saves a third of a layer's memory.
+_REMAKING: dict[str, Any] = {
+    "ban_recompute_materialized_backward": False,
+    "ban_recompute_used_far_apart": False,
+    "ban_recompute_long_fusible_chains": False,
+}
 
 
 def pays_to_compile(model: torch.nn.Module, device: torch.device) -> bool:
@@ -47,7 +53,8 @@ class Compiler:
             with (
                 torch.compiler.set_stance("default"),
                 torch._dynamo.config.patch(recompile_limit=256),  # each kind of layer, of each model in a sweep
-                torch._functorch.config.patch(force_non_lazy_backward_lowering=True),  # it must fail here, if at all
+                # The backward pass must fail here, if at all.
+                torch._functorch.config.patch(force_non_lazy_backward_lowering=True, **_REMAKING),
             ):
                 return _compiled(function)(*args)
         except (TorchDynamoException, ConstraintViolationError) as error:
