@@ -36,8 +36,9 @@ def batch_with_supports():
 
 def score(model, call, inputs, support_ids):
     model.zero_grad()
-    support_ids = torch.nn.functional.pad(support_ids, (0, 0, 4, 0), value=-1)
-    output = call(**inputs, support_ids=support_ids, fused_lm_head=True)
+    if support_ids is not None:
+        inputs = inputs | {"support_ids": torch.nn.functional.pad(support_ids, (0, 0, 4, 0), value=-1)}
+    output = call(**inputs, fused_lm_head=True)
     found = torch.stack([output.log_probs[:, -max(LENGTHS) :], output.entropy[:, -max(LENGTHS) :]])
     (found * torch.randn(found.shape, generator=torch.Generator().manual_seed(0))).sum().backward()
     return found, {name: parameter.grad.clone() for name, parameter in model.named_parameters()}
@@ -45,7 +46,8 @@ def score(model, call, inputs, support_ids):
 
 def unpacked_scorer(model, temperature, constrained=False):
     def score(inputs, is_scored, sampling_mask):
-        scoring = Scoring(temperature, DenseMasks(260).find(sampling_mask, is_scored), constrained)
+        support = None if sampling_mask is None else DenseMasks(260).find(sampling_mask, is_scored)
+        scoring = Scoring(temperature, support, constrained)
         return PackedScorer(model).score(model, None, inputs, is_scored, scoring)
 
     return FusedHead(model, max(LENGTHS), score)
@@ -71,6 +73,20 @@ def test_values_and_gradients_match_trls_dense_sets(monkeypatch, family, overrid
     found, gradients = score(model, unpacked_scorer(model, 0.7), inputs, dense)
     torch.testing.assert_close(found, expected)
     assert worst_error([gradients], [expected_gradients]) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "phi"], ids=["tied", "bias"])
+def test_a_backward_pass_over_slices_of_the_vocabulary_gives_trls_gradients(monkeypatch, family):
+    monkeypatch.setattr(head, "EAGER_CHUNK_LOGITS", 4 * 260)
+    monkeypatch.setattr(head, "_WORDS", 100)
+    model, (inputs, _) = tiny_model(family, tie_word_embeddings=family == "llama"), batch_with_supports()
+    add_fused_lm_head(model, temperature=0.7, outputs=("log_probs", "entropy"))
+    _, expected = score(model, model, inputs, None)
+    widths, logits = set(), head._logits
+    monkeypatch.setattr(head, "_logits", lambda *inputs: widths.add(len(inputs[1])) or logits(*inputs))
+    _, found = score(model, unpacked_scorer(model, 0.7), inputs, None)
+    assert widths == {260, 100, 60}
+    assert worst_error([found], [expected]) < 1e-4
 
 
 def test_a_forced_token_has_no_entropy_and_no_gradient_under_a_constraint():

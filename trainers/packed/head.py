@@ -18,6 +18,7 @@ from trainers.packed.compiler import CompileFailed, Compiler
 CHUNK_LOGITS = 1 << 27
 EAGER_CHUNK_LOGITS = 1 << 26  # eager operations hold several copies in float32
 _KEPT_CHUNK_LOGITS = (1 << 31) - 1  # past this, the compiler would compile anew, with 64-bit indices
+_WORDS = 8192  # in a slice of the vocabulary
 
 
 class Distribution(NamedTuple):
@@ -42,16 +43,24 @@ class Head:
         self.keeps_logits &= torch.is_grad_enabled()
         return _Function.apply(hidden, weight, bias, self)
 
-    def chunks(self, vocab: int) -> list[slice]:
+    def chunks(self, words: int) -> list[slice]:
+        """Returns the spans of tokens whose logits, over so many words, exist at a time."""
         most = _KEPT_CHUNK_LOGITS if self.keeps_logits and not self.support else CHUNK_LOGITS
-        step = max(1, (most if self.compiler.is_on else EAGER_CHUNK_LOGITS) // vocab)
-        return [slice(start, start + step) for start in range(0, len(self.targets), step)]
+        return _slices(len(self.targets), max(1, (most if self.compiler.is_on else EAGER_CHUNK_LOGITS) // words))
 
-    def run(self, function: Any, span: slice, logits: Tensor, *others: Tensor) -> Any:
+    def vocabulary_slices(self, vocab: int, trains_weight: bool) -> list[slice]:
+        """For the backward pass. Each chunk adds to all the gradient of the words that it covers.
+
+        Few words and many tokens make that a small sum. Kept logits and a support's bitmasks come in whole rows.
+        """
+        is_whole = self.keeps_logits or self.support or not trains_weight or len(self.chunks(vocab)) < 2
+        return _slices(vocab, vocab if is_whole else _WORDS)
+
+    def run(self, function: Any, span: slice, logits: Tensor, *others: Tensor, first_word: int = 0) -> Any:
         draws = np.arange(len(self.targets))[span]
         bitmasks = self.support.bitmasks(draws, logits.size(1), logits.device) if self.support else None
         # A slice is copied, or the compiler would note its offset, and compile anew for the next.
-        tensors = [logits, bitmasks, *(one.clone() for one in (self.targets[span].to(logits.device), *others))]
+        tensors = [logits, bitmasks, self.targets[span].to(logits.device) - first_word, *map(torch.clone, others)]
         if self.compiler.is_on:
             with suppress(CompileFailed):
                 varying = [(tensor, 0) for tensor in tensors if tensor is not None]
@@ -62,11 +71,11 @@ class Head:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
-        ctx.head, ctx.chunks, ctx.kept = head, head.chunks(len(weight)), {}
+        ctx.head, ctx.kept = head, {}
         statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             matrix = weight.to(hidden.dtype)
-            for span in ctx.chunks:
+            for span in head.chunks(len(weight)):
                 logits = _logits(hidden[span], matrix, bias)
                 statistics[span] = head.run(_statistics, span, logits)
                 if head.keeps_logits:
@@ -77,19 +86,36 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         hidden, weight, bias, statistics = ctx.saved_tensors
-        matrix, grad_hidden = weight.to(hidden.dtype), torch.empty_like(hidden)
-        grad_weight = grad_bias = None
-        for span in ctx.chunks:
-            logits = ctx.kept.pop(span.start) if span.start in ctx.kept else _logits(hidden[span], matrix, bias)
-            ctx.head.run(_overwrite_with_gradient, span, logits, statistics[span], grad[span].contiguous())
-            torch.mm(logits, matrix, out=grad_hidden[span])
-            if ctx.needs_input_grad[1]:
-                grad_weight = _add(grad_weight, logits.T @ hidden[span])
-            if ctx.needs_input_grad[2]:
-                grad_bias = _add(grad_bias, logits.sum(0))
-        if not ctx.chunks:  # every row is masked
-            return grad_hidden, *(None if one is None else torch.zeros_like(one) for one in (weight, bias)), None
-        return grad_hidden, grad_weight, grad_bias, None
+        if not len(hidden):  # every row is masked
+            return *(None if one is None else torch.zeros_like(one) for one in (hidden, weight, bias)), None
+        head, (_, trains_weight, trains_bias, _) = ctx.head, ctx.needs_input_grad
+        grad_hidden, grad_weights, grad_biases = None, [], []
+        for words in head.vocabulary_slices(len(weight), trains_weight):
+            matrix, own_bias = weight[words].to(hidden.dtype), None if bias is None else bias[words]
+            of_hidden, of_weight, of_bias = torch.empty_like(hidden), None, None
+            for span in head.chunks(len(matrix)):
+                logits = ctx.kept.pop(span.start) if span.start in ctx.kept else _logits(hidden[span], matrix, own_bias)
+                others = statistics[span], grad[span].contiguous()
+                head.run(_overwrite_with_gradient, span, logits, *others, first_word=words.start)
+                torch.mm(logits, matrix, out=of_hidden[span])
+                of_weight = _add(of_weight, logits.T @ hidden[span]) if trains_weight else None
+                of_bias = _add(of_bias, logits.sum(0)) if trains_bias else None
+            grad_hidden = _add(grad_hidden, of_hidden)
+            grad_weights.append(of_weight)
+            grad_biases.append(of_bias)
+        return grad_hidden, _joined(grad_weights, weight), _joined(grad_biases, bias), None
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _joined(parts: list[Any], like: Tensor) -> Tensor | None:
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    whole = torch.empty_like(like)
+    torch._foreach_copy_(whole.split(_WORDS), parts)
+    return whole
 
 
 def _logits(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
