@@ -47,9 +47,10 @@ class Block:
         else:  # so that a CPU shows a stale read too, as NaN
             self.bytes.fill_(255)
 
-    def wake(self) -> None:
+    def wake(self, budget: int = 0) -> None:
+        """It empties torch's cache, unless both fit in `budget`. Filling that again slows the next update."""
         if self._range:
-            self._range.map()
+            self._range.map(budget)
 
     def free(self) -> None:
         """Gives the memory back for good, even if views of it are still held."""
@@ -78,12 +79,13 @@ class _AddressRange:
         self.__cuda_array_interface__ = layout
         weakref.finalize(self, _free, device, self._start, self._size).atexit = False
 
-    def map(self) -> None:
+    def map(self, budget: int = 0) -> None:
         device, start, size = self._device, self._start, self._size
         if start in sizes.mapped:
             return
-        with capturing:
-            torch.cuda.empty_cache()  # the driver cannot take what torch has cached
+        if not sizes.fits_beside_cache(size, device, budget):  # the driver cannot take what torch has cached
+            with capturing:
+                torch.cuda.empty_cache()
         handle = _call(device, "cuMemCreate", size, self._kind, 0)
         try:
             _call(device, "cuMemMap", start, size, 0, handle, 0)

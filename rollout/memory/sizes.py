@@ -12,6 +12,7 @@ GIB = 1 << 30
 _UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 1 << 20, "gib": GIB, "tib": 1 << 40}
 _MARGIN = 0.03  # of what is free, for fragmentation
 _CUDA_CONTEXT = 3 * GIB // 4  # the driver's and NCCL's share, which torch does not count
+_HEADROOM = GIB // 2  # for new graphs and kernels, which the driver allocates
 _written_off: list[int] = []
 mapped: dict[int, int] = {}
 """The size of each `Block` that is awake and that torch does not count, by its address."""
@@ -62,6 +63,12 @@ def held_bytes(device: torch.device) -> int:
     if device.type != "cuda":
         return psutil.Process().memory_info().rss
     return torch.cuda.memory_allocated(device) + sum(mapped.values()) + _CUDA_CONTEXT
+
+
+def fits_beside_cache(size: int, device: torch.device, budget: int) -> bool:
+    """Whether so many more bytes fit on a GPU and in `budget`, without any that torch has cached."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return size + _HEADROOM <= min(torch.cuda.mem_get_info(device)[0], budget - held_bytes(device) - cached)
 
 
 def budget_bytes(setting: Any, device: torch.device, held: int) -> int:

@@ -12,7 +12,7 @@ from peft import LoraConfig
 from rollout import RolloutConfig, RolloutSampler
 from rollout.memory.block import Block
 from rollout.memory.offload import HostOffload, repack_small
-from rollout.memory.sizes import GIB, free_bytes
+from rollout.memory.sizes import GIB, free_bytes, held_bytes
 from tests.helpers.failed_start import fail_a_start
 from tests.helpers.gpu import BF16_GAP, RAGGED, free, gpu_model, mean_gap, sampling_from
 from tests.helpers.launching import run_python
@@ -63,6 +63,18 @@ def test_a_block_gives_its_memory_back_and_a_graph_finds_it_again():
     awake = on_the_card()
     del block, last
     assert on_the_card() - awake >= GIB
+
+
+def test_waking_empties_torchs_cache_only_where_the_budget_needs_it():
+    device = torch.device("cuda", 0)
+    block = Block(GIB, device, can_sleep=True)
+    for room, keeps in [(4 * GIB, True), (2 * GIB, False)]:
+        block.sleep()
+        torch.cuda.empty_cache()
+        torch.empty(GIB, dtype=torch.uint8, device=device)
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        block.wake(held_bytes(device) + cached - GIB + room)
+        assert (torch.cuda.memory_reserved() - torch.cuda.memory_allocated() == cached) == keeps
 
 
 def test_graphs_survive_sleep_and_close_frees_the_memory():

@@ -201,7 +201,7 @@ class ResidentBackend:
             self._built = self._build(entries, found)
         built = self._built
         keeps_cache, built.is_loaded = keeps_cache and built.is_loaded, False
-        built.block.wake()
+        built.block.wake(self.plan.demand.budget)
         # Reading a sharded model is collective, so open requests go on with its copy.
         built.decoder.watch = None if is_sharded else WeightWatch(policy, built.weights)
         built.weights.found = found
