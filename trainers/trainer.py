@@ -17,7 +17,7 @@ from trainers.compat import backend, state
 from trainers.compat.arguments import Arguments
 from trainers.compat.batches import Examples, MicroBatch
 from trainers.compat.configs import is_distillation
-from trainers.compat.phases import Phases, tokenize_each_once
+from trainers.compat.phases import Phases, sharing_images, tokenize_each_once
 from trainers.compat.token_loss import TokenLossFunc, check_token_loss, token_loss
 from trainers.data.loaders import for_loader, hold_stream, keep_queue_in_order
 from trainers.generation.agents import AgentFunc, agent_reward, check_agent
@@ -161,7 +161,7 @@ class Trainer(Resuming):
         """TRL tokenizes the prompts, asks `vllm_generation` for their completions, and runs any tools."""
         self._update.release()
         with self._rollouts.sampling(prompts), self._rollouts.reading_episodes():
-            output = super()._generate(prompts)
+            output = super()._generate(sharing_images(self, prompts))
         self._prompts.check_rotary(self._rollouts.current.rows_of(output))
         return self._rollouts.check(output)
 

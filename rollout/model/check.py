@@ -122,13 +122,16 @@ class LogprobCheck:
         self.rounding = max(float(torch.cat(moves).mean()) if moves else 0.0, torch.finfo().tiny)
 
     def _logits_of(self, draws: list[Draw]) -> Iterator[torch.Tensor]:
-        """Yields each draw's `_last_logits`. Two rows of text share a pass, where that changes neither's."""
+        """Yields each draw's `_last_logits`. Two rows share a pass, where that changes neither's."""
         for pair in (draws[at : at + 2] for at in range(0, len(draws), 2)):
             rows, counts = zip(*map(_scored_part, pair), strict=True)
-            longest, is_text = max(map(len, rows)), not any(draw.request.images for draw in pair)
+            images = [image for draw in pair if draw.request.images for image in draw.request.images.pixels]
+            # Padding repeats a row's last token, which must not be an image's.
+            may_join = not images or (family_of(self.policy.config).takes_images and min(counts) > 1)
+            longest = max(map(len, rows))
             is_exact = not self.policy.is_sharded and not self.policy.changes_rotary_within(longest)
-            if is_text and is_exact and longest <= _PAIRED_TOKENS:
-                yield from self._padded_logits(rows, counts, ())
+            if may_join and is_exact and longest <= _PAIRED_TOKENS:
+                yield from self._padded_logits(rows, counts, images)
             else:
                 yield from map(self._last_logits, pair)
 

@@ -69,7 +69,7 @@ def test_a_merged_copy_is_nearly_as_close_to_the_policy_as_the_unmerged_adapter(
         monkeypatch.setattr("rollout.backends.resident.backend._pays_to_merge", lambda *_, merges=merges: merges)
         with sampling_from(model) as sampler:
             found.append(gaps(model, sampler.generate(RAGGED, free(), n=4)).mean())
-            assert sampler.plan.merges == merges
+            assert sampler._core.backend.plan.merges == merges
     assert found[1] < 1.5 * found[0] < BF16_GAP
 
 

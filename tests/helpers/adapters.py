@@ -16,5 +16,5 @@ def train_adapters(model, seed, size=0.05):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "lora_embedding_A" in name or "modules_to_save" in name:
-            parameter += size * torch.randn(parameter.shape, generator=generator)
+            parameter += size * torch.randn(parameter.shape, generator=generator).to(parameter.device)
     return model

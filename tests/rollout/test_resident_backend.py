@@ -150,6 +150,12 @@ def test_images_are_encoded_once_and_never_share_cache_with_others(family, monke
             found = [gap_with_images(exact, one, shown[row // 2]) for row, one in enumerate(completions)]
             assert max(found) < 1.5 * limit(sampler)
             assert call != "cold" or sorted(encoded) == [1, 1, 2]
+        draws = []
+        sampler._core.record = lambda made, _: draws.extend(made)
+        sampler.generate(prompts, Sampling(**FREE))
+        check = sampler._core.logprob_check(None)
+        for pair in (draws[1:3], draws[3:] + draws[:1]):  # two rows share a pass, with any images of their own
+            assert check.run(pair).max() < 10 * limit(sampler)
         if family == "qwen3_5":  # a kept state goes on after its own image, and after no other
             chat = completions[0].prompt_token_ids + completions[0].token_ids + [9]
             for images, prefilled in [(shown[1], len(chat)), (shown[0], 2)]:

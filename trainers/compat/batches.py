@@ -1,10 +1,13 @@
 """TRL's batches, which are dicts of padded rows."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers.image_utils import is_pil_image
 from trl.trainer.utils import permute_sequence_dict
+
+from rollout.images import are_equal
 
 Examples = list[dict[str, Any]]
 """Rows of the dataset, each repeated for its group."""
@@ -47,12 +50,33 @@ def loss_mask(batch: MicroBatch) -> torch.Tensor:
 
 def copied(value: Any) -> Any:
     """An environment or a reward function may draw on its row's image. `deepcopy` takes several times as long."""
+
+    def copy(original: Any) -> Any:
+        image = original.copy()
+        image.format, image.filename = original.format, getattr(original, "filename", "")
+        return image
+
+    return _map_images(copy, value)
+
+
+def with_shared_images(value: Any) -> Any:
+    """Makes equal images one object, which is then quick to compare, and which `deepcopy` copies once."""
+    known: list[tuple[Any, Any]] = []
+
+    def share(image: Any) -> Any:
+        content = image.mode, image.size, image.getpalette(), image.tobytes(), image.info
+        if (found := next((one for one in reversed(known) if are_equal(one[0], content)), None)) is None:
+            known.append(found := (content, image))
+        return found[1]
+
+    return _map_images(share, value)
+
+
+def _map_images(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: copied(item) for key, item in value.items()}
+        return {key: _map_images(function, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [copied(item) for item in value]
+        return [_map_images(function, item) for item in value]
     if isinstance(value, str) or not is_pil_image(value):  # the first test is far quicker
         return value
-    image = value.copy()
-    image.format, image.filename = value.format, getattr(value, "filename", "")
-    return image
+    return function(value)

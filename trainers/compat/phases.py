@@ -14,8 +14,8 @@ import torch
 
 from rollout.images import are_equal
 from rollout.prompts import CONTINUING, is_unfinished
-from trainers.compat.batches import Examples, MicroBatch, copied
-from trainers.compat.overrides import SCORER
+from trainers.compat.batches import Examples, MicroBatch, copied, with_shared_images
+from trainers.compat.overrides import SCORER, is_overridden, is_overridden_in_class
 from trainers.replacing import replaced
 
 
@@ -104,6 +104,12 @@ class Phases:
 
 class _Stop(Exception):
     """Ends a phase. Its arguments are the `Phases` that runs it, and its result."""
+
+
+def sharing_images(trainer: Any, prompts: list[Any]) -> list[Any]:
+    """Returns the prompts for TRL's `_generate`, which copies them all. A user's code in there gets each row's own."""
+    may_draw = getattr(trainer, "rollout_func", None) or is_overridden(trainer, "_tokenize_prompts", "_tool_call_loop")
+    return prompts if may_draw or is_overridden_in_class(trainer, "_generate") else with_shared_images(prompts)
 
 
 def tokenize_each_once(trainer: Any, tokenize: Callable[..., Any], prompts: list[Any]) -> tuple[Any, Any]:
