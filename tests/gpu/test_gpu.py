@@ -86,6 +86,15 @@ def test_an_older_gpus_kernels_match_and_a_seed_repeats_there(bits, tmp_path, mo
     assert gaps(model, runs[0]).mean() < BF16_GAP
 
 
+def test_rows_go_on_after_the_pages_behind_their_window_have_been_used_again():
+    model = gpu_model("gemma3_text", sliding_window=100, layer_types=["sliding_attention", "full_attention"])
+    with sampling_from(model, max_model_len=4096, kv_cache_memory_bytes=1 << 25) as sampler:
+        completions = sampler.generate(RAGGED[2:], free(1000), n=8)
+        size = sampler._core.backend._cache_size
+        assert 0 < size.window_pages * size.page_size < sampler.stats.completion_tokens / 2
+        assert mean_gap(model, completions[::4]) < BF16_GAP
+
+
 @pytest.mark.parametrize("bits", [None, "nf4"])
 def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, monkeypatch):
     """A race would show only now and then, and not in a mean gap."""

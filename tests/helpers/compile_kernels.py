@@ -35,6 +35,7 @@ def launch_fp8():
     hidden = kernels.add_norm_and_quantize(half(1, 128, 256), torch.zeros(128, 256), norms)
     kernels.gate(hidden, random_linear((64, 64), 256, torch.bfloat16, bits="fp8"), is_gelu=False)
     kernels.project(half(64, 320), random_linear((64, 32, 32), 320, torch.bfloat16, rank=16, bits="fp8"))
+    kernels.project(half(256, 256), random_linear((64, 32, 32), 256, torch.bfloat16, rank=64, bits="fp8"))
     stack = Linear((half(8, 256, 256).to(torch.uint8),), fp8_scales=torch.empty(8, 256, 1))
     for rows, clamp in ((16, None), (64, (1.7, 7.0))):
         kernels.through_experts(half(rows, 256), half(1, rows, 8), Experts(None, stack, stack, 2, clamp=clamp))
@@ -58,6 +59,7 @@ def launch_everything():
         kernels.project(half(rows, 256), Linear((half(128, 256),)))
     kernels.gate(half(128, 256), random_linear((64, 64), 256, torch.bfloat16, rank=64), is_gelu=False)
     kernels.project(half(64, 256), random_linear((64, 32, 32), 256, torch.bfloat16, rank=128))
+    kernels.project(half(256, 256), random_linear((2048, 64, 64), 256, torch.bfloat16, rank=128))
     kernels.gate(half(16, 256), random_linear((64, 64), 256, torch.bfloat16, rank=16, bits="nf4"), is_gelu=False)
     for rows in (64, 512):
         kernels.project(half(rows, 192), random_linear((64, 32, 32), 192, torch.bfloat16, bits="fp4"))

@@ -62,7 +62,14 @@ def test_matrix_products(rows, columns, depth):
 @pytest.mark.parametrize(("bits", "rank"), [(None, 0), (None, 16), (None, 128), ("nf4", 0), ("nf4", 32), ("fp4", 16)])
 @pytest.mark.parametrize(
     ("rows", "widths", "depth"),
-    [(16, [64], 1280), (3, [40, 24, 24], 192), (30, [48, 48], 256), (100, [32, 32], 128), (300, [96, 32, 32], 128)],
+    [
+        (16, [64], 1280),
+        (3, [40, 24, 24], 192),
+        (30, [48, 48], 256),
+        (100, [32, 32], 128),
+        (200, [96, 32, 32], 128),
+        (300, [96, 32, 32], 128),
+    ],
 )
 def test_products_of_several_pieces_in_4_bits_and_with_adapters(rows, widths, depth, bits, rank):
     inputs, linear = normal(rows, depth), random_linear(widths, depth, DTYPE, rank, bits)

@@ -20,7 +20,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 def tiling(shapes: Heads, device: torch.device) -> Tiling:
     rows = min(_step_queries(heads // kv_heads, size) // (heads // kv_heads) for heads, kv_heads, size in shapes)
     group, kv_heads = max((heads // kv_heads, kv_heads) for heads, kv_heads, _ in shapes)
-    programs = max(1, 2 * gpu(device).processors // kv_heads)  # two fit on a multiprocessor at a time
+    programs = max(1, 2 * gpu(device).processors // kv_heads)  # at least two fit on a multiprocessor
     # On an H100, sharing a prefix paid at every length that was tried, down to 16 tokens.
     return Tiling(
         rows, _QUERIES // group, shared_segments=programs, own_segments=programs, min_piece=128, min_shared=16
@@ -41,16 +41,18 @@ def attend(
 ) -> torch.Tensor:  # fmt: skip
     (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
     out = results = torch.empty_like(queries)
-    weights, height = None, _QUERIES
+    weights, height, keys = None, _QUERIES, min(_KEYS, _TILE // size)
     if batch.partials is not None:
         height = _step_queries(heads // kv_heads, size)
+        if size == 128 and cache.itemsize == 2 and gpu(queries.device).hopper:
+            keys //= 2  # three programs then fit on a multiprocessor, which is up to a tenth faster
         results = queries.new_empty(batch.partial_count, heads, size)
         weights = queries.new_empty(batch.partial_count, heads, dtype=torch.float32)
     # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
     _attend[(len(batch.segments) * kv_heads,)](
         queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, sinks, results, weights,
         _LOG2_E.value * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
-        min(_KEYS, _TILE // size), num_warps=4 if height * size <= _TILE else 8,
+        keys, num_warps=4 if height * size <= _TILE else 8,
         num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
     if batch.partials is not None:

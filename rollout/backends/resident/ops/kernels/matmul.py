@@ -27,7 +27,6 @@ from rollout.backends.resident.ops.kernels.tuning import fastest
 from rollout.model import fp8
 
 Inputs = torch.Tensor | Quantized
-_COLUMNS = 64
 _MOST_ROWS = 256  # with more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it
 
 
@@ -36,17 +35,19 @@ class Tile(NamedTuple):
     depth: int
     stages: int
     programs: int = 1  # that it takes to keep one multiprocessor busy
+    columns: int = 64
 
 
 # For Hopper, by the number of rows. They are from sweeps over the benchmark's shapes on an H100 and an H200.
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
-_GATE_TILES = Tile(16, 128, 4), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
+_GATE_TILES = Tile(16, 128, 3), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
+_FP8_PROJECT_TILES = Tile(16, 256, 4), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 128, 4), Tile(256, 128, 5)
+_FP8_GATE_TILES = Tile(16, 128, 4), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3), Tile(256, 128, 5)
 _FOUR_BIT_TILES = Tile(16, 128, 4, 4), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
+_WIDE_TILE = Tile(256, 64, 5)  # slower than cuBLAS, but it takes all pieces in one launch
+_ADAPTER_TILE = Tile(16, 256, 4, columns=16)  # many small programs, which fit beside the base's
 # Other GPUs time these depths, stages and programs against cuBLAS.
 _OTHER_TILES, _OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128, 3, 2), (128, 3, 4))
-# FP8's hold as many bytes as the 16-bit ones. They have not been swept.
-_FP8_PROJECT_TILES = Tile(16, 256, 6), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 128, 4)
-_FP8_GATE_TILES = Tile(16, 256, 4), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3)
 _OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
 
 
@@ -63,10 +64,9 @@ def gate(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
 def _project(inputs: Inputs, linear: Linear, tile: Tile | None) -> torch.Tensor:
     if tile is None:
         return project_by_cublas(inputs, linear)
-    # A narrow product has too few tiles to fill the GPU, so its depth is split too. An adapter's run beside them.
+    # A narrow product has too few tiles to fill the GPU, so its depth is split too.
     rows = exact(inputs)
-    tiles = _count(tile, rows, linear) + (_count(tile, rows, Linear(linear.adapter[:1])) if linear.adapter else 0)
-    parts = max(1, min(MAX_PARTS, tile.programs * gpu(rows.device).processors // tiles))
+    parts = max(1, min(MAX_PARTS, tile.programs * gpu(rows.device).processors // _count(tile, rows, linear)))
     return _launch(inputs, linear, rows.new_empty(parts, len(rows), linear.columns, dtype=torch.float32), tile)
 
 
@@ -89,15 +89,22 @@ def _tile(
     tile = next((tile for tile in own if rows <= tile.rows), own[-1])
     if not device.hopper and not device.interpreted:
         others = _OTHER_FOUR_BIT_TILES if is_four_bit else _OTHER_FP8_TILES if is_fp8 else _OTHER_TILES
-        ways = [None, *(Tile(tile.rows, *other) for other in others)]
-        size = triton.cdiv(rows, tile.rows), inputs.size(1), *linear.widths, linear.adapter and len(linear.adapter.down)
+        height = min(tile.rows, 128)
+        ways = [None, *(Tile(height, *other) for other in others)]
+        size = triton.cdiv(rows, height), inputs.size(1), *linear.widths, linear.adapter and len(linear.adapter.down)
         return fastest(ways, run, (*size, is_four_bit, is_gate), inputs.device)
-    is_one_wave = not _is_one_tensor(linear) and _count(tile, inputs, linear) <= device.processors
-    return tile if rows <= tile.rows or is_four_bit or is_fp8 or is_one_wave else None
+    if is_four_bit or is_fp8:
+        return tile
+    if rows > tile.rows:
+        joining = [] if _is_one_tensor(linear) else [tile, _WIDE_TILE] if rows > 128 else [tile]
+        return next((way for way in joining if _count(way, inputs, linear) <= device.processors), None)
+    # A gate's programs should all run at once. The fewer share a multiprocessor, the further ahead each can read.
+    sharing = triton.cdiv(_count(tile, inputs, linear), device.processors)
+    return tile._replace(stages={1: 6, 2: 4}.get(sharing, tile.stages)) if is_gate else tile
 
 
 def _count(tile: Tile, inputs: torch.Tensor, linear: Linear) -> int:
-    return triton.cdiv(linear.columns, _COLUMNS) * triton.cdiv(len(inputs), tile.rows)
+    return triton.cdiv(linear.columns, tile.columns) * triton.cdiv(len(inputs), tile.rows)
 
 
 def _is_one_tensor(linear: Linear) -> bool:
@@ -158,14 +165,13 @@ def squash(logits: torch.Tensor, scale: float, cap: float) -> None:
 
 
 def _launch(given: Inputs, linear: Linear, out: torch.Tensor, tile: Tile, **options: Any) -> torch.Tensor:
-    """`out` is `[parts, rows, width]`. An adapter's first product is cut into the same parts as the base."""
+    """`out` is `[parts, rows, width]`. An adapter's first product is cut into as many parts as the base's."""
     inputs = exact(given)
     (rows, depth), parts, columns = inputs.shape, len(out), linear.columns
     pieces, scales, ranks, up = list(linear.pieces), None, None, None
     if linear.adapter:
         down, up = linear.adapter
-        own = tile._replace(depth=tile.depth // 2) if isinstance(given, Quantized) else tile  # of as many bytes
-        ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), own, LEADS=True)
+        ranks = _launch(inputs, Linear((down,)), inputs.new_empty(parts, rows, len(down)), _ADAPTER_TILE, LEADS=True)
         options["RANK"] = up.size(1)
     if linear.scales is not None:
         options |= lookup(pieces[0], inputs.dtype) | {"WORDS": depth // 8}
@@ -176,9 +182,9 @@ def _launch(given: Inputs, linear: Linear, out: torch.Tensor, tile: Tile, **opti
     span = triton.cdiv(triton.cdiv(depth, tile.depth), parts) * tile.depth
     first, second, third = [*pieces, None, None][:3]
     second_start, third_start = [*accumulate(linear.widths), columns][:2]
-    _matmul[triton.cdiv(columns, _COLUMNS), parts, triton.cdiv(rows, tile.rows)](
+    _matmul[triton.cdiv(columns, tile.columns), parts, triton.cdiv(rows, tile.rows)](
         inputs, first, second, third, scales, ranks, up, out, rows, second_start, third_start, columns, depth,
-        span, tile.rows, _COLUMNS, tile.depth, columns % _COLUMNS == 0 and depth % tile.depth == 0,
+        span, tile.rows, tile.columns, tile.depth, columns % tile.columns == 0 and depth % tile.depth == 0,
         num_stages=tile.stages, **overlap(inputs.device), **options,
     )  # fmt: skip
     return out
