@@ -110,7 +110,7 @@ def write_model(shape: str, folder: str) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    workload, arms = Workload(192, args.tokens, groups=args.groups), ("volley", "lean")
+    workload, arms = Workload(192, args.tokens, groups=args.groups), ["volley"] + ["lean"] * (not args.alone)
     with tempfile.TemporaryDirectory() as folder:
         if args.model in SHAPES:
             write_model(args.model, folder)
@@ -123,8 +123,9 @@ def main(args: argparse.Namespace) -> None:
     print("| Constraint | Volley, tokens/s | Share of its free speed | Lean vLLM, tokens/s | Volley is faster by |")
     print("|---|---|---|---|---|")
     for name, ours in speeds["volley"].items():
-        theirs, share = speeds["lean"][name], ours / speeds["volley"]["none"]
-        print(f"| {name} | {ours:.0f} | {share:.2f} | {theirs:.0f} | {ours / theirs:.1f}x |")
+        theirs, share = speeds.get("lean", {}).get(name), ours / speeds["volley"]["none"]
+        beside = f"{theirs:.0f} | {ours / theirs:.1f}x" if theirs else "|"
+        print(f"| {name} | {ours:.0f} | {share:.2f} | {beside} |")
 
 
 def parse_args() -> argparse.Namespace:
@@ -135,6 +136,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="after a warm-up")
     parser.add_argument("--seconds", type=float, default=3, help="an arm stops repeating a case that has had this long")
     parser.add_argument("--kv-gib", type=float, default=4, help="the KV cache of each arm")
+    parser.add_argument("--alone", action="store_true", help="time only Volley")
     parser.add_argument("--output", type=Path, help="write the results here as JSON")
     return parser.parse_args()
 

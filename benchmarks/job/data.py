@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from benchmarks.common.workloads import WORDS, WORKLOADS, Workload
-from benchmarks.job.jobs import Job
+from benchmarks.job.jobs import Job, Run
 
 
 def dataset(job: Job, processor: Any, steps: int) -> Dataset:
@@ -38,17 +38,24 @@ def lengths(job: Job) -> list[int]:
     return [drawn[row % len(drawn)] for row in range(job.rows)]
 
 
-def volleys_rollout_func(job: Job) -> Callable[[list[str], Any], dict[str, Any]]:
+def lengths_by_step(run: Run) -> list[list[int]]:
+    """A warm-up step meets all the same batch sizes if each row of a long tail is an eighth as long."""
+    timed = lengths(run.job)
+    warm_up = [-(-length // 8) for length in timed] if run.job.median else timed
+    return [warm_up] * run.warm_ups + [timed] * (run.steps + run.profiles)
+
+
+def volleys_rollout_func(run: Run) -> Callable[[list[str], Any], dict[str, Any]]:
     """Returns a `rollout_func` that gives each row its length, and samples only the last `job.drawn` tokens if set."""
     from rollout import Prompt
 
-    rng, limits = random.Random(1), lengths(job)
+    job, rng, limits = run.job, random.Random(1), lengths_by_step(run)
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         prompt_ids = tokenizer(prompts)["input_ids"]
         starts = [_words(tokenizer, job.tokens - job.drawn, rng) if job.drawn else [] for _ in prompts]
-        rows = zip(prompt_ids, starts, limits, strict=True)
+        rows = zip(prompt_ids, starts, limits[trainer.state.global_step], strict=True)
         ends = trainer.sampler.generate(
             [Prompt(ids + start, max_tokens=job.drawn or limit) for ids, start, limit in rows]
         )

@@ -71,6 +71,7 @@ JOBS = {
     "short": _SHORT,
     "short-7b": replace(_SHORT, model="qwen2.5-7b", lora=16, gib=56, kv_gib=11),
     "short-qwen3.5": replace(_SHORT, model="qwen3.5-2b", gib=42, kv_gib=15),
+    "long": replace(_SHORT, prompt_tokens=2048, gib=48),
     "image": replace(_SHORT, model="qwen3.5-2b", prompt_tokens=64, image_tokens=1024, tokens=256, gib=56, kv_gib=11),
     "reasoning": Job(
         model="qwen2.5-7b",

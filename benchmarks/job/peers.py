@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.job import data
-from benchmarks.job.jobs import Job
+from benchmarks.job.jobs import Job, Run
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -63,11 +63,10 @@ def load_with_unsloth(job: Job, checkpoint: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def adapt(trainer: Any, job: Job) -> None:
+def adapt(trainer: Any, run: Run) -> None:
     """Gives each row its length, and has each image decoded once, not again for every micro-batch."""
-    if job.median:
-        batches = [data.lengths(job)] * trainer.args.max_steps
-        import_module("benchmarks.common.step_runs").set_lengths(trainer, "trl", batches)
-    if job.image_tokens:
+    if run.job.median:
+        import_module("benchmarks.common.step_runs").set_lengths(trainer, "trl", data.lengths_by_step(run))
+    if run.job.image_tokens:
         read_once = import_module("trainers.data.repeats").with_each_row_read_once
         trainer.train_dataset = read_once(trainer.train_dataset, trainer.args.steps_per_generation)

@@ -81,7 +81,7 @@ class Process:
 def _environment(run: Run, python_path: str) -> dict[str, str]:
     # Engines that compile side by side each need a cache, which a later run of the same kind finds again.
     job = run.job
-    kind = f"job-{run.arm}-{Path(job.model).name}-{job.rows}-{job.max_length}"
+    kind = f"job-{run.arm.removesuffix('-best')}-{Path(job.model).name}-{job.rows}-{job.max_length}"
     defaults = {"VLLM_CACHE_ROOT": os.path.expanduser(f"~/.cache/vllm/{kind}"), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     environment = _QUIET | defaults | launch_environment()
     environment["MASTER_ADDR"] = "127.0.0.1"

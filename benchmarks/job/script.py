@@ -49,7 +49,7 @@ def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
         **_optional_arguments(run),
     )
     if not is_volley:
-        peers.adapt(trainer, job)
+        peers.adapt(trainer, run)
     trainer.remove_callback(PrinterCallback)
     clock.watch(trainer)
     trainer.train()
@@ -65,7 +65,7 @@ def _optional_arguments(run: Run) -> dict[str, Any]:
     if job.lora and run.arm != "unsloth":  # whose model has its adapter already
         arguments["peft_config"] = adapter(job)
     if run.arm.startswith("volley") and (job.median or job.drawn):
-        arguments["rollout_func"] = data.volleys_rollout_func(job)
+        arguments["rollout_func"] = data.volleys_rollout_func(run)
     return arguments
 
 

@@ -96,7 +96,7 @@ def _time_update(run: Run, checkpoint: str, settings: Settings, engine_bytes: in
         rollout_func=made_up,
         callbacks=[timer],
     )
-    peers.adapt(trainer, replace(job, median=0))
+    peers.adapt(trainer, replace(run, job=replace(job, median=0)))
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return timer.seconds / job.rows
