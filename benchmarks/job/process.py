@@ -6,12 +6,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common.launching import ROOT, launch_environment
+from benchmarks.common.launching import ROOT, launch_environment, reserved_port
 from benchmarks.job.jobs import Run
 from benchmarks.job.worker import MARK
 
@@ -33,10 +33,12 @@ class Process:
         self.name, self.run, self.record = name, run, record
         self.stage = "started"
         self._has_failed = False
+        self._held = ExitStack()
+        port = self._held.enter_context(reserved_port())  # TRL's engines would all take the same one
         self._popen = subprocess.Popen(
             [python, "-u", "-m", "benchmarks.job.worker", json.dumps(asdict(run))],
             cwd=run.folder if run.arm == "unsloth" else None,  # it writes there
-            env=_environment(run, python_path),
+            env=_environment(run, python_path) | {"MASTER_PORT": str(port)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -59,6 +61,7 @@ class Process:
         """Ends the process if it still runs. Unless it has finished or has said why not, `reason` is its failure."""
         self._popen.kill()
         code = self._popen.wait()
+        self._held.close()
         self._listener.join(2)  # a compiler that it has started may keep the pipe open
         if self.stage != "finished" and not self._has_failed:
             self._take({"failed": reason or f"Its process ended with code {code}."})
