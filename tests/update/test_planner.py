@@ -21,7 +21,7 @@ from tests.helpers.parity import (
 from tests.helpers.training import GAP, logged
 from trainers import GRPOTrainer
 from trainers.packed.budget import Load
-from trainers.packed.cutting import cut, row_costs
+from trainers.packed.cutting import cut, largest_first, row_costs
 from trainers.packed.packing import Rows
 
 SMALL = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8, "max_steps": 1}
@@ -153,3 +153,9 @@ def test_a_pass_fits_on_every_rank(seed):
         for span in torch.arange(total).split(sizes):
             packed = sum(length for _, length in {prompts[row] for row in span}) + sum(completions[row] for row in span)
             assert packed <= tokens
+
+
+def test_the_largest_pass_comes_first():
+    rows = Rows.padding([[1] * 30] * 2 + [[2] * 5] * 3, [[3] * 4] * 2 + [[3] * 20] * 3)
+    passes = [slice(0, 2), slice(2, 3), slice(3, 5)]  # of 38, 25 and 45 tokens, with each prompt once
+    assert largest_first(passes, rows) == [passes[2], passes[0], passes[1]]

@@ -1,6 +1,7 @@
 """Cutting rows into passes that fit the budget, at the ends of groups where that is possible."""
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -37,3 +38,14 @@ def cut(costs: torch.Tensor, least_rows: int = 1) -> list[slice]:
         spans.append(slice(start, end))
         start = end
     return spans
+
+
+def largest_first(passes: list[Any], rows: Rows) -> list[Any]:
+    """Later passes then fit in the blocks that torch has cached. One that is larger needs all of its memory anew."""
+
+    def tokens(places: Any) -> int:
+        own = rows.select(places)
+        prompts = dict(zip(own.prompt_keys(), map(len, own.prompts), strict=True))
+        return sum(prompts.values()) + int(own.completion_lengths.sum())
+
+    return sorted(passes, key=tokens, reverse=True)

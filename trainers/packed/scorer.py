@@ -24,7 +24,7 @@ from trainers.packed.casts import Casts
 from trainers.packed.check import Trial, compare, text_trial
 from trainers.packed.compiler import Compiler, pays_to_compile
 from trainers.packed.completions import ToolMasks, check_completions, lengths_of, support_of, without_tools
-from trainers.packed.cutting import cut, row_costs
+from trainers.packed.cutting import cut, largest_first, row_costs
 from trainers.packed.eligibility import why_bypassed, why_not_packed
 from trainers.packed.forward import final_states
 from trainers.packed.hooks import has_users_hooks
@@ -240,8 +240,8 @@ class PackedScorer:
             tokens = self.budget.padded_tokens(PLAIN_LOGIT_BYTES * self._policy.spec.vocab_size)
             size = max(1, tokens // max(len(one.prompt_token_ids) + len(one.token_ids) for one in completions))
             return [order[start : start + size] for start in range(0, len(order), size)]
-        costs = row_costs(_padded([completions[row] for row in order]), self.budget.shares())
-        return [order[span] for span in cut(costs[None])]
+        rows = _padded([completions[row] for row in order])
+        return [order[span] for span in largest_first(cut(row_costs(rows, self.budget.shares())[None]), rows)]
 
 
 def _padded(completions: list[Completion]) -> Rows:

@@ -12,7 +12,7 @@ from trainers.compat.batches import MicroBatch, join, loss_mask, padded, select
 from trainers.compat.loss import NORMALISED_BY_WHOLE_BATCH, Loss
 from trainers.generation.sampling_masks import SamplingMasks
 from trainers.packed.budget import Budget
-from trainers.packed.cutting import cut, row_costs
+from trainers.packed.cutting import cut, largest_first, row_costs
 from trainers.packed.images import ImageReader, Pixels
 from trainers.packed.packing import PackedBatch, Rows, pack
 from trainers.update.exchange import exchange
@@ -161,6 +161,8 @@ class Planner:
         if self.packs and count:
             spans = self.split(rows.select(order), 1 if loss.may_split else total // micro_batches)
             parts = [order[span] for span in spans]
+            if self._accelerator.num_processes == 1:  # ranks must keep one order
+                parts = largest_first(parts, rows)
         else:
             parts = np.array_split(order, micro_batches) if count else []
         passes = []
