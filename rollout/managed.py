@@ -17,7 +17,7 @@ from rollout.core import Recorder, SamplerCore
 from rollout.errors import ModelNotServed, RolloutError
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import Plan
-from rollout.model.check import Draw, LogprobCheck
+from rollout.model.check import Draw, LogprobCheck, ScoredDraw
 from rollout.prompts import Prompt
 from rollout.ranks.agreement import of_ranks
 from rollout.serving.endpoint import Endpoint
@@ -35,7 +35,7 @@ class ManagedSampler:
         self._held = SamplerCore(model, processing_class, replace(config, reserve=needs()), falls_back=False)
         self._held.streams.is_aside = True
         self._rollout_version: int | None = None
-        self._check: LogprobCheck | None = None
+        self._checks: dict[tuple[Any, ...], LogprobCheck] = {}
         self._has_given_way = False
         before_a_backend_starts[self] = ManagedSampler._give_way
 
@@ -203,12 +203,19 @@ class ManagedSampler:
         self._held.stats = replace(self._held.take_stats(), **counts)
         return self._held.stats
 
-    def check_against_policy(self, draws: list[Draw], autocast: torch.dtype | None) -> torch.Tensor:
-        """Collective, after a rollout. See `LogprobCheck.run`."""
-        check = self._core.logprob_check(autocast)
-        if self._check is None or self._check.dtype != check.dtype:  # the earlier one has measured the rounding
-            self._check = check
-        return self._check.run(draws)
+    @property
+    def has_been_checked(self) -> bool:
+        return bool(self._checks)
+
+    def check_against_policy(
+        self, draws: list[Draw], autocast: torch.dtype | None, scored: Sequence[ScoredDraw] = ()
+    ) -> torch.Tensor:
+        """Collective, after a rollout. See `LogprobCheck.run`. A single process may pass draws already `scored`."""
+        core = self._core
+        if (types := (core.backend.dtype, core.policy.dtype, autocast)) not in self._checks:
+            self._checks[types] = core.logprob_check(autocast)  # it keeps the rounding that it has measured
+        gaps = self._checks[types].gaps_within_limit(scored)
+        return self._checks[types].run(draws) if gaps is None else gaps
 
     def probe(self, draw: Draw) -> Draw:
         """Inside a rollout. Makes a short, plain draw from the same prompt, for one that only vLLM could replay."""

@@ -52,7 +52,7 @@ def summed_counts(calls: Iterable[Stats]) -> Counter[str]:
     return totals
 
 
-def log_rollout(metrics: Metrics, calls: list[Stats], gaps: torch.Tensor) -> None:
+def log_rollout(metrics: Metrics, calls: list[Stats]) -> None:
     totals = summed_counts(calls)
     for stats in calls:
         totals.update({f"{phase}_seconds": seconds for phase, seconds in stats.seconds.items()})
@@ -60,8 +60,6 @@ def log_rollout(metrics: Metrics, calls: list[Stats], gaps: torch.Tensor) -> Non
     levels["cut_short_share"] = totals.pop("cut_short", 0) / max(totals["rows"], 1)
     accepted = totals.pop("accepted_drafts", 0)
     levels["tokens_per_step"] = 1 + accepted / max(totals["completion_tokens"] - accepted, 1)
-    if len(gaps):
-        levels["logprob_gap"] = gaps.mean().item()
     for name, value in {**totals, **levels}.items():
         metrics[f"rollout/{name}"].append(value)
 

@@ -21,7 +21,8 @@ from rollout.ranks.agreement import of_ranks
 from rollout.support import Support
 
 # How many rows are scored. The second round runs only if the first is over the limit, as a few tokens can be by chance.
-_ROUNDS = (2, 16)
+MOST_ROWS = 16
+_ROUNDS = (2, MOST_ROWS)
 _LAST_TOKENS = 128
 _PAIRED_TOKENS = 2048  # a pass over a shorter row waits for the host, so it takes a second row for nothing
 _EAGER_TOKENS = 512  # in one pass over a longer row, where attention holds all its scores
@@ -45,6 +46,9 @@ class Draw(NamedTuple):
     sampling: Sampling
     routes: list[Any] | None = None
     """The experts that its first tokens went through, if the decoder has recorded them."""
+
+
+ScoredDraw = tuple[Draw, torch.Tensor]  # with the logprobs that the policy has given its tokens
 
 
 class LogprobCheck:
@@ -97,12 +101,19 @@ class LogprobCheck:
             logprobs = torch.cat([torch.zeros(0), *map(self._logprobs, chosen, self._logits_of(chosen))])
             for _ in range(spare):
                 self._logits([0], 1, ())
-            sampled = [value for draw in chosen for value in draw.completion.logprobs[-_LAST_TOKENS:]]
-            ranks = of_ranks(((logprobs - torch.tensor(sampled)).abs(), self.limit(chosen, logprobs)), is_collective)
+            ranks = of_ranks((_gaps(chosen, logprobs), self.limit(chosen, logprobs)), is_collective)
             over = [(float(gap.mean()), most) for gap, most in ranks if len(gap) and not gap.mean() <= most]
             if not over:
                 return torch.cat([gap for gap, _ in ranks])
         raise LogprobsDiffer(*over[0])
+
+    def gaps_within_limit(self, scored: Sequence[ScoredDraw]) -> torch.Tensor | None:
+        """Returns what `run` would for these draws, or None if that takes a pass of its own to say."""
+        if not scored or self.rounding is None:
+            return None
+        draws, logprobs = [draw for draw, _ in scored], torch.cat([own[-_LAST_TOKENS:] for _, own in scored])
+        gaps = _gaps(draws, logprobs)
+        return gaps if gaps.mean() <= self.limit(draws, logprobs) else None
 
     def limit(self, draws: list[Draw], logprobs: torch.Tensor) -> float:
         """On the mean gap of the tokens of `draws`, to which the policy gives `logprobs`."""
@@ -193,6 +204,11 @@ class LogprobCheck:
         is_eager = policy.config.get_text_config()._attn_implementation == "eager"
         has_plain_cache = family.packed_as == "Llama" and not policy.has_virtual_tokens
         return is_eager and has_plain_cache and not policy.is_sharded and not policy.rotary_depends_on_length
+
+
+def _gaps(draws: list[Draw], logprobs: torch.Tensor) -> torch.Tensor:
+    sampled = [value for draw in draws for value in draw.completion.logprobs[-_LAST_TOKENS:]]
+    return (logprobs - torch.tensor(sampled)).abs()
 
 
 def _scored_part(draw: Draw) -> tuple[list[int], int]:

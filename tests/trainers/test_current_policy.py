@@ -1,5 +1,6 @@
 """A training rollout comes from the current policy, whatever a callback did, and that is checked at every step."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -7,10 +8,11 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
+from rollout.model.check import LogprobCheck
 from tests.helpers.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora
 from tests.helpers.rloo import build as build_rloo
-from tests.helpers.training import at, build_trainer, logged, recorder
+from tests.helpers.training import RATIO, at, build_trainer, logged, low_ids, recorder
 
 pytestmark = pytest.mark.cpu
 EVENTS = ("on_train_begin", "on_step_begin", "on_substep_end", "on_step_end", "on_evaluate", "on_prediction_step")
@@ -50,6 +52,71 @@ def test_changed_weights_are_followed_and_a_lost_sync_of_a_small_step_stops_trai
         trainer.train()
     trainer.sampler.close()
     assert trainer.state.global_step == 1
+
+
+def flat(completion_ids, **_):
+    return [0.0] * len(completion_ids)
+
+
+def emptying(completion_ids, **_):
+    scores = low_ids(completion_ids)
+    for ids in completion_ids:
+        ids.clear()
+    return scores
+
+
+def own_rollout(prompts, trainer):
+    completions = trainer.sampler.generate(prompts)
+    columns = {"prompt_ids": "prompt_token_ids", "completion_ids": "token_ids", "logprobs": "logprobs"}
+    return {name: [getattr(one, field) for one in completions] for name, field in columns.items()}
+
+
+EMPTIED = {"reward": emptying, "trainer_options": {"rollout_func": own_rollout}}
+CHECKED_ANEW = {  # with the number of three rollouts that need a pass of their own
+    "plain": ({}, 1),
+    "accumulating": ({"gradient_accumulation_steps": 2, "top_p": 0.8} | RATIO, 1),
+    "dynamic sampling": ({"dynamic_sampling": 1}, 1),
+    "a reward that empties its rows": (EMPTIED, 1),
+    "every row masked": ({"mask_truncated_completions": True, "generation_kwargs": {"ignore_eos": True}}, 3),
+    "flat groups": ({"reward": flat}, 1),
+    "a penalty": ({"repetition_penalty": 1.01}, 3),
+    "a filter that the loss ignores": ({"top_p": 0.99}, 3),
+    "dropout": ({"model": lambda: with_lora(tiny_model(), lora_dropout=0.01)}, 3),
+    "TRL's passes": ({"share_prompts": False}, 3),
+}
+
+
+@pytest.mark.parametrize(("settings", "passes"), CHECKED_ANEW.values(), ids=CHECKED_ANEW)
+def test_the_updates_logprobs_check_later_rollouts_where_they_can(tmp_path, monkeypatch, settings, passes):
+    runs, run = [], LogprobCheck.run
+    monkeypatch.setattr(LogprobCheck, "run", lambda *args, **named: runs.append(1) or run(*args, **named))
+    settings = settings | {"model": settings.get("model", tiny_model)(), "decoder": "transformers"}
+    trainer = build_trainer(tmp_path, **settings)
+    runs.clear()
+    trainer.train()
+    assert len(runs) == passes
+    assert len(found := logged(trainer, "rollout/logprob_gap")) == 3
+    assert max(found) < 1e-4
+
+
+@pytest.mark.parametrize("case", ["plain", "accumulating", "every row masked", "a reward that empties its rows"])
+def test_no_weight_changes_on_a_later_rollout_that_is_not_the_policys(tmp_path, monkeypatch, case):
+    def go_wrong():
+        before.update(copy.deepcopy(trainer.model.state_dict()))
+        monkeypatch.setattr(trainer.sampler, "generate", shifted)
+
+    def shifted(*args, **named):
+        completions = type(trainer.sampler).generate(trainer.sampler, *args, **named)
+        for one in completions:
+            one.logprobs[:] = [value - 0.01 for value in one.logprobs]
+        return completions
+
+    before, trainer = {}, build_trainer(tmp_path, decoder="transformers", weight_decay=0.1, **CHECKED_ANEW[case][0])
+    trainer.add_callback(at(["on_step_end"], go_wrong))
+    with pytest.raises(RolloutError, match=r"by 0\.01"):
+        trainer.train()
+    assert trainer.state.global_step == 1
+    assert all(weight.equal(before[name]) for name, weight in trainer.model.state_dict().items())
 
 
 @pytest.mark.parametrize(

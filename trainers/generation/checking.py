@@ -1,13 +1,15 @@
 """After a rollout: checking its draws against the policy, logging them, and passing on what the loss needs of them."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 
-from rollout.model.check import Draw
+from rollout.model.check import Draw, ScoredDraw
 from rollout.model.policy import Policy
 from rollout.model.routes import differing_routes
 from trainers import metrics
@@ -28,10 +30,13 @@ _OTHER_TOKENS = (
 def check_rollout(
     trainer: Any, rollout: Rollout, output: Any, masks: SamplingMasks, warn: Callable[[str], None]
 ) -> Any:
-    """Collective. `output` is what TRL's generation has returned. Raises unless it can be trained on."""
+    """Collective. `output` is what TRL's generation has returned. Raises unless it can be trained on.
+
+    Where it can, it leaves the comparison with the policy to the update.
+    """
     args, log = trainer.args, metrics_of(trainer)
     if not is_grpo(args):
-        _check(trainer, rollout, rollout.draws)
+        _check(trainer, _log_and_choose(trainer, rollout, rollout.draws))
         return output
 
     generated, draws, unchecked = Generated(*output), rollout.draws, 0
@@ -54,19 +59,27 @@ def check_rollout(
     elif rollout.turns and keeps_rows(trainer):  # what a tool or a reward has sampled for itself is not trained on
         turns = {id(turn) for row in rollout.turns for turn in row}
         draws = [draw for draw in draws if id(draw.completion) in turns]
-    gaps = _check(trainer, rollout, draws)
+    checkable = _log_and_choose(trainer, rollout, draws)
 
     has_ratio = trainer.vllm_generation.settings.uses_importance_ratio
-    if args.vllm_importance_sampling_correction and not has_ratio and not unchecked:
-        metrics.log_unit_ratio(log, gaps)
     if has_masks := any(gather_object([needs_masks(draws, has_ratio)])):
         numbers = masks.add(mode(trainer), spans or spans_of(trainer, rollout, generated), generated.completion_ids)
         generated = generated._replace(sampling_mask=numbers)
+    is_filtered = needs_masks(draws, True) and not has_masks
+    is_scored_otherwise = is_filtered or trainer.vllm_generation.is_scored_otherwise(draws)
+
+    logs_unit_ratio = args.vllm_importance_sampling_correction and not has_ratio and not unchecked
+    check = partial(_check, weakref.proxy(trainer), logs_unit_ratio=logs_unit_ratio)
+    may_wait = trainer.sampler.has_been_checked and not (is_scored_otherwise or rollout.finished or rollout.probes)
+    if may_wait and trainer._update.can_check():
+        trainer._update.pending_check.add(checkable, check)
+    else:
+        check(checkable)
+
     # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
     uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func
     if trainer.token_loss_func and not has_ratio:  # it gets them only if they are of the distribution that is scored
-        is_filtered = needs_masks(draws, True) and not has_masks
-        uses_logprobs = not any(gather_object([is_filtered or trainer.vllm_generation.is_scored_otherwise(draws)]))
+        uses_logprobs = not any(gather_object([is_scored_otherwise]))
     return generated if uses_logprobs else generated._replace(logprobs=None)
 
 
@@ -79,16 +92,23 @@ def spans_of(trainer: Any, rollout: Rollout, generated: Generated) -> list[list[
     return [[(len(turn.prompt_token_ids) - len(ids), draws[id(turn)]) for turn in turns] for turns, ids in rows]
 
 
-def _check(trainer: Any, rollout: Rollout, draws: list[Draw]) -> torch.Tensor:
-    """Returns the gaps between the sampler's and the policy's logprobs."""
+def _log_and_choose(trainer: Any, rollout: Rollout, draws: list[Draw]) -> list[Draw]:
+    """Logs the rollout, and returns the draws that the policy can be checked against."""
     draws = rollout.finished.checkable if rollout.finished else draws
     trainer.vllm_generation.check_settings(draws)
     replayable = [draw for draw in draws if not draw.sampling.extra]
-    autocast = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
-    gaps = trainer.sampler.check_against_policy(replayable + rollout.probes, autocast)
-    metrics.log_rollout(metrics_of(trainer), [stats for _, stats in rollout.calls], gaps)
+    metrics.log_rollout(metrics_of(trainer), [stats for _, stats in rollout.calls])
     _log_routes(trainer, replayable)
-    return gaps
+    return replayable + rollout.probes
+
+
+def _check(trainer: Any, draws: list[Draw], scored: Sequence[ScoredDraw] = (), logs_unit_ratio: bool = False) -> None:
+    autocast = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
+    gaps, log = trainer.sampler.check_against_policy(draws, autocast, scored), metrics_of(trainer)
+    if len(gaps):
+        log["rollout/logprob_gap"].append(gaps.mean().item())
+    if logs_unit_ratio:
+        metrics.log_unit_ratio(log, gaps)
 
 
 def _log_routes(trainer: Any, draws: list[Draw]) -> None:

@@ -21,9 +21,9 @@ _WITHOUT_RATES = {torch.nn.Linear, torch.nn.Identity, torch.nn.ModuleDict, torch
 
 
 def measure_ratio(trainer: Any, batch: MicroBatch) -> None:
-    """Collective. Adds the true ratio to a whole batch, if the loss has a ratio and the training passes have noise."""
+    """Collective. Where the training passes have noise, adds the true ratio to a whole batch, if the loss has one."""
     policy = Policy(trainer.model)
-    if not has_importance_ratio(trainer) or not _has_training_noise(policy, trainer.args):
+    if not has_importance_ratio(trainer):
         return
     with torch.no_grad(), policy.evaluating():
         logprobs = score_rows(trainer, trainer.model, batch, batch_size=trainer.args.per_device_train_batch_size)[0]
@@ -38,7 +38,7 @@ def apply_ratio(rows: MicroBatch, logprobs: torch.Tensor) -> None:
         rows[_SAMPLED] = logprobs.detach() - rows[_LOG_RATIO][:, : logprobs.size(1)]
 
 
-def _has_training_noise(policy: Policy, args: Any) -> bool:
+def has_training_noise(policy: Policy, args: Any) -> bool:
     """Models keep a rate in a module or in a config, under many names."""
     modules = [module for module in modules_of(policy.module) if type(module) not in _WITHOUT_RATES]
     configs = {id(config): config for one in modules if isinstance(config := vars(one).get("config"), PreTrainedConfig)}

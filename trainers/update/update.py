@@ -38,6 +38,7 @@ from trainers.setup.memory import activations_without_engine
 from trainers.setup.settings import added, sharing_choice
 from trainers.update import dropout
 from trainers.update.exchange import gather_uneven
+from trainers.update.pending_check import PendingCheck
 from trainers.update.plain import TrlUpdate
 from trainers.update.planner import Pass, Planner, has_gradient
 from trainers.update.unfolding import score_unfolded
@@ -61,9 +62,12 @@ class Update(TrlUpdate):
         self._link = Link() if self._accelerator.num_processes > 1 else None
         self._acts_in_backward = acts_in_backward(self._policy.module, self._args.optim)
         self._running: Pass | None = None
+        self.pending_check = PendingCheck()
         self._is_sized_without_engine = False
         self._packs_images = self._lengths.has_images or bool(getattr(trainer, "environment_factories", None))
         self._is_stepping = self._is_mid_step = self._is_idle = False
+        self._holds_weights = False  # inside a training step, in which only the optimizer changes them
+        self._is_plain_training = False  # whether the latest batch is trained on, without dropout or other noise
         self.has_mixed_images = False  # whether several ranks have met prompts both with and without
         self.has_folded_rows = False  # whether any rank has met an episode of several rows
 
@@ -114,34 +118,47 @@ class Update(TrlUpdate):
         # The trainer sets the mode of every module for each one, though most have nothing else to do.
         is_set, self._is_mid_step = self._is_mid_step and leaves_weights and model.training, False
         backward = partial(self._backward_unless_idle, self._accelerator.backward)
-        self._is_stepping, self._is_idle, self.scorer.casts.may_keep = True, False, leaves_weights
+        self._is_stepping, self._is_idle = True, False
+        self._holds_weights = self.scorer.casts.may_keep = leaves_weights
         try:
             with (
                 replaced(vars(self._accelerator), backward=backward) if self._deepspeed else nullcontext(),
                 replaced(vars(model), train=partial(_set_mode, model)) if is_set else nullcontext(),
             ):
                 yield
+        except BaseException:
+            self.pending_check.clear()
+            raise
         finally:
-            self._is_stepping = self.scorer.casts.may_keep = False
+            self._is_stepping = self._holds_weights = self.scorer.casts.may_keep = False
+        self.pending_check.settle(is_due=self._accelerator.sync_gradients)
         self._is_mid_step = not self._accelerator.sync_gradients
         if not self._is_mid_step:  # the optimizer is about to step
             self.release()
 
     def before_batch(self) -> None:
         self.planner.forget_images()
-        if mode(self._trainer) == "eval" and not self._is_mid_step:
+        is_training = mode(self._trainer) == "train"
+        self._is_plain_training = is_training and not dropout.has_training_noise(self._policy, self._args)
+        if not is_training and not self._is_mid_step:
             self._check_model()
 
     def release(self) -> None:
         """Frees the 16-bit copies of the weights, as the sampler needs the room or the weights are about to change."""
         self.scorer.casts.clear()
 
+    def can_check(self) -> bool:
+        """Whether its passes will score a new rollout as the sampler has, before anything can change the weights."""
+        is_alone = self._accelerator.num_processes == 1 and not self._settings.is_sharded
+        return is_alone and self._holds_weights and self.planner.packs and self._is_plain_training
+
     def after_batch(self, batch: MicroBatch) -> None:
         """Takes noise out of a new training batch: dropout from its ratio, and rounding from flat groups."""
         trainer = self._trainer
         if mode(trainer) == "eval":
             return
-        dropout.measure_ratio(trainer, batch)
+        if not self._is_plain_training:
+            dropout.measure_ratio(trainer, batch)
         flat = flat_rows(trainer, len(batch["advantages"])).to(batch["advantages"].device)
         if self.planner.skips_rows(self._loss) and not is_overridden(trainer, "_generate_and_score_completions"):
             batch["advantages"][flat] = 0
@@ -204,6 +221,7 @@ class Update(TrlUpdate):
             stand_in = FusedHead(model, width, partial(self._score_inputs, model))
             scores = trl_score(stand_in, input_ids, attention_mask, width, batch_size, *args, **kwargs)
         if self._running and torch.is_grad_enabled():
+            self.pending_check.note_pass(self._running.rows, scores[0])
             dropout.apply_ratio(self._running.rows, scores[0])
         return scores
 
