@@ -155,7 +155,7 @@ def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_toget
 
 @pytest.mark.parametrize(
     ("job", "named"),
-    {"long": "no job", "short:rank=8": "no field", "short:fill=0": "`fill`", "short:micro_batch=7": "256 rows"}.items(),
+    {"longest": "no job", "short:rank=8": "no field", "short:fill=0": "`fill`", "short:micro_batch=7": "256 rows"}.items(),
 )
 def test_a_wrong_job_is_refused_by_name(job, named):
     with pytest.raises(ValueError, match=named):

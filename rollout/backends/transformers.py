@@ -43,6 +43,7 @@ class TransformersDecoder(Decoder):
         self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
         trims_logits = "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if trims_logits else {})
+        self._cache_name = policy.cache_name
         self.reset()
 
     def reset(self) -> None:
@@ -115,7 +116,7 @@ class TransformersDecoder(Decoder):
 
         # Each prompt was prefilled once. Selecting its entry once for each member forks it into the group.
         keep = torch.tensor([at for at, group in enumerate(groups) for _ in group], device=device)
-        logits, cache, mask = output.logits[keep, -1], output.past_key_values, mask[keep]
+        logits, cache, mask = output.logits[keep, -1], getattr(output, self._cache_name), mask[keep]
         cache.reorder_cache(keep)
         seen = None
         if sampling.repetition_penalty != 1:
@@ -152,7 +153,7 @@ class TransformersDecoder(Decoder):
             mask = torch.nn.functional.pad(mask[keep], (0, 1), value=1)
             seen = None if seen is None else seen[keep].scatter_(1, ids, True)
             inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions[keep, None]}
-            logits = model(**inputs, past_key_values=cache, **self._options).logits[:, -1]
+            logits = model(**inputs, **{self._cache_name: cache}, **self._options).logits[:, -1]
 
 
 class PolicyBackend:

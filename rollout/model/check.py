@@ -192,9 +192,9 @@ class LogprobCheck:
         with policy.evaluating():
             if width > _PAIRED_TOKENS and not images and self._runs_in_chunks():
                 cache, known = DynamicCache(config=policy.config), places[0]
+                inputs |= {"input_ids": ids[:, known:], policy.cache_name: cache, "use_cache": True}
                 for chunk in ids[:, :known].split(_EAGER_TOKENS, 1):
-                    policy.module(input_ids=chunk, past_key_values=cache, use_cache=True, logits_to_keep=1)
-                inputs |= {"input_ids": ids[:, known:], "past_key_values": cache, "use_cache": True}
+                    policy.module(**inputs | {"input_ids": chunk, "logits_to_keep": 1})
             logits = policy.module(**inputs).logits[:, -len(places) :]
         return [own[places.index(span[0]) :][: len(span)] for own, span in zip(logits, spans, strict=True)]
 

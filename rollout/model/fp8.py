@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.model.policy import compute_dtype
+
 FP8 = torch.float8_e4m3fn
 SOURCE = torch.bfloat16
 """A weight takes this type first, so that an export finds the run's FP8 base whichever type it loads the model in."""
@@ -41,11 +43,6 @@ def saturated(values: Tensor) -> Tensor:
 def dequantize(weight: Tensor, scales: Tensor) -> Tensor:
     """Returns float32. `weight` is in FP8, or the bytes of that. A stack's scales broadcast to it."""
     return weight.view(FP8).float().mul_(scales[:, None] if scales.ndim == 1 else scales)
-
-
-def compute_dtype(states: Tensor) -> torch.dtype:
-    kind = states.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
 
 
 def product(inputs: Tensor, input_scales: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:

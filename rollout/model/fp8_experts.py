@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rollout.model import fp8
 from rollout.model.experts import STACKS, through_experts
+from rollout.model.policy import compute_dtype
 
 SCALE_BITS = {name: f"{name}_scale_bits" for name in STACKS}
 
@@ -30,7 +31,7 @@ class Fp8Experts(nn.Module):
         """`wrappers` hold the adapters."""
         if hasattr(self, "parametrizations"):
             raise ValueError("PEFT cannot add an adapter to experts in FP8. Add it before a trainer gets the model.")
-        dtype = fp8.compute_dtype(hidden)
+        dtype = compute_dtype(hidden)
         return through_experts(self, wrappers, self._multiply, hidden.to(dtype), chosen, shares).to(hidden.dtype)
 
     def _multiply(self, inputs: Tensor, name: str, ends: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The live model, seen through its wrappers."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, lru_cache
@@ -29,6 +30,12 @@ def is_a(value: object, class_name: str) -> bool:
 @lru_cache(maxsize=1024)
 def _class_names(kind: type) -> set[str]:
     return {base.__name__ for base in kind.__mro__}
+
+
+def compute_dtype(states: torch.Tensor) -> torch.dtype:
+    """Returns the type in which a matrix product of these would run now."""
+    kind = states.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
 
 
 def unwrap(module: Any) -> Any:
@@ -90,6 +97,11 @@ class Policy:
     def has_virtual_tokens(self) -> bool:
         """Prompt or prefix tuning, which adds its tokens again at each forward pass, cached or not."""
         return any(config.is_prompt_learning for config in getattr(self.module, "peft_config", {}).values())
+
+    @property
+    def cache_name(self) -> str:
+        """Of the forward pass's argument and output that hold its KV cache. Transformers is renaming it."""
+        return "cache" if "cache" in inspect.signature(type(self.base).forward).parameters else "past_key_values"
 
     @property
     def rotary_depends_on_length(self) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rollout.model.policy import compute_dtype
 from trainers.packed.sinks import sinks_gradient, with_sinks
 from trainers.replacing import replaced
 
@@ -61,8 +62,7 @@ def _attention(
     *, scaling: float, sliding_window: int | None = None, s_aux: Tensor | None = None, **_: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Runs `attend` for Transformers. It takes `[1, heads, tokens, size]`, and returns `[1, tokens, heads, size]`."""
-    device = query.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
+    device, dtype = query.device, compute_dtype(query)
     states = [states[0].transpose(0, 1).to(dtype).contiguous() for states in (query, key, value)]
     layout = segments.keys.to(device), segments.starts.to(device), segments.host_starts
     return attend(*states, *layout, scaling, sliding_window or segments.window, s_aux)[0][None], None

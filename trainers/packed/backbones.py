@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rollout.images import joined_features, media_tokens
 from rollout.model.modules import backbone_of
-from rollout.model.policy import unwrap
+from rollout.model.policy import compute_dtype, unwrap
 from trainers.packed import delta_tree
 from trainers.packed.compiler import CompileFailed
 from trainers.packed.delta_net import Buckets, packed_forward
@@ -163,9 +163,8 @@ class Qwen35(QwenVL):
 
     def layer_inputs(self, ids: Tensor, hidden: Tensor) -> list[LayerInputs]:
         config, segments, device = self.backbone.config, self.batch.segments, hidden.device
-        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else hidden.dtype
         row: delta_tree.Tree | Buckets
-        if self.why_plain(config, device, dtype):
+        if self.why_plain(config, device, compute_dtype(hidden)):
             row = Buckets(segments, config.linear_conv_kernel_dim)
         else:
             row = delta_tree.Tree(segments.host_starts[0], segments.parents(), config.linear_conv_kernel_dim, device)

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from rollout import Completion
+from rollout.model.policy import compute_dtype
 from rollout.model.structure import homes
 from rollout.support import Support, unpack
 from trainers.compat.head import logit_scale, scored_vocab_size
@@ -42,12 +43,11 @@ def through_head(
     model: Any, hidden: Tensor, targets: Tensor, scoring: Scoring, keeps_logits: bool, compiler: Compiler
 ) -> Tensor:
     """From final states as `[tokens, hidden size]` to each target's logprob and entropy, as `[tokens, 2]`."""
-    text, head, device = model.config.get_text_config(), model.get_output_embeddings(), hidden.device.type
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
     softcap = getattr(text, "final_logit_softcapping", None)
     distribution = Distribution(logit_scale(text), softcap, scoring.temperature, scoring.is_constrained)
     score = Head(distribution, targets, scoring.support, keeps_logits, compiler)
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    dtype = torch.float32 if scoring.has_float32_head else dtype
+    dtype = torch.float32 if scoring.has_float32_head else compute_dtype(hidden)
     # A wrapper, such as that of `modules_to_save`, holds the layer that owns the weight.
     owned = head.weight
     linear = next((module for module in head.modules() if module._parameters.get("weight") is owned), head)

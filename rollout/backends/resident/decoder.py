@@ -55,7 +55,7 @@ class ResidentDecoder(Decoder):
             self._pool = PagePool(size.pages, size.page_size, remembers)
         speculation = not model.cache.has_states and speculation  # a recurrent state cannot undo a wrong draft
         self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
-        self._learner, self._insists_on_head = learner if speculation else None, insists_on_head
+        self._learner, self._insists_on_head = learner, insists_on_head
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
             self._stepper = Stepper(model, self._pool, self._tiling, bool(speculation), learner)
         self.reset()

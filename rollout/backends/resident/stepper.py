@@ -79,7 +79,7 @@ class Stepper:
         self._head: HeadDrafter | None = None
         if drafts:
             text = GroupText(model.device)
-            self._drafters["ngrams"] = self._ngrams = NgramDrafter(model.ops, text)
+            self._drafters["ngrams"] = NgramDrafter(model.ops, text)
             if learner:
                 self._drafters["head"] = self._head = HeadDrafter(model.ops, text, learner, model.tables, max_rows)
                 shape = MAX_STEPS, min(size, MAX_QUERIES), model.hidden_size
@@ -137,7 +137,8 @@ class Stepper:
         queries = {min(count, self._model.cache.size.slots) for count in rows}
         if self._drafters:
             queries |= {2 * count for count in queries if 2 * count <= MAX_QUERIES}
-            self._ngrams.rehearse()
+        for drafter in self._drafters.values():
+            drafter.rehearse()
         for size in set(map(padded, queries)):
             self._forward(size, NO_DRAFTS)
             self._model.ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))

@@ -31,6 +31,9 @@ class Drafter(ABC):
     def propose(self, tokens: Tensor, positions: Tensor, last: Tensor, seeds: Tensor) -> None:
         """Writes drafts into `tokens` and `positions`, going on from each row's first column."""
 
+    def rehearse(self) -> None:  # noqa: B027
+        """Launches the kernels that `compile_ahead` should have."""
+
     def accept(self, drawn: Tensor, goes_on: Tensor, tokens: Tensor, positions: Tensor, hidden: Tensor) -> Tensor:
         """Sets `positions` to -1 for the draws that followed a wrong guess. Returns each row's next position."""
         is_right = goes_on[:, :-1] & (drawn[:, :-1] == tokens[:, 1:]) & (positions[:, 1:] >= 0)
@@ -65,7 +68,6 @@ class NgramDrafter(Drafter):
         self._bounds.copy_(torch.from_numpy(bounds))
 
     def rehearse(self) -> None:
-        """For `compile_ahead`."""
         self._ops.best_match(self._text.tokens, self._bounds, self._text.offsets[:, 0])
 
     def propose(self, tokens: Tensor, positions: Tensor, last: Tensor, seeds: Tensor) -> None:
