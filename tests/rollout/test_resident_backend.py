@@ -133,6 +133,22 @@ def gap_with_images(model, completion, images):
     return (expected - torch.tensor(completion.logprobs)).abs().mean()
 
 
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_prompts_that_share_a_prefill_have_their_images_encoded_together(family, monkeypatch):
+    encoded, encode = [], Vision._encode
+    monkeypatch.setattr(Vision, "_encode", lambda *args: encoded.append(len(args[2])) or encode(*args))
+    model, shown = model_of(family), [[picture(32, 32, 0)], [picture(16, 40, 1), picture(24, 8, 2)], [picture(8, 8, 3)]]
+    prompts = [Prompt("<s><end></s>" * len(images) + "Say what it shows.", images=images) for images in shown]
+    with resident_sampler(model, processor(), monkeypatch) as sampler:
+        for most_patches, images_a_pass in [(10_000, [4]), (1, [1, 1, 2])]:
+            monkeypatch.setattr("rollout.backends.resident.vision._MOST_PATCHES", most_patches)
+            sampler.sync_weights()
+            encoded.clear()
+            completions, exact = sampler.generate(prompts, Sampling(**FREE)), copy.deepcopy(model).float()
+            assert sorted(encoded) == images_a_pass
+            assert max(map(gap_with_images, [exact] * 3, completions, shown)) < 1.5 * limit(sampler)
+
+
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5"])
 def test_images_are_encoded_once_and_never_share_cache_with_others(family, monkeypatch):
     encoded, encode = [], Vision._encode

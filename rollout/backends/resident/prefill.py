@@ -56,7 +56,8 @@ def prefill(
             batch = batch._replace(
                 spans=Spans(*(upload(a, device) for a in _scan_plan(slots, starts, ends, positions)))
             )
-        model.forward(_with_images(batch, spans, model) if any(span.layout for span in spans) else batch)
+        has_images = any(span.layout for span in spans)
+        model.forward(_with_images(batch, spans, model, vision) if vision and has_images else batch)
 
     if admission.copies:
         copies = np.array(admission.copies)
@@ -150,9 +151,9 @@ def _scan_plan(slots: np.ndarray, starts: np.ndarray, ends: np.ndarray, position
     return [slots, bounds, taps, source(spans[:, None], last - (last - np.arange(TAPS)) % TAPS)]
 
 
-def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model) -> ForwardBatch:
+def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model, vision: Vision) -> ForwardBatch:
     """Adds image features to a batch. Each token gets its own rotary angles, and a shift from its position to them."""
-    turns, places, features, offset = [], [], [], 0
+    turns, places, shown, parts, offset = [], [], [], [], 0
     for row, start, end, layout in spans:
         turns.append(np.tile(np.arange(start, end) + row.shift, (3, 1)))
         if layout:
@@ -161,12 +162,14 @@ def _with_images(batch: ForwardBatch, spans: list[_Span], model: Model) -> Forwa
             first, last = np.searchsorted(layout.places, [start, end])
             if first < last:
                 places.append(layout.places[first:last] - start + offset)
-                features.append(layout.features()[first:last])
+                shown.append(layout.images)
+                parts.append(slice(first, last))
         offset += end - start
     angles = model.angles_at(upload(np.concatenate(turns, 1), model.device))
     shifts = torch.arange(offset, dtype=torch.int32, device=model.device) - batch.positions
     batch = batch._replace(angles=angles, shifts=shifts)
     if not places:
         return batch
+    features = [whole[part] for whole, part in zip(vision.features(shown), parts, strict=True)]
     levels = torch.cat(features).split(model.hidden_size, 1)
     return batch._replace(images=(upload(np.concatenate(places), model.device).long(), levels))
