@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks import report
+from benchmarks.common.chart import Pair, draw
 
 Steps = list[dict[str, float]]
 _DRAWN = "staleness/drawn_tokens"
@@ -76,27 +77,15 @@ def _as_measured(case: str, steps: Steps) -> str:
 
 def chart(all_results: list[dict[str, Any]], path: Path) -> None:
     """A pair of bars for each plain case that both trainers ran."""
-    from matplotlib.figure import Figure
-
     cases = {}
     for results in all_results:
         model, card = results["model"].title() + " with LoRA" * bool(results["lora"]), results["machine"].split()[1]
         for case, arms in results["cases"].items():
             if "," not in case and {"trl", "volley"} <= arms.keys():
-                cases[f"{model}, {card.strip(',')}\n{_LABELS.get(case, f'{case} prompts')}"] = arms
-    figure = Figure(figsize=(7.5, 0.75 * len(cases) + 0.9), layout="constrained")
-    axis, of_trl = figure.subplots(), [seconds(arms["trl"]).step for arms in cases.values()]
-    ours = [seconds(arms["volley"]).step for arms in cases.values()]
-    bars = axis.barh([at - 0.2 for at in range(len(cases))], of_trl, 0.38, color="#b8b8b8", label="TRL with vLLM")
-    axis.bar_label(bars, fmt="%.1f s", padding=3)
-    bars = axis.barh([at + 0.2 for at in range(len(cases))], ours, 0.38, color="#d95f02", label="Volley")
-    labels = [f"{own:.1f} s, {theirs / own:.1f}x as fast" for own, theirs in zip(ours, of_trl, strict=True)]
-    axis.bar_label(bars, labels, padding=3)
-    axis.set_yticks(range(len(cases)), list(cases))
-    axis.set(xlabel="Seconds for a whole training step", xmargin=0.1, ylim=(len(cases) - 0.5, -0.5))
-    axis.spines[["top", "right"]].set_visible(False)
-    axis.legend(frameon=False, loc="upper right")
-    figure.savefig(path, dpi=110)
+                cases[f"{model}, {card.strip(',')}\n{_LABELS.get(case, f'{case} prompts')}"] = Pair(
+                    "TRL with vLLM", seconds(arms["trl"]).step, seconds(arms["volley"]).step
+                )
+    draw(cases, path)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -3,7 +3,7 @@
 import json
 import re
 import weakref
-from dataclasses import replace
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +20,7 @@ from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import countdown
 from benchmarks.job import __main__ as job_command
 from benchmarks.job import data, script, tuning, turns
+from benchmarks.job import report as job_report
 from benchmarks.job.clock import Clock
 from benchmarks.job.jobs import JOBS, Run, parse_job
 from benchmarks.job.report import tables
@@ -146,6 +147,19 @@ def test_a_decoding_step_is_timed_with_and_without_an_adapter(tmp_path, monkeypa
     assert all(start["seconds"] > 0 for start in results["starts"])
 
 
+def test_the_chart_has_the_fastest_peer_that_finished(tmp_path):
+    def run(*seconds, stage="finished"):
+        return {"stage": stage, "steps": [{"seconds": one} for one in seconds]}
+
+    arms = {"volley": run(1, 2, 9), "volley-engine": run(3), "trl": run(8), "trl-best": run(6, 7, 5)}
+    jobs = {"notebook": arms | {"unsloth": run(4, stage="warm")}, "short": {"volley": run(1)}}
+    entries = {name: {"fields": asdict(JOBS[name]), "arms": own} for name, own in jobs.items()}
+    (file := tmp_path / "jobs.json").write_text(json.dumps(results := {"machine": "a card", "jobs": entries}))
+    assert list(job_report.against_fastest_peer(results).values()) == [("TRL, tuned", 6, 2)]
+    job_report.main([str(file), "--chart", str(tmp_path / "chart.png")])
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_together():
     jobs = ["short-7b", "short", "fit-4b", "image", "default", "default:cold"]
     runs = [*map(run_of, jobs), run_of("default", "trl-best")]
@@ -155,7 +169,12 @@ def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_toget
 
 @pytest.mark.parametrize(
     ("job", "named"),
-    {"longest": "no job", "short:rank=8": "no field", "short:fill=0": "`fill`", "short:micro_batch=7": "256 rows"}.items(),
+    {
+        "tall": "no job",
+        "short:rank=8": "no field",
+        "short:fill=0": "`fill`",
+        "short:micro_batch=7": "256 rows",
+    }.items(),
 )
 def test_a_wrong_job_is_refused_by_name(job, named):
     with pytest.raises(ValueError, match=named):

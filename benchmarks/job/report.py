@@ -1,4 +1,4 @@
-"""Results of `benchmarks.job` as tables: `python -m benchmarks.job.report RESULTS.json ...`."""
+"""Results of `benchmarks.job` as tables and a chart: `python -m benchmarks.job.report RESULTS.json ...`."""
 
 import argparse
 import json
@@ -7,8 +7,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.common.chart import Pair, draw
+
 Figures = dict[str, Any]
 _PRINTED = ("seconds", "step/update_seconds", "rollout/decode_seconds")  # of a step. The file has all its figures.
+_PEERS = {"trl": "TRL", "trl-best": "TRL, tuned", "unsloth": "Unsloth"}
 _LEAST_SPREAD = 0.75  # of the experts that even routers would read
 
 
@@ -135,7 +138,32 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-if __name__ == "__main__":
+def against_fastest_peer(results: dict[str, Any]) -> dict[str, Pair]:
+    """Returns a pair for each job that Volley and another trainer have both finished, by a label for the chart."""
+    pairs = {}
+    for entry in results["jobs"].values():
+        job, finished = entry["fields"], (one for one in entry["arms"].items() if one[1].get("stage") == "finished")
+        seconds = {arm: median(step["seconds"] for step in run["steps"]) for arm, run in finished if "steps" in run}
+        if "volley" in seconds and (peers := seconds.keys() & _PEERS):
+            peer, model = min(peers, key=seconds.__getitem__), job["model"].title() + " with LoRA" * bool(job["lora"])
+            batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
+            label = f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
+            pairs[label] = Pair(_PEERS[peer], seconds[peer], seconds["volley"])
+    return pairs
+
+
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    print("\n\n".join(tables(json.loads(path.read_text())) for path in parser.parse_args().results))
+    parser.add_argument("--chart", type=Path, help="draw Volley against the fastest other trainer on each job")
+    args = parser.parse_args(argv)
+    loaded = [json.loads(path.read_text()) for path in args.results]
+    print("\n\n".join(map(tables, loaded)))
+    if args.chart:
+        if not (pairs := {label: pair for one in loaded for label, pair in against_fastest_peer(one).items()}):
+            parser.error("there is nothing to draw: no job was finished by both `volley` and another trainer")
+        draw(pairs, args.chart)
+
+
+if __name__ == "__main__":
+    main()
