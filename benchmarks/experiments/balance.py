@@ -38,6 +38,7 @@ class ThreadRank:
 
     def __init__(self, rank: int, board: list[Any], barrier: threading.Barrier) -> None:
         self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
+        self.num_processes = self.size
 
     def all_gather(self, own: Any) -> list[Any]:
         self._board[self.rank] = own
