@@ -126,7 +126,9 @@ def test_only_as_many_layers_are_recomputed_as_the_budget_requires(tmp_path, lev
     assert calls == [0, 1, 2, *reversed(range(min(level, 3) * allowed))]
 
 
-@pytest.mark.parametrize(("family", "lora"), [("qwen2", True), ("gemma3_text", False), ("qwen3_moe", False)])
+@pytest.mark.parametrize(
+    ("family", "lora"), [("qwen2", True), ("gemma3_text", False), ("olmo3", False), ("qwen3_moe", False)]
+)
 def test_a_compiled_layer_keeps_about_as_much_of_a_token_as_the_budget_counts(monkeypatch, family, lora):
     def kept_by_layers(tokens):
         def note(tensor):

@@ -89,7 +89,7 @@ class PassMemory:
         if is_compiled:
             self.layer = 2 * self.layer_input + size * (2 * hidden + 3 * attention + 3 * mlp)
             self.layer += (inputs + size * 4 * hidden) * has_dropout
-            self.layer += 2 * size * hidden * all(family_of(policy.config).mlp_norms)  # a norm before and after
+            self.layer += 2 * size * hidden * bool(family_of(policy.config).mlp_norms[1])  # norms after the parts
             self._mlp = (3 * size + has_dropout) * mlp
         else:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
