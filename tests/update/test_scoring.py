@@ -8,6 +8,7 @@ import torch
 import trl
 from trl.trainer.utils import add_fused_lm_head, pad
 
+from tests.helpers.compiling import compile_with
 from tests.helpers.models import PAD, random_prompt, tiny_model
 from tests.helpers.parity import Gradients, run, with_lora, worst_error
 from tests.helpers.training import GAP, RATIO, build_trainer, logged
@@ -15,6 +16,7 @@ from trainers import PackedScorer
 from trainers.compat.head import FusedHead
 from trainers.generation.sampling_masks import DenseMasks
 from trainers.packed import head
+from trainers.packed.compiler import Compiler
 from trainers.packed.scoring import Scoring
 
 LENGTHS = (7, 2, 5)
@@ -87,6 +89,18 @@ def test_a_backward_pass_over_slices_of_the_vocabulary_gives_trls_gradients(monk
     _, found = score(model, unpacked_scorer(model, 0.7), inputs, None)
     assert widths == {260, 100, 60}
     assert worst_error([found], [expected]) < 1e-4
+
+
+def test_kept_logits_have_their_gradient_though_compiling_fails(monkeypatch):
+    def gradient(is_on):
+        hidden = torch.ones(9, 8, requires_grad=True)
+        output = head.Head(head.Distribution(1, None, 1, False), torch.arange(9), None, True, Compiler("it", is_on))
+        return torch.autograd.grad(output(hidden, weight, None).sum(), hidden)[0]
+
+    monkeypatch.setattr(head, "EAGER_CHUNK_LOGITS", 4 * 260)
+    compile_with(monkeypatch, lambda *_: 1 / 0)
+    weight = torch.randn(260, 8)
+    torch.testing.assert_close(gradient(True), gradient(False))
 
 
 def test_a_forced_token_has_no_entropy_and_no_gradient_under_a_constraint():

@@ -71,11 +71,11 @@ class Head:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head) -> Tensor:
-        ctx.head, ctx.kept = head, {}
+        ctx.head, ctx.chunks, ctx.kept = head, head.chunks(len(weight)), {}
         statistics = hidden.new_empty(len(hidden), 4, dtype=torch.float32)
         with torch.autocast(hidden.device.type, enabled=False):
             matrix = weight.to(hidden.dtype)
-            for span in head.chunks(len(weight)):
+            for span in ctx.chunks:
                 logits = _logits(hidden[span], matrix, bias)
                 statistics[span] = head.run(_statistics, span, logits)
                 if head.keeps_logits:
@@ -93,7 +93,7 @@ class _Function(torch.autograd.Function):
         for words in head.vocabulary_slices(len(weight), trains_weight):
             matrix, own_bias = weight[words].to(hidden.dtype), None if bias is None else bias[words]
             of_hidden, of_weight, of_bias = torch.empty_like(hidden), None, None
-            for span in head.chunks(len(matrix)):
+            for span in ctx.chunks if head.keeps_logits else head.chunks(len(matrix)):  # compiling may have failed
                 logits = ctx.kept.pop(span.start) if span.start in ctx.kept else _logits(hidden[span], matrix, own_bias)
                 others = statistics[span], grad[span].contiguous()
                 head.run(_overwrite_with_gradient, span, logits, *others, first_word=words.start)
