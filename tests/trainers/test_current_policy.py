@@ -12,6 +12,7 @@ from rollout.model.check import LogprobCheck
 from tests.helpers.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora
 from tests.helpers.rloo import build as build_rloo
+from tests.helpers.tools import ToolUser
 from tests.helpers.training import RATIO, at, build_trainer, logged, low_ids, recorder
 
 pytestmark = pytest.mark.cpu
@@ -117,6 +118,21 @@ def test_no_weight_changes_on_a_later_rollout_that_is_not_the_policys(tmp_path, 
         trainer.train()
     assert trainer.state.global_step == 1
     assert all(weight.equal(before[name]) for name, weight in trainer.model.state_dict().items())
+
+
+def test_later_turns_are_checked_though_some_rows_have_only_one(tmp_path, monkeypatch):
+    def shifted(draws, stats):
+        for completion in (draw.completion for draw in draws):
+            if trainer.state.global_step and "pong" in trainer.processing_class.decode(completion.prompt_token_ids):
+                completion.logprobs[:] = [value - 1 for value in completion.logprobs]
+        record(draws, stats)
+
+    trainer = ToolUser(1).trainer(tmp_path, decoder="transformers")
+    record = trainer.vllm_generation._record
+    monkeypatch.setattr(trainer.vllm_generation, "_record", shifted)
+    with pytest.raises(RolloutError, match="logprobs differ"):
+        trainer.train()
+    assert trainer.state.global_step == 1
 
 
 @pytest.mark.parametrize(

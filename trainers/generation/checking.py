@@ -71,6 +71,7 @@ def check_rollout(
     logs_unit_ratio = args.vllm_importance_sampling_correction and not has_ratio and not unchecked
     check = partial(_check, weakref.proxy(trainer), logs_unit_ratio=logs_unit_ratio)
     may_wait = trainer.sampler.has_been_checked and not (is_scored_otherwise or rollout.finished or rollout.probes)
+    may_wait &= len(draws) <= len(generated.completion_ids)  # the update would check no row of several turns
     if may_wait and trainer._update.can_check():
         trainer._update.pending_check.add(checkable, check)
     else:
