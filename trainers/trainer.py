@@ -116,7 +116,7 @@ class Trainer(Resuming):
                 output = super().train(checkpoint, trial, *args, **kwargs)
         finally:
             self._rollouts.clear()
-            self._update.release()
+            self._update.clear()
             self._prompts.report_dropped("train")
         self._warnings.after_training()
         return output

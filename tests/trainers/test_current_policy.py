@@ -135,6 +135,20 @@ def test_later_turns_are_checked_though_some_rows_have_only_one(tmp_path, monkey
     assert trainer.state.global_step == 1
 
 
+def test_a_rollout_that_training_has_stopped_on_is_not_checked_against_later_weights(tmp_path):
+    def stop():
+        trainer.control.should_training_stop = trainer.state.global_step == 1
+
+    trainer = build_trainer(tmp_path, decoder="transformers", gradient_accumulation_steps=2)
+    trainer.add_callback(callback := at(["on_step_begin"], stop))
+    trainer.train()
+    trainer.remove_callback(callback)
+    randomise(trainer.model, 1)
+    trainer.generation_config.repetition_penalty = 1.01  # so that the next rollout is checked on its own
+    trainer.train()
+    assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -41,6 +41,9 @@ class TrlUpdate:
     def release(self) -> None:
         pass
 
+    def clear(self) -> None:
+        pass
+
     def after_batch(self, batch: MicroBatch) -> None:
         pass
 

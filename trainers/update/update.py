@@ -147,6 +147,11 @@ class Update(TrlUpdate):
         """Frees the 16-bit copies of the weights, as the sampler needs the room or the weights are about to change."""
         self.scorer.casts.clear()
 
+    def clear(self) -> None:
+        """Call it when training has ended, which may be between a rollout and its passes."""
+        self.pending_check.clear()
+        self.release()
+
     def can_check(self) -> bool:
         """Whether its passes will score a new rollout as the sampler has, before anything can change the weights."""
         is_alone = self._accelerator.num_processes == 1 and not self._settings.is_sharded
