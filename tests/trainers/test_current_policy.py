@@ -9,8 +9,11 @@ from transformers import TrainerCallback
 
 from rollout import RolloutConfig, RolloutError, RolloutSampler, Sampling
 from rollout.model.check import LogprobCheck
+from tests.helpers.families import family_model
+from tests.helpers.images import with_images
 from tests.helpers.models import EOS, gaps, random_text, randomise, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora
+from tests.helpers.resident import allow_resident
 from tests.helpers.rloo import build as build_rloo
 from tests.helpers.tools import ToolUser
 from tests.helpers.training import RATIO, at, build_trainer, logged, low_ids, recorder
@@ -147,6 +150,18 @@ def test_a_rollout_that_training_has_stopped_on_is_not_checked_against_later_wei
     trainer.generation_config.repetition_penalty = 1.01  # so that the next rollout is checked on its own
     trainer.train()
     assert max(logged(trainer, "rollout/logprob_gap")) < 1e-4
+
+
+def test_equal_answers_about_different_images_are_not_mistaken_for_each_other(tmp_path, monkeypatch):
+    allow_resident(monkeypatch)
+    settings = {"decoder": "resident", "engine_kwargs": {"kv_cache_memory_bytes": 1 << 24}}
+    settings |= {"per_device_train_batch_size": 16, "vllm_structured_outputs_regex": "[ab]{2}", "temperature": 10.0}
+    trainer = build_trainer(tmp_path, family_model("qwen2_5_vl"), trainer_options=with_images(), **settings)
+    pairs, check = [], trainer.sampler.check_against_policy
+    trainer.sampler.check_against_policy = lambda *args: pairs.extend(args[2]) or check(*args)
+    trainer.train()
+    assert pairs
+    assert max((found - found.new_tensor(draw.completion.logprobs)).abs().max() for draw, found in pairs) < 1e-4
 
 
 @pytest.mark.parametrize(

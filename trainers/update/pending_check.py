@@ -52,7 +52,10 @@ class PendingCheck:
             ids, mask, width = padded(batch)
             own = Rows.of(ids[row, None], mask[row, None], width)
             prompt, tokens = own.prompts[0].tolist(), own.ids[0, -width:][own.mask[0, -width:]].tolist()
-            same = (draw for draw in self._draws if draw.completion.token_ids == tokens)
-            if tokens and (draw := next((one for one in same if one.completion.prompt_token_ids == prompt), None)):
-                scored.append((draw, logprobs[row, : len(tokens)].cpu()))
+            same = [draw for draw in self._draws if draw.completion.token_ids == tokens]
+            same = [draw for draw in same if draw.completion.prompt_token_ids == prompt]
+            # Equal tokens have other logprobs after another image, or under another constraint.
+            kinds = {(one.images and one.images.digest, one.constraint) for _, one, *_ in same}
+            if tokens and len(kinds) == 1:
+                scored.append((same[0], logprobs[row, : len(tokens)].cpu()))
         return scored
