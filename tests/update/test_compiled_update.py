@@ -127,7 +127,8 @@ def test_only_as_many_layers_are_recomputed_as_the_budget_requires(tmp_path, lev
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"), [("qwen2", True), ("gemma3_text", False), ("olmo3", False), ("qwen3_moe", False)]
+    ("family", "lora"),
+    [("qwen2", True), ("qwen3", False), ("gemma3_text", False), ("olmo3", False), ("qwen3_moe", False)],
 )
 def test_a_compiled_layer_keeps_about_as_much_of_a_token_as_the_budget_counts(monkeypatch, family, lora):
     def kept_by_layers(tokens):
@@ -150,7 +151,7 @@ def test_a_compiled_layer_keeps_about_as_much_of_a_token_as_the_budget_counts(mo
     found = (kept_by_layers(120) - kept_by_layers(20)) / 100 / 8
     memory = scorer.budget._memory[True]
     assert scorer.layer_compiler.is_on
-    assert 0.7 < found / (memory.layer - memory._remade) < 1.1
+    assert 0.7 < found / memory.kept_layer < 1.1
 
 
 @pytest.mark.parametrize("seed", range(10))

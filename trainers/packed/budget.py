@@ -95,7 +95,6 @@ class PassMemory:
             self.layer = 8 * hidden + size * (4 * hidden + 4 * attention + 4 * mlp + padded_row)
             self.layer += (1 + size) * inputs * has_dropout
             self._mlp = (4 * size + (1 + size) * has_dropout) * mlp
-        self._remade = size * (2 * hidden + mlp) * is_compiled  # in the backward pass, so they are not kept
         self.layer += 3 * size * hidden * max(layer.experts for layer in spec.layers)
         self._scan = 0.0
         if scans := [layer for layer in spec.layers if layer.mixer == "linear"]:
@@ -105,6 +104,11 @@ class PassMemory:
             # One scan's backward pass, in the kernels or else in PyTorch. Both round each row up to whole chunks.
             row = lengths.completion + lengths.mean_prompt / settings.group_size
             self._scan = scans[0].heads * (6_000 if is_compiled else 20_000) * (1 + TREE_CHUNK / row)
+        self.kept_layer = self.layer  # until its turn in the backward pass
+        if is_compiled:  # it makes the norms' outputs and the MLP's product again, but not the inputs of heads' norms
+            heads = fmean((one.heads + one.kv_heads) * one.head_size * (one.mixer != "linear") for one in spec.layers)
+            has_head_norms = any("q_norm" in module._modules for module in modules)
+            self.kept_layer += size * (int(heads) * has_head_norms - 2 * hidden - mlp)
         self._vision = (
             size * _vision_activations(policy.config, settings.may_recompute) * (lengths.has_images and not padded_row)
         )
@@ -131,7 +135,7 @@ class PassMemory:
         layer = self.layer - self._mlp * (1 - 1 / MLP_CHUNKS) if savings.chunks_mlp else self.layer
         # Two offloaded inputs take room all the same: the first layer's, and the one that is back for its turn.
         inputs = savings.recomputed - max(0, savings.offloaded - 2)
-        token = kept * (layer - self._remade) + self._working * layer + inputs * self.layer_input
+        token = kept * self.kept_layer + self._working * layer + inputs * self.layer_input
         token += 0 if savings.recomputes_logits else self._logits
         token += self._scan + self._vision
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)

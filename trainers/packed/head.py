@@ -114,7 +114,8 @@ def _joined(parts: list[Any], like: Tensor) -> Tensor | None:
     if len(parts) == 1 or parts[0] is None:
         return parts[0]
     whole = torch.empty_like(like)
-    torch._foreach_copy_(whole.split(_WORDS), parts)
+    for room, part in zip(whole.split(_WORDS), parts, strict=True):
+        room.copy_(part)
     return whole
 
 
