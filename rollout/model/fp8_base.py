@@ -48,14 +48,27 @@ class RoutedLoraOnFp8(_OnFp8, RoutedLora):  # type: ignore[misc]
         return experts(hidden, *routes, self.chain())
 
 
+class LoraModelOnFp8(lora.LoraModel):
+    def _check_merge_allowed(self) -> None:
+        """PEFT calls it before any merge. An adapter that was added since may have wrapped further layers."""
+        _guard_adapters(self)
+        super()._check_merge_allowed()
+
+
 def quantize_base(policy: Policy, device: torch.device) -> None:
     """Quantises the frozen weights in place, one at a time, each on `device`. A second call changes nothing."""
     for layer in list(_frozen_layers(backbone_of(policy.base).layers)):
         _quantize(layer, device)
-    modules = modules_of(policy.module)
+    _guard_adapters(policy.module)
+
+
+def _guard_adapters(model: Any) -> None:
+    modules = modules_of(model)
     layers = [module for module in modules if isinstance(module, fp8.Fp8Linear | Fp8Experts)]
     for module in modules:
-        if type(module) in (lora.Linear, LoraOnFp8):
+        if type(module) is lora.LoraModel:
+            module.__class__ = LoraModelOnFp8
+        elif type(module) in (lora.Linear, LoraOnFp8):
             module.__class__, module.fp8_layers = LoraOnFp8, layers
         elif is_a(module, "ParamWrapper") and isinstance(module.get_base_layer(), Fp8Experts):
             module.__class__, module.fp8_layers = RoutedLoraOnFp8, layers

@@ -201,3 +201,19 @@ def test_a_model_that_is_refused_is_left_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(eligibility, "resident_device", lambda _: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
     assert_refused(with_lora(tiny_model()), "8.9 or later, and this one has 8.0")
+
+
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_an_adapter_that_was_added_after_quantising_is_merged_too(safe_merge):
+    def adapted(prepare):
+        model = with_lora(tiny_model(), target_modules=["down_proj"])
+        prepare(Policy(model))
+        torch.manual_seed(0)
+        model.add_adapter("later", LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        model.set_adapter("later")
+        return model
+
+    found, expected = adapted(lambda policy: quantize_base(policy, policy.device)), adapted(round_base)
+    with pytest.raises(ValueError, match="merge_and_unload"):
+        found.merge_adapter(safe_merge=safe_merge)
+    torch.testing.assert_close(*(one.merge_and_unload(safe_merge=safe_merge).state_dict() for one in (found, expected)))
