@@ -123,6 +123,36 @@ def test_a_copy_of_a_row_has_an_image_of_its_own():
     assert other != row
 
 
+def test_only_equal_images_become_one_object():
+    red, palette = Image.new("RGB", (4, 2), "red"), Image.new("P", (4, 2))
+    other_palette, tagged, dotted = palette.copy(), red.copy(), red.copy()
+    other_palette.putpalette([1, 2, 3])
+    tagged.info["exif"] = b"turned"
+    dotted.putpixel((3, 1), (254, 0, 0))
+    images = [red, Image.new("RGB", (2, 4), "red"), palette, other_palette, tagged, dotted]
+    rows = [[{"content": [{"image": image}, {"text": "?"}]}] for image in images + batches.copied(images)]
+    shared = batches.with_shared_images(rows)
+    assert shared == rows
+    assert [id(row[0]["content"][0]["image"]) for row in shared] == list(map(id, images)) * 2
+
+
+def test_trl_copies_a_shared_image_once_and_a_users_code_gets_each_rows_own(tmp_path):
+    def image_of(chat):
+        return chat[0]["content"][0]["image"]
+
+    def stop(prompts):
+        raise LookupError(prompts)
+
+    chats = [[{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (2, 2))}]}] for _ in range(4)]
+    trainer = stock(tmp_path, {})
+    shared, trainer._tokenize_prompts = phases.sharing_images(trainer, chats), stop
+    with pytest.raises(LookupError) as stopped:
+        trainer._generate(shared)
+    (only,) = {id(image_of(chat)) for chat in stopped.value.args[0]}
+    assert only not in {id(image_of(chat)) for chat in chats}
+    assert phases.sharing_images(trainer, chats) is phases.sharing_images(stock(tmp_path), chats) is chats
+
+
 def test_we_know_when_trl_makes_a_batch_and_can_put_it_anywhere_in_one(tmp_path):
     made = []
     settings = {"per_device_train_batch_size": 4, "steps_per_generation": 2, "num_iterations": 2}

@@ -16,7 +16,6 @@ from tests.helpers.images import processor, rollout, with_images
 from tests.helpers.parity import assert_same_training, by_row, compare, is_packed, run, with_lora, worst_error
 from tests.helpers.training import arguments, build_trainer, logged
 from trainers import GRPOTrainer
-from trainers.compat.batches import copied, with_shared_images
 from trainers.generation.dynamic_sampling import DynamicSampling
 
 
@@ -84,19 +83,6 @@ def test_a_batch_is_decoded_once_and_each_row_may_draw_on_its_own_image(tmp_path
     (ours, our_count), (stock, stock_count) = train(False), train(True)
     assert ours == stock
     assert stock_count == 4 * groups * our_count > 0
-
-
-def test_only_equal_images_become_one_object():
-    red, palette = Image.new("RGB", (4, 2), "red"), Image.new("P", (4, 2))
-    other_palette, tagged, dotted = palette.copy(), red.copy(), red.copy()
-    other_palette.putpalette([1, 2, 3])
-    tagged.info["exif"] = b"turned"
-    dotted.putpixel((3, 1), (254, 0, 0))
-    images = [red, Image.new("RGB", (2, 4), "red"), palette, other_palette, tagged, dotted]
-    rows = [[{"content": [{"image": image}, {"text": "?"}]}] for image in images + copied(images)]
-    shared = with_shared_images(rows)
-    assert shared == rows
-    assert [id(row[0]["content"][0]["image"]) for row in shared] == list(map(id, images)) * 2
 
 
 def test_a_subclass_may_change_the_data_as_it_makes_its_loader(tmp_path):
