@@ -19,7 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.common import checkpoints, step_runs
 from benchmarks.common.shapes import SHAPES, write_random_model
-from benchmarks.common.workloads import GROUP_SIZE, WORDS, WORKLOADS
+from benchmarks.common.workloads import GROUP_SIZE, WORDS, WORKLOADS, warm_up_lengths
 from benchmarks.rollout import machine
 from benchmarks.step_report import Steps, table
 
@@ -137,8 +137,8 @@ def measure(package: str, model: str, job: Job, args: argparse.Namespace) -> dic
     timed = [(name, flat) for name in job.workloads for flat in shares for _ in range(count)]
     plan, warm_ups = [(name, False) for name in job.workloads] + timed + timed[-1:] * ahead, len(job.workloads)
     lengths = [WORKLOADS[name].lengths for name, _ in plan]
-    if (varies := len(set(lengths[0])) > 1) and not ahead:  # a shorter tail warms up the same batch sizes
-        lengths[:warm_ups] = [[-(-length // 8) for length in batch] for batch in lengths[:warm_ups]]
+    if (varies := len(set(lengths[0])) > 1) and not ahead:
+        lengths[:warm_ups] = map(warm_up_lengths, lengths[:warm_ups])
     lora = args.lora and {"r": args.lora, "lora_dropout": 0.05 * (job.variant == "dropout")}
     batches = [(WORKLOADS[name], prompts(name, flat, seed)) for seed, (name, flat) in enumerate(plan)]
     prepare = import_module("benchmarks.common.ablations").replay_drafts if job.variant == "recorded-drafts" else None

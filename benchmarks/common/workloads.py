@@ -90,3 +90,8 @@ WORKLOADS = {
     "smoke-tail": Workload(24, 6, sigma=0.8, longest=48, groups=2),
     "smoke-image": Workload(24, 8, groups=2, image_tokens=64),
 }
+
+
+def warm_up_lengths(lengths: list[int]) -> list[int]:
+    """A long tail meets all the same batch sizes if each row is an eighth as long."""
+    return [-(-length // 8) for length in lengths]

@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from benchmarks.common.workloads import WORDS, WORKLOADS, Workload
+from benchmarks.common.workloads import WORDS, WORKLOADS, Workload, warm_up_lengths
 from benchmarks.job.jobs import Job, Run
 
 
@@ -39,9 +39,8 @@ def lengths(job: Job) -> list[int]:
 
 
 def lengths_by_step(run: Run) -> list[list[int]]:
-    """A warm-up step meets all the same batch sizes if each row of a long tail is an eighth as long."""
     timed = lengths(run.job)
-    warm_up = [-(-length // 8) for length in timed] if run.job.median else timed
+    warm_up = warm_up_lengths(timed) if run.job.median else timed
     return [warm_up] * run.warm_ups + [timed] * (run.steps + run.profiles)
 
 

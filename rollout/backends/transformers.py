@@ -1,6 +1,5 @@
 """Decoding with the policy itself, for installs without vLLM."""
 
-import inspect
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
@@ -41,7 +40,7 @@ class TransformersDecoder(Decoder):
 
     def __init__(self, policy: Policy, tokenizer: Any, budget: str | float = "auto") -> None:
         self._policy, self._tokenizer, self._budget = policy, tokenizer, budget
-        trims_logits = "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters
+        trims_logits = policy.forward_takes("logits_to_keep")
         self._options = {"use_cache": True} | ({"logits_to_keep": 1} if trims_logits else {})
         self._cache_name = policy.cache_name
         self.reset()

@@ -1,6 +1,5 @@
 """Checking that completions came from the current policy, by scoring a few of them again."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -186,7 +185,7 @@ class LogprobCheck:
                     inputs[name] = is_image.long() if name.endswith("token_type_ids") else value
         spans = [range(len(row) - count, len(row)) for row, count in zip(rows, counts, strict=True)]
         places = list(range(width))
-        if "logits_to_keep" in inspect.signature(type(policy.base).forward).parameters:
+        if policy.forward_takes("logits_to_keep"):
             places = sorted(set().union(*spans))
             inputs["logits_to_keep"] = len(places) if len(rows) == 1 else ids.new_tensor(places)
         with policy.evaluating():

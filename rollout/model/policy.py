@@ -101,7 +101,10 @@ class Policy:
     @property
     def cache_name(self) -> str:
         """Of the forward pass's argument and output that hold its KV cache. Transformers is renaming it."""
-        return "cache" if "cache" in inspect.signature(type(self.base).forward).parameters else "past_key_values"
+        return "cache" if self.forward_takes("cache") else "past_key_values"
+
+    def forward_takes(self, argument: str) -> bool:
+        return argument in inspect.signature(type(self.base).forward).parameters
 
     @property
     def rotary_depends_on_length(self) -> bool:

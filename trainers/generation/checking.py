@@ -20,6 +20,7 @@ from trainers.compat.state import metrics_of, mode
 from trainers.generation.record import Rollout
 from trainers.generation.sampling_masks import SamplingMasks, Span, find_spans, needs_masks
 from trainers.generation.several_rows import fold_episodes
+from trainers.setup.settings import autocast_dtype
 
 _OTHER_TOKENS = (
     "`rollout_func` returned tokens that the sampler did not draw after that row's prompt. They are trained on, but "
@@ -104,8 +105,7 @@ def _log_and_choose(trainer: Any, rollout: Rollout, draws: list[Draw]) -> list[D
 
 
 def _check(trainer: Any, draws: list[Draw], scored: Sequence[ScoredDraw] = (), logs_unit_ratio: bool = False) -> None:
-    autocast = torch.bfloat16 if trainer.args.bf16 else torch.float16 if trainer.args.fp16 else None
-    gaps, log = trainer.sampler.check_against_policy(draws, autocast, scored), metrics_of(trainer)
+    gaps, log = trainer.sampler.check_against_policy(draws, autocast_dtype(trainer.args), scored), metrics_of(trainer)
     if len(gaps):
         log["rollout/logprob_gap"].append(gaps.mean().item())
     if logs_unit_ratio:

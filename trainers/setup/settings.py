@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from rollout import RolloutConfig, Sampling
 from rollout.backends.resident.eligibility import why_not_resident
 from rollout.config import MIN_P_LAST_PROCESSOR, fp8_setting, reorders_filters
@@ -61,6 +63,10 @@ def requires_vllm(args: Any) -> bool:
 def added(args: Any, name: str) -> Any:
     """One of our fields. A plain TRL config has none."""
     return getattr(args, name, DEFAULTS[name])
+
+
+def autocast_dtype(args: Any) -> torch.dtype | None:
+    return torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
 
 
 def sharing_choice(args: Any) -> str:

@@ -35,7 +35,7 @@ from trainers.packed.scoring import Scores, Scoring
 from trainers.replacing import replaced
 from trainers.setup.guards import note_split_groups
 from trainers.setup.memory import activations_without_engine
-from trainers.setup.settings import added, sharing_choice
+from trainers.setup.settings import added, autocast_dtype, sharing_choice
 from trainers.update import dropout
 from trainers.update.exchange import gather_uneven
 from trainers.update.pending_check import PendingCheck
@@ -66,7 +66,6 @@ class Update(TrlUpdate):
         self._is_sized_without_engine = False
         self._packs_images = self._lengths.has_images or bool(getattr(trainer, "environment_factories", None))
         self._is_stepping = self._is_mid_step = self._is_idle = False
-        self._holds_weights = False  # inside a training step, in which only the optimizer changes them
         self._is_plain_training = False  # whether the latest batch is trained on, without dropout or other noise
         self.has_mixed_images = False  # whether several ranks have met prompts both with and without
         self.has_folded_rows = False  # whether any rank has met an episode of several rows
@@ -118,8 +117,7 @@ class Update(TrlUpdate):
         # The trainer sets the mode of every module for each one, though most have nothing else to do.
         is_set, self._is_mid_step = self._is_mid_step and leaves_weights and model.training, False
         backward = partial(self._backward_unless_idle, self._accelerator.backward)
-        self._is_stepping, self._is_idle = True, False
-        self._holds_weights = self.scorer.casts.may_keep = leaves_weights
+        self._is_stepping, self._is_idle, self.scorer.casts.may_keep = True, False, leaves_weights
         try:
             with (
                 replaced(vars(self._accelerator), backward=backward) if self._deepspeed else nullcontext(),
@@ -130,7 +128,7 @@ class Update(TrlUpdate):
             self.pending_check.clear()
             raise
         finally:
-            self._is_stepping = self._holds_weights = self.scorer.casts.may_keep = False
+            self._is_stepping = self.scorer.casts.may_keep = False
         self.pending_check.settle(is_due=self._accelerator.sync_gradients)
         self._is_mid_step = not self._accelerator.sync_gradients
         if not self._is_mid_step:  # the optimizer is about to step
@@ -155,7 +153,8 @@ class Update(TrlUpdate):
     def can_check(self) -> bool:
         """Whether its passes will score a new rollout as the sampler has, before anything can change the weights."""
         is_alone = self._accelerator.num_processes == 1 and not self._settings.is_sharded
-        return is_alone and self._holds_weights and self.planner.packs and self._is_plain_training
+        holds_weights = self.scorer.casts.may_keep  # inside a training step, in which only the optimizer changes them
+        return is_alone and holds_weights and self.planner.packs and self._is_plain_training
 
     def after_batch(self, batch: MicroBatch) -> None:
         """Takes noise out of a new training batch: dropout from its ratio, and rounding from flat groups."""
@@ -356,7 +355,7 @@ class Update(TrlUpdate):
         if scorer.why_not_packed and choice == "true":
             raise ValueError(f"`share_prompts=True` cannot be honoured: {scorer.why_not_packed}.")
         scorer.layer_compiler.is_on &= not self._is_zero_3  # which fetches weights in the middle of a layer
-        why_slow = scorer.why_slow(args.device, self._autocast_dtype or self._policy.dtype)
+        why_slow = scorer.why_slow(args.device, autocast_dtype(args) or self._policy.dtype)
         if not (why_slow or scorer.why_not_packed or self._settings.is_sharded):  # sharding casts weights as it gathers
             why_slow = why_experts_are_slow(self._policy)
             scorer.layer_compiler.is_on &= not why_slow
@@ -403,12 +402,9 @@ class Update(TrlUpdate):
         tokens = trial_tokens(self._policy, processor)
         return image_trial(self._policy, tokens, processor, images) if images else text_trial(self._policy, tokens)
 
-    @property
-    def _autocast_dtype(self) -> torch.dtype | None:
-        return torch.bfloat16 if self._args.bf16 else torch.float16 if self._args.fp16 else None
-
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._args.device.type, self._autocast_dtype) if self._autocast_dtype else nullcontext()
+        dtype = autocast_dtype(self._args)
+        return torch.autocast(self._args.device.type, dtype) if dtype else nullcontext()
 
 
 def _set_mode(model: Any, mode: bool = True) -> Any:

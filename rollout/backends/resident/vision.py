@@ -19,7 +19,8 @@ _MOST_PATCHES = 16384  # that several prompts' images are joined up to. Their ac
 class PromptImages:
     pixels: Tensor
     grids: Tensor
-    features: Tensor | None = None  # [image tokens, levels * hidden size], once they have been encoded
+    tokens: int
+    features: Tensor | None = None  # [tokens, levels * hidden size], once they have been encoded
 
 
 class ImageLayout(NamedTuple):
@@ -45,15 +46,14 @@ class Vision:
         # Prompts with the same images come one after another.
         if not self._last or self._last[0] != images.digest:
             made = self._processor(images=list(images.pixels), return_tensors="pt")
-            self._last = images.digest, PromptImages(made["pixel_values"], made["image_grid_thw"])
-        shown = self._last[1]
-        grids = shown.grids
-        ids, config = torch.tensor([prompt]), self._base.config
-        is_image = ids == config.image_token_id
-        wanted = int(grids.prod(1).sum()) // config.vision_config.spatial_merge_size**2
+            pixels, grids = made["pixel_values"], made["image_grid_thw"]
+            tokens = int(grids.prod(1).sum()) // self._base.config.vision_config.spatial_merge_size**2
+            self._last = images.digest, PromptImages(pixels, grids, tokens)
+        shown, ids = self._last[1], torch.tensor([prompt])
+        is_image, wanted = ids == self._base.config.image_token_id, shown.tokens
         if (found := int(is_image.sum())) != wanted or is_image[0, -1]:
             raise ValueError(f"A prompt has {found} image tokens. Its images need {wanted}, and a token after them.")
-        positions, shift = self._base.get_rope_index(ids, is_image.int(), image_grid_thw=grids)
+        positions, shift = self._base.get_rope_index(ids, is_image.int(), image_grid_thw=shown.grids)
         return ImageLayout(np.flatnonzero(is_image[0].numpy()), positions[:, 0].numpy(), int(shift), shown)
 
     def features(self, wanted: Sequence[PromptImages]) -> list[Tensor]:
@@ -64,8 +64,7 @@ class Vision:
             count = max(1, int(np.searchsorted(patches, _MOST_PATCHES, "right")))
             some, waiting = waiting[:count], waiting[count:]
             encoded = self._encode(torch.cat([one.pixels for one in some]), torch.cat([one.grids for one in some]))
-            tokens = [len(one.pixels) * len(encoded) // int(patches[count - 1]) for one in some]
-            for one, features in zip(some, encoded.split(tokens), strict=True):
+            for one, features in zip(some, encoded.split([one.tokens for one in some]), strict=True):
                 one.features = features
         return [one.features for one in wanted if one.features is not None]
 

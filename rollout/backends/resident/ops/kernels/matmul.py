@@ -39,6 +39,7 @@ class Tile(NamedTuple):
 
 
 # For Hopper, by the number of rows. They are from sweeps over the benchmark's shapes on an H100 and an H200.
+# FP8's for 32 and 64 rows have not been swept, and hold as many bytes as the 16-bit ones.
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 3), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
 _FP8_PROJECT_TILES = Tile(16, 256, 4), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 128, 4), Tile(256, 128, 5)
