@@ -163,7 +163,7 @@ def test_a_long_row_takes_less_memory_on_the_host_and_in_chunks(tmp_path, base, 
     else:
         model = qlora(tmp_path, is_prepared=base != "nf4", device=DEVICE)
     scorer, peaks, gradients = PackedScorer(model, compile=compiles), [], []
-    for level in (9, 17, 18):  # all is recomputed, then offloaded, then chunked
+    for level in (8, 17, 18):  # all is recomputed, then offloaded, then chunked
         train, estimate = one_long_row(scorer, model, 16384, level, is_mixed=True)
         train()  # which compiles
         gradients.append(take_gradients(model))

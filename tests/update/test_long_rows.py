@@ -116,7 +116,7 @@ def test_each_measure_lowers_the_real_peak_and_the_estimate_covers_it(monkeypatc
     monkeypatch.setattr(attention, "_MASK_ELEMENTS", 1 << 14)  # as small a part of this row's as of a long one's
     model = with_lora(tiny_model("qwen3", intermediate_size=512, num_hidden_layers=5)).train()
     scorer, peaks = PackedScorer(model), []
-    for level in (6, 11, 12):  # all is recomputed, then offloaded, then chunked
+    for level in (5, 11, 12):  # all is recomputed, then offloaded, then chunked
         train, estimate = one_long_row(scorer, model, 512, level)
         peaks.append(peak_bytes(train))
         assert estimate / 2 < peaks[-1] < estimate
@@ -124,6 +124,16 @@ def test_each_measure_lowers_the_real_peak_and_the_estimate_covers_it(monkeypatc
     layer_input, mlp_tensor = 4 * 511 * 128, 4 * 511 * 512
     assert peaks[0] - peaks[1] >= 2 * layer_input
     assert peaks[1] - peaks[2] >= 4 * mlp_tensor * (1 - 1 / chunks.MLP_CHUNKS)
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_kept_logits_are_gone_before_a_layer_needs_their_room(monkeypatch, level):
+    monkeypatch.setattr(attention, "_MASK_ELEMENTS", 1 << 14)
+    for module in ("head", "budget"):
+        monkeypatch.setattr(f"trainers.packed.{module}.EAGER_CHUNK_LOGITS", 1 << 15)  # a small part, as in a real pass
+    model = with_lora(tiny_model("qwen3", intermediate_size=512, num_hidden_layers=3, vocab_size=4096)).train()
+    train, estimate = one_long_row(PackedScorer(model), model, 512, level)
+    assert estimate / 2 < peak_bytes(train) < estimate
 
 
 @pytest.mark.parametrize("window", [0, 37])

@@ -135,9 +135,9 @@ class PassMemory:
         layer = self.layer - self._mlp * (1 - 1 / MLP_CHUNKS) if savings.chunks_mlp else self.layer
         # Two offloaded inputs take room all the same: the first layer's, and the one that is back for its turn.
         inputs = savings.recomputed - max(0, savings.offloaded - 2)
-        token = kept * self.kept_layer + self._working * layer + inputs * self.layer_input
-        token += 0 if savings.recomputes_logits else self._logits
-        token += self._scan + self._vision
+        token = kept * self.kept_layer + (self._working - 1) * layer + inputs * self.layer_input + self._vision
+        # The logits are freed before the backward pass reaches a layer, which then has their room.
+        token += max(layer + self._scan, 0 if savings.recomputes_logits else self._logits)
         casts = max(self._casts * (kept + 1) / self.layers, self._least_casts)
         return int(load.tokens * token + load.keys * self._key + casts + self._head)
 
