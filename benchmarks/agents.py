@@ -22,11 +22,12 @@ from openai import AsyncOpenAI
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen3_chat_template
 
-from benchmarks import step
-from benchmarks.common import checkpoints, step_runs
+from benchmarks.common import checkpoints, either_trainer
+from benchmarks.common.machine import machine
+from benchmarks.common.processes import in_processes
 from benchmarks.common.shapes import SHAPES, write_random_model
 from benchmarks.common.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
-from benchmarks.rollout import machine
+from benchmarks.job.data import rewards
 from rollout import Episode, Sampling
 from trainers.compat.overrides import SCORER
 from trainers.replacing import replaced
@@ -58,7 +59,7 @@ def main(args: argparse.Namespace) -> None:
         if args.model in SHAPES:
             write_random_model(args.model, args.tokenizer, folder)
         calls = [(arm, folder if args.model in SHAPES else args.model, args) for arm in args.arms]
-        for seconds in step_runs.in_processes(measure, calls):
+        for seconds in in_processes(measure, calls):
             results |= {name: round(value, 3) for name, value in seconds.items()}
             print(json.dumps(results, indent=1), flush=True)
     if args.output:
@@ -121,7 +122,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
     budget = workload.turns * (workload.completion_tokens + 8 * TOOL_TOKENS)  # room for the template's own tokens
     parts = {"processing_class": tokenizer}
     parts |= {"agent_func": agent} if arm == "endpoint" else {"environment_factory": Environment}
-    trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, step.reward, **parts)
+    trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, _reward, **parts)
     with replaced(vars(tokenizer), parse_response=parse_response):
         # Volley captures a graph for each batch size as it first meets it, so its warm-up needs the delays too.
         for is_timed in (False, True):
@@ -147,9 +148,9 @@ def rewards_and_requests(model: str, folder: str, args: argparse.Namespace) -> d
     tail, short = ("smoke", "smoke") if args.smoke else ("tail", "short")
     lengths, seconds = WORKLOADS[tail].batch(0, 100).lengths, {}
 
-    def reward(flat: list[bool], **_: Any) -> list[float]:
-        time.sleep(len(flat) / GROUP_SIZE * args.reward_seconds * is_slow)
-        return step.reward(flat)
+    def reward(prompts: list[Any], **_: Any) -> list[float]:
+        time.sleep(len(prompts) / GROUP_SIZE * args.reward_seconds * is_slow)
+        return _reward(prompts)
 
     trainer = _trainer("volley", model, folder, args, tail, max(lengths), max(lengths), reward)
     trainer.vllm_generation._limits = lambda _: lengths
@@ -190,15 +191,20 @@ def _trainer(
     if torch.cuda.is_available():
         settings |= {"use_vllm": True, "vllm_max_model_length": WORKLOADS[name].max_length + budget}
     data = Dataset.from_list(_rows(name, 0, as_chat=bool(parts))[::GROUP_SIZE])
-    trainer = step_runs.build(arm, model, data, reward, settings, args.kv_gib, folder, **parts)
+    trainer = either_trainer.build(arm, model, data, reward, settings, args.kv_gib, folder, **parts)
     trainer.model.train()
     return trainer
 
 
 def _rows(name: str, seed: int, as_chat: bool = False) -> list[dict[str, Any]]:
-    rows = step.prompts(name, False, seed)
-    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows] if as_chat else rows
-    return [row for row in rows for _ in range(GROUP_SIZE)]
+    rng, batch = random.Random(seed), WORKLOADS[name].batch(seed, 100)
+    texts = [" ".join(rng.choices(WORDS, k=len(ids))) for ids in batch.prompts[::GROUP_SIZE]]
+    prompts = [[{"role": "user", "content": text}] if as_chat else text for text in texts]
+    return [{"prompt": prompt} for prompt in prompts for _ in range(GROUP_SIZE)]
+
+
+def _reward(prompts: list[Any], **_: Any) -> list[float]:
+    return rewards(len(prompts))
 
 
 def _time(trainer: Any, last: str, rows: list[dict[str, Any]]) -> float:

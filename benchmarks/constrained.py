@@ -10,21 +10,27 @@ from importlib.resources import files
 from itertools import count
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.mistral import convert_tekken_tokenizer
 
-from benchmarks.common import step_runs
-from benchmarks.common.arms import Setup
+from benchmarks.common.machine import machine
+from benchmarks.common.processes import in_processes
 from benchmarks.common.shapes import SHAPES, random_model
 from benchmarks.common.workloads import GROUP_SIZE, Workload
-from benchmarks.rollout import machine
 
 Rules = list[dict[str, Any] | None]  # one for each group
 Arm = Callable[[list[list[int]], Rules, int], int]  # takes the most tokens for a row, and returns the tokens drawn
 _WARM_UP_TOKENS = 16
+
+
+class Setup(NamedTuple):
+    model: str
+    max_length: int
+    rows: int
+    kv_bytes: int
 
 
 def record(*names: str) -> dict[str, Any]:
@@ -66,7 +72,16 @@ def lean(setup: Setup) -> Arm:
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 
-    llm = LLM(setup.model, **setup.engine_options)
+    llm = LLM(
+        setup.model,
+        max_model_len=setup.max_length,
+        max_num_seqs=setup.rows,
+        kv_cache_memory_bytes=setup.kv_bytes,
+        gpu_memory_utilization=0.01,  # vLLM only checks that so much is free
+        enable_prefix_caching=True,
+        logprobs_mode="processed_logprobs",
+        enforce_eager=not torch.cuda.is_available(),
+    )
     options = {"n": GROUP_SIZE, "logprobs": 0, "detokenize": False, "flat_logprobs": True}
 
     def call(prompts: list[list[int]], rules: Rules, tokens: int) -> int:
@@ -116,7 +131,7 @@ def main(args: argparse.Namespace) -> None:
             write_model(args.model, folder)
         model = folder if args.model in SHAPES else args.model
         setup = Setup(model, workload.max_length, args.groups * GROUP_SIZE, int(args.kv_gib * 2**30))
-        timed = step_runs.in_processes(measure, [(arm, setup, workload, args) for arm in arms])
+        timed = in_processes(measure, [(arm, setup, workload, args) for arm in arms])
         speeds = dict(zip(arms, timed, strict=True))
     if args.output:
         args.output.write_text(json.dumps({"model": args.model, "machine": machine(), **speeds}, indent=1) + "\n")

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import learning_report
-from benchmarks.common import copying, recipe_runs, step_runs
-from benchmarks.rollout import machine
+from benchmarks.common import copying, recipe_runs
+from benchmarks.common.machine import machine
+from benchmarks.common.processes import in_processes
 
 _ARM_FLAGS = {
     "volley": [],
@@ -57,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
         calls = [
             (arm, recipe, [*flags, *_ARM_FLAGS[arm], f"--seed={seed}"]) for seed in args.seeds for arm in args.arms
         ]
-        for (arm, *_), run in zip(calls, step_runs.in_processes(recipe_runs.train, calls), strict=True):
+        for (arm, *_), run in zip(calls, in_processes(recipe_runs.train, calls), strict=True):
             results["runs"][arm].append(run)
             if args.output:
                 args.output.write_text(json.dumps(results) + "\n")

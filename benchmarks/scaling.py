@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 from benchmarks.common.launching import ON_GPU, ROOT, launch_environment, launch_options, reserved_port
+from benchmarks.common.machine import machine
 from benchmarks.common.shapes import SHAPES, write_random_model
 from benchmarks.common.workloads import WORKLOADS
-from benchmarks.rollout import machine
 
 Case = dict[str, Any]
 _CONFIGS = ("ddp", "fsdp2", "zero2", "zero3")

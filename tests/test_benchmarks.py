@@ -4,6 +4,7 @@ import json
 import re
 import weakref
 from dataclasses import asdict, replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,13 +14,13 @@ from torch._dynamo.utils import counters
 from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from benchmarks import decoding, report, step, step_report
+from benchmarks import decoding
 from benchmarks.common import checkpoints, linear_attention
 from benchmarks.common.shapes import random_model, write_random_model, write_without_weights
 from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import countdown
 from benchmarks.job import __main__ as job_command
-from benchmarks.job import data, script, tuning, turns
+from benchmarks.job import data, lengths, loop, script, tuning, turns
 from benchmarks.job import report as job_report
 from benchmarks.job.clock import Clock
 from benchmarks.job.jobs import JOBS, Run, parse_job
@@ -28,7 +29,7 @@ from benchmarks.job.routers import experts_read
 from tests.helpers.compiling import compile_with
 from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
-from tests.helpers.launching import ROOT, save_tiny_model
+from tests.helpers.launching import save_tiny_model
 from tests.helpers.models import random_prompt, tiny_tokenizer
 from tests.helpers.resident import allow_resident
 
@@ -46,27 +47,17 @@ def test_each_shape_has_its_size(shape, billions):
 
 def test_a_workloads_tokens_are_those_that_the_results_were_measured_on():
     assert sum(map(sum, WORKLOADS["turns"].batch(1, 151936).prompts)) == 5221227888
-    assert sum(WORKLOADS["reasoning"].lengths) == sum(data.lengths(JOBS["reasoning"])) == 339652
+    assert sum(WORKLOADS["reasoning"].lengths) == sum(lengths.lengths(JOBS["reasoning"])) == 339652
 
 
-def test_a_steady_state_takes_no_credit_for_tokens_that_were_drawn_before_the_clock_started():
-    step = {"batch_tokens": 100, "trained_tokens": 100, "step/update_seconds": 4}
-    rollouts = [
-        {"seconds": 4 + cost, "step/rollout_seconds": cost, "staleness/drawn_tokens": 10 * cost} for cost in (5, 0)
+def test_stale_steps_take_no_credit_for_tokens_that_were_drawn_before_the_clock_started():
+    step = {"completions/mean_length": 12.5, "step/update_seconds": 4, "step/sync_seconds": 0}
+    steps = [
+        step | {"seconds": 4 + cost, "step/rollout_seconds": cost, "staleness/drawn_tokens": 10 * cost}
+        for cost in (5, 0)
     ]
-    assert step_report.seconds([step | rollout for rollout in rollouts]) == (14, 10, 4)
-
-
-def test_the_report_takes_the_whole_folder_of_results(capsys):
-    report.main([str(path) for path in ROOT.glob("benchmarks/results/*.json")])
-    assert "| short | volley |" in capsys.readouterr().out
-
-
-def test_the_chart_of_steps_is_drawn_from_the_committed_results(capsys, tmp_path):
-    chart = tmp_path / "steps.png"
-    step_report.main([*map(str, ROOT.glob("benchmarks/results/steps/*.json")), "--chart", str(chart)])
-    assert "| short | trl |" in capsys.readouterr().out
-    assert chart.read_bytes().startswith(b"\x89PNG")
+    entry = {"fields": asdict(JOBS["default"]), "arms": {"volley+stale": {"batch_tokens": 100, "steps": steps}}}
+    assert "| 14.00 | 4.00 to 9.00 (2) | 10.00 |  | 4.00 |" in tables({"machine": "", "jobs": {"default": entry}})
 
 
 def test_a_countdown_earns_nothing_by_stopping_early_or_by_counting_more():
@@ -75,16 +66,17 @@ def test_a_countdown_earns_nothing_by_stopping_early_or_by_counting_more():
     assert countdown.share_right(["4"] * 5, counts) == [1, 1 / 4, 2 / 4, 4 / 5, 4 / 7]
 
 
-def test_the_image_workload_has_the_tokens_that_the_processor_makes(tmp_path):
+def test_the_image_job_has_the_tokens_that_it_says(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
     write_random_model("qwen3.5-tiny", tmp_path / "tokenizer", tmp_path)
-    marks = checkpoints.image_marks(AutoConfig.from_pretrained(tmp_path))
-    batch, row = WORKLOADS["image"].batch(0, 260, marks), step.prompts("image", False, 0)[0]
-    assert len({image.tobytes() for image in batch.images[::8]}) == 16
-    assert checkpoints.with_one_placeholder(batch.prompts[0], marks[1]) == marks + batch.prompts[0][1026:]
-    chat = [{"role": "user", "content": [{"type": "image", "image": row["image"]}]}]
-    ids = checkpoints.load_processing_class(tmp_path, True).apply_chat_template(chat, tokenize=True)[0]
-    assert [token for token in ids if token in marks] == batch.prompts[0][:1026]
+    processor = checkpoints.load_processing_class(tmp_path, True)
+    token = AutoConfig.from_pretrained(tmp_path).image_token_id
+    images = data.dataset(JOBS["image"], processor, 1)["image"]
+    assert len({image.tobytes() for image in images}) == 16
+    chat = [{"role": "user", "content": [{"type": "image", "image": images[0]}]}]
+    (ids,) = processor.apply_chat_template(chat, tokenize=True)
+    assert ids.count(token) == JOBS["image"].image_tokens
+    assert checkpoints.with_one_placeholder(ids, token) == [*ids[: ids.index(token)], token, ids[-1]]
 
 
 @pytest.mark.cpu
@@ -111,7 +103,7 @@ def run_of(job, arm="volley", folder="", **volley_settings):
 
 
 @pytest.mark.cpu
-def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys):
+def test_the_job_command_times_one_arm_though_another_has_failed(tmp_path, capsys):
     tiny_tokenizer().save_pretrained(tmp_path / "tokenizer")
     (tmp_path / "unsloth.py").write_text("raise ImportError('This one is broken.')")
     job, output = (
@@ -119,9 +111,9 @@ def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys
         tmp_path / "out",
     )
     options = ["--tokenizer", tmp_path / "tokenizer", "--unsloth-path", tmp_path, "--output", output, "--profile"]
-    assert not job_command.main([job, "--arms", "unsloth", "volley-no-vllm", *map(str, options)])
+    assert not job_command.main([job, "--arms", "unsloth", "volley+no-vllm", *map(str, options)])
 
-    failed, timed = json.loads(output.read_text())["jobs"][job]["arms"].values()
+    timed, failed = json.loads(output.read_text())["jobs"][job]["arms"].values()
     assert failed["failed"] == "ImportError: This one is broken."
     assert timed["stage"] == "finished"
     assert "vllm" not in timed["versions"]
@@ -133,7 +125,7 @@ def test_the_job_command_times_one_arm_after_another_has_failed(tmp_path, capsys
         assert one["sampling/sampling_logp_difference/mean"] < 0.01
     low, middle, high = sorted(step["seconds"] for step in timed["steps"])
     printed = capsys.readouterr()
-    assert f"| volley-no-vllm | {middle:.2f} | {low:.2f} to {high:.2f} (3) |" in printed.out
+    assert f"| volley+no-vllm | {middle:.2f} | {low:.2f} to {high:.2f} (3) |" in printed.out
     assert re.search(r"\d ms +transformers/trainer.py:", printed.err)
 
 
@@ -151,7 +143,7 @@ def test_the_chart_has_the_fastest_peer_that_finished(tmp_path):
     def run(*seconds, stage="finished"):
         return {"stage": stage, "steps": [{"seconds": one} for one in seconds]}
 
-    arms = {"volley": run(1, 2, 9), "volley-engine": run(3), "trl": run(8), "trl-best": run(6, 7, 5)}
+    arms = {"volley": run(1, 2, 9), "volley+engine": run(3), "trl": run(8), "trl-best": run(6, 7, 5)}
     jobs = {"notebook": arms | {"unsloth": run(4, stage="warm")}, "short": {"volley": run(1)}}
     entries = {name: {"fields": asdict(JOBS[name]), "arms": own} for name, own in jobs.items()}
     (file := tmp_path / "jobs.json").write_text(json.dumps(results := {"machine": "a card", "jobs": entries}))
@@ -162,9 +154,9 @@ def test_the_chart_has_the_fastest_peer_that_finished(tmp_path):
 
 def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_together():
     jobs = ["short-7b", "short", "fit-4b", "image", "default", "default:cold"]
-    runs = [*map(run_of, jobs), run_of("default", "trl-best")]
+    runs = [*map(run_of, jobs), run_of("default:gib=20", "trl-best"), run_of("default:gib=20", "loop")]
     waves = turns.waves([SimpleNamespace(run=run, at=at) for at, run in enumerate(runs)], free_gib=139)
-    assert [[process.at for process in wave] for wave in waves] == [[0, 1, 4], [2], [3], [5], [6]]
+    assert [[process.at for process in wave] for wave in waves] == [[0, 1, 4, 7], [2], [3, 6], [5]]
 
 
 @pytest.mark.parametrize(
@@ -179,6 +171,52 @@ def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_toget
 def test_a_wrong_job_is_refused_by_name(job, named):
     with pytest.raises(ValueError, match=named):
         parse_job(job)
+
+
+def test_a_job_can_have_arms_of_its_own_and_a_wrong_arm_is_refused_by_name(capsys):
+    args = job_command.parse_args(["short@loop,volley+fp8+stale", "default", "--arms", "trl", "volley"])
+    assert [" ".join(run) for run in args.runs] == [
+        "short volley", "default volley", "short volley+fp8+stale", "short loop", "short trl", "default trl",
+    ]  # fmt: skip
+    for arm in ("trl+fp8", "volley+fast"):
+        with pytest.raises(SystemExit):
+            job_command.parse_args([f"short@{arm}"])
+        assert f"no arm '{arm}'" in capsys.readouterr().err
+
+
+def figures_of(train, run, folder):
+    results = job_report.Results("", None)
+    results.add_job("job", asdict(run.job))
+    train(run, Clock(run, partial(results.record, "job", run.arm), lambda: None), folder)
+    return results.data["jobs"]["job"]["arms"][run.arm]
+
+
+_TAIL = "dtype=float32,prompts=2,group=4,micro_batch=4,prompt_tokens=6,tokens=24,median=8"
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("arm", ["volley", "loop", "trl"])
+def test_each_arm_draws_the_jobs_lengths_and_stops_when_its_seconds_are_spent(tmp_path, arm):
+    folder = save_tiny_model(tmp_path)
+    run = replace(run_of(f"default:model={folder},{_TAIL}", arm, folder, use_vllm=False), steps=3, seconds=1e-9)
+    (step,) = figures_of(loop.train if arm == "loop" else script.train, run, folder)["steps"]
+    assert len(set(lengths.lengths(run.job))) > 3
+    assert step["completions/mean_length"] == sum(lengths.lengths(run.job)) / 8
+
+
+@pytest.mark.cpu
+def test_stale_steps_never_run_dry_and_replayed_drafts_are_taken_in_every_step(tmp_path, monkeypatch):
+    allow_resident(monkeypatch)
+    folder = save_tiny_model(tmp_path)
+    run = replace(
+        run_of(f"default:model={folder},{_TAIL}", "volley+stale+replay", folder, speculation=True),
+        steps=3,
+        seconds=1e-9,
+    )
+    figures = figures_of(script.train, run, folder)
+    assert figures["batch_tokens"] == sum(lengths.lengths(run.job))
+    assert [step["staleness/unfinished_groups"] > 0 for step in figures["steps"]].count(True) >= 2
+    assert all(step["rollout/tokens_per_step"] > 1.1 for step in figures["steps"] if step["staleness/drawn_tokens"])
 
 
 def test_a_random_model_in_4_bits_is_the_one_that_a_checkpoint_of_its_weights_gives(tmp_path):
@@ -238,7 +276,7 @@ def test_trls_best_settings_are_the_fastest_that_fit_and_no_trial_keeps_its_mode
     seconds = {
         (one["gradient_checkpointing"], one["per_device_train_batch_size"]): one["seconds_a_row"] for one in trials
     }
-    assert list(seconds) == [(False, 4), (False, 2), (True, 4)]
+    assert list(seconds) == [(True, 4), (False, 4), (False, 2)]
     assert seconds.pop((False, 4)) is None
     assert (best["gradient_checkpointing"], best["per_device_train_batch_size"]) == min(seconds, key=seconds.get)
     assert best["per_device_train_batch_size"] * best["gradient_accumulation_steps"] == 4

@@ -28,13 +28,6 @@ def load_processing_class(checkpoint: str, has_images: bool) -> Any:
     return (AutoProcessor if has_images else AutoTokenizer).from_pretrained(checkpoint, padding_side="left")
 
 
-def image_marks(config: Any) -> list[int]:
-    """The tokens before, in and after an image."""
-    if not hasattr(config, "vision_start_token_id"):
-        raise ValueError(f"A workload with images needs one of Qwen's vision models, not {config.model_type}.")
-    return [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
-
-
 def with_one_placeholder(prompt: list[int], image_token: int) -> list[int]:
     """For a prompt with one image. vLLM makes the run of image tokens itself, beside any that it is given."""
     first = prompt.index(image_token)

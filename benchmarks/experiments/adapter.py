@@ -17,7 +17,7 @@ from datasets import load_dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
-from benchmarks.rollout import machine
+from benchmarks.common.machine import machine
 from rollout.model.policy import Policy
 from rollout.model.weights import WeightStream
 from trainers import GRPOConfig, GRPOTrainer

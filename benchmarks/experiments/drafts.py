@@ -12,8 +12,8 @@ from typing import Any
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.common import copying
-from benchmarks.common.ablations import rebuilt, through
-from benchmarks.rollout import machine
+from benchmarks.common.decoders import rebuilt, through
+from benchmarks.common.machine import machine
 from rollout import RolloutConfig, RolloutSampler, Sampling
 
 _REPEATS, _SLIPS, _GROUP_SIZE = 12, 0.1, 8

@@ -17,10 +17,10 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from benchmarks.common import source_model
-from benchmarks.common.ablations import give_head, head_of
+from benchmarks.common.decoders import give_head, head_of
+from benchmarks.common.machine import machine
 from benchmarks.job.clock import now
 from benchmarks.job.data import rewards
-from benchmarks.rollout import machine
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from trainers import GRPOConfig, GRPOTrainer
 

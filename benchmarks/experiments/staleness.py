@@ -11,10 +11,12 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from transformers import TrainerCallback
 
-from benchmarks.common import step_runs
+from benchmarks.common import either_trainer
+from benchmarks.common.machine import machine
 from benchmarks.experiments import countdown
-from benchmarks.rollout import machine
+from benchmarks.job.clock import now
 
 _GROUP = 8  # rows
 _KEPT = ("reward", "completions/mean_length", "completions/max_length", "step/rollout_seconds", "staleness/mean")
@@ -69,13 +71,13 @@ def learn(model: str, limit: int, seed: int, steps: int, args: argparse.Namespac
         "vllm_importance_sampling_mode": "token_truncate",  # in both arms, so that only staleness differs
     }  # fmt: skip
     data, held_out = countdown.prompts(4096, args.median, 0), countdown.prompts(rows, args.median, 1)
-    recorder = step_runs.Recorder()
+    timer = _StepTimer()
     with tempfile.TemporaryDirectory() as folder:
-        parts = {"callbacks": [recorder], "eval_dataset": held_out}
-        trainer = step_runs.build("volley", model, data, countdown.share_right, settings, 0, folder, **parts)
+        parts = {"callbacks": [timer], "eval_dataset": held_out}
+        trainer = either_trainer.build("volley", model, data, countdown.share_right, settings, 0, folder, **parts)
         with trainer.sampler:
             trainer.train()
-    logs, seconds = trainer.state.log_history, np.cumsum([step["seconds"] for step in recorder.steps]).round(2).tolist()
+    logs, seconds = trainer.state.log_history, np.cumsum(timer.seconds).round(2).tolist()
     return {
         "max_staleness": limit,
         "seed": seed,
@@ -87,6 +89,23 @@ def learn(model: str, limit: int, seed: int, steps: int, args: argparse.Namespac
         ],
         **{key: [round(log.get(key, 0), 4) for log in logs if "reward" in log] for key in _KEPT},
     }
+
+
+class _StepTimer(TrainerCallback):
+    """A step runs from the end of the one before, so that loading data and logging count. Evaluation does not."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self._began = 0.0
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._began = now()
+
+    on_evaluate = on_train_begin
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        began, self._began = self._began, now()
+        self.seconds.append(self._began - began)
 
 
 def table(results: dict[str, Any]) -> str:

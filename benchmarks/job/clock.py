@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from benchmarks.job.jobs import Run
 from benchmarks.job.profile import GpuProfile, HostProfile
 
-_KEPT = ("step/", "rollout/", "completions/mean_length", "sampling/sampling_logp_difference/mean")
+_KEPT = ("step/", "rollout/", "staleness/", "completions/mean_length", "sampling/sampling_logp_difference/mean")
 
 
 class OnlyStart(Exception):
@@ -25,7 +25,9 @@ class Clock(TrainerCallback):
         self._profiles: list[HostProfile | GpuProfile] = []
         self._began = self._loaded = 0.0
         self._has_sampled = False
-        self._trainer: Any = None
+        self._steps = 0
+        self._timed: list[float] = []
+        self.has_ended = False
 
     def start(self) -> None:
         self._began = time.perf_counter()
@@ -46,28 +48,37 @@ class Clock(TrainerCallback):
             self._profiles.append(GpuProfile())
 
     def watch(self, trainer: Any) -> None:
-        self._trainer = trainer
         trainer.add_callback(self)
         if plan := getattr(getattr(trainer, "sampler", None), "plan", None):
             self.report(plan=str(plan), planned_gib=plan.peak / 2**30)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        """Every step is logged as it ends. Reporting and waiting count for no step."""
-        if "loss" not in logs:  # the summary after the last step
-            return
+        if "loss" in logs:  # which every step has, and the summary after the last one lacks
+            self.step_ended(logs)
+            control.should_training_stop |= self.has_ended
+
+    def step_ended(self, logs: dict[str, Any]) -> None:
+        """Reporting and waiting count for no step."""
+        run, seconds = self._run, now() - self._began
+        self._steps += 1
         if self._profiles:
             print(*(one.end() for one in self._profiles), sep="\n")
+            self.has_ended = True
             return
-        step = {"seconds": now() - self._began} | {key: logs[key] for key in logs if key.startswith(_KEPT)}
-        if state.global_step == 1:
-            self.report(first_step_seconds=step["seconds"])
-            if sampler := getattr(self._trainer, "sampler", None):
-                self.report(decoder=sampler.stats.decoder)
-        self.report(**{"steps" if state.global_step > self._run.warm_ups else "warm_ups": [step]})
-        if state.global_step == self._run.warm_ups:
+        step = {"seconds": seconds} | {key: logs[key] for key in logs if key.startswith(_KEPT)}
+        if self._steps == 1:
+            self.report(first_step_seconds=seconds)
+        if self._steps <= run.warm_ups:
+            self.report(warm_ups=[step])
+        else:
+            self.report(steps=[step])
+            self._timed.append(seconds)
+        if self._steps == run.warm_ups:
             self._wait_for_turn()
-        if self._run.profiles and state.global_step == self._run.warm_ups + self._run.steps:
-            self._profiles.append(HostProfile())
+        # Stale steps differ, as about every third rollout is long, so all of them are needed.
+        if len(self._timed) == run.steps or (sum(self._timed) >= run.seconds and not run.staleness):
+            self.has_ended = not run.profiles
+            self._profiles += [HostProfile()] if run.profiles else []
         self._began = time.perf_counter()
 
 

@@ -1,24 +1,25 @@
-"""A job's prompts, rewards and lengths."""
+"""A job's prompts and rewards."""
 
+import math
 import random
 from collections.abc import Callable
 from typing import Any
 
 from datasets import Dataset
+from PIL import Image
 
-from benchmarks.common.workloads import WORDS, WORKLOADS, Workload, warm_up_lengths
-from benchmarks.job.jobs import Job, Run
+from benchmarks.common.workloads import WORDS
+from benchmarks.job.jobs import Job
 
 
 def dataset(job: Job, processor: Any, steps: int) -> Dataset:
     """Returns different prompts for every step, so that no cache helps."""
     rng, tokenizer = random.Random(0), getattr(processor, "tokenizer", processor)
-    images = Workload(job.prompt_tokens, job.tokens, image_tokens=job.image_tokens)
     rows: list[dict[str, Any]] = []
     for _ in range(job.prompts * steps):
         text = tokenizer.decode(_words(tokenizer, job.prompt_tokens, rng))
-        if image := images.image(rng):
-            rows.append({"prompt": [{"role": "user", "content": text}], "image": image})
+        if job.image_tokens:
+            rows.append({"prompt": [{"role": "user", "content": text}], "image": _image(job.image_tokens, rng)})
         else:
             rows.append({"prompt": text})
     return Dataset.from_list(rows)
@@ -29,35 +30,18 @@ def rewards(rows: int) -> list[float]:
     return [float(row % 2) for row in range(rows)]
 
 
-def lengths(job: Job) -> list[int]:
-    """Returns the length of each row's completion. Every step has the same ones."""
-    if not job.median:
-        return [job.tokens] * job.rows
-    tail = Workload(job.prompt_tokens, job.median, WORKLOADS["reasoning"].sigma, job.tokens, groups=job.prompts)
-    drawn = tail.lengths
-    return [drawn[row % len(drawn)] for row in range(job.rows)]
-
-
-def lengths_by_step(run: Run) -> list[list[int]]:
-    timed = lengths(run.job)
-    warm_up = warm_up_lengths(timed) if run.job.median else timed
-    return [warm_up] * run.warm_ups + [timed] * (run.steps + run.profiles)
-
-
-def volleys_rollout_func(run: Run) -> Callable[[list[str], Any], dict[str, Any]]:
-    """Returns a `rollout_func` that gives each row its length, and samples only the last `job.drawn` tokens if set."""
+def with_made_up_starts(job: Job) -> Callable[[list[str], Any], dict[str, Any]]:
+    """Returns a `rollout_func` for Volley that samples only the last `job.drawn` tokens of each completion."""
     from rollout import Prompt
 
-    job, rng, limits = run.job, random.Random(1), lengths_by_step(run)
+    rng = random.Random(1)
 
     def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         prompt_ids = tokenizer(prompts)["input_ids"]
-        starts = [_words(tokenizer, job.tokens - job.drawn, rng) if job.drawn else [] for _ in prompts]
-        rows = zip(prompt_ids, starts, limits[trainer.state.global_step], strict=True)
-        ends = trainer.sampler.generate(
-            [Prompt(ids + start, max_tokens=job.drawn or limit) for ids, start, limit in rows]
-        )
+        starts = [_words(tokenizer, job.tokens - job.drawn, rng) for _ in prompts]
+        rows = zip(prompt_ids, starts, strict=True)
+        ends = trainer.sampler.generate([Prompt(ids + start, max_tokens=job.drawn) for ids, start in rows])
         return {
             "prompt_ids": prompt_ids,
             "completion_ids": [start + end.token_ids for start, end in zip(starts, ends, strict=True)],
@@ -65,6 +49,14 @@ def volleys_rollout_func(run: Run) -> Callable[[list[str], Any], dict[str, Any]]
         }
 
     return rollout
+
+
+def _image(tokens: int, rng: random.Random) -> Image.Image:
+    """A blur of one random colour for each token, which is 32 pixels wide in Qwen3.5."""
+    side = math.isqrt(tokens)
+    image = Image.frombytes("RGB", (side, side), rng.randbytes(3 * side * side)).resize((32 * side, 32 * side))
+    image.format = "JPEG"  # in which a dataset will store it, as it does a photograph
+    return image
 
 
 def _words(tokenizer: Any, tokens: int, rng: random.Random) -> list[int]:

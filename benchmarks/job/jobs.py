@@ -1,9 +1,11 @@
-"""The jobs that are timed, and the arms that can run them."""
+"""The jobs that are timed, and what a run of one is told."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-ARMS = ("volley", "volley-engine", "volley-no-vllm", "trl", "trl-best", "unsloth")
+from benchmarks.job.arms import VARIANTS
+
 _QUANTIZATIONS = ("none", "nf4", "nf4-double")
 
 
@@ -130,6 +132,8 @@ def why_not(arm: str, job: Job) -> str | None:
     """Returns the reason why the script cannot run this job with this arm, if there is one."""
     if job.drawn and not arm.startswith("volley"):
         return "its `rollout_func` calls Volley's sampler"
+    if arm == "loop" and (job.lora or job.image_tokens):
+        return "the loop trains all weights, on text"
     if arm == "unsloth" and (not job.lora or job.attention_only or job.image_tokens):
         return "the script has Unsloth train only a LoRA on every linear layer, on text"
     return None
@@ -145,15 +149,41 @@ class Run:
     """An empty folder of the run's own."""
     warm_ups: int
     steps: int
+    seconds: float = math.inf
+    """Once the timed steps have taken so long, no more follow."""
     volley_settings: dict[str, Any]
     profiles: bool = False
     """Whether one more step follows, which is profiled."""
 
     @property
-    def is_filled(self) -> bool:
-        """TRL's best settings are those that fit, so that arm always has the rest of the card filled."""
-        return self.job.fill or self.arm == "trl-best"
+    def is_volley(self) -> bool:
+        """Whether the arm is Volley's trainer, in any variant."""
+        return self.arm.startswith("volley")
+
+    @property
+    def variants(self) -> list[str]:
+        return self.arm.split("+")[1:]
+
+    @property
+    def own_settings(self) -> dict[str, Any]:
+        """What the variants and the command line add to the config of Volley's trainer."""
+        added = {key: value for name in self.variants for key, value in VARIANTS[name].items()}
+        return added | self.volley_settings if self.is_volley else {}
+
+    @property
+    def staleness(self) -> int:
+        return self.own_settings.get("max_staleness", 0)
+
+    @property
+    def batches(self) -> int:
+        """With staleness, more are started than are trained on, so that the sampler does not run dry."""
+        return self.warm_ups + self.steps + self.profiles + self.staleness
+
+    @property
+    def memory_budget(self) -> str:
+        """On a filled card, Volley has to find out what is free."""
+        return "auto" if self.job.fill else f"{self.job.gib}GiB"
 
     @property
     def starts_alone(self) -> bool:
-        return self.is_filled or self.job.cold
+        return self.job.fill or self.job.cold

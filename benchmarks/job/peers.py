@@ -11,20 +11,21 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from benchmarks.job import data
-from benchmarks.job.jobs import Job, Run
+from benchmarks.job.jobs import Job
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def prepare_trl(job: Job, checkpoint: str) -> None:
     """Call it before TRL's trainer is built."""
-    from benchmarks.common import shapes, step_runs
+    from benchmarks.common import either_trainer, shapes
 
     if torch.cuda.is_available():
         # TRL sends the engine all weights before the first rollout, so it need not find any in the folder.
         options = {"load_format": "dummy"} if job.model in shapes.SHAPES else {}
-        step_runs.fix_trls_engine(AutoConfig.from_pretrained(checkpoint), bool(job.image_tokens), job.kv_gib, **options)
+        either_trainer.fix_trls_engine(
+            AutoConfig.from_pretrained(checkpoint), bool(job.image_tokens), job.kv_gib, **options
+        )
 
 
 def speed_up_linear_attention(checkpoint: str) -> str | None:
@@ -63,10 +64,7 @@ def load_with_unsloth(job: Job, checkpoint: str) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def adapt(trainer: Any, run: Run) -> None:
-    """Gives each row its length, and has each image decoded once, not again for every micro-batch."""
-    if run.job.median:
-        import_module("benchmarks.common.step_runs").set_lengths(trainer, "trl", data.lengths_by_step(run))
-    if run.job.image_tokens:
-        read_once = import_module("trainers.data.repeats").with_each_row_read_once
-        trainer.train_dataset = read_once(trainer.train_dataset, trainer.args.steps_per_generation)
+def decode_images_once(trainer: Any) -> None:
+    """TRL would decode each row's image again for every micro-batch."""
+    read_once = import_module("trainers.data.repeats").with_each_row_read_once
+    trainer.train_dataset = read_once(trainer.train_dataset, trainer.args.steps_per_generation)

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.common.chart import Pair, draw
+from benchmarks.job.arms import PEERS
+from benchmarks.job.chart import Pair, draw
 
 Figures = dict[str, Any]
 _PRINTED = ("seconds", "step/update_seconds", "rollout/decode_seconds")  # of a step. The file has all its figures.
-_PEERS = {"trl": "TRL", "trl-best": "TRL, tuned", "unsloth": "Unsloth"}
 _LEAST_SPREAD = 0.75  # of the experts that even routers would read
 
 
@@ -57,7 +57,8 @@ def tables(results: dict[str, Any]) -> str:
         for arm, run in entry["arms"].items():
             names = {"Job": job, "Arm": arm}
             if run.get("steps"):
-                steps.append(names | _step_cells(run, entry["arms"].get("volley", {})))
+                own = _typical_steps(run, entry["fields"])
+                steps.append(names | _step_cells(own, run["steps"], volley=_volleys_seconds(entry, arm)))
             if "started_alone" in run:
                 starts.append(names | _start_cells(run))
             notes += [f"- {job}, {arm}: {note}" for note in _notes(run)]
@@ -65,20 +66,40 @@ def tables(results: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 
-def _step_cells(run: Figures, volley: Figures) -> dict[str, str]:
+def _typical_steps(run: Figures, job: Figures) -> list[Figures]:
+    """Stale steps differ in what they draw and train on, and become one step that does both for one batch's tokens."""
     steps = run["steps"]
+    if "batch_tokens" not in run:
+        return steps
+    total = {key: sum(step.get(key, 0) for step in steps) for key in steps[0]}
+    drawn = total["staleness/drawn_tokens"] / run["batch_tokens"]
+    trained = total["completions/mean_length"] * job["prompts"] * job["group"] / run["batch_tokens"]
+    rollout = total["step/rollout_seconds"]
+    scaled = {key: total[key] / trained for key in ("step/sync_seconds", "step/update_seconds")}
+    seconds = rollout / drawn + (total["seconds"] - rollout) / trained
+    return [scaled | {"seconds": seconds, "step/rollout_seconds": rollout / drawn}]
+
+
+def _volleys_seconds(entry: Figures, arm: str) -> float | None:
+    """Returns the step that another arm of this job is compared with."""
+    volley = entry["arms"].get("volley", {})
+    return _seconds(_typical_steps(volley, entry["fields"])) if arm != "volley" and "steps" in volley else None
+
+
+def _seconds(steps: list[Figures]) -> float:
+    return median(step["seconds"] for step in steps)
+
+
+def _step_cells(typical: list[Figures], steps: list[Figures], volley: float | None) -> dict[str, str]:
     seconds = [step["seconds"] for step in steps]
-    cells = {"Step": f"{median(seconds):.2f}", "Spread": f"{min(seconds):.2f} to {max(seconds):.2f} ({len(steps)})"}
-    parts = [_parts(step) for step in steps if "step/update_seconds" in step]
+    cells = {"Step": f"{_seconds(typical):.2f}", "Spread": f"{min(seconds):.2f} to {max(seconds):.2f} ({len(steps)})"}
+    parts = [_parts(step) for step in typical if "step/update_seconds" in step]
     for name in ("Rollout", "Of which decoding", "Update", "Rest"):
         cells[name] = _median([part[name] for part in parts], ".2f")
     gaps = [step.get("sampling/sampling_logp_difference/mean", step.get("rollout/logprob_gap")) for step in steps]
     cells["Logprob gap"] = _median(gaps, ".4f")
     cells["Tokens a row"] = _median([step.get("completions/mean_length") for step in steps], ".0f")
-    cells["Over Volley's"] = ""
-    if run is not volley and volley.get("steps"):
-        cells["Over Volley's"] = f"{median(seconds) / median(step['seconds'] for step in volley['steps']):.2f}x"
-    return cells
+    return cells | {"Over Volley's": f"{_seconds(typical) / volley:.2f}x" if volley else ""}
 
 
 def _parts(step: Figures) -> dict[str, float | None]:
@@ -111,6 +132,8 @@ def _start_cells(run: Figures) -> dict[str, str]:
 
 def _notes(run: Figures) -> list[str]:
     notes = [f"{name.replace('_', ' ')}: {run[name]}" for name in ("best_settings", "linear_attention") if name in run]
+    if "batch_tokens" in run:
+        notes.append(f"its step is scaled to one batch's {run['batch_tokens']:,} tokens, drawn and trained on.")
     if read := run.get("experts_read"):
         notes.append(
             f"a step reads {read['share']:.0%} of the experts, and even routers would read {read['if_even']:.0%}."
@@ -143,12 +166,12 @@ def against_fastest_peer(results: dict[str, Any]) -> dict[str, Pair]:
     pairs = {}
     for entry in results["jobs"].values():
         job, finished = entry["fields"], (one for one in entry["arms"].items() if one[1].get("stage") == "finished")
-        seconds = {arm: median(step["seconds"] for step in run["steps"]) for arm, run in finished if "steps" in run}
-        if "volley" in seconds and (peers := seconds.keys() & _PEERS):
+        seconds = {arm: _seconds(_typical_steps(run, job)) for arm, run in finished if "steps" in run}
+        if "volley" in seconds and (peers := seconds.keys() & PEERS):
             peer, model = min(peers, key=seconds.__getitem__), job["model"].title() + " with LoRA" * bool(job["lora"])
             batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
             label = f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
-            pairs[label] = Pair(_PEERS[peer], seconds[peer], seconds["volley"])
+            pairs[label] = Pair(PEERS[peer], seconds[peer], seconds["volley"])
     return pairs
 
 

@@ -12,6 +12,7 @@ from transformers import BitsAndBytesConfig, PrinterCallback
 from benchmarks.job import data, peers
 from benchmarks.job.clock import Clock
 from benchmarks.job.jobs import Job, Run
+from benchmarks.job.lengths import lengths, set_lengths
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda:0" if ON_GPU else "cpu"
@@ -19,14 +20,14 @@ DEVICE = "cuda:0" if ON_GPU else "cpu"
 
 def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
     """`overrides` are settings for the trainer's config."""
-    job, is_volley = run.job, run.arm.startswith("volley")
-    package = import_module("trainers" if is_volley else "trl")
+    job = run.job
+    package = import_module("trainers" if run.is_volley else "trl")
 
     clock.start()
     if run.arm == "unsloth":
         model, processor = peers.load_with_unsloth(job, checkpoint)
     else:  # the trainer quantises a base to FP8 on its way from the host
-        on_host = is_volley and bool(job.lora and run.volley_settings.get("quantization"))
+        on_host = job.lora and run.own_settings.get("quantization")
         model, processor = load(job, checkpoint, "cpu" if on_host else DEVICE)
     clock.model_loaded()
 
@@ -48,12 +49,21 @@ def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
         processing_class=processor,
         **_optional_arguments(run),
     )
-    if not is_volley:
-        peers.adapt(trainer, run)
+    if job.median:
+        set_lengths(trainer, run)
+    if job.image_tokens and not run.is_volley:
+        peers.decode_images_once(trainer)
+    if "replay" in run.variants:
+        import_module("benchmarks.common.decoders").replay_drafts(trainer)
+    if run.staleness:
+        clock.report(batch_tokens=sum(lengths(job)))
     trainer.remove_callback(PrinterCallback)
     clock.watch(trainer)
     trainer.train()
-    if is_volley and not job.image_tokens and hasattr(model.config.get_text_config(), "num_experts_per_tok"):
+    if not run.is_volley:
+        return
+    clock.report(decoder=trainer.sampler.stats.decoder)
+    if not job.image_tokens and hasattr(model.config.get_text_config(), "num_experts_per_tok"):
         from benchmarks.job.routers import experts_read  # which the other arms do without
 
         prompts, completions = last_batch
@@ -64,8 +74,8 @@ def _optional_arguments(run: Run) -> dict[str, Any]:
     job, arguments = run.job, dict[str, LoraConfig | Callable[..., Any]]()
     if job.lora and run.arm != "unsloth":  # whose model has its adapter already
         arguments["peft_config"] = adapter(job)
-    if run.arm.startswith("volley") and (job.median or job.drawn):
-        arguments["rollout_func"] = data.volleys_rollout_func(run)
+    if job.drawn:
+        arguments["rollout_func"] = data.with_made_up_starts(job)
     return arguments
 
 
@@ -103,7 +113,7 @@ def settings(run: Run) -> dict[str, Any]:
         "gradient_accumulation_steps": job.rows // job.micro_batch,
         "max_completion_length": job.tokens,
         "generation_kwargs": {"ignore_eos": True, "stop_token_ids": []},
-        "max_steps": run.warm_ups + run.steps + run.profiles,
+        "max_steps": run.batches,
         "use_vllm": ON_GPU,
         "bf16": ON_GPU,
         "use_cpu": not ON_GPU,
@@ -115,20 +125,17 @@ def settings(run: Run) -> dict[str, Any]:
     if run.arm == "unsloth":  # it is given the length as it loads the model
         return common
     common["vllm_max_model_length"] = job.max_length
-    if run.arm.startswith("volley"):
-        return common | _volleys_settings(run) | run.volley_settings
+    if run.is_volley:
+        return common | _volleys_settings(run) | run.own_settings
     if not ON_GPU:  # it samples with Transformers there
         return common | {"generation_kwargs": {"min_new_tokens": job.tokens}}
     return common | {"vllm_gpu_memory_utilization": 0.01}  # vLLM only checks that so much is free
 
 
 def _volleys_settings(run: Run) -> dict[str, Any]:
-    own = {
+    return {
         "use_vllm": True if find_spec("vllm") else None,
-        "decoder": "engine" if run.arm == "volley-engine" else "auto",
+        "memory_budget": run.memory_budget if ON_GPU else "auto",
         # Every arm has the importance ratio, and so one loss. Made-up tokens have no logprobs for it.
         "vllm_importance_sampling_correction": not run.job.drawn,
     }
-    if ON_GPU and not run.is_filled:  # on a filled card it has to find out what is free
-        own["memory_budget"] = f"{run.job.gib}GiB"
-    return own

@@ -1,7 +1,8 @@
-"""Finding TRL's best settings for the memory that is free, by trying its update on made-up rows."""
+"""Finding TRL's best settings for a job's memory, by trying its update on made-up rows."""
 
 import gc
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,36 +16,47 @@ from benchmarks.job.clock import now
 from benchmarks.job.jobs import Run
 
 _MOST_TOKENS = 1 << 16  # in a micro-batch. Well before that, the GPU no longer waits for the host.
-_ENGINE_RUNTIME = 3 << 30  # its graphs and buffers, and a margin
+_ENGINE_RUNTIME = 3 << 30  # the CUDA context, and the engine's graphs and buffers
 
 Settings = dict[str, Any]
 
 
 def best_settings(run: Run, checkpoint: str, report: Callable[..., None]) -> Settings:
     """Returns the fastest settings that fit. The engine sleeps only if none fit beside it."""
-    for sleeps in (False, True):
-        fitting = []
-        for checkpointing in (False, True):
-            for settings in _largest_first(run, checkpointing):
-                seconds = _seconds_a_row(run, checkpoint, settings, sleeps)
-                report(trials=[settings | {"vllm_enable_sleep_mode": sleeps, "seconds_a_row": seconds}])
-                if seconds is not None:
-                    fitting.append((seconds, settings))
-                    break
-        if fitting:
-            return min(fitting, key=lambda trial: trial[0])[1] | {"vllm_enable_sleep_mode": sleeps}
+    with _limited_to(run.job.gib):
+        for sleeps in (False, True):
+            if trials := list(_fitting(run, checkpoint, sleeps, report)):
+                return min(trials, key=lambda trial: trial[0])[1] | {"vllm_enable_sleep_mode": sleeps}
     raise MemoryError(f"No settings of TRL's fit in {run.job.gib} GiB.")
 
 
-def _largest_first(run: Run, checkpointing: bool) -> Iterator[Settings]:
+@contextmanager
+def _limited_to(gib: float) -> Iterator[None]:
+    if script.ON_GPU:
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / torch.cuda.mem_get_info()[1]))
+    yield
+    if script.ON_GPU:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def _fitting(run: Run, checkpoint: str, sleeps: bool, report: Callable[..., None]) -> Iterator[tuple[float, Settings]]:
+    """Yields the largest micro-batch that fits with checkpointing, and then without, each with its seconds a row."""
     job = run.job
-    for size in range(job.rows, 0, -1):
-        if job.rows % size == 0 and size <= max(job.micro_batch, _MOST_TOKENS // job.max_length):
-            yield {
+    largest = max(job.micro_batch, _MOST_TOKENS // job.max_length)
+    sizes = [size for size in range(1, largest + 1) if job.rows % size == 0]
+    for checkpointing in (True, False):
+        while sizes:
+            settings = {
                 "gradient_checkpointing": checkpointing,
-                "per_device_train_batch_size": size,
-                "gradient_accumulation_steps": job.rows // size,
+                "per_device_train_batch_size": sizes[-1],
+                "gradient_accumulation_steps": job.rows // sizes[-1],
             }
+            seconds = _seconds_a_row(run, checkpoint, settings, sleeps)
+            report(trials=[settings | {"vllm_enable_sleep_mode": sleeps, "seconds_a_row": seconds}])
+            if seconds is not None:
+                yield seconds, settings
+                break
+            sizes.pop()
 
 
 def _seconds_a_row(run: Run, checkpoint: str, settings: Settings, sleeps: bool) -> float | None:
@@ -96,7 +108,8 @@ def _time_update(run: Run, checkpoint: str, settings: Settings, engine_bytes: in
         rollout_func=made_up,
         callbacks=[timer],
     )
-    peers.adapt(trainer, replace(run, job=replace(job, median=0)))
+    if job.image_tokens:
+        peers.decode_images_once(trainer)
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return timer.seconds / job.rows

@@ -1,4 +1,4 @@
-"""A run's process. It prints its figures, and waits for a line of input before it takes the GPU and before it is timed.
+"""A run's process. It prints its figures, and waits for a line of input before each stage that uses the GPU.
 
 Nothing heavy is imported at the top, as Unsloth must come before Transformers, and each import is timed.
 """
@@ -12,6 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
+from benchmarks.job.arms import PEERS
 from benchmarks.job.jobs import Job, Run
 
 MARK = "@figures "
@@ -32,17 +33,17 @@ def wait(stage: str) -> str:
     return line.strip()
 
 
-def import_trainer(arm: str) -> None:
-    if arm == "volley-no-vllm":
+def import_trainer(run: Run) -> None:
+    if "no-vllm" in run.variants:
         sys.modules["vllm"] = None  # type: ignore[assignment]  # as if it were not installed
-    if arm == "unsloth":
+    if run.arm == "unsloth":
         import_module("unsloth")
-    import_module("trainers" if arm.startswith("volley") else "trl.trainer.grpo_trainer")
+    import_module("trl.trainer.grpo_trainer" if run.arm in PEERS else "trainers")
 
 
 def main(run: Run) -> None:
     began = time.perf_counter()
-    import_trainer(run.arm)
+    import_trainer(run)
     from benchmarks.job import peers, script
     from benchmarks.job.clock import Clock, OnlyStart
 
@@ -57,8 +58,10 @@ def main(run: Run) -> None:
     if run.arm == "trl-best":
         best = import_module("benchmarks.job.tuning").best_settings(run, checkpoint, report)
         report(best_settings=best)
+        wait("tuned")
+    train = import_module("benchmarks.job.loop").train if run.arm == "loop" else script.train
     with suppress(OnlyStart):
-        script.train(run, Clock(run, report, lambda: wait("warm")), checkpoint, **best)
+        train(run, Clock(run, report, lambda: wait("warm")), checkpoint, **best)
 
 
 if __name__ == "__main__":
