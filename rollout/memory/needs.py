@@ -50,6 +50,11 @@ class TrainingNeeds:
     is_guess: bool = False
     """True if these sizes are only a guess, in which case a job is not refused because of them."""
 
+    @property
+    def enough_activations(self) -> int:
+        """With a third of what it prefers, the update has smaller passes, but recomputes little."""
+        return max(self.activations, self.preferred_activations // 3)
+
     def within(self, room: int) -> "TrainingNeeds":
         """Returns a copy with the least activations, if the usual ones need more than `room`."""
         must_offload = self.least_activations and self.activations > room

@@ -116,11 +116,25 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     plan = _with_activations(demand, sleeps, kv_bytes)
     # Each of these makes a step faster, and may take only KV cache that no batch needs.
     if demand.faster_weights:
-        copying = [replace(plan, merges=True)]
-        if sleeps is None and not plan.placement.sleeps and not training.keeps_cache:
-            copying.append(replace(plan, merges=True, placement=PLACEMENTS[1]))
-        plan = _first_with_room(copying, kv_bytes) or plan
+        plan = _first_with_room(_merging(plan, demand.training, sleeps), kv_bytes) or plan
     return _first_with_room([replace(plan, kept_frozen=training.sharded_frozen)], kv_bytes) or plan
+
+
+def _merging(plan: Plan, least: TrainingNeeds, sleeps: bool | None) -> list[Plan]:
+    """Returns the ways to find room for the faster weights, the cheapest first."""
+    merged = replace(plan, merges=True)
+    if plan.placement.sleeps:
+        return [merged]
+    if sleeps is None and not least.keeps_cache:
+        return [merged, replace(merged, placement=PLACEMENTS[1])]
+    # The sampler stays awake, so the update pays. Its smaller passes cost less than an unmerged adapter does.
+    shared = _spare_to_update(replace(merged, demand=replace(plan.demand, training=least)))
+    return [merged, shared] if shared.demand.training.activations >= least.enough_activations else [merged]
+
+
+def _spare_to_update(plan: Plan) -> Plan:
+    demand = plan.demand
+    return replace(plan, demand=replace(demand, training=demand.training.with_spare(demand.budget - plan.totals[1])))
 
 
 def _first_with_room(plans: list[Plan], own_kv_bytes: int | None) -> Plan | None:
@@ -137,16 +151,15 @@ def _with_activations(demand: Demand, sleeps: bool | None, kv_bytes: int | None)
     room = Plan(roomy, PLACEMENTS[0], 0).kv_room - (kv_bytes or demand.kv_batch)
     if not sleeps and room >= 0:
         return _place(roomy, False, kv_bytes)
-    # With a third of its preferred memory, the update recomputes less than carried-over rows would after a sleep.
-    least = max(training.activations, training.preferred_activations // 3)
-    if sleeps is None and training.keeps_cache and training.preferred_activations + room >= least:
+    # With enough memory, the update recomputes less than carried-over rows would after a sleep.
+    if sleeps is None and training.keeps_cache and training.preferred_activations + room >= training.enough_activations:
         sleeps = False
     # Sleeping costs less than recomputing does. A sampler that must stay awake takes no more cache than a batch needs.
     if sleeps is False:
         plan = _place(replace(demand, kv_preferred=0), False, kv_bytes)
     else:
         plan = _place(demand, True, kv_bytes)
-    return replace(plan, demand=replace(demand, training=training.with_spare(demand.budget - plan.totals[1])))
+    return _spare_to_update(replace(plan, demand=demand))
 
 
 def _place(demand: Demand, sleeps: bool | None, kv_bytes: int | None) -> Plan:

@@ -92,6 +92,20 @@ def test_a_merged_copy_takes_only_memory_that_nothing_else_needs(budget, keeps_c
     assert plan.peak <= asked.budget
 
 
+@pytest.mark.parametrize(("budget", "merges", "activations"), [(70, True, 22), (55, True, 16.45), (42, False, 11.775)])
+@pytest.mark.parametrize(("keeps_cache", "sleeps"), [(True, None), (False, False)])
+def test_a_sampler_that_stays_awake_merges_while_the_update_keeps_enough(
+    budget, merges, activations, keeps_cache, sleeps
+):
+    asked = demand(budget, weights=0.5, faster_weights=8)
+    needs = replace(asked.training, preferred_activations=22 * GIB, keeps_cache=keeps_cache)
+    plan = make_plan(replace(asked, training=needs), sleeps)
+    assert (plan.placement, plan.merges) == (KEEP, merges)
+    assert plan.demand.training.activations / GIB == pytest.approx(activations)
+    assert plan.kv_bytes >= asked.kv_batch
+    assert plan.peak <= asked.budget
+
+
 @pytest.mark.parametrize(("budget", "activations"), [(30, 11.7), (28, 10), (27, 7.8), (20, 1.85)])
 def test_the_update_offloads_only_if_recomputing_does_not_fit(budget, activations):
     asked = demand(budget)
