@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollout.images import are_equal
+from rollout.images import are_equal, images_in
 from rollout.prompts import CONTINUING, is_unfinished
 from trainers.compat.batches import Examples, MicroBatch, copied, with_shared_images
 from trainers.compat.overrides import SCORER, is_overridden, is_overridden_in_class
@@ -119,14 +119,20 @@ def tokenize_each_once(trainer: Any, tokenize: Callable[..., Any], prompts: list
         return tokenize(prompts)
     rows = list(zip(prompts, environments, strict=True))
     starts = [at for at, row in enumerate(rows) if not at or not are_equal(row, rows[at - 1])]
-    with (
-        replaced(vars(trainer), _batch_environments=[environments[at] for at in starts]),
-        _continuing(trainer, prompts),
-    ):
-        ids, images = tokenize([prompts[at] for at in starts])
-    images = copied(images)  # TRL makes the loss's pixels after the rewards, which may draw on a row's image
+    # A processor joins the pixels of a call's images, in arrays that take several times as long to allocate as to fill.
+    has_images = any(isinstance(prompt, list) and images_in(prompt) for prompt in prompts)
+    ids, images = list[list[int]](), list[list[Any]]()
+    for call in [[at] for at in starts] if has_images else [starts]:
+        with (
+            replaced(vars(trainer), _batch_environments=[environments[at] for at in call]),
+            _continuing(trainer, prompts),
+        ):
+            own_ids, own_images = tokenize([prompts[at] for at in call])
+        ids += own_ids
+        # TRL makes the loss's pixels after the rewards, which may draw on a row's image.
+        images += copied(own_images) or [[] for _ in call]
     sources = [bisect(starts, at) - 1 for at in range(len(rows))]
-    return [list(ids[run]) for run in sources], images and [list(images[run]) for run in sources]
+    return [list(ids[run]) for run in sources], [list(images[run]) for run in sources] if any(images) else None
 
 
 def _continuing(trainer: Any, prompts: list[Any]) -> AbstractContextManager[None]:

@@ -1,11 +1,14 @@
 """TRL's data loader asks for each row once for each generation, and for the whole batch once for each micro-batch."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from datasets import Dataset
 
 from trainers.compat.batches import copied
+
+_COPYING_THREADS = 8
 
 
 def with_each_row_read_once(data: Any, repeats: int) -> Any:
@@ -39,8 +42,10 @@ class _BatchReader:
             distinct = list(dict.fromkeys(indices))
             self._read = dict(zip(distinct, self._data.__getitems__(distinct), strict=True))
             self._indices, self._left = indices, self._repeats
-        # Copying images takes long. TRL generates from the first of a batch's repeats, and does not look at the others.
-        if is_new or not self._has_images:
+        if not self._has_images:
             self._rows = _Rows(copied(self._read[at]) for at in indices)
+        elif is_new:  # copying images takes long, and TRL does not look at a batch's further repeats
+            with ThreadPoolExecutor(_COPYING_THREADS) as pool:  # Pillow copies without the GIL
+                self._rows = _Rows(pool.map(copied, (self._read[at] for at in indices)))
         self._left -= 1
         return self._rows
