@@ -29,7 +29,7 @@ from benchmarks.job.routers import experts_read
 from tests.helpers.compiling import compile_with
 from tests.helpers.delta_net import interpreted  # noqa: F401
 from tests.helpers.families import family_model
-from tests.helpers.launching import save_tiny_model
+from tests.helpers.launching import ROOT, save_tiny_model
 from tests.helpers.models import random_prompt, tiny_tokenizer
 from tests.helpers.resident import allow_resident
 
@@ -147,9 +147,17 @@ def test_the_chart_has_the_fastest_peer_that_finished(tmp_path):
     jobs = {"notebook": arms | {"unsloth": run(4, stage="warm")}, "short": {"volley": run(1)}}
     entries = {name: {"fields": asdict(JOBS[name]), "arms": own} for name, own in jobs.items()}
     (file := tmp_path / "jobs.json").write_text(json.dumps(results := {"machine": "a card", "jobs": entries}))
-    assert list(job_report.against_fastest_peer(results).values()) == [("TRL, tuned", 6, 2)]
+    assert list(job_report.against_fastest_peer([results]).values()) == [("TRL, tuned", 6, 2)]
+    later = {"jobs": {"notebook": entries["notebook"] | {"arms": {"volley": run(4), "unsloth": run(8)}}}}
+    assert list(job_report.against_fastest_peer([later, results]).values()) == [("Unsloth", 8, 4)]
     job_report.main([str(file), "--chart", str(tmp_path / "chart.png")])
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_committed_results_give_the_readmes_headline():
+    files = [json.loads(path.read_text()) for path in ROOT.glob("benchmarks/results/jobs/*.json")]
+    gains = [pair.gain for pair in job_report.against_fastest_peer(files).values()]
+    assert f"{min(gains):.1f} to {max(gains):.1f} times" in " ".join((ROOT / "README.md").read_text().split())
 
 
 def test_only_runs_that_fit_together_and_need_no_card_of_their_own_warm_up_together():

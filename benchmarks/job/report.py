@@ -161,18 +161,22 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def against_fastest_peer(results: dict[str, Any]) -> dict[str, Pair]:
-    """Returns a pair for each job that Volley and another trainer have both finished, by a label for the chart."""
-    pairs = {}
-    for entry in results["jobs"].values():
+def against_fastest_peer(files: list[dict[str, Any]]) -> dict[str, Pair]:
+    """Returns a pair for each job that Volley and another trainer have both finished, by a label for the chart.
+
+    Only the arms of one file are compared. Of several files with the same job, the smallest gain counts.
+    """
+    pairs: dict[str, Pair] = {}
+    for entry in (entry for results in files for entry in results["jobs"].values()):
         job, finished = entry["fields"], (one for one in entry["arms"].items() if one[1].get("stage") == "finished")
         seconds = {arm: _seconds(_typical_steps(run, job)) for arm, run in finished if "steps" in run}
         if "volley" in seconds and (peers := seconds.keys() & PEERS):
             peer, model = min(peers, key=seconds.__getitem__), job["model"].title() + " with LoRA" * bool(job["lora"])
             batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
             label = f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
-            pairs[label] = Pair(PEERS[peer], seconds[peer], seconds["volley"])
-    return pairs
+            pair = Pair(PEERS[peer], seconds[peer], seconds["volley"])
+            pairs[label] = min(pairs.get(label, pair), pair, key=lambda one: one.gain)
+    return dict(sorted(pairs.items(), key=lambda item: item[1].gain))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -183,7 +187,7 @@ def main(argv: list[str] | None = None) -> None:
     loaded = [json.loads(path.read_text()) for path in args.results]
     print("\n\n".join(map(tables, loaded)))
     if args.chart:
-        if not (pairs := {label: pair for one in loaded for label, pair in against_fastest_peer(one).items()}):
+        if not (pairs := against_fastest_peer(loaded)):
             parser.error("there is nothing to draw: no job was finished by both `volley` and another trainer")
         draw(pairs, args.chart)
 

@@ -45,7 +45,7 @@ def train(run: Run, clock: Clock, checkpoint: str, **overrides: Any) -> None:
         model=model,
         reward_funcs=reward,
         args=config,
-        train_dataset=data.dataset(job, processor, config.max_steps),
+        train_dataset=data.dataset(job, processor, config.max_steps + 1),  # so that the last step also loads ahead
         processing_class=processor,
         **_optional_arguments(run),
     )
