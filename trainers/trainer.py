@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout.config import RolloutConfig, fp8_setting
 from rollout.managed import ManagedSampler
+from rollout.memory.heap import heap_frozen
 from rollout.memory.needs import TrainingNeeds
 from rollout.model.policy import Policy
 from rollout.ranks.activity import activity
@@ -128,7 +129,7 @@ class Trainer(Resuming):
         """Runs one micro-batch."""
         check_wrapped(self.accelerator, self.model_wrapped)
         self._rollouts.finish_open_requests()
-        with self._update.stepping(model):
+        with heap_frozen(), self._update.stepping(model):
             loss = super().training_step(self._compiling.for_step(model), *args, **kwargs)
         self._rollouts.next_version()  # DeepSpeed and some optimizers step inside the backward pass
         self._after_training_step()
@@ -143,6 +144,7 @@ class Trainer(Resuming):
             self._update.plan(batches)
         return inputs
 
+    @heap_frozen()
     def _generate_and_score_completions(self, inputs: Examples) -> MicroBatch:
         make_batch = super()._generate_and_score_completions
         self._update.before_batch()

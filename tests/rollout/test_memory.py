@@ -1,5 +1,6 @@
 """The memory planner, which is plain arithmetic, and the estimates that feed it."""
 
+import gc
 import logging
 import random
 import weakref
@@ -9,8 +10,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerate.utils import DeepSpeedPlugin, FullyShardedDataParallelPlugin
+from transformers import TrainerCallback
 
 from rollout import RolloutConfig, RolloutSampler, Sampling
+from rollout.memory import heap
 from rollout.memory.growth import GrowthWatch
 from rollout.memory.needs import TrainingNeeds
 from rollout.memory.plan import PLACEMENTS, Demand, make_plan
@@ -247,20 +250,43 @@ def test_a_start_that_fails_holds_no_weights_while_its_error_is_kept():
 
 
 @pytest.mark.usefixtures("real_freezing")
-def test_sleeping_often_does_not_keep_the_callers_garbage():
-    from rollout.backends.vllm import resources
+def test_freezing_often_does_not_keep_the_callers_garbage(monkeypatch):
+    def freeze_at(period):
+        monkeypatch.setattr(heap, "_period", lambda: period)
+        with heap.heap_frozen():
+            pass
 
-    def freeze(times):
-        for _ in range(times):
-            with resources._heap_frozen():
-                pass
-
+    freeze_at(0)
     young, old = torch.nn.Identity(), torch.nn.Identity()
     young.cycle, old.cycle = [young], [old]
     watched = weakref.ref(young), weakref.ref(old)
     del young
-    freeze(1)
+    freeze_at(0)
     assert watched[0]() is None
     del old
-    freeze(resources._FULL_COLLECTION_EVERY)
+    freeze_at(0)
+    assert watched[1]() is not None
+    freeze_at(1)
     assert watched[1]() is None
+
+
+@pytest.mark.usefixtures("real_freezing")
+def test_the_heap_is_frozen_inside_a_step_and_whole_for_callbacks_and_after_an_error(tmp_path):
+    def reward(completions, **_):
+        with heap.heap_frozen():  # as an engine's sleep does
+            pass
+        frozen["reward"] = gc.get_freeze_count() > 0
+        if "callback" in frozen:
+            raise LookupError
+        return list(map(float, range(len(completions))))
+
+    class Looks(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            frozen["callback"] = gc.get_freeze_count() > 0
+
+    frozen, trainer = {}, build_trainer(tmp_path, reward=reward, max_steps=2, use_vllm=False)
+    trainer.add_callback(Looks())
+    with pytest.raises(LookupError):
+        trainer.train()
+    assert frozen == {"reward": True, "callback": False}
+    assert not gc.get_freeze_count()

@@ -19,6 +19,7 @@ from rollout.backends.vllm.model_config import VllmConfig
 from rollout.backends.vllm.process import quiet_logs, starting_engine
 from rollout.backends.vllm.resources import EngineResources, finish_pending_shutdowns
 from rollout.errors import ModelNotServed, RolloutError
+from rollout.memory.heap import collect_all
 from rollout.memory.sizes import gib
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ def check_engine_kwargs(engine_kwargs: Mapping[str, Any]) -> None:
 
 def check_no_live_engine() -> None:
     if _live:
-        gc.collect()  # a dropped sampler may only be waiting for the collector
+        collect_all()  # a dropped sampler may only be waiting for the collector
     if _live:
         raise RolloutError("This process already has a live engine. Call `close()` on its sampler first.")
 

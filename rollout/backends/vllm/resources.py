@@ -1,22 +1,18 @@
 """The memory that an engine holds, and releasing it: temporarily in sleep, or for good at shutdown."""
 
-import gc
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import count
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rollout.backends.vllm import internals, shutdown
+from rollout.memory.heap import collect_all, heap_frozen
 from rollout.memory.sizes import free_bytes, write_off
 
 _PARTS = ("weights", "kv_cache")
-_FULL_COLLECTION_EVERY = 256  # freezes, of which a step has three
-_freezes = count(1)
 _pending_shutdown: list["EngineResources"] = []
 
 
@@ -49,7 +45,7 @@ class EngineResources:
         if len(self._asleep) < len(_PARTS):
             self.wake(*_PARTS)  # vLLM would unmap a sleeping part twice
             before = free_bytes(self._device)
-            with _heap_frozen():
+            with heap_frozen():
                 internals.sleep(self.llm)
             self._freed = free_bytes(self._device) - before
             self._asleep.update(_PARTS)
@@ -58,7 +54,7 @@ class EngineResources:
     def wake(self, *parts: str) -> None:
         if asleep := self._asleep.intersection(parts):
             torch.cuda.empty_cache()  # vLLM maps its memory outside torch's allocator
-            with _heap_frozen():
+            with heap_frozen():
                 internals.wake(self.llm, sorted(asleep))
             self._asleep -= asleep
 
@@ -93,7 +89,7 @@ class EngineResources:
             self._asleep.clear()
             shutdown.shut_down(self.llm, self._half_built, self._owns_process_group)
             self.llm = self._half_built = None
-            gc.collect()
+            collect_all()
             torch.cuda.empty_cache()
             shutdown.set_leftovers_aside()
 
@@ -118,17 +114,3 @@ def _let_go_of_frames(error: BaseException | None, callers: BaseException | None
     while error is not None and error is not callers:
         error.add_note("Raised at:\n" + "".join(traceback.format_tb(error.__traceback__)))
         error = error.with_traceback(None).__context__
-
-
-@contextmanager
-def _heap_frozen() -> Iterator[None]:
-    """Freezes the heap, because vLLM collects garbage at each sleep and wake, which takes half a second in a trainer.
-
-    Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here.
-    """
-    gc.collect(1 if next(_freezes) % _FULL_COLLECTION_EVERY else 2)
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()

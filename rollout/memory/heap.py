@@ -1,0 +1,49 @@
+"""Keeping Python's garbage collector away from the million objects that the imported libraries hold.
+
+Walking them stops every thread for half a second or more. A step with recomputed layers or with episodes sets that off
+by itself, and vLLM asks for it at each sleep and wake.
+"""
+
+import gc
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SECONDS_BETWEEN_FULL_COLLECTIONS = 300
+_frozen = threading.Lock()
+
+
+def _period() -> int:
+    """It goes by the wall clock, so that all ranks pause together."""
+    return int(time.time() // _SECONDS_BETWEEN_FULL_COLLECTIONS)
+
+
+_collected_in = _period()
+
+
+@contextmanager
+def heap_frozen() -> Iterator[None]:
+    """Inside, only objects that are made inside are collected. It may be nested.
+
+    Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here.
+    """
+    global _collected_in
+    if not _frozen.acquire(blocking=False):
+        yield
+        return
+    try:
+        if gc.isenabled():  # it is not while another thread captures a CUDA graph
+            before, _collected_in = _collected_in, _period()
+            gc.collect(1 if before == _collected_in else 2)
+        gc.freeze()
+        yield
+    finally:
+        gc.unfreeze()
+        _frozen.release()
+
+
+def collect_all() -> None:
+    """For memory that is needed now. It ends any freeze."""
+    gc.unfreeze()
+    gc.collect()
