@@ -24,20 +24,22 @@ _collected_in = _period()
 
 @contextmanager
 def heap_frozen() -> Iterator[None]:
-    """Inside, only objects that are made inside are collected. It may be nested.
+    """Inside, only objects that are made inside are collected, at the latest as it ends. It may be nested.
 
-    Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here.
+    Freezing resets the counts that make Python collect by itself, so the caller's garbage is collected here. It does
+    nothing while the collector is off, as it is in a user's own scheme and while a thread captures a CUDA graph.
     """
     global _collected_in
-    if not _frozen.acquire(blocking=False):
+    if not gc.isenabled() or not _frozen.acquire(blocking=False):
         yield
         return
     try:
-        if gc.isenabled():  # it is not while another thread captures a CUDA graph
-            before, _collected_in = _collected_in, _period()
-            gc.collect(1 if before == _collected_in else 2)
+        before, _collected_in = _collected_in, _period()
+        gc.collect(1 if before == _collected_in else 2)
         gc.freeze()
         yield
+        if gc.isenabled():  # or the next freeze would keep this garbage, such as the sockets of episodes' clients
+            gc.collect()
     finally:
         gc.unfreeze()
         _frozen.release()

@@ -116,19 +116,20 @@ def make_plan(demand: Demand, sleeps: bool | None = None, kv_bytes: int | None =
     plan = _with_activations(demand, sleeps, kv_bytes)
     # Each of these makes a step faster, and may take only KV cache that no batch needs.
     if demand.faster_weights:
-        plan = _first_with_room(_merging(plan, demand.training, sleeps), kv_bytes) or plan
+        plan = _first_with_room(_merging(plan, demand.training, sleeps, kv_bytes), kv_bytes) or plan
     return _first_with_room([replace(plan, kept_frozen=training.sharded_frozen)], kv_bytes) or plan
 
 
-def _merging(plan: Plan, least: TrainingNeeds, sleeps: bool | None) -> list[Plan]:
+def _merging(plan: Plan, least: TrainingNeeds, sleeps: bool | None, own_kv_bytes: int | None) -> list[Plan]:
     """Returns the ways to find room for the faster weights, the cheapest first."""
     merged = replace(plan, merges=True)
     if plan.placement.sleeps:
         return [merged]
     if sleeps is None and not least.keeps_cache:
         return [merged, replace(merged, placement=PLACEMENTS[1])]
-    # The sampler stays awake, so the update pays. Its smaller passes cost less than an unmerged adapter does.
-    shared = _spare_to_update(replace(merged, demand=replace(plan.demand, training=least)))
+    # The sampler stays awake, so the update pays. With hundreds of rows, an unmerged adapter is likely to cost more.
+    lean = replace(plan.demand, training=least)
+    shared = _spare_to_update(replace(merged, demand=lean, kv_bytes=own_kv_bytes or lean.kv_batch))
     return [merged, shared] if shared.demand.training.activations >= least.enough_activations else [merged]
 
 

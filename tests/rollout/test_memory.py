@@ -109,6 +109,16 @@ def test_a_sampler_that_stays_awake_merges_while_the_update_keeps_enough(
     assert plan.peak <= asked.budget
 
 
+def test_cache_that_no_batch_needs_goes_before_the_update_pays_for_a_merged_copy():
+    asked = demand(64, weights=0.5, faster_weights=16, kv_batch=2)
+    asked = replace(asked, training=replace(asked.training, preferred_activations=30 * GIB, keeps_cache=True))
+    assert make_plan(replace(asked, faster_weights=0)).kv_bytes > asked.kv_batch
+    plan = make_plan(asked)
+    assert (plan.merges, plan.kv_bytes) == (True, asked.kv_batch)
+    assert plan.demand.training.activations / GIB == pytest.approx(24.1)
+    assert make_plan(asked, kv_bytes=5 * GIB).kv_bytes == 5 * GIB
+
+
 @pytest.mark.parametrize(("budget", "activations"), [(30, 11.7), (28, 10), (27, 7.8), (20, 1.85)])
 def test_the_update_offloads_only_if_recomputing_does_not_fit(budget, activations):
     asked = demand(budget)
@@ -271,22 +281,51 @@ def test_freezing_often_does_not_keep_the_callers_garbage(monkeypatch):
 
 
 @pytest.mark.usefixtures("real_freezing")
+def test_garbage_that_grew_old_in_a_frozen_heap_goes_as_that_ends():
+    with heap.heap_frozen():
+        client = torch.nn.Identity()
+        client.cycle, watched = [client], weakref.ref(client)
+        gc.collect(1)
+        del client
+    assert watched() is None
+
+
+@pytest.mark.usefixtures("real_freezing")
+def test_a_user_who_collects_by_hand_finds_young_garbage_still_young():
+    gc.disable()
+    try:
+        with heap.heap_frozen():
+            client = torch.nn.Identity()
+            client.cycle, watched = [client], weakref.ref(client)
+        with heap.heap_frozen():
+            del client
+        assert watched() is not None
+        gc.collect(1)
+    finally:
+        gc.enable()
+    assert watched() is None
+
+
+@pytest.mark.usefixtures("real_freezing")
 def test_the_heap_is_frozen_inside_a_step_and_whole_for_callbacks_and_after_an_error(tmp_path):
+    def is_frozen():
+        return gc.get_freeze_count() > 10_000  # Python 3.12 freezes its immortal objects by itself
+
     def reward(completions, **_):
         with heap.heap_frozen():  # as an engine's sleep does
             pass
-        frozen["reward"] = gc.get_freeze_count() > 0
+        frozen["reward"] = is_frozen()
         if "callback" in frozen:
             raise LookupError
         return list(map(float, range(len(completions))))
 
     class Looks(TrainerCallback):
         def on_step_end(self, *_, **__):
-            frozen["callback"] = gc.get_freeze_count() > 0
+            frozen["callback"] = is_frozen()
 
     frozen, trainer = {}, build_trainer(tmp_path, reward=reward, max_steps=2, use_vllm=False)
     trainer.add_callback(Looks())
     with pytest.raises(LookupError):
         trainer.train()
     assert frozen == {"reward": True, "callback": False}
-    assert not gc.get_freeze_count()
+    assert not is_frozen()
