@@ -15,7 +15,8 @@ def rebuilt(sampler: Any, speculation: bool | str) -> ResidentDecoder:
     """Another decoder over the sampler's weights and cache."""
     backend = sampler._core.backend
     whole = backend._built.decoder
-    return ResidentDecoder(copy.copy(whole._model), None, whole.vision, backend._prefill_tokens, speculation)
+    head = backend._learner, whole._insists_on_head
+    return ResidentDecoder(copy.copy(whole._model), None, whole.vision, backend._prefill_tokens, speculation, *head)
 
 
 def through(sampler: Any, decoder: Callable[[], ResidentDecoder], call: Call, *args: Any) -> Any:

@@ -92,7 +92,7 @@ def test_it_learns_to_beat_ngrams_on_other_prompts():
     replay.teach(head, groups[2:])
     tokens = sum(group.sampled for group in groups[:2])
     by_ngrams, by_head = (
-        tokens / sum(replay.count_steps(drafter, group, 3) for group in groups[:2])
+        tokens / sum(replay.count_steps(replay.hits_of(drafter, group, 3)) for group in groups[:2])
         for drafter in (NgramDrafter(plain, text), head)
     )
     assert by_head > 1.3 * by_ngrams >= 1.3

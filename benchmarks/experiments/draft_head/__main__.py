@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.experiments.data import add_data_arguments, read_questions
-from benchmarks.experiments.draft_head.replay import count_steps, teach
+from benchmarks.experiments.draft_head.replay import count_steps, hits_of, teach
 from benchmarks.experiments.draft_head.sampling import Group
 from benchmarks.experiments.draft_head.store import GROUP_SIZE, MAX_TOKENS, Store
 from rollout.backends.resident.ops import plain
@@ -34,6 +34,7 @@ def parse_args() -> argparse.Namespace:
     add("--tokens", type=int, default=500_000, help="the most sampled tokens to learn from")
     add("--held-out", choices=["test", "tuning"], default="test", help="the questions to measure on")
     add("--output", type=Path, help="write the results here as JSON")
+    add("--hits", type=Path, help="write the head's hits and misses here, for `benchmarks.job` to replay")
     args = parser.parse_args()
     if args.tokens < _GROUPS_A_BATCH * GROUP_SIZE * MAX_TOKENS:
         parser.error(f"--tokens must be at least {_GROUPS_A_BATCH * GROUP_SIZE * MAX_TOKENS}.")
@@ -43,7 +44,7 @@ def parse_args() -> argparse.Namespace:
 def measure(drafter: Drafter, groups: list[Group], drafts: int) -> dict[str, float]:
     """Returns tokens a step, and its standard error over the questions."""
     tokens = torch.tensor([group.sampled for group in groups])
-    steps = torch.tensor([count_steps(drafter, group, drafts) for group in groups]).float()
+    steps = torch.tensor([count_steps(hits_of(drafter, group, drafts)) for group in groups]).float()
     ratio = tokens.sum() / steps.sum()
     error = (tokens - ratio * steps).std() / steps.mean() / len(groups) ** 0.5
     return {"tokens_a_step": round(float(ratio), 3), "standard_error": round(float(error), 3)}
@@ -69,6 +70,9 @@ def main(args: argparse.Namespace) -> None:
     print(json.dumps(result, indent=2))
     if args.output:
         args.output.write_text(json.dumps(result, indent=2) + "\n")
+    if args.hits:
+        hits = [row for group in held_out for row in hits_of(head, group, _DRAFTS[-1])]
+        args.hits.write_text(json.dumps(hits, indent=0) + "\n")
 
 
 if __name__ == "__main__":

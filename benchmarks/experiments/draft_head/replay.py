@@ -58,11 +58,15 @@ def teach(drafter: HeadDrafter, groups: Sequence[Group]) -> None:
         drafter.teach(rows, np.array(counts), states)
 
 
+def count_steps(hits: list[str]) -> int:
+    return sum(row.count("0") for row in hits)
+
+
 @torch.no_grad()
-def count_steps(drafter: Drafter, group: Group, drafts: int) -> int:
-    """Returns the steps that the group's rows take, summed over the rows."""
+def hits_of(drafter: Drafter, group: Group, drafts: int) -> list[str]:
+    """Returns a digit for each token of each row: how many more tokens its step gained after it."""
     assert drafts < MAX_WIDTH
-    replay, width, steps = _Replay([group]), drafts + 1, 0
+    replay, width, hits = _Replay([group]), drafts + 1, [""] * len(group.lengths)
     if isinstance(drafter, HeadDrafter):
         drafter.admit(replay.rows)
     for rows in replay.bursts():
@@ -72,13 +76,15 @@ def count_steps(drafter: Drafter, group: Group, drafts: int) -> int:
         positions = torch.tensor([[len(row.tokens) - 1] * width for row in rows], dtype=torch.int32)
         tokens, counts = torch.zeros_like(positions), torch.zeros(len(rows), dtype=torch.long)
         for _ in range(_BURST):
-            if not (running := int((positions[:, 0] >= 0).sum())):
+            if (positions[:, 0] < 0).all():
                 break
             drafter.propose(tokens, positions, last, seeds)
             drawn, hidden = replay.tokens[slots, positions + 1], replay.states[slots, positions]
             following = drafter.accept(drawn, (positions >= 0) & (positions < last), tokens, positions, hidden)
-            counts, steps = counts + (positions >= 0).sum(1), steps + running
+            counts += (gained := (positions >= 0).sum(1))
+            for row, count in zip(rows, gained.tolist(), strict=True):
+                hits[row.slot] += "".join(map(str, reversed(range(count))))
             positions.copy_(following)
         for row, count in zip(rows, counts.tolist(), strict=True):
             replay.extend(row, count)
-    return steps
+    return hits
