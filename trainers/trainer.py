@@ -144,17 +144,17 @@ class Trainer(Resuming):
             self._update.plan(batches)
         return inputs
 
-    @heap_frozen()
     def _generate_and_score_completions(self, inputs: Examples) -> MicroBatch:
         make_batch = super()._generate_and_score_completions
         self._update.before_batch()
-        if self._dynamic_sampling.is_on and state.mode(self) == "train":
-            phases = Phases(self, make_batch, around=self._rollouts.round)
-            batch, scores = self._dynamic_sampling.make_batch(self, phases, inputs, self._feed or self.train_dataset)
-        else:
-            with self._rollouts.round(inputs):
-                batch = make_batch(inputs)
-            scores = self._rollouts.current.scores
+        with heap_frozen():  # as it is already in a training step, but not in an evaluation
+            if self._dynamic_sampling.is_on and state.mode(self) == "train":
+                phases, data = Phases(self, make_batch, around=self._rollouts.round), self._feed or self.train_dataset
+                batch, scores = self._dynamic_sampling.make_batch(self, phases, inputs, data)
+            else:
+                with self._rollouts.round(inputs):
+                    batch = make_batch(inputs)
+                scores = self._rollouts.current.scores
         self._rollouts.leave_out_failed(batch, scores)
         self._update.after_batch(batch)
         return batch
