@@ -104,7 +104,10 @@ class Watchdog:
 
     def _watch(self) -> None:
         while self._links:
-            time.sleep(_BEAT_SECONDS)
+            hang_ups = select.poll()  # a scheduler may end this rank within a beat of another's death
+            for link in self._links.values():
+                hang_ups.register(link, select.POLLRDHUP)
+            hang_ups.poll(1000 * _BEAT_SECONDS)
             with self._lock:
                 self._note(self._rank, activity.state())
                 for peer in list(self._links):
