@@ -27,7 +27,7 @@ from benchmarks.common.machine import machine
 from benchmarks.common.processes import in_processes
 from benchmarks.common.shapes import SHAPES, write_random_model
 from benchmarks.common.workloads import GROUP_SIZE, TOOL_TOKENS, WORDS, WORKLOADS
-from benchmarks.job.data import rewards
+from benchmarks.job.data import reward
 from rollout import Episode, Sampling
 from trainers.compat.overrides import SCORER
 from trainers.replacing import replaced
@@ -122,7 +122,7 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
     budget = workload.turns * (workload.completion_tokens + 8 * TOOL_TOKENS)  # room for the template's own tokens
     parts = {"processing_class": tokenizer}
     parts |= {"agent_func": agent} if arm == "endpoint" else {"environment_factory": Environment}
-    trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, _reward, **parts)
+    trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, reward, **parts)
     with replaced(vars(tokenizer), parse_response=parse_response):
         # Volley captures a graph for each batch size as it first meets it, so its warm-up needs the delays too.
         for is_timed in (False, True):
@@ -148,11 +148,11 @@ def rewards_and_requests(model: str, folder: str, args: argparse.Namespace) -> d
     tail, short = ("smoke", "smoke") if args.smoke else ("tail", "short")
     lengths, seconds = WORKLOADS[tail].batch(0, 100).lengths, {}
 
-    def reward(prompts: list[Any], **_: Any) -> list[float]:
+    def slow_reward(prompts: list[Any], **_: Any) -> list[float]:
         time.sleep(len(prompts) / GROUP_SIZE * args.reward_seconds * is_slow)
-        return _reward(prompts)
+        return reward(prompts)
 
-    trainer = _trainer("volley", model, folder, args, tail, max(lengths), max(lengths), reward)
+    trainer = _trainer("volley", model, folder, args, tail, max(lengths), max(lengths), slow_reward)
     trainer.vllm_generation._limits = lambda _: lengths
     cases = {"warm-up": (0, False), "instant": (0, False), "at the end": (1, False), "streamed": (1, True)}
     for seed, (case, settings) in enumerate(cases.items()):
@@ -201,10 +201,6 @@ def _rows(name: str, seed: int, as_chat: bool = False) -> list[dict[str, Any]]:
     texts = [" ".join(rng.choices(WORDS, k=len(ids))) for ids in batch.prompts[::GROUP_SIZE]]
     prompts = [[{"role": "user", "content": text}] if as_chat else text for text in texts]
     return [{"prompt": prompt} for prompt in prompts for _ in range(GROUP_SIZE)]
-
-
-def _reward(prompts: list[Any], **_: Any) -> list[float]:
-    return rewards(len(prompts))
 
 
 def _time(trainer: Any, last: str, rows: list[dict[str, Any]]) -> float:

@@ -20,7 +20,7 @@ from benchmarks.common import source_model
 from benchmarks.common.decoders import give_head, head_of
 from benchmarks.common.machine import machine
 from benchmarks.job.clock import now
-from benchmarks.job.data import rewards
+from benchmarks.job.data import reward
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from trainers import GRPOConfig, GRPOTrainer
 
@@ -84,7 +84,7 @@ def time_steps(args: argparse.Namespace, prompts: list[str], rows: int, head: An
             vllm_max_model_length=2 * args.length, save_strategy="no", report_to="none", disable_tqdm=True,
         )  # fmt: skip
         trainer = GRPOTrainer(
-            model, lambda completions, **_: rewards(len(completions)), config,
+            model, reward, config,
             train_dataset=Dataset.from_dict({"prompt": prompts}), processing_class=tokenizer, callbacks=[clock],
         )  # fmt: skip
         trainer.remove_callback(PrinterCallback)

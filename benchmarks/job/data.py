@@ -30,6 +30,10 @@ def rewards(rows: int) -> list[float]:
     return [float(row % 2) for row in range(rows)]
 
 
+def reward(prompts: list[Any], **_: Any) -> list[float]:
+    return rewards(len(prompts))
+
+
 def with_made_up_starts(job: Job) -> Callable[[list[str], Any], dict[str, Any]]:
     """Returns a `rollout_func` for Volley that samples only the last `job.drawn` tokens of each completion."""
     from rollout import Prompt

@@ -122,15 +122,13 @@ def tokenize_each_once(trainer: Any, tokenize: Callable[..., Any], prompts: list
     # A processor joins the pixels of a call's images, in arrays that take several times as long to allocate as to fill.
     has_images = any(isinstance(prompt, list) and images_in(prompt) for prompt in prompts)
     ids, images = list[list[int]](), list[list[Any]]()
-    for call in [[at] for at in starts] if has_images else [starts]:
-        with (
-            replaced(vars(trainer), _batch_environments=[environments[at] for at in call]),
-            _continuing(trainer, prompts),
-        ):
-            own_ids, own_images = tokenize([prompts[at] for at in call])
-        ids += own_ids
-        # TRL makes the loss's pixels after the rewards, which may draw on a row's image.
-        images += copied(own_images) or [[] for _ in call]
+    with _continuing(trainer, prompts):
+        for call in [[at] for at in starts] if has_images else [starts]:
+            with replaced(vars(trainer), _batch_environments=[environments[at] for at in call]):
+                own_ids, own_images = tokenize([prompts[at] for at in call])
+            ids += own_ids
+            # TRL makes the loss's pixels after the rewards, which may draw on a row's image.
+            images += copied(own_images) or [[] for _ in call]
     sources = [bisect(starts, at) - 1 for at in range(len(rows))]
     return [list(ids[run]) for run in sources], [list(images[run]) for run in sources] if any(images) else None
 
