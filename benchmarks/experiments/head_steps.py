@@ -7,7 +7,7 @@ import argparse
 import json
 import tempfile
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
@@ -24,7 +24,7 @@ from benchmarks.job.data import reward
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from trainers import GRPOConfig, GRPOTrainer
 
-_GROUP_SIZE, _CURVE_GROUPS = 8, 6  # which leaves room for three drafts a row
+_GROUP_SIZE, _DRAWN_GROUPS, _PROBED_GROUPS = 8, 16, 4  # the head serves up to 128 rows
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -33,7 +33,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--model", type=Path, required=True, help="the model's folder. If it is missing, the model is trained first")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--seconds", type=float, default=90, help="of training for the model")
+    add("--model-tokens", type=int, default=20_000_000, help="that the model is trained on")
     add("--tokens", type=int, default=20_000_000, help="that are drawn with the head before steps are timed")
     add("--length", type=int, default=1024, help="of each completion. A prompt has an eighth of that")
     add("--rows", type=int, nargs="+", default=[8, 32], help="in a step")
@@ -49,18 +49,21 @@ def load(folder: Path) -> tuple[Any, Any]:
 
 
 def learning_curve(args: argparse.Namespace, prompts: Iterator[str]) -> tuple[Any, list[dict[str, float]]]:
-    """Returns the head, and its tokens a step between each doubling of the tokens drawn and the next."""
-    config, curve = RolloutConfig(draft_head=True, max_model_len=2 * args.length), list[dict[str, float]]()
-    sampling, drawn, accepted, before = Sampling(max_tokens=args.length, ignore_eos=True), 0, 0, 0
+    """Returns the head, and its tokens a step at each doubling of the tokens drawn, always on the same 32 rows."""
+    config = RolloutConfig(draft_head=True, max_model_len=2 * args.length, memory_budget="8GiB")
+    sampling, curve = Sampling(max_tokens=args.length, ignore_eos=True), list[dict[str, float]]()
+    probe, drawn = list(islice(prompts, _PROBED_GROUPS)), 0
     with RolloutSampler(*load(args.model), config) as sampler, sampler.awake():
         while drawn < args.tokens:
-            sampler.generate([next(prompts) for _ in range(_CURVE_GROUPS)], sampling, n=_GROUP_SIZE)
-            drawn, accepted = drawn + sampler.stats.completion_tokens, accepted + sampler.stats.accepted_drafts
-            if drawn >= min(2 * before, args.tokens):
-                rate, head = (drawn - before) / (drawn - before - accepted), head_of(sampler)
-                curve.append({"drawn": drawn, "taught": head.tokens, "tokens_a_step": round(rate, 3)})
-                print(json.dumps(curve[-1]), flush=True)
-                before, accepted = drawn, 0
+            goal = min(max(2 * drawn, 1), args.tokens)
+            while drawn < goal:
+                sampler.generate(list(islice(prompts, _DRAWN_GROUPS)), sampling, n=_GROUP_SIZE)
+                drawn += sampler.stats.completion_tokens
+            taught = head_of(sampler).tokens
+            sampler.generate(probe, sampling, n=_GROUP_SIZE)
+            rate = 1 / (1 - sampler.stats.accepted_drafts / sampler.stats.completion_tokens)
+            curve.append({"drawn": drawn, "taught": taught, "tokens_a_step": round(rate, 3)})
+            print(json.dumps(curve[-1]), flush=True)
         return head_of(sampler), curve
 
 
@@ -102,7 +105,8 @@ def time_steps(args: argparse.Namespace, prompts: list[str], rows: int, head: An
 def main(argv: list[str] | None = None) -> dict[str, Any]:
     args = parse_args(argv)
     if not args.model.exists():
-        source_model.write_model(args.model, args.tokenizer, args.seconds, args.length)
+        source_model.write_model(args.model, args.tokenizer, args.model_tokens, args.length)
+        torch.cuda.empty_cache()
     prompts = source_model.held_out_prompts(AutoTokenizer.from_pretrained(args.model), args.length // 8)
     timed = [next(prompts) for _ in range((args.warm_ups + args.steps) * max(args.rows) // _GROUP_SIZE)]
     head, curve = learning_curve(args, prompts)
