@@ -25,7 +25,6 @@ _ROUNDS = (2, MOST_ROWS)
 _LAST_TOKENS = 128
 _PAIRED_TOKENS = 2048  # a pass over a shorter row waits for the host, so it takes a second row for nothing
 _EAGER_TOKENS = 512  # in one pass over a longer row, where attention holds all its scores
-_APPROXIMATE_LIMIT = 0.5  # nats a token, where sampler and policy do not compute quite the same model
 # Repeating it makes a trained model lean on attention, where a fault is likeliest.
 _TRIAL_TEXT = "When the rain had stopped, the children went down to the river to see how high the water had risen. "
 
@@ -121,7 +120,7 @@ class LogprobCheck:
         longest = max(len(one.request.tokens) + one.request.max_tokens for one in draws)
         coldest = min(1, *(draw.sampling.temperature or 1 for draw in draws))  # it magnifies rounding
         if self._is_quantized or self.policy.changes_rotary_within(longest):
-            return _APPROXIMATE_LIMIT / coldest
+            return rounding.APPROXIMATE_LIMIT / coldest
         return rounding.limit(self.dtype, self.rounding or 0.0, logprobs) / coldest
 
     def _measure_rounding(self, draws: list[Draw], spare_passes: int) -> None:

@@ -17,6 +17,7 @@ _UNSURE, _CHANCE = 2.0, 2.5
 # In nats a token. Float32 moves a logprob by about 1e-5, so there is nothing to measure.
 FLOAT32_LIMIT = 1e-3
 CEILINGS = {torch.float16: 0.05, torch.bfloat16: 0.25}
+APPROXIMATE_LIMIT = 0.5  # in FP8, or where two passes do not compute quite the same model
 
 
 def coarsest(dtypes: list[torch.dtype | None], device: torch.device) -> torch.dtype:
@@ -46,7 +47,7 @@ def measure(policy: Policy, dtype: torch.dtype, logits: Callable[[], Tensor]) ->
     return (moved.gather(1, likeliest.indices) - likeliest.values).abs().nan_to_num(posinf=0).mean(1).cpu()
 
 
-def limit(dtype: torch.dtype, rounding: float, logprobs: Tensor) -> float:
+def limit(dtype: torch.dtype, rounding: float, logprobs: Tensor, has_fp8: bool = False) -> float:
     """The most that rounding explains of the mean gap on tokens with these logprobs. `rounding` is `measure`'s mean.
 
     A token's logprob moves in proportion to the probability of all the others, so a sure token's hardly does.
@@ -55,7 +56,7 @@ def limit(dtype: torch.dtype, rounding: float, logprobs: Tensor) -> float:
     # Rows that begin alike repeat a token and its error, which then does not average out.
     repeats = logprobs.unique(return_counts=True)[1].float()
     derived = rounding * (_UNSURE * unsure + _CHANCE * float(repeats.norm() / repeats.sum()))
-    return min(max(derived, FLOAT32_LIMIT), CEILINGS.get(dtype, FLOAT32_LIMIT))
+    return min(max(derived, FLOAT32_LIMIT), APPROXIMATE_LIMIT if has_fp8 else CEILINGS.get(dtype, FLOAT32_LIMIT))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from trl.trainer.utils import create_model_from_path
 
-from rollout.model import fp8
+from rollout.model import fp8, rounding
 from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from tests.helpers import rloo
@@ -20,12 +20,13 @@ from tests.helpers.adapters import ON_EXPERTS
 from tests.helpers.compiling import compile_with
 from tests.helpers.families import family_model
 from tests.helpers.launching import save_tiny_model
-from tests.helpers.models import DEVICE, tiny_model, tiny_tokenizer
+from tests.helpers.models import DEVICE, random_prompt, tiny_model, tiny_tokenizer
 from tests.helpers.parity import with_lora, worst_error
 from tests.helpers.resident import allow_resident
 from tests.helpers.scoring import joined, plain_gradients, ragged, scorer_gradients
 from tests.helpers.training import GAP, arguments, build_trainer, logged
 from trainers import PackedScorer
+from trainers.packed import check
 from trainers.packed.four_bit import expanded_bytes
 from trainers.setup.fp8 import RECORD, recorded_quantization, warn_of_other_base
 from trainers.setup.model_settings import ModelSettings
@@ -69,6 +70,23 @@ def test_packed_and_compiled_passes_have_the_fp8_models_own_gradient(monkeypatch
         one for one in saved if getattr(one.meta["val"], "dtype", None) == torch.uint8 and one.op != "placeholder"
     ]
     assert not copies, "a transposed weight must not last until the backward pass"
+
+
+def test_a_deep_model_is_packed_though_fp8_rounds_more_than_bf16_may():
+    """Two right passes over a 7B model differed by 0.26 a token, and its update took three times as long unpacked."""
+    model = with_lora(tiny_model("qwen2", num_hidden_layers=6)).to(DEVICE).eval()
+    quantize_base(policy := Policy(model), DEVICE)
+    trial = check.text_trial(policy, random_prompt(70))
+
+    def scored(ids):
+        logits = model(ids, trial.mask).logits[:, -trial.width - 1 : -1]
+        return logits.log_softmax(-1).gather(2, ids[:, -trial.width :, None])[..., 0]
+
+    with rounding._rounding_otherwise(policy, torch.bfloat16):
+        right = scored(trial.ids)
+    assert (right - scored(trial.ids))[trial.mask[:, -trial.width :].bool()].abs().mean() > 0.25
+    assert check.compare(policy, lambda: trial, lambda _: right) is None
+    assert "from the model's own" in check.compare(policy, lambda: trial, lambda _: scored(trial.ids.roll(1, 0)))
 
 
 def test_a_compiled_pass_keeps_no_expanded_experts_and_the_budget_has_room_for_one_stack():

@@ -82,7 +82,7 @@ def compare(policy: Policy, make_trial: Callable[[], Trial], packed_logprobs: Ca
             moved = float(rounding.measure(policy, dtype, partial(_own_logits, policy, trial)).mean())
     targets = trial.ids[:, -trial.width :][is_scored]
     own = logits.float().log_softmax(-1).gather(1, targets[:, None].to(logits.device))[:, 0].cpu()
-    gap, limit = float((packed - own).abs().mean()), rounding.limit(dtype, moved, own)
+    gap, limit = float((packed - own).abs().mean()), rounding.limit(dtype, moved, own, policy.has_fp8_base)
     if gap <= limit or not own.isfinite().all():  # the sampler reports a policy that has diverged
         return None
     return f"its logprobs are {gap:.3g} a token from the model's own, and rounding explains {limit:.3g}"
