@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rollout.backends.resident.batch import DrawInputs
 from rollout.backends.resident.decoder import ResidentDecoder
+from rollout.backends.resident.queries import Queries
 from rollout.backends.resident.speculation.text import MAX_WIDTH
 
 HITS = Path(__file__).parents[1] / "results/drafts/hits.json"
@@ -41,11 +42,10 @@ class _Replay:
         self._ops, self._ahead = ops, torch.arange(MAX_WIDTH, device=device)
         self._proposed: tuple[Tensor, Tensor] | None = None
 
-    def propose(
-        self, real: Callable[..., None], record: Tensor, tokens: Tensor, positions: Tensor, last: Tensor, seeds: Tensor
-    ) -> None:
-        now = positions[:, :1].clone()
-        real(tokens, positions, last, seeds)
+    def propose(self, real: Callable[[Queries], None], record: Tensor, queries: Queries) -> None:
+        real(queries)
+        _, tokens, positions, last = queries
+        now = positions[:, :1]
         later = now + self._ahead[: tokens.size(1)]
         positions.copy_(later.masked_fill_((now < 0) | (later > last), -1))  # also where nothing matched
         self._proposed = tokens[:, 1:], record

@@ -21,6 +21,7 @@ from benchmarks.common.workloads import GROUP_SIZE
 from benchmarks.experiments.data import add_data_arguments, read_questions
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.backends.resident.ops import plain
+from rollout.backends.resident.queries import Queries
 from rollout.backends.resident.speculation.drafter import NgramDrafter
 from rollout.backends.resident.speculation.text import MAX_WIDTH, GroupText
 
@@ -51,7 +52,7 @@ def hits_of(prompt: list[int], answers: list[list[int]]) -> list[str]:
         drafter.load([rows[number] for number in running], 1)
         positions = torch.full((len(running), MAX_WIDTH), len(prompt) + at - 1, dtype=torch.int32)
         drafts, last = torch.zeros_like(positions), positions + MAX_WIDTH
-        drafter.propose(drafts, positions, last, seeds=positions)  # which n-grams do not read
+        drafter.propose(Queries(positions, drafts, positions, last))  # n-grams read no seeds
         for number, guesses in zip(running, drafts.masked_fill(positions < 0, -1)[:, 1:].tolist(), strict=True):
             # A right guess at the last token saves no step.
             is_right = [guess == token for guess, token in zip(guesses, answers[number][at:-1], strict=False)]

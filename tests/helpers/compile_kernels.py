@@ -20,6 +20,7 @@ from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, Experts, ResidualNorm
 from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels
+from rollout.backends.resident.queries import Queries, Record, Text
 from rollout.backends.resident.speculation.head.plain import Vocabulary
 from rollout.model.fp8 import FP8
 from tests.helpers.linear import random_linear
@@ -78,6 +79,10 @@ def launch_everything():
     kernels.delta_step(half(1, 16, 8192), floats[None].expand(8, -1, -1), layer, batch)
     kernels.scan(half(16, 16, 128), half(16, 16, 128), half(16, 16, 128), floats, floats, state.matrix, ints)
     kernels.best_match(ints, ints, ints.long())
+    for width in (1, 4):
+        queries, text = Queries(*[ints.view(-1, width)] * 4), Text(ints, ints.long()) if width > 1 else None
+        kernels.advance(ints.long(), floats, ints.bool(), queries, Record.new(2, 16), text)
+    kernels.write_drafts(ints, ints.long(), queries)
     matches = kernels.match_stretches(ints, ints, ints.view(2, 8))
     kernels.clues(half(8, 576), floats, ints, matches, torch.bfloat16)
     vocabulary = Vocabulary(ints, half(1), floats, torch.zeros(76, dtype=torch.int32))

@@ -17,8 +17,9 @@ from rollout.backends.resident.speculation.drafter import NgramDrafter
 from rollout.backends.resident.speculation.head import learner as learning
 from rollout.backends.resident.speculation.head.drafter import HeadDrafter
 from rollout.backends.resident.speculation.head.learner import Learner
+from rollout.backends.resident.speculation.head.network import Network, Parameters
 from rollout.backends.resident.speculation.head.pace import Pace
-from rollout.backends.resident.speculation.head.plain import LENGTHS, STRETCHES
+from rollout.backends.resident.speculation.head.plain import KINDS, LENGTHS, STRETCHES
 from rollout.backends.resident.speculation.head.vocabulary import Tables, fill, new_vocabulary
 from rollout.backends.resident.speculation.text import GroupText
 from rollout.draw import draw
@@ -148,9 +149,10 @@ def test_teaching_takes_more_time_only_while_the_drafts_get_better():
             found.append(pace.share)
         return max(found), found[-1]
 
-    assert shares(lambda taught: 0) == (0.01, 0.01)
+    assert shares(lambda taught: 0) == shares(lambda taught: 0.06) == (0.005, 0.005)  # as with random weights
     most, last = shares(lambda taught: min(0.6, 0.3 + taught / 10**6))
-    assert most == 0.1 > 5 * last
+    assert 0.04 < most < 0.05
+    assert last <= most / 2
 
 
 @pytest.mark.parametrize(
@@ -190,6 +192,18 @@ def test_matching():
     found = kernels.match_stretches(*inputs)
     assert found.equal(plain.match_stretches(*inputs))
     assert (found[:2].count_nonzero() > 16, found[2].count_nonzero()) == (True, 0)
+
+
+@pytest.mark.parametrize("ops", [kernels, plain])
+def test_the_network_drafts_as_it_is_trained(ops):
+    torch.manual_seed(0)
+    dtype = learning.DTYPE if DEVICE.type == "cuda" else torch.float16  # the interpreter has no bfloat16
+    parameters = Parameters(*(torch.randn_like(part) / 8 for part in Parameters.new(64, DEVICE)))
+    network = Network(*(part.to(dtype) for part in parameters.network()))
+    states, clues = (torch.randn(5, width).to(DEVICE, dtype) for width in (64, 128 + KINDS))
+    for depth, residual in enumerate(network.residuals(3, 5)):
+        found, expected = network.fused(ops, states, clues, residual), network(states, clues, depth)
+        torch.testing.assert_close(found, expected, rtol=0.03, atol=0.05)
 
 
 def test_clues():

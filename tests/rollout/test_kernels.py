@@ -16,6 +16,7 @@ from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
 from rollout.backends.resident.ops.kernels import four_bit, matmul, tuning
 from rollout.backends.resident.prefill import write_pending
+from rollout.backends.resident.queries import Queries, Record, Text
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
 from rollout.backends.resident.stepper import settings_of
 from rollout.support import pack
@@ -310,6 +311,35 @@ def test_the_best_match_is_the_plain_one():
     assert found.equal(plain.best_match(text, bounds, places))
     assert found[:2].tolist() == [0, 0]
     assert found.count_nonzero() > 6
+
+
+@pytest.mark.parametrize(("rows", "width"), [(16, 1), (1100, 1), (5, 3), (128, 2), (32, 8), (42, 6)])
+def test_rows_draft_and_move_on_as_the_plain_ones(rows, width):
+    """With so few tokens, drafts are often right, and rows end by stop token and by length."""
+    steps, size = 4, rows * width + 1
+    source = torch.multinomial(torch.tensor([1.0, 20, 2]), 99, True).int().to(DEVICE) - 1
+    draws = torch.multinomial(torch.tensor([20.0, 2, 1]), steps * size, True).view(steps, size).to(DEVICE)
+    starts, logprobs = torch.randint(90, (steps, rows), device=DEVICE), torch.randn(steps, size, device=DEVICE)
+    first, last = (torch.randint(*span, (rows, 1), device=DEVICE).int() for span in ((-1, 6), (6, 8 + 3 * width)))
+    places, is_no_stop = (8 + 40 * torch.arange(rows, device=DEVICE)) * (first[:, 0] >= 0), ints([1, 1, 0]).bool()
+
+    def run(ops):
+        queries = Queries(*(part.repeat(1, width) for part in (first, 0 * first, first, last)))
+        text = Text(source.new_full((40 * rows + 8,), -1), places.clone()) if width > 1 else None
+        with torch.device(DEVICE):
+            record, seen = Record.new(steps, size), []
+        for step in range(steps):
+            if text:
+                ops.write_drafts(source, starts[step], queries)
+            seen += [part.clone() for part in queries]
+            seen.append(ops.advance(draws[step], logprobs[step], is_no_stop, queries, record, text))
+        return record, seen, text
+
+    found, expected = run(kernels), run(plain)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    kept = found[0].positions[:, :-1].view(steps, rows, width) >= 0
+    assert kept[..., -1].any()
+    assert not kept[-1, :, 0].all()
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), HEAD_SHAPES)

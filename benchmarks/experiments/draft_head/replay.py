@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.experiments.draft_head.sampling import Group
 from rollout import Sampling
+from rollout.backends.resident.queries import Queries, Record, advance
 from rollout.backends.resident.speculation.drafter import Drafter
 from rollout.backends.resident.speculation.head.drafter import HeadDrafter
 from rollout.backends.resident.speculation.text import MAX_WIDTH
@@ -67,6 +68,7 @@ def hits_of(drafter: Drafter, group: Group, drafts: int) -> list[str]:
     """Returns a digit for each token of each row: how many more tokens its step gained after it."""
     assert drafts < MAX_WIDTH
     replay, width, hits = _Replay([group]), drafts + 1, [""] * len(group.lengths)
+    never_stops = torch.ones(int(replay.tokens.max()) + 1, dtype=torch.bool)
     if isinstance(drafter, HeadDrafter):
         drafter.admit(replay.rows)
     for rows in replay.bursts():
@@ -74,17 +76,15 @@ def hits_of(drafter: Drafter, group: Group, drafts: int) -> list[str]:
         slots = torch.tensor([row.slot for row in rows])[:, None]
         last, seeds = replay.lengths[slots] - 2, replay.seeds[slots]
         positions = torch.tensor([[len(row.tokens) - 1] * width for row in rows], dtype=torch.int32)
-        tokens, counts = torch.zeros_like(positions), torch.zeros(len(rows), dtype=torch.long)
-        for _ in range(_BURST):
-            if (positions[:, 0] < 0).all():
-                break
-            drafter.propose(tokens, positions, last, seeds)
-            drawn, hidden = replay.tokens[slots, positions + 1], replay.states[slots, positions]
-            following = drafter.accept(drawn, (positions >= 0) & (positions < last), tokens, positions, hidden)
-            counts += (gained := (positions >= 0).sum(1))
-            for row, count in zip(rows, gained.tolist(), strict=True):
-                hits[row.slot] += "".join(map(str, reversed(range(count))))
-            positions.copy_(following)
-        for row, count in zip(rows, counts.tolist(), strict=True):
-            replay.extend(row, count)
+        queries = Queries(seeds, torch.zeros_like(positions), positions, last)
+        record = Record.new(_BURST, positions.numel())
+        while record.step < _BURST and (positions >= 0).any():
+            drafter.propose(queries)
+            drawn, hidden = replay.tokens[slots, positions + 1].flatten().long(), replay.states[slots, positions]
+            lasts = advance(drawn, torch.zeros(len(drawn)), never_stops, queries, record, drafter.text)
+            drafter.remember(hidden.flatten(0, 1), lasts)
+        gains = (record.positions[: record.step] >= 0).unflatten(1, (-1, width)).sum(2).T
+        for row, counts in zip(rows, gains.tolist(), strict=True):
+            hits[row.slot] += "".join(str(later) for count in counts for later in reversed(range(count)))
+            replay.extend(row, sum(counts))
     return hits

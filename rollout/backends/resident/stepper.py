@@ -16,6 +16,7 @@ from rollout.backends.resident.guide import Guide
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import page_tables, upload
+from rollout.backends.resident.queries import Queries, Record
 from rollout.backends.resident.ranking import rank
 from rollout.backends.resident.routes import RouteRecord
 from rollout.backends.resident.scheduler import PagedRow
@@ -64,13 +65,10 @@ class Stepper:
         self._inputs = StepBuffer(tiling, size, max_pages, model.device)
         with torch.device(model.device):
             self._window_pages = None if pool.window_pages is None else torch.zeros(max_pages, dtype=torch.int32)
-            self._step = torch.zeros(1, dtype=torch.long)
-            self._tokens = torch.zeros(MAX_STEPS, size, dtype=torch.long)
-            self._logprobs = torch.zeros(MAX_STEPS, size)
-            self._positions = torch.zeros(MAX_STEPS, size, dtype=torch.int32)  # -1 for a draw that is not kept
+            self._record = Record.new(MAX_STEPS, size)
             self._logits = torch.empty(size, model.vocab_size, dtype=model.logits_dtype)
             self._settings = torch.zeros(6)
-            self._goes_on = torch.ones(model.vocab_size, dtype=torch.bool)
+            self._is_no_stop = torch.ones(model.vocab_size, dtype=torch.bool)
             self._bias = torch.zeros(model.vocab_size)
             self._seen = torch.zeros(rows, words, dtype=torch.int32)
         self._shape = rows, words
@@ -101,7 +99,7 @@ class Stepper:
     def _rankings(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The logprobs and ids of each draw's likeliest tokens."""
         with torch.inference_mode(False):
-            logprobs = self._logprobs.new_zeros(*self._logprobs.shape, MAX_TOP_LOGPROBS)
+            logprobs = self._record.logprobs.new_zeros(*self._record.logprobs.shape, MAX_TOP_LOGPROBS)
             return logprobs, torch.zeros_like(logprobs, dtype=torch.int32)
 
     @cached_property
@@ -115,7 +113,7 @@ class Stepper:
         self._job, sampling = lambda: None, job.sampling
         self._sampling, self._table = sampling, SupportTable()
         self._settings.copy_(settings_of(sampling))
-        self._goes_on.fill_(True)[list(sampling.stop_token_ids)] = False
+        self._is_no_stop.fill_(True)[list(sampling.stop_token_ids)] = False
         if sampling.logit_bias:
             self._bias.zero_()[list(sampling.logit_bias)] = self._bias.new_tensor(list(sampling.logit_bias.values()))
         self._job = weakref.ref(job)
@@ -127,7 +125,7 @@ class Stepper:
         rows = [row for row in rows if row.job.sampling.repetition_penalty != 1]
         for at, row in enumerate(rows):
             if at == 0 or row.tokens != rows[at - 1].tokens:
-                seen = torch.zeros_like(self._goes_on)
+                seen = torch.zeros_like(self._is_no_stop)
                 seen[upload(np.asarray(row.tokens), seen.device)] = True
                 bitmask = pack(seen)
             self._seen[row.slot] = bitmask
@@ -137,11 +135,14 @@ class Stepper:
         queries = {min(count, self._model.cache.size.slots) for count in rows}
         if self._drafters:
             queries |= {2 * count for count in queries if 2 * count <= MAX_QUERIES}
-        for drafter in self._drafters.values():
-            drafter.rehearse()
+        ops, least = self._model.ops, padded(1)
         for size in set(map(padded, queries)):
             self._forward(size, NO_DRAFTS)
-            self._model.ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
+            drawn, logprobs, _ = ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
+        ops.advance(drawn, logprobs, self._is_no_stop, self._queries(least, 1), self._record, None)
+        for drafter in self._drafters.values():
+            drafter.rehearse(self._queries(least, 2))
+            ops.advance(drawn, logprobs, self._is_no_stop, self._queries(least, 2), self._record, drafter.text)
 
     def start(
         self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, drafts: Drafts, stride: int
@@ -173,7 +174,7 @@ class Stepper:
 
         def guided_draw(number: int) -> torch.Tensor:
             self._graphs.run(("draw", kind), draw, 1)
-            return self._tokens[number]
+            return self._record.tokens[number]
 
         if guided:  # the masks arrive between the two halves, so each is a graph of its own
             guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
@@ -197,8 +198,7 @@ class Stepper:
 
     def _collect(self, rows: int, steps: int, width: int, has_support: bool) -> Burst:
         sampling, size = self._sampling, padded(rows * width)
-        records = self._tokens, self._logprobs, self._positions
-        tokens, logprobs, positions = (record[:steps, :size].cpu().numpy().ravel() for record in records)
+        tokens, logprobs, positions = (part[:steps, :size].cpu().numpy().ravel() for part in self._record[1:])
         by_row = np.arange(steps * size).reshape(steps, size)[:, : rows * width].reshape(steps, -1, width)
         kept = positions[by_row := by_row.swapaxes(0, 1)] >= 0
         draws, support = by_row[kept], None
@@ -223,14 +223,13 @@ class Stepper:
         plan = plan_step(common, lengths, tables, self._tiling, self._pool.page_size, width, passed)
         by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
         self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
-        self._step.zero_()
+        self._record.step.zero_()
 
     def _forward(self, size: int, drafts: Drafts) -> torch.Tensor:
         """Writes the logits, and returns the hidden states that gave them."""
         inputs, width = self._inputs.views(size), drafts.width
         if drafts.drafter:
-            by_row = _by_row(width, inputs.tokens, inputs.positions, inputs.last, inputs.seeds)
-            self._drafters[drafts.drafter].propose(*by_row)
+            self._drafters[drafts.drafter].propose(self._queries(size, width))
         batch = ForwardBatch(
             inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
             self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts, window_pages=self._window_pages,
@@ -239,39 +238,32 @@ class Stepper:
         hidden = self._model.forward(batch, self._logits[:size])
         assert hidden is not None
         if self.routes and batch.router_scores:
-            self.routes.write(batch.router_scores, self._step)
+            self.routes.write(batch.router_scores, self._record.step)
         if self._head and size <= MAX_QUERIES:
-            self._hidden[:, :size].index_copy_(0, self._step, hidden[None])
+            self._hidden[:, :size].index_copy_(0, self._record.step, hidden[None])
         return hidden
 
     def _draw(self, size: int, drafts: Drafts, masks: torch.Tensor | None, hidden: torch.Tensor | None = None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
-        _, tokens, positions, last, _, slots, *_ = self._inputs.views(size)
-        inputs = self._draw_inputs(self._sampling, size, masks)
+        ops, step, inputs = self._model.ops, self._record.step, self._draw_inputs(self._sampling, size, masks)
         count = self._sampling.top_logprobs
-        seen_before = inputs.seen.index_select(0, slots) if count and inputs.seen is not None else None
-        drawn, logprobs, support = self._model.ops.draw(self._logits[:size], inputs)
+        seen_before = inputs.seen.index_select(0, inputs.slots) if count and inputs.seen is not None else None
+        drawn, logprobs, support = ops.draw(self._logits[:size], inputs)
         if count:
             for record, values in zip(
                 self._rankings, rank(self._logits[:size], inputs, seen_before, support), strict=True
             ):
-                record[:, :size, :count].index_copy_(0, self._step, values[None].to(record.dtype))
-        goes_on = (positions >= 0) & (positions < last) & self._goes_on[drawn]
-        if drafts.drafter:
-            assert hidden is not None
-            by_row = _by_row(drafts.width, drawn, goes_on, tokens, positions, hidden)
-            following = self._drafters[drafts.drafter].accept(*by_row)
-
-        for record, values in ((self._tokens, drawn), (self._logprobs, logprobs), (self._positions, positions)):
-            record[:, :size].index_copy_(0, self._step, values[None])
+                record[:, :size, :count].index_copy_(0, step, values[None].to(record.dtype))
         if support is not None:
-            self._bitmasks(size).index_copy_(0, self._step, support[None])
-        self._step += 1
-        if drafts.drafter:
-            _by_row(drafts.width, positions)[0].copy_(following)
-        else:
-            tokens.copy_(drawn)
-            positions.add_(2).mul_(goes_on).sub_(1)  # the next position, or -1
+            self._bitmasks(size).index_copy_(0, step, support[None])
+        drafter, queries = self._drafters[drafts.drafter] if drafts.drafter else None, self._queries(size, drafts.width)
+        lasts = ops.advance(drawn, logprobs, self._is_no_stop, queries, self._record, drafter and drafter.text)
+        if drafter and hidden is not None:
+            drafter.remember(hidden, lasts)
+
+    def _queries(self, size: int, width: int) -> Queries:
+        parts = self._inputs.views(size)[: len(Queries._fields)]
+        return Queries(*(part[: size // width * width].view(-1, width) for part in parts))
 
     def _draw_inputs(self, sampling: Sampling, size: int, masks: torch.Tensor | None) -> DrawInputs:
         inputs = self._inputs.views(size)
@@ -281,7 +273,3 @@ class Stepper:
 
     def _bitmasks(self, size: int) -> torch.Tensor:
         return self._support[: len(self._support) // size * size].unflatten(0, (-1, size))
-
-
-def _by_row(width: int, *by_query: torch.Tensor) -> list[torch.Tensor]:
-    return [values[: len(values) // width * width].unflatten(0, (-1, width)) for values in by_query]

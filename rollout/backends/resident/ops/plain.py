@@ -14,6 +14,8 @@ from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import TAPS
 from rollout.backends.resident.layers import Attention, DeltaNet, Experts, ResidualNorm
 from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_for
+from rollout.backends.resident.queries import advance as advance
+from rollout.backends.resident.queries import write_drafts as write_drafts
 from rollout.backends.resident.segments import Heads, Tiling
 from rollout.backends.resident.speculation.head.plain import clues as clues
 from rollout.backends.resident.speculation.head.plain import guess as guess

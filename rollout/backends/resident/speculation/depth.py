@@ -118,6 +118,8 @@ class Speculation:
         """Turns the burst into a trial if one is due. Returns its steps, or else 0."""
         if chosen := self._records.get(self.drafts.drafter):
             chosen.wait = chosen.steps_to_trial = _FIRST_WAIT
+        if self.drafts.drafter == "head":  # it reads the n-grams too, so they will seldom do better alone
+            self._records["ngrams"].wait = _LONGEST_WAIT
         for drafter in drafters:
             if (record := self._records[drafter]).steps_to_trial <= 0:
                 self.drafts = Drafts(drafter, 2)

@@ -36,8 +36,7 @@ class GroupText:
 
     def __init__(self, device: torch.device) -> None:
         self.tokens = torch.full((_CAPACITY,), -1, dtype=torch.int32, device=device)
-        self.offsets = torch.zeros(MAX_QUERIES, 1, dtype=torch.long, device=device)
-        """A row's position plus this is its index in `tokens`."""
+        self.places = torch.zeros(MAX_QUERIES, dtype=torch.long, device=device)  # as `Text` has them
         self.groups: list[Stretches] = []
         self.length = 0
 
@@ -48,7 +47,7 @@ class GroupText:
             groups.setdefault(id(row.siblings), []).append(at)
         stretches = len(rows) + SIBLINGS * len(groups)
         most = min(_LONGEST_STRETCH, _CAPACITY // (stretches + 1) - reach - MAX_WIDTH)
-        text, offsets, self.groups = _GAP * CONTEXT, np.zeros((MAX_QUERIES, 1)), []
+        text, places, self.groups = _GAP * CONTEXT, np.zeros(MAX_QUERIES, np.int64), []
         for members in groups.values():
             first, edges, running = rows[members[0]], [len(text)], {id(rows[at].tokens) for at in members}
             prompt = first.prompt_length
@@ -61,19 +60,9 @@ class GroupText:
                 edges.append(len(text))
                 tokens = rows[at].tokens
                 text += tokens[max(prompt - 1, len(tokens) - most) :]
-                offsets[at] = len(text) - len(tokens)
+                places[at] = len(text) - 1
                 text += _GAP * (reach + 1)
             self.groups.append(Stretches(members, [*edges, len(text)]))
         self.length = len(text)
         self.tokens[: len(text)].copy_(torch.frombuffer(text, dtype=torch.int32))
-        self.offsets.copy_(torch.from_numpy(offsets))
-
-    def places(self, positions: torch.Tensor) -> torch.Tensor:
-        """Returns the index in `tokens` of each of `[rows, columns]`. A position of -1 gets that of a gap."""
-        return (positions + self.offsets[: len(positions)]).masked_fill_(positions < 0, 0)
-
-    def append(self, drawn: torch.Tensor, positions: torch.Tensor) -> None:
-        """Writes each draw after the position that drew it, unless that is -1."""
-        is_void = positions < 0
-        places = (positions + self.offsets[: len(positions)] + 1).masked_fill_(is_void, 0)
-        self.tokens.scatter_(0, places.flatten(), drawn.int().masked_fill_(is_void, -1).flatten())
+        self.places.copy_(torch.from_numpy(places))

@@ -10,12 +10,14 @@ from rollout.backends.resident.ops.kernels.layers import add_norm, add_norm_and_
 from rollout.backends.resident.ops.kernels.match import best_match
 from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
 from rollout.backends.resident.ops.kernels.merge import merge
+from rollout.backends.resident.ops.kernels.queries import advance, write_drafts
 from rollout.backends.resident.ops.kernels.sampling import draw
 from rollout.backends.resident.ops.kernels.scan import scan
 
 __all__ = [
     "add_norm",
     "add_norm_and_quantize",
+    "advance",
     "attend",
     "best_match",
     "clues",
@@ -34,4 +36,5 @@ __all__ = [
     "squash",
     "through_experts",
     "tiling",
+    "write_drafts",
 ]

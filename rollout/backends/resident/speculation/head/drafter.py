@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.backends.resident.queries import Queries
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.speculation.drafter import Drafter
 from rollout.backends.resident.speculation.head.learner import Examples, Learner
@@ -14,7 +15,7 @@ from rollout.backends.resident.speculation.head.network import DTYPE
 from rollout.backends.resident.speculation.head.plain import STRETCHES
 from rollout.backends.resident.speculation.head.vocabulary import DRAFT_WORDS, Tables, fill, new_vocabulary
 from rollout.backends.resident.speculation.match import CONTEXT
-from rollout.backends.resident.speculation.text import MAX_QUERIES, GroupText
+from rollout.backends.resident.speculation.text import MAX_QUERIES, MAX_WIDTH, GroupText
 
 _SHARPNESS = 1.25  # the head is less sure than the policy, so its best guess trusts its scores more than the noise
 _GREEDY = 1e-3  # the temperature that stands in for 0
@@ -30,7 +31,8 @@ class HeadDrafter(Drafter):
             self._slots = torch.zeros(MAX_QUERIES, dtype=torch.long)
             self._stretches = torch.zeros(MAX_QUERIES, STRETCHES, 2, dtype=torch.int32)
             self._sharpness = torch.ones(1, dtype=torch.float32)
-            self._back = torch.arange(1 - CONTEXT, 1)
+            self._around = torch.arange(1 - CONTEXT, MAX_WIDTH)  # a row's context, and room for its drafts
+            self._starts = CONTEXT - 1 + len(self._around) * torch.arange(MAX_QUERIES)
 
     def admit(self, rows: Sequence[PagedRow]) -> None:
         """A new row's first drafts come from its tokens alone."""
@@ -51,19 +53,18 @@ class HeadDrafter(Drafter):
             bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
             self._vocabulary.bias.add_(bias[self._vocabulary.words])
 
-    def propose(self, tokens: Tensor, positions: Tensor, last: Tensor, seeds: Tensor) -> None:
-        (rows, width), text, learner, ops = tokens.shape, self._text, self._learner, self._ops
-        known = text.places(positions[:, :1]) + self._back
-        found = torch.cat([text.tokens[known.clamp_(min=0)], tokens[:, 1:]], 1)  # and room for the drafts
+    def propose(self, queries: Queries) -> None:
+        (rows, width), (text, places), learner, ops = queries.tokens.shape, self.text, self._learner, self._ops
+        found, seeds, positions = text[places[:rows, None] + self._around], queries.seeds, queries.positions
         states, vocabulary = self._states[self._slots[:rows]], self._vocabulary
-        for depth in range(width - 1):
+        for depth, residual in enumerate(learner.network.residuals(width - 1, rows)):
             context, draft = found[:, depth : depth + CONTEXT], found[:, depth + CONTEXT]
-            matches = ops.match_stretches(text.tokens, self._stretches[:rows], context)
+            matches = ops.match_stretches(text, self._stretches[:rows], context)
             clues = ops.clues(self._tables.embeddings, learner.token_scale, context[:, -1], matches, DTYPE)
-            states, trust = learner.network(states, clues, depth)
+            states, trust = learner.network.fused(ops, states, clues, residual)
             logits = states @ vocabulary.weights.T
             ops.guess(logits, trust, matches, vocabulary, self._sharpness, seeds[:, 0], positions[:, 0], depth, draft)
-        self._write(found[:, CONTEXT - 1 :], tokens, positions, last)
+        ops.write_drafts(found.flatten(), self._starts[:rows], queries)
 
     def teach(self, rows: Sequence[PagedRow], counts: np.ndarray, states: Tensor) -> None:
         """`states` drew the last `counts` tokens of each row."""
@@ -77,14 +78,13 @@ class HeadDrafter(Drafter):
         # At that time the row's later tokens were not known, nor about as many of each sibling's.
         stretches[:, 1:, 1] -= 3 + later[:, None].astype(np.int32)
         at, followers, known = (torch.from_numpy(part).to(states.device) for part in (places, later, stretches))
-        contexts = text.tokens[at[:, None] + self._back]
+        contexts = text.tokens[at[:, None] + self._around[:CONTEXT]]
         matches = self._ops.match_stretches(text.tokens, known, contexts)
         examples = Examples(contexts[:, -1], matches, states, text.tokens[at + 1], followers)
         self._learner.add(examples, self._ops, self._tables)
 
-    def _remember(self, hidden: Tensor, columns: Tensor) -> None:
-        last = hidden.take_along_dim(columns[..., None], 1)[:, 0]
-        self._states.index_copy_(0, self._slots[: len(last)], self._learner.scaled(last))
+    def remember(self, hidden: Tensor, lasts: Tensor) -> None:
+        self._states.index_copy_(0, self._slots[: len(lasts)], self._learner.scaled(hidden[lasts]))
 
 
 def _stretches(text: GroupText, rows: int) -> np.ndarray:

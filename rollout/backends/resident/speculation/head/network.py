@@ -3,16 +3,19 @@
 It has no attention and so no cache: the matches tell it what the text has had before.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rollout.backends.resident.layers import ResidualNorm
+from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.head.plain import KINDS
 
 DTYPE = torch.bfloat16
 _MOST_WIDTH, _PADDING = 1024, 8  # a product is slow unless its rows are a multiple of 16 bytes
+_EPS = 1e-6
 _TRUST = 4.0  # the logit that a sure match adds, for each unit of the head's output
 
 
@@ -20,18 +23,34 @@ class Network(NamedTuple):
     """The weights as they are run. States are scaled, so that each channel has a mean of 0 and a deviation of 1."""
 
     start: Tensor  # a bias for a step's first draft, and one for the later ones
-    state_in: Tensor
-    clues_in: Tensor
+    inputs: Tensor  # for a state and its clues, side by side
     gate_up: Tensor
     down: Tensor
     out: Tensor
     out_bias: Tensor
+    ones: Tensor  # its norms have no weights
 
     def __call__(self, states: Tensor, clues: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Returns the next states, and how far to trust the matches."""
-        hidden = F.linear(states, self.state_in, self.start[min(depth, 1)]).addmm_(clues, self.clues_in.T)
+        hidden = F.linear(torch.cat([states, clues], 1), self.inputs, self.start[min(depth, 1)])
         gates, ups = F.linear(_norm(hidden), self.gate_up).chunk(2, 1)
-        out = F.linear(_norm(torch.addmm(hidden, F.silu(gates) * ups, self.down.T)), self.out, self.out_bias)
+        return self._outputs(_norm(torch.addmm(hidden, F.silu(gates) * ups, self.down.T)))
+
+    def fused(self, ops: Any, states: Tensor, clues: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The same with the decoder's operations, which overlap but have no gradient. It changes `residual`."""
+        norm = ResidualNorm(self.ones, _EPS, states.dtype)
+        hidden = ops.add_norm(ops.project(torch.cat([states, clues], 1), Linear((self.inputs,))), residual, norm)
+        update = ops.project(ops.gate(hidden, Linear((self.gate_up,)), False), Linear((self.down,)))
+        return self._outputs(ops.add_norm(update, residual, norm))
+
+    def residuals(self, drafts: int, rows: int) -> Tensor:
+        """Returns what `fused` starts from, for each of a step's drafts."""
+        residuals = self.start.new_empty(drafts, rows, len(self.ones), dtype=torch.float32)
+        residuals[0], residuals[1:] = self.start
+        return residuals
+
+    def _outputs(self, normed: Tensor) -> tuple[Tensor, Tensor]:
+        out = F.linear(normed, self.out, self.out_bias)
         return out[:, :-_PADDING], out[:, -_PADDING]
 
 
@@ -72,9 +91,9 @@ class Parameters(NamedTuple):
         return self[6:]
 
     def network(self) -> Network:
-        clues_in = torch.cat([self.token_in, self.match_in, self.kind_in], 1)
+        inputs = torch.cat([self.state_in, self.token_in, self.match_in, self.kind_in], 1)
         out = torch.cat([self.state_out, 0.1 * _TRUST * self.trust_out])
-        parts = self.start, self.state_in, clues_in, self.gate_up, self.down, out, self.out_bias
+        parts = self.start, inputs, self.gate_up, self.down, out, self.out_bias, torch.ones_like(self.start[0])
         return Network(*(part.to(DTYPE) for part in parts))
 
 
@@ -84,4 +103,4 @@ def count_weights(hidden: int) -> int:
 
 
 def _norm(hidden: Tensor) -> Tensor:
-    return F.rms_norm(hidden, hidden.shape[1:], eps=1e-6)
+    return F.rms_norm(hidden, hidden.shape[1:], eps=_EPS)

@@ -5,7 +5,8 @@ As in `depth.py`, the seconds are estimates from counts, so that a seed repeats 
 
 import numpy as np
 
-_LEAST_SHARE, _MOST_SHARE = 0.01, 0.1
+# Twice the lessons save about 3% of the steps of a head that is right half the time, and none of one that never is.
+_LEAST_SHARE, _SHARE_IF_ALWAYS_RIGHT = 0.005, 0.07
 _FIRST_STAGE = 8192  # tokens, which are taught whatever they cost. Each later stage is as long as all before it.
 # Guesses, for an H200: making a burst's examples, and a step of the optimizer, which grows with the head.
 _TEACH_SECONDS, _STEP_SECONDS, _SECONDS_A_WEIGHT = 1e-3, 2e-3, 6e-11
@@ -16,7 +17,7 @@ class Pace:
         self._token_seconds = steps_a_token * (_STEP_SECONDS + _SECONDS_A_WEIGHT * weights)
         self.share, self._credit = _LEAST_SHARE, 0.0
         self._tokens, self._stage_end = 0, _FIRST_STAGE
-        self._hits, self._tries, self._last_rate = 0, 0, 0.0
+        self._hits, self._tries, self._rates = 0, 0, [0.0, 0.0]
 
     def observe(self, kept: np.ndarray) -> None:
         """Takes a burst in which the head drafted, as `Speculation.observe` does."""
@@ -37,10 +38,8 @@ class Pace:
         return True
 
     def _end_stage(self) -> None:
-        """A point of acceptance saves about two percent of the steps, and the next stage may spend as much.
-
-        A stage's rate depends on its prompts too, so the share falls by half at most.
-        """
+        """A stage's rate depends on its prompts too, so it is compared with that of two stages before."""
         rate = self._hits / max(self._tries, 1)
-        self.share = min(max(2 * (rate - self._last_rate), self.share / 2, _LEAST_SHARE), _MOST_SHARE)
-        self._hits, self._tries, self._last_rate, self._stage_end = 0, 0, rate, 2 * self._tokens
+        share = _SHARE_IF_ALWAYS_RIGHT * rate if rate > self._rates[-2] else self.share / 2
+        self.share, self._rates = max(share, _LEAST_SHARE), [self._rates[-1], rate]
+        self._hits, self._tries, self._stage_end = 0, 0, 2 * self._tokens
