@@ -148,8 +148,14 @@ def test_the_chart_has_the_fastest_peer_that_finished(tmp_path):
     entries = {name: {"fields": asdict(JOBS[name]), "arms": own} for name, own in jobs.items()}
     (file := tmp_path / "jobs.json").write_text(json.dumps(results := {"machine": "a card", "jobs": entries}))
     assert list(job_report.against_fastest_peer([results]).values()) == [("TRL, tuned", 6, 2)]
-    later = {"jobs": {"notebook": entries["notebook"] | {"arms": {"volley": run(4), "unsloth": run(8)}}}}
-    assert list(job_report.against_fastest_peer([later, results]).values()) == [("Unsloth", 8, 4)]
+
+    def with_later(machine="a card", **arms):
+        later = {"machine": machine, "jobs": {"notebook": entries["notebook"] | {"arms": arms}}}
+        return list(job_report.against_fastest_peer([later, results]).values())
+
+    assert with_later(volley=run(4), unsloth=run(8)) == [("Unsloth", 8, 4)]
+    assert with_later(unsloth=run(5)) == [("Unsloth, from another run", 5, 2)]
+    assert with_later("another card", unsloth=run(5)) == [("TRL, tuned", 6, 2)]
     job_report.main([str(file), "--chart", str(tmp_path / "chart.png")])
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 

@@ -164,19 +164,31 @@ def _table(rows: list[dict[str, str]]) -> str:
 def against_fastest_peer(files: list[dict[str, Any]]) -> dict[str, Pair]:
     """Returns a pair for each job that Volley and another trainer have both finished, by a label for the chart.
 
-    Only the arms of one file are compared. Of several files with the same job, the smallest gain counts.
+    Of several runs of a job, the smallest gain counts. A peer that ran without Volley is marked, and is compared with
+    Volley's slowest run of the same job on the same kind of card.
     """
+    runs = [(one["machine"], entry["fields"], _finished(entry)) for one in files for entry in one["jobs"].values()]
     pairs: dict[str, Pair] = {}
-    for entry in (entry for results in files for entry in results["jobs"].values()):
-        job, finished = entry["fields"], (one for one in entry["arms"].items() if one[1].get("stage") == "finished")
-        seconds = {arm: _seconds(_typical_steps(run, job)) for arm, run in finished if "steps" in run}
-        if "volley" in seconds and (peers := seconds.keys() & PEERS):
-            peer, model = min(peers, key=seconds.__getitem__), job["model"].title() + " with LoRA" * bool(job["lora"])
-            batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
-            label = f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
-            pair = Pair(PEERS[peer], seconds[peer], seconds["volley"])
+    for machine, job, seconds in runs:
+        volleys = [other["volley"] for *which, other in runs if which == [machine, job] and "volley" in other]
+        if volleys and (peers := seconds.keys() & PEERS):
+            peer = min(peers, key=seconds.__getitem__)
+            name = PEERS[peer] + ("" if "volley" in seconds else ", from another run")
+            pair, label = Pair(name, seconds[peer], seconds.get("volley", max(volleys))), _label(job)
             pairs[label] = min(pairs.get(label, pair), pair, key=lambda one: one.gain)
     return dict(sorted(pairs.items(), key=lambda item: item[1].gain))
+
+
+def _finished(entry: Figures) -> dict[str, float]:
+    """Returns the seconds of a step, for each of a job's arms that has finished."""
+    runs = {arm: run for arm, run in entry["arms"].items() if run.get("stage") == "finished" and "steps" in run}
+    return {arm: _seconds(_typical_steps(run, entry["fields"])) for arm, run in runs.items()}
+
+
+def _label(job: Figures) -> str:
+    model = job["model"].title() + " with LoRA" * bool(job["lora"])
+    batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
+    return f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
 
 
 def main(argv: list[str] | None = None) -> None:
