@@ -15,8 +15,8 @@ from transformers import AutoConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from benchmarks import decoding
-from benchmarks.common import checkpoints, linear_attention
-from benchmarks.common.shapes import random_model, write_random_model, write_without_weights
+from benchmarks.common import checkpoints, linear_attention, random_weights
+from benchmarks.common.shapes import SHAPES, random_model, write_random_model, write_without_weights
 from benchmarks.common.workloads import WORKLOADS
 from benchmarks.experiments import acceptance, countdown
 from benchmarks.job import __main__ as job_command
@@ -323,3 +323,18 @@ def test_routers_that_all_choose_the_same_experts_are_reported():
     share, text = notes()
     assert share == 0.5
     assert "do not spread" in text
+
+
+def test_a_deep_mixture_with_random_weights_spreads_its_tokens(tmp_path, monkeypatch):
+    def spread():
+        model = random_weights.load(folder, "cpu", torch.float32, "cpu")
+        read = experts_read(model, [random_prompt(24)] * 8, [random_prompt(16, seed) for seed in range(1, 9)])
+        return read["share"] / read["if_even"]
+
+    experts = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    monkeypatch.setitem(SHAPES, "deep", ("qwen3_moe", 256, 64, 24, 8, 2, 512, False, experts))
+    tiny_tokenizer().save_pretrained(tmp_path)
+    write_without_weights("deep", tmp_path, folder := str(tmp_path / "shape"))
+    assert spread() > 0.9
+    monkeypatch.setattr(random_weights, "_MIXTURE_EMBEDDING_DEVIATION", random_weights._DEVIATION)
+    assert spread() < 0.5

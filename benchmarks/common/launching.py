@@ -13,6 +13,12 @@ from accelerate.state import AcceleratorState
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = torch.cuda.is_available()
+_LOOPBACK = {
+    "MASTER_ADDR": "127.0.0.1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 @contextmanager
@@ -33,10 +39,24 @@ def launch_options(config: str, ranks: int, port: int) -> list[str]:
 
 
 def launch_environment() -> dict[str, str]:
-    own = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     # Transformers cannot load an optimizer onto "cpu:0", which Accelerate would make of it.
     on_cpu = {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu", "OMP_NUM_THREADS": "1"}
-    return os.environ | own | ({} if ON_GPU else on_cpu)
+    return os.environ | _LOOPBACK | ({} if ON_GPU else on_cpu)
+
+
+def engine_environment(kind: str) -> dict[str, str]:
+    """For a quiet process that may start vLLM. Engines that compile side by side each need a cache, named by `kind`."""
+    defaults = {
+        "VLLM_CACHE_ROOT": os.path.expanduser(f"~/.cache/vllm/{kind}"),
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_NO_USAGE_STATS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "TRL_EXPERIMENTAL_SILENCE": "1",
+    }
+    return defaults | os.environ | _LOOPBACK
 
 
 def join_ranks() -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.common.launching import engine_environment
+
 
 def in_processes(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Iterator[Any]:
     """Makes one call at a time. Each begins with its arm's name. On a GPU the next does its imports meanwhile."""
@@ -21,15 +23,6 @@ def in_processes(function: Callable[..., Any], calls: list[tuple[Any, ...]]) -> 
 
 
 def _preload(arm: str) -> None:
-    defaults = {
-        "MASTER_ADDR": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_CACHE_ROOT": os.path.expanduser(f"~/.cache/vllm/benchmark-{arm}"),
-    }
-    os.environ.update(defaults | dict(os.environ))
+    os.environ.update(engine_environment(f"benchmark-{arm}"))
     import_module("vllm.entrypoints.llm")
     import_module("trl.trainer.grpo_trainer")

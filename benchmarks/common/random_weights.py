@@ -10,19 +10,22 @@ from transformers.utils import logging
 from benchmarks.common.checkpoints import meta_model
 
 _DEVIATION = 0.02  # as Transformers initialises these models
+# With that, attention makes all tokens of a deep mixture alike, and they choose the same few experts.
+_MIXTURE_EMBEDDING_DEVIATION = 8.0
 
 
 class _Unread(torch.Tensor):
     """A tensor without storage that draws its values when it is read. Transformers reads one with `tensor[...]`."""
 
     seed: int
+    deviation: float
     target: str
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         assert index is ..., "a weight is read whole"
         generator = torch.Generator(self.target).manual_seed(self.seed)  # its own, as several threads read
         values = torch.empty(self.shape, dtype=self.dtype, device=self.target)
-        return values.normal_(0, _DEVIATION, generator=generator)
+        return values.normal_(0, self.deviation, generator=generator)
 
 
 def load(folder: str, device: str, dtype: torch.dtype, drawn_on: str, **options: Any) -> Any:
@@ -45,7 +48,7 @@ def load(folder: str, device: str, dtype: torch.dtype, drawn_on: str, **options:
 
 
 def _large_weights(empty: Any, device: str) -> dict[str, torch.Tensor]:
-    weights = {}
+    weights, is_mixture = {}, hasattr(empty.config.get_text_config(), "num_experts_per_tok")
     for name, parameter in empty.named_parameters():  # which has a tied weight once, as a checkpoint does
         owner, _, role = name.rpartition(".")
         is_stack = owner.endswith(".experts") and parameter.ndim == 3
@@ -56,4 +59,6 @@ def _large_weights(empty: Any, device: str) -> dict[str, torch.Tensor]:
         else:
             weights[name] = unread = parameter.detach().as_subclass(_Unread)
             unread.seed, unread.target = zlib.crc32(name.encode()), device
+            is_large = is_mixture and parameter is empty.get_input_embeddings().weight
+            unread.deviation = _MIXTURE_EMBEDDING_DEVIATION if is_large else _DEVIATION
     return weights

@@ -37,8 +37,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--tokens", type=int, default=20_000_000, help="that are drawn with the head before steps are timed")
     add("--length", type=int, default=1024, help="of each completion. A prompt has an eighth of that")
     add("--rows", type=int, nargs="+", default=[8, 32], help="in a step")
-    add("--steps", type=int, default=8, help="that are timed")
-    add("--warm-ups", type=int, default=3)
+    add("--steps", type=int, default=12, help="that are timed")
+    add("--warm-ups", type=int, default=5, help="in which most graphs are captured")
     add("--output", type=Path, help="write the results here as JSON")
     return parser.parse_args(argv)
 
@@ -97,8 +97,9 @@ def time_steps(args: argparse.Namespace, prompts: list[str], rows: int, head: An
                 give_head(sampler, head)
             trainer.train()
     seconds = [end - start for start, end in pairwise(clock.ends[args.warm_ups - 1 : steps])]
-    rates = [entry["rollout/tokens_per_step"] for entry in trainer.state.log_history[args.warm_ups : steps]]
-    found = {"seconds": mean(seconds), "deviation": stdev(seconds), "tokens_a_step": mean(rates)}
+    found = {"seconds": mean(seconds), "deviation": stdev(seconds)}
+    for key in ("rollout/tokens_per_step", "rollout/decode_seconds", "step/update_seconds"):
+        found[key] = mean(entry[key] for entry in trainer.state.log_history[args.warm_ups : steps])
     return {name: round(value, 3) for name, value in found.items()}
 
 

@@ -24,8 +24,8 @@ from rollout.backends.resident.model import Model
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.weights import Layout, Weights, derived_bytes
 from rollout.batching.groups import group_rows
-from rollout.model.families import family_of
 from rollout.model.policy import Policy
+from rollout.model.routes import chosen_experts, routers_of
 from rollout.model.weights import WeightStream
 from rollout.prompts import EncodedRow
 
@@ -84,9 +84,8 @@ def measure(name: str, dtype: str, tokens: int) -> dict[str, float]:
     samples = decoder_for(Policy(model), tokenizer, ops).decode(groups, sampling).samples
 
     chosen: list[Tensor] = []  # in the policy's last pass, for each layer
-    for path, module in model.named_modules():
-        if path.endswith(family_of(model.config).router):
-            module.register_forward_hook(lambda *call: chosen.extend(one for one in call[2] if one.dtype == torch.long))
+    for router in routers_of(Policy(model)):
+        router.register_forward_hook(lambda *call: chosen.append(chosen_experts(call[2])))
     gaps, differs = [], []
     for row, prompt in enumerate(prompts):
         chosen.clear()

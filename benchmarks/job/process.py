@@ -11,18 +11,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common.launching import ROOT, launch_environment, reserved_port
+from benchmarks.common.launching import ROOT, engine_environment, launch_environment, reserved_port
 from benchmarks.job.jobs import Run
 from benchmarks.job.worker import MARK
 
-_QUIET = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "UNSLOTH_DISABLE_STATISTICS": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TRL_EXPERIMENTAL_SILENCE": "1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-}
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
 
 
@@ -82,12 +74,9 @@ class Process:
 
 
 def _environment(run: Run, python_path: str) -> dict[str, str]:
-    # Engines that compile side by side each need a cache, which a later run of the same kind finds again.
     job = run.job
     kind = f"job-{run.arm.removesuffix('-best')}-{Path(job.model).name}-{job.rows}-{job.max_length}"
-    defaults = {"VLLM_CACHE_ROOT": os.path.expanduser(f"~/.cache/vllm/{kind}"), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    environment = _QUIET | defaults | launch_environment()
-    environment["MASTER_ADDR"] = "127.0.0.1"
+    environment = engine_environment(kind) | launch_environment()
     environment["PYTHONPATH"] = os.pathsep.join(
         map(os.path.abspath, [str(ROOT), *filter(None, python_path.split(os.pathsep))])
     )

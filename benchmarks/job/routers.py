@@ -11,9 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout.model.families import family_of
-from rollout.model.modules import backbone_of
 from rollout.model.policy import Policy
+from rollout.model.routes import chosen_experts, routers_of
 
 _TOKENS, _STEPS = 256, 16  # it looks at the last `_STEPS` of each completion's first `_TOKENS`
 
@@ -27,14 +26,11 @@ def experts_read(model: Any, prompts: list[list[int]], completions: list[list[in
         groups[tuple(prompt)].append([*prompt, *completion[:length]])
 
     def note(rows: int, router: Any, _: Any, outputs: tuple[Tensor, ...]) -> None:
-        indices = next(one for one in outputs if not one.is_floating_point())
-        chosen[router].append(indices.unflatten(0, (rows, -1))[:, -min(_STEPS, length) :])
+        chosen[router].append(chosen_experts(outputs).unflatten(0, (rows, -1))[:, -min(_STEPS, length) :])
 
-    name = family_of(policy.config).router
-    routers = [module for path, module in backbone_of(policy.base).named_modules() if path.endswith(name)]
     for rows in groups.values():
         with ExitStack() as stack, policy.evaluating():
-            for router in routers:
+            for router in routers_of(policy):
                 stack.enter_context(router.register_forward_hook(partial(note, len(rows))))
             policy.module(torch.tensor(rows, device=policy.device), use_cache=False, logits_to_keep=1)
     counts = [len(step.unique()) for layer in chosen.values() for step in torch.cat(layer).unbind(1)]

@@ -20,22 +20,31 @@ def sampled_layers(layers: Sequence[Any]) -> Sequence[Any]:
     return layers[:: -max(1, len(layers) // _SAMPLED_LAYERS)][:_SAMPLED_LAYERS]
 
 
+def routers_of(policy: Policy) -> list[Any]:
+    """Returns the router of each layer that has experts."""
+    name, layers = family_of(policy.config).router, backbone_of(policy.base).layers
+    return [module for layer in layers for path, module in layer.named_modules() if path == name]
+
+
+def chosen_experts(outputs: tuple[Tensor, ...]) -> Tensor:
+    """Returns `[tokens, chosen experts]` from a router's outputs, whose order depends on the family."""
+    return next(one for one in outputs if not one.is_floating_point())
+
+
 @torch.no_grad()
 def differing_routes(policy: Policy, prompt: list[int], completion: list[int], routes: Tensor) -> Tensor:
     """Returns `[draws, sampled layers]`: whether the policy chooses other experts than the sampler's `routes`.
 
     Those are `[draws, sampled layers, chosen experts]`, for the first draws of the completion.
     """
-    routes, name, chosen = routes[: len(completion)], family_of(policy.config).router, list[Tensor]()
-    blocks = (dict(layer.named_modules()) for layer in backbone_of(policy.base).layers)
-    routers = sampled_layers([modules[name] for modules in blocks if name in modules])
+    routes, chosen = routes[: len(completion)], list[Tensor]()
 
     def keep(router: Any, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
-        chosen.insert(0, next(one for one in outputs if not one.is_floating_point())[-len(routes) :])
+        chosen.insert(0, chosen_experts(outputs)[-len(routes) :])
 
     ids = torch.tensor([prompt + completion[: len(routes) - 1]], device=policy.device)
     with ExitStack() as stack, policy.evaluating():
-        for router in routers:
+        for router in sampled_layers(routers_of(policy)):
             stack.enter_context(router.register_forward_hook(keep))
         policy.module(input_ids=ids, use_cache=False, logits_to_keep=1)
     return (torch.stack(chosen, 1).cpu().sort().values != routes.sort().values).any(2)

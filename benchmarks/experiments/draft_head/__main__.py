@@ -12,10 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.experiments.data import add_data_arguments, read_questions
 from benchmarks.experiments.draft_head.replay import count_steps, hits_of, teach
-from benchmarks.experiments.draft_head.sampling import Group
 from benchmarks.experiments.draft_head.store import GROUP_SIZE, MAX_TOKENS, Store
 from rollout.backends.resident.ops import plain
-from rollout.backends.resident.speculation.drafter import Drafter, NgramDrafter
+from rollout.backends.resident.speculation.drafter import NgramDrafter
 from rollout.backends.resident.speculation.head.drafter import HeadDrafter
 from rollout.backends.resident.speculation.head.learner import Learner
 from rollout.backends.resident.speculation.head.vocabulary import Tables
@@ -41,12 +40,12 @@ def parse_args() -> argparse.Namespace:
     return args
 
 
-def measure(drafter: Drafter, groups: list[Group], drafts: int) -> dict[str, float]:
-    """Returns tokens a step, and its standard error over the questions."""
-    tokens = torch.tensor([group.sampled for group in groups])
-    steps = torch.tensor([count_steps(hits_of(drafter, group, drafts)) for group in groups]).float()
+def measure(hits: list[list[str]]) -> dict[str, float]:
+    """Returns tokens a step, and its standard error over the questions. `hits` has each question's rows."""
+    tokens = torch.tensor([sum(map(len, rows)) for rows in hits])
+    steps = torch.tensor(list(map(count_steps, hits))).float()
     ratio = tokens.sum() / steps.sum()
-    error = (tokens - ratio * steps).std() / steps.mean() / len(groups) ** 0.5
+    error = (tokens - ratio * steps).std() / steps.mean() / len(hits) ** 0.5
     return {"tokens_a_step": round(float(ratio), 3), "standard_error": round(float(error), 3)}
 
 
@@ -66,13 +65,13 @@ def main(args: argparse.Namespace) -> None:
         args.held_out: {"questions": len(held_out), "tokens": sum(group.sampled for group in held_out)},
     }
     for name, drafter in (("ngrams", NgramDrafter(plain, text)), ("head", head)):
-        result[name] = {drafts: measure(drafter, held_out, drafts) for drafts in _DRAFTS}
+        hits = {drafts: [hits_of(drafter, group, drafts) for group in held_out] for drafts in _DRAFTS}
+        result[name] = {drafts: measure(own) for drafts, own in hits.items()}
     print(json.dumps(result, indent=2))
     if args.output:
         args.output.write_text(json.dumps(result, indent=2) + "\n")
     if args.hits:
-        hits = [row for group in held_out for row in hits_of(head, group, _DRAFTS[-1])]
-        args.hits.write_text(json.dumps(hits, indent=0) + "\n")
+        args.hits.write_text(json.dumps([row for rows in hits[_DRAFTS[-1]] for row in rows], indent=0) + "\n")
 
 
 if __name__ == "__main__":
