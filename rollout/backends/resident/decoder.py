@@ -115,7 +115,8 @@ class ResidentDecoder(Decoder):
             rows = by_prompt(row for row in scheduler.running if row.job.draws == kind)
             self._stepper.configure(rows[0].job)
             steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
-            steps = min(steps, reach // speculation.drafts.width)
+            left = max(row.max_length - len(row.tokens) for row in rows)
+            steps = min(steps, reach // speculation.drafts.width, speculation.steps_for(left))
             wait_for_burst = self._stepper.start(rows, common, steps, speculation.drafts, max(_FIRST_STEPS, len(rows)))
         burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
         speculation.observe(burst.kept)

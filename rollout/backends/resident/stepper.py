@@ -156,7 +156,6 @@ class Stepper:
         width = drafts.width
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
-        steps = min(steps, -(-max(row.max_length - len(row.tokens) for row in rows) // width))
         if guided or sampling.stop:  # only the host sees a stop string
             steps = min(steps, stride)
         if filtered or guided:

@@ -3,6 +3,7 @@
 It is worked out from counts and never from a clock, since the choice changes rounding and a seed must repeat a run.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -91,8 +92,7 @@ class Speculation:
             return step + (width - 1) * (self._head_seconds or 0) * (drafter == "head")
 
         def speed(drafts: Drafts) -> float:
-            record = self._records.get(drafts.drafter, _Record())
-            return sum((record.hits / max(record.tries, 1)) ** count for count in range(drafts.width)) / seconds(drafts)
+            return self._gain(drafts) / seconds(drafts)
 
         drafters: list[Any] = ["head"] if self._takes_only_head else ["head", "ngrams"]
         drafters = drafters if self._head_seconds else ["ngrams"]
@@ -104,6 +104,10 @@ class Speculation:
         self.step_seconds = seconds(self.drafts)
         return steps
 
+    def steps_for(self, tokens: int) -> int:
+        """Returns the steps that a row is expected to need for so many tokens, with the chosen drafts."""
+        return math.ceil(tokens / self._gain(self.drafts))
+
     def observe(self, kept: np.ndarray) -> None:
         """Updates the acceptance rate from a burst's `kept`, `[rows, steps, width]`.
 
@@ -113,6 +117,11 @@ class Speculation:
             if self.drafts.drafter in (drafter, None):
                 record.hits = record.hits / 2 + kept[..., 1:].sum()
                 record.tries = record.tries / 2 + kept[..., :-1].sum()
+
+    def _gain(self, drafts: Drafts) -> float:
+        """Returns the tokens that a row is expected to draw in a step."""
+        record = self._records.get(drafts.drafter, _Record())
+        return sum((record.hits / max(record.tries, 1)) ** count for count in range(drafts.width))
 
     def _try_another(self, drafters: list[Any], rows: int) -> int:
         """Turns the burst into a trial if one is due. Returns its steps, or else 0."""
