@@ -16,6 +16,7 @@ from transformers import DefaultFlowCallback, TrainerControl
 
 from rollout.model.policy import Policy
 from trainers.checkpoints import files as checkpoints
+from trainers.checkpoints import weights
 from trainers.checkpoints.batch import batch_writer, can_save_batch, check_batch, load_batch
 from trainers.checkpoints.files import STAGING, Writer
 from trainers.checkpoints.reference import load_reference, reshard_reference, save_reference
@@ -88,7 +89,8 @@ class Resuming(Base):
     # Transformers' hooks.
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
+        if not self._load_published_form(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
         fp8.warn_of_other_base(Policy(self.model), resume_from_checkpoint)
         # Beside other adapters, such as the reference that TRL adds, Transformers leaves out the default one.
         adapters = getattr(self.model, "peft_config", {})
@@ -194,8 +196,13 @@ class Resuming(Base):
     def _load_best_model(self) -> None:
         if self._steps:
             self._steps.latest = None
-        super()._load_best_model()
+        if not self._load_published_form(self.state.best_model_checkpoint):
+            super()._load_best_model()
         self._rollouts.next_version()
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        weights.check_complete(self.model, load_result.missing_keys)
+        super()._issue_warnings_after_load(load_result)
 
     # What we add to a checkpoint.
 
@@ -234,6 +241,13 @@ class Resuming(Base):
             data_order.save(checkpoint, self.args, self.train_dataset, {"rows": rows})
 
     # What follows overrides nothing.
+
+    def _load_published_form(self, checkpoint: str) -> bool:
+        """Returns whether it has loaded the weights. FSDP and DeepSpeed have files of their own."""
+        is_plain = not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        if is_needed := is_plain and weights.is_in_published_form(self.model, checkpoint):
+            weights.load_published_form(self.model, checkpoint)
+        return is_needed
 
     def _find_place(self, checkpoint: Path) -> Place | None:
         """Raises `ValueError` if going on from the checkpoint would repeat or skip prompts. It consumes no row."""
