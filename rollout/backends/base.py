@@ -109,6 +109,8 @@ def stock_weights(policy: Policy) -> WeightStream:
 
 
 def why_not_stock(policy: Policy, weights: WeightStream) -> str | None:
+    if reason := weights.why_outdated():
+        return reason
     change = find_hook(policy, FORWARD_HOOKS) or find_own_code(policy) or find_other_module(policy, weights.meta_model)
     return change and f"vLLM and the resident decoder run the stock model, but {change}. Undo that to use them."
 

@@ -4,7 +4,7 @@ By itself PEFT adds the adapter to all experts' weights in every pass. That take
 rounds most of a young adapter away.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class RouterLora(ParamWrapper):
         if options or self.merged or self.disable_adapters or _is_fetched(router):
             return super().forward(hidden, **options)
         weight = router.weight
-        for down, up, scaling in loras_of(self):
+        for down, up, scaling in loras_of(self, self.active_adapters):
             weight = weight + (up @ down * scaling).to(weight.dtype)
         return torch.func.functional_call(router, {"weight": weight}, (hidden,))
 
@@ -73,7 +73,7 @@ def through_experts(
         outputs = multiply(inputs, name, ends)
         for wrapper in wrappers:
             is_on = wrapper.parameter_name == name and not wrapper.disable_adapters
-            for down, up, scaling in loras_of(wrapper) if is_on else ():
+            for down, up, scaling in loras_of(wrapper, wrapper.active_adapters) if is_on else ():
                 spare = -down.size(1) % _ALIGNMENT
                 down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up * scaling, (0, spare))
                 ranks = grouped_product(inputs, down.to(hidden.dtype).contiguous().mT, ends)
@@ -106,10 +106,10 @@ def is_on_router(wrapper: Any) -> bool:
     return wrapper.parameter_name == "weight" and type(wrapper.base_layer).__name__.endswith("TopKRouter")
 
 
-def loras_of(layer: Any) -> Iterator[tuple[Tensor, Tensor, float]]:
-    """Yields each active adapter's `[rank, depth]`, `[columns, rank]` and scaling. Experts have a stack of each."""
+def loras_of(layer: Any, active: Iterable[str]) -> Iterator[tuple[Tensor, Tensor, float]]:
+    """Yields each `active` adapter's `[rank, depth]`, `[columns, rank]` and scaling. Experts have a stack of each."""
     experts = layer.num_experts if isinstance(layer, ParamWrapper) else 1
-    for name in layer.active_adapters:
+    for name in active:
         if name in layer.lora_A:
             down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
             if experts > 1:

@@ -4,6 +4,7 @@ Early in a run an adapter changes a weight by far less than one step of a 16-bit
 sum would be the base weight again. Rounded up or down at random, in proportion, it is right on average.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,16 +17,17 @@ _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of a float32's fracti
 
 
 class Merge(nn.Module):
-    """Adds one PEFT layer's active adapters to a float32 weight, in place."""
+    """Adds one PEFT layer's `active` adapters to a float32 weight, in place."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: nn.Module, active: Sequence[str]) -> None:
         super().__init__()
         self.layer: Any = layer
+        self._active = active
         self.adapters = {name: one for name, one in self.named_parameters() if ".base_layer." not in name}
 
     def forward(self, weight: Tensor, unrounded: Tensor) -> Tensor:
         layer = self.layer
-        for adapter in layer.active_adapters:
+        for adapter in self._active:
             if adapter in layer.lora_A and is_a(layer.base_layer, "Linear"):  # in place, to need no second copy
                 weight.addmm_(layer.lora_B[adapter].weight, layer.lora_A[adapter].weight, alpha=layer.scaling[adapter])
             elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:

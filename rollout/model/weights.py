@@ -15,6 +15,7 @@ from rollout.errors import ModelNotServed, RolloutError
 from rollout.model import fp8
 from rollout.model.fp8_experts import SCALE_BITS, Fp8Experts
 from rollout.model.merging import Merge, merged, round_stochastically
+from rollout.model.modules import modules_of
 from rollout.model.policy import Policy, is_a, unwrap
 from rollout.model.shards import Shard, gathered, have_changed, shard_of
 from rollout.ranks.activity import activity
@@ -29,6 +30,8 @@ class Weight(NamedTuple):
     """PEFT's layers that add to it."""
     fp8_scales: torch.Tensor | None = None
     """Set if `tensor` holds the bytes of FP8."""
+    active: tuple[str, ...] = ()
+    """The names of the adapters that were on when it was found. The user may since have switched to others."""
 
 
 class WeightStream:
@@ -73,6 +76,12 @@ class WeightStream:
     def __iter__(self) -> NamedTensors:
         return self.whole(self.find())
 
+    def why_outdated(self) -> str | None:
+        """Returns what has changed in the policy since the stream was made, if that keeps it from being streamed."""
+        if self.config.tie_word_embeddings and not self._policy.is_tied:
+            return "The model's output layer is no longer tied to its embeddings. Build the sampler after that change."
+        return why_not_streamed(self._policy)
+
     def find(self) -> list[Weight]:
         """Returns the policy's weights as they are held now, each with its active adapters."""
         found = list(_walk(self._policy.base, ""))
@@ -87,7 +96,7 @@ class WeightStream:
 
     def whole(self, weights: list[Weight]) -> NamedTensors:
         """Yields these weights, in the form in which the stream does."""
-        merging = [(one.name, one.tensor, list(map(Merge, one.adapters))) for one in weights]
+        merging = [(one.name, one.tensor, [Merge(layer, one.active) for layer in one.adapters]) for one in weights]
         parts = self._whole_parts(merging)
         for weight, (name, _, merges) in zip(weights, merging, strict=True):
             tensor = next(parts)
@@ -161,6 +170,8 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
         return
     adapters = []
     while is_a(module, "LoraLayer"):  # they nest when several parameters of one module are adapted
+        if module.disable_adapters and module.merged:  # PEFT would take it out again in its next forward pass
+            raise RolloutError("An adapter is turned off, but is still merged. Call `unmerge_adapter()` first.")
         if not (module.disable_adapters or module.merged):
             adapters.append(module)
         module = unwrap(module.base_layer)
@@ -168,7 +179,8 @@ def _walk(module: Any, prefix: str) -> Iterator[Weight]:
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None and not (scales and name.endswith("scale_bits")):
             layers = [layer for layer in adapters if vars(layer).get("parameter_name", "weight") == name]
-            yield Weight(prefix + name, tensor, layers, scales.get(name))
+            names = tuple(layers[0].active_adapters) if layers else ()
+            yield Weight(prefix + name, tensor, layers, scales.get(name), names)
     for name, child in module._modules.items():  # `named_children` would skip a module's second name
         if child is not None:
             yield from _walk(child, f"{prefix}{name}.")
@@ -227,7 +239,7 @@ def why_not_streamed(policy: Policy) -> str | None:
             "The model ties its embeddings to its output layer, but PEFT trains them apart. Take them out of "
             "`target_modules`; for `modules_to_save`, set `ensure_weight_tying=True` or take them out too."
         )
-    for module in policy.module.modules():
+    for module in modules_of(policy.module):
         if is_a(module, "FullyShardedDataParallel"):
             return "FSDP1 is not supported. Set `fsdp_version: 2`."
         if variants := is_a(module, "LoraLayer") and module.lora_variant:

@@ -4,6 +4,7 @@ import copy
 import sys
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -88,6 +89,38 @@ def test_it_follows_adapters_that_are_switched_scaled_or_merged(monkeypatch):
         assert_is_the_policy(sampler, model)
         model.merge_adapter()
         assert_is_the_policy(sampler, model)
+        with model.disable_adapter(), pytest.raises(RolloutError, match="unmerge_adapter"):
+            sampler.generate(PROMPTS, SHORT)
+
+
+def untie(model):
+    model.lm_head.weight = torch.nn.Parameter(1.3 * model.lm_head.weight.detach())
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        untie,
+        partial(with_lora, modules_to_save=["lm_head"]),
+        partial(with_lora, target_modules=["embed_tokens"]),
+        partial(with_lora, trainable_token_indices=[5]),
+    ],
+)
+def test_a_later_change_that_the_decoder_cannot_follow_is_refused(change, monkeypatch):
+    with resident_sampler(model := tiny_model(), tiny_tokenizer(), monkeypatch) as sampler:
+        change(model)
+        with pytest.raises(RolloutError, match="its embeddings"):
+            sampler.generate(PROMPTS, SHORT)
+
+
+def test_a_call_that_joins_an_open_request_has_the_adapter_that_is_on_then(monkeypatch):
+    model = with_lora(tiny_model()).requires_grad_(False)
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        with model.disable_adapter():
+            future = sampler.submit(PROMPTS[1], Sampling(max_tokens=200, ignore_eos=True))
+        assert not future.done()
+        assert_is_the_policy(sampler, model)
 
 
 @pytest.mark.parametrize(("quant_type", "is_nested"), [("nf4", True), ("fp4", False)])
@@ -159,11 +192,14 @@ def test_a_sleep_loses_the_cache_and_the_casts_but_not_the_decoder(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "change", ["step", "fused step", "merge", "move", "assign", "average", "step, then adapter off"]
+    "change",
+    ["step", "fused step", "merge", "move", "assign", "average", "step, then adapter off", "step, then another"],
 )
 def test_open_requests_start_again_on_new_weights(change, monkeypatch):
     model, run, bursts = with_lora(tiny_model()), Stepper.start, []
     arrived, changed = threading.Event(), threading.Event()
+    if change.endswith("another"):
+        model.add_adapter("ref", LoraConfig(r=4, target_modules="all-linear"))
 
     def held_in_its_second_burst(*args):
         bursts.append(None)
@@ -193,6 +229,8 @@ def test_open_requests_start_again_on_new_weights(change, monkeypatch):
         expected = copy.deepcopy(model)
         if change.endswith("adapter off"):  # as for a reference's logprobs
             model.base_model.disable_adapter_layers()
+        elif change.endswith("another"):
+            model.set_adapter("ref")
         changed.set()
         assert gaps(expected, future.result(30)).max() < 1e-3
 

@@ -250,4 +250,4 @@ def _has_plain_lora(weight: Weight) -> bool:
 def _loras(weight: Weight) -> Iterator[tuple[Tensor, Tensor, float]]:
     """Yields the two matrices and the scaling of each active adapter."""
     for layer in weight.adapters:
-        yield from loras_of(layer)
+        yield from loras_of(layer, weight.active)
