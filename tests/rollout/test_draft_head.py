@@ -36,7 +36,7 @@ FEW_WORDS = dict.fromkeys(range(5, 11), 12.0)
 @pytest.fixture(autouse=True)
 def _short_lessons(monkeypatch):
     """The oldest examples are soon overwritten, too."""
-    for name, value in {"_KEPT": 200, "_LESSON": 64, "_BATCH": 32}.items():
+    for name, value in {"_KEPT": 200, "_LESSON": 64, "_FIRST_BATCH": 32, "_LAST_BATCH": 64}.items():
         monkeypatch.setattr(learning, name, value)
 
 
@@ -142,10 +142,10 @@ def test_the_decoder_takes_the_drafter_that_is_right_more_often_and_tries_the_ot
 
 def test_teaching_takes_more_time_only_while_the_drafts_get_better():
     def shares(rate_after):
-        pace, taught, found = Pace(10**7, 1 / 256), 0, []
+        pace, taught, found = Pace(10**7), 0, []
         for _ in range(30_000):
             pace.observe(np.stack([np.ones(1000, bool), np.arange(1000) < 1000 * rate_after(taught)], 1))
-            taught += 1000 * pace.affords(1000, 0.1)
+            taught += 1000 * pace.affords(1000, 4, 512, 0.1)
             found.append(pace.share)
         return max(found), found[-1]
 

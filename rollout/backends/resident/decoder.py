@@ -140,7 +140,7 @@ class ResidentDecoder(Decoder):
             return
         if self._speculation.drafts.drafter == "head":
             learner.pace.observe(kept)
-        if learner.pace.affords(int(kept.sum()), kept.shape[1] * seconds):
+        if learner.affords(int(kept.sum()), kept.shape[1] * seconds):
             self._untaught = rows, kept
 
     def _teach_head(self) -> None:

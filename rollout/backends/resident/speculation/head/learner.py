@@ -21,7 +21,8 @@ from rollout.backends.resident.speculation.head.vocabulary import (
     new_vocabulary,
 )
 
-_BATCH = 512  # chains of drafts in one step of the optimizer
+# Chains of drafts in one step of the optimizer. A step is bound by launches, so a larger batch costs little.
+_FIRST_BATCH, _LAST_BATCH = 512, 2048
 _PASSES = 2  # how many chains start at each token, on average
 _KEPT, _LESSON = 1 << 15, 4096  # tokens: the latest that are learned from, and the new ones that bring a lesson
 _WORDS = 2048  # in a lesson's softmax
@@ -45,7 +46,7 @@ def head_bytes(hidden: int, queries: int) -> int:
     """Returns an estimate of all that the head takes, beside a decoder that records so many hidden states."""
     weights = (4 * 4 + 2 * 2) * count_weights(hidden)  # with gradient, momentum and average, and two casts
     states = DTYPE.itemsize * hidden * (_KEPT + queries)
-    vocabularies, activations = 12 * DRAFT_WORDS * hidden, 80 * _BATCH * (_WORDS + hidden)
+    vocabularies, activations = 12 * DRAFT_WORDS * hidden, 80 * _LAST_BATCH * (_WORDS + hidden)
     return weights + states + vocabularies + activations
 
 
@@ -69,13 +70,19 @@ class Learner:
             tokens, drawn, later = torch.zeros(3, _KEPT, dtype=torch.int32)
             matches = torch.zeros(_KEPT, plain.STRETCHES, dtype=torch.int32)
             self._kept = Examples(tokens, matches, torch.zeros(_KEPT, hidden, dtype=DTYPE), drawn, later)
-            self._counts, self._chance = (torch.zeros(size, dtype=torch.float32) for size in (vocab_size, (2, _BATCH)))
+            self._counts = torch.zeros(vocab_size, dtype=torch.float32)
+            self._chance = torch.zeros(_LAST_BATCH, 2, dtype=torch.float32)
             # A policy has a few channels that are far larger than the rest. The first examples set these.
             self.mean, self.deviation, self.token_scale = (torch.ones(size).float() for size in (hidden, hidden, 1))
         self._filled = torch.zeros_like(self.token_scale)
         self.tokens = self.steps = self._taught = 0
-        self.pace = Pace(count_weights(hidden), _PASSES / _BATCH)
+        self.pace = Pace(count_weights(hidden))
         self.draft_bytes = sum(part.nbytes for part in self.network) + DRAFT_WORDS * hidden * DTYPE.itemsize
+
+    def affords(self, tokens: int, burst_seconds: float) -> bool:
+        """Returns whether to teach the tokens of a burst."""
+        batch = _batch_of(_stage_of(self.steps))
+        return self.pace.affords(tokens, _PASSES * tokens / batch, batch, burst_seconds)
 
     def shares(self, text: Tensor) -> Tensor:
         """Returns how common each token is: in all examples so far, and as much again in `text`."""
@@ -107,11 +114,10 @@ class Learner:
             self.token_scale.copy_(1 / tables.embeddings[tokens[:_LESSON]].float().std().clamp(min=1e-6))
         fill(self._vocabulary, tables, self.shares(tokens), self.mean, self.deviation)
         self._filled.fill_(filled)
-        for _ in range(_PASSES * (self.tokens - self._taught) // _BATCH):
-            self.steps += 1
-            # A graph holds the rates, so they change only when the number of steps has doubled.
-            stage = min(max(1 << self.steps.bit_length() - 1, _FIRST_STAGE), _LAST_STAGE)
-            self._chance.uniform_(generator=self._generator)
+        chains = _PASSES * (self.tokens - self._taught)
+        while chains >= (batch := _batch_of(stage := _stage_of(self.steps + 1))):
+            self.steps, chains = self.steps + 1, chains - batch
+            self._chance[:batch].uniform_(generator=self._generator)
             self._graphs.run((stage, tables.embeddings.data_ptr()), partial(self._step, ops, tables, stage), 1)
         self._taught = self.tokens
         for used, average in zip(self.network, self._average.network(), strict=True):
@@ -119,7 +125,7 @@ class Learner:
 
     def _step(self, ops: Any, tables: Tables, stage: int) -> None:
         with torch.enable_grad():
-            gradients = torch.autograd.grad(self._loss(ops, tables), self._parameters)
+            gradients = torch.autograd.grad(self._loss(ops, tables, _batch_of(stage)), self._parameters)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.nan_to_num(0, 0, 0).contiguous()
         is_captured = self.mean.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -130,13 +136,13 @@ class Learner:
             optimizer.zero_grad()
         torch._foreach_lerp_(self._average, self._parameters, max(8 / stage, 1 / 256))
 
-    def _loss(self, ops: Any, tables: Tables) -> Tensor:
+    def _loss(self, ops: Any, tables: Tables, batch: int) -> Tensor:
         """Drafts from random examples, with the tokens that really followed.
 
         A draft matters only if those before it were right, so a chain goes on about as often as it would be accepted.
         """
         network, kept, vocabulary = self._parameters.network(), self._kept, self._vocabulary
-        places, luck = (self._chance[0] * self._filled).long() % _KEPT, self._chance[1] + 1e-9
+        places, luck = (self._chance[:batch, 0] * self._filled).long() % _KEPT, self._chance[:batch, 1] + 1e-9
         states, counts, losses = self.scaled(kept.states[places]), kept.later[places] > 0, []
         for depth in range(_DEPTH):
             places = (places + 1) % _KEPT
@@ -159,4 +165,13 @@ class Learner:
             counts = counts & (later > 0)
             chains = luck.where(counts, torch.inf).topk(int(_GOING_ON * len(luck)), largest=False).indices
             places, states, luck, counts = (part.index_select(0, chains) for part in (places, states, luck, counts))
-        return torch.stack(losses).sum() / _BATCH
+        return torch.stack(losses).sum() / batch
+
+
+def _stage_of(steps: int) -> int:
+    """A graph holds the rates and the batch's size, so they change only when the number of steps has doubled."""
+    return min(1 << max(steps, _FIRST_STAGE).bit_length() - 1, _LAST_STAGE)
+
+
+def _batch_of(stage: int) -> int:
+    return min(_FIRST_BATCH * max(1, 2 * stage // _FULL_RATE_STAGE), _LAST_BATCH)

@@ -8,13 +8,15 @@ import numpy as np
 # Twice the lessons save about 3% of the steps of a head that is right half the time, and none of one that never is.
 _LEAST_SHARE, _SHARE_IF_ALWAYS_RIGHT = 0.005, 0.07
 _FIRST_STAGE = 8192  # tokens, which are taught whatever they cost. Each later stage is as long as all before it.
-# Guesses, for an H200: making a burst's examples, and a step of the optimizer, which grows with the head.
-_TEACH_SECONDS, _STEP_SECONDS, _SECONDS_A_WEIGHT = 1e-3, 2e-3, 6e-11
+# Guesses, for an H200: making a burst's examples, and a step of the optimizer, which grows with the head and the batch.
+_TEACH_SECONDS, _STEP_SECONDS, _SECONDS_A_WEIGHT = 1e-3, 2e-3, 5e-11
+_CHAIN_SECONDS, _CHAIN_SECONDS_A_WEIGHT = 2e-7, 3e-14
 
 
 class Pace:
-    def __init__(self, weights: int, steps_a_token: float) -> None:
-        self._token_seconds = steps_a_token * (_STEP_SECONDS + _SECONDS_A_WEIGHT * weights)
+    def __init__(self, weights: int) -> None:
+        self._step_seconds = _STEP_SECONDS + _SECONDS_A_WEIGHT * weights
+        self._chain_seconds = _CHAIN_SECONDS + _CHAIN_SECONDS_A_WEIGHT * weights
         self.share, self._credit = _LEAST_SHARE, 0.0
         self._tokens, self._stage_end = 0, _FIRST_STAGE
         self._hits, self._tries, self._rates = 0, 0, [0.0, 0.0]
@@ -24,9 +26,9 @@ class Pace:
         self._hits += int(kept[..., 1:].sum())
         self._tries += int(kept[..., :-1].sum())
 
-    def affords(self, tokens: int, burst_seconds: float) -> bool:
-        """Returns whether to teach the tokens of this burst."""
-        cost = _TEACH_SECONDS + tokens * self._token_seconds
+    def affords(self, tokens: int, steps: float, batch: int, burst_seconds: float) -> bool:
+        """Returns whether to teach the tokens of this burst, which take so many steps of the optimizer."""
+        cost = _TEACH_SECONDS + steps * (self._step_seconds + batch * self._chain_seconds)
         if self._tokens >= _FIRST_STAGE:
             self._credit = min(self._credit + self.share * burst_seconds, 2 * cost)
             if self._credit < cost:
