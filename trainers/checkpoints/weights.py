@@ -20,7 +20,7 @@ def is_in_published_form(model: Any, checkpoint: str) -> bool:
     if not isinstance(model, PreTrainedModel):  # such as PEFT's, which converts its own
         return False
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-    files = [safe_open(path, "pt") for path in _weight_files(checkpoint)]
+    files = _open_weights(checkpoint)
     return any(file.get_slice(name).get_shape() != shapes.get(name) for file in files for name in file.keys())  # noqa: SIM118
 
 
@@ -31,7 +31,7 @@ def load_published_form(model: Any, checkpoint: str) -> None:
     widest = reduce(torch.promote_types, (tensor.dtype for tensor in own.values() if tensor.is_floating_point()))
     saved, notes = type(model).from_pretrained(checkpoint, dtype=widest, device_map="cpu", output_loading_info=True)
     tensors = {name: tensor for name, tensor in saved.state_dict().items() if name not in notes["missing_keys"]}
-    for file in (safe_open(path, "pt") for path in _weight_files(checkpoint)):  # for what the user has added to it
+    for file in _open_weights(checkpoint):  # for what the user has added to it
         tensors |= {name: file.get_tensor(name) for name in own.keys() & file.keys() - tensors.keys()}
     check_complete(model, list(own.keys() - tensors.keys()))
     model.load_state_dict(tensors, strict=False)
@@ -50,5 +50,5 @@ def check_complete(model: Any, missing: list[str]) -> None:
         )
 
 
-def _weight_files(checkpoint: str) -> list[Path]:
-    return sorted(Path(checkpoint).glob("model*.safetensors"))
+def _open_weights(checkpoint: str) -> list[Any]:
+    return [safe_open(path, "pt") for path in sorted(Path(checkpoint).glob("model*.safetensors"))]

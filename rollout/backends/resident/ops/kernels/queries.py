@@ -1,4 +1,4 @@
-"""`resident.queries` as kernels. In PyTorch they are some forty launches, a tenth of a small model's step."""
+"""`resident.queries` as kernels. In PyTorch they are dozens of launches in each step."""
 
 import torch
 import triton

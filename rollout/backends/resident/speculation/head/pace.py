@@ -5,7 +5,7 @@ As in `depth.py`, the seconds are estimates from counts, so that a seed repeats 
 
 import numpy as np
 
-# Twice the lessons save about 3% of the steps of a head that is right half the time, and none of one that never is.
+# An estimate: twice the lessons save 3% of the steps of a head that is right half the time, and none if it never is.
 _LEAST_SHARE, _SHARE_IF_ALWAYS_RIGHT = 0.005, 0.07
 _FIRST_STAGE = 8192  # tokens, which are taught whatever they cost. Each later stage is as long as all before it.
 # Guesses, for an H200: making a burst's examples, and a step of the optimizer, which grows with the head and the batch.
