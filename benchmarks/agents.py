@@ -48,6 +48,7 @@ def parse_args() -> argparse.Namespace:
     add("--tool-seconds", type=float, default=0.3, help="the median")
     add("--reward-seconds", type=float, default=0.2, help="for each group")
     add("--kv-gib", type=float, default=8, help="TRL's KV cache. Volley plans its own")
+    add("--only-episodes", action="store_true", help="leave out the rewards and the separate requests")
     add("--smoke", action="store_true", help="a tiny workload in each case, to check that the benchmark runs")
     add("--output", type=Path, help="write the results here as JSON")
     return parser.parse_args()
@@ -69,7 +70,9 @@ def main(args: argparse.Namespace) -> None:
 def measure(arm: str, model: str, args: argparse.Namespace) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         seconds = episodes(arm, model, folder, args)
-        return seconds | rewards_and_requests(model, folder, args) if arm == "volley" else seconds
+        if arm == "volley" and not args.only_episodes:
+            seconds |= rewards_and_requests(model, folder, args)
+        return seconds
 
 
 def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dict[str, float]:

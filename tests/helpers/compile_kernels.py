@@ -84,7 +84,7 @@ def launch_everything():
         kernels.advance(ints.long(), floats, ints.bool(), queries, Record.new(2, 16), text)
     kernels.write_drafts(ints, ints.long(), queries)
     matches = kernels.match_stretches(ints, ints, ints.view(2, 8))
-    kernels.clues(half(8, 576), floats, ints, matches, torch.bfloat16)
+    kernels.clues(half(16, 576), half(8, 576), floats, ints, matches)
     vocabulary = Vocabulary(ints, half(1), floats, torch.zeros(76, dtype=torch.int32))
     kernels.guess(half(16, 4096), half(16), matches, vocabulary, floats, ints.long(), ints, 1, ints)
     kernels.squash(half(16, 4096), 1.0, 30.0)

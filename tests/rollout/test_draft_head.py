@@ -200,9 +200,11 @@ def test_the_network_drafts_as_it_is_trained(ops):
     dtype = learning.DTYPE if DEVICE.type == "cuda" else torch.float16  # the interpreter has no bfloat16
     parameters = Parameters(*(torch.randn_like(part) / 8 for part in Parameters.new(64, DEVICE)))
     network = Network(*(part.to(dtype) for part in parameters.network()))
-    states, clues = (torch.randn(5, width).to(DEVICE, dtype) for width in (64, 128 + KINDS))
+    clues, words = torch.randn(5, 192 + KINDS).to(DEVICE, dtype), (torch.randn(40, 64) / 8).to(DEVICE, dtype)
     for depth, residual in enumerate(network.residuals(3, 5)):
-        found, expected = network.fused(ops, states, clues, residual), network(states, clues, depth)
+        states, trust = network(clues, depth)
+        found = network.fused(ops, clues, residual, network.with_logits(words))
+        expected = states, trust, states @ words.T
         torch.testing.assert_close(found, expected, rtol=0.03, atol=0.05)
 
 
@@ -210,7 +212,8 @@ def test_clues():
     torch.manual_seed(0)
     tokens = torch.tensor([[3, 0], [-1, 0], [49, 0]], dtype=torch.int32, device=DEVICE)[:, 0]
     inputs = torch.randn(50, 300).to(DEVICE).half(), torch.full((1,), 3.0, device=DEVICE), tokens, random_matches(3, 50)
-    found, expected = (ops.clues(*inputs, torch.float16) for ops in (kernels, plain))
+    states = torch.randn(3, 308).to(DEVICE).half()[:, :300]
+    found, expected = (ops.clues(states, *inputs) for ops in (kernels, plain))
     torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
 
 
@@ -220,7 +223,7 @@ def test_a_guess_is_the_real_draw_where_the_head_knows_the_scores():
     tables = Tables(*torch.randn(2, vocab, 8).to(DEVICE))
     shares = torch.rand(vocab).index_fill_(0, torch.arange(2048, 4096), 0).to(DEVICE)  # one block has no word
     fill(vocabulary := new_vocabulary(tables, 700), tables, shares, 0.1 * ones, ones)
-    logits, trust = (2 * torch.randn(rows, 700)).half().to(DEVICE), torch.full((rows, 3), 4.0, device=DEVICE)[:, 1]
+    logits, trust = (2 * torch.randn(rows, 708)).half().to(DEVICE)[:, 8:], torch.full((rows, 3), 4.0).to(DEVICE)[:, 1]
     matches = random_matches(rows, vocab)
     matches[:, 0] = vocabulary.words[:rows] * LENGTHS + 8
     seeds, positions = torch.randint(1 << 62, (rows, 2)).to(DEVICE)[:, 0], torch.arange(rows, device=DEVICE).int()

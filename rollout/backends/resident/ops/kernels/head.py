@@ -1,11 +1,11 @@
 """`speculation.head.plain` as kernels: one before the head's products, one for their inputs, and one after them."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rollout.backends.resident.ops.kernels.ahead import Kernel
+from rollout.backends.resident.ops.kernels.launch import overlap, wait_for_inputs
 from rollout.backends.resident.ops.kernels.sampling import gumbel
 from rollout.backends.resident.speculation.head.plain import KINDS, LENGTHS, STRETCHES, Vocabulary
 from rollout.backends.resident.speculation.match import CONTEXT
@@ -17,14 +17,19 @@ _INF = tl.constexpr(float("inf"))
 
 def match_stretches(text: Tensor, stretches: Tensor, contexts: Tensor) -> Tensor:
     matches = text.new_empty(len(contexts), STRETCHES)
-    _match_stretches[len(contexts), STRETCHES](text, stretches, contexts, contexts.stride(0), matches, 1024)
+    _match_stretches[len(contexts), STRETCHES](
+        text, stretches, contexts, contexts.stride(0), matches, 1024, **overlap(text.device)
+    )
     return matches
 
 
-def clues(embeddings: Tensor, scale: Tensor, tokens: Tensor, matches: Tensor, dtype: torch.dtype) -> Tensor:
-    rows, width = len(tokens), embeddings.size(1)
-    out = embeddings.new_empty(rows, 2 * width + KINDS, dtype=dtype)
-    _clues[rows, triton.cdiv(width, 256)](embeddings, scale, tokens, tokens.stride(0), matches, out, width, 256)
+def clues(states: Tensor, embeddings: Tensor, scale: Tensor, tokens: Tensor, matches: Tensor) -> Tensor:
+    rows, width = states.shape
+    out = states.new_empty(rows, 3 * width + KINDS)
+    _clues[rows, triton.cdiv(width, 256)](
+        states, embeddings, scale, tokens, matches, out, states.stride(0), tokens.stride(0), width, 256,
+        **overlap(out.device),
+    )  # fmt: skip
     return out
 
 
@@ -35,14 +40,15 @@ def guess(
     (rows, size), blocks = logits.shape, len(vocabulary.block_starts) - 1
     _guess[(rows,)](
         logits, trust, matches, vocabulary.words, vocabulary.bias, vocabulary.block_starts, sharpness, seeds, positions,
-        out, depth, trust.stride(0), seeds.stride(0), positions.stride(0), out.stride(0),
-        size, triton.next_power_of_2(size), blocks, triton.next_power_of_2(blocks), num_warps=16,
+        out, depth, logits.stride(0), trust.stride(0), seeds.stride(0), positions.stride(0), out.stride(0),
+        size, triton.next_power_of_2(size), blocks, triton.next_power_of_2(blocks), num_warps=16, **overlap(out.device),
     )  # fmt: skip
 
 
 @Kernel
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["contexts"])
-def _match_stretches(text, stretches, contexts, stride, matches, BLOCK: tl.constexpr):
+def _match_stretches(text, stretches, contexts, stride, matches, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    wait_for_inputs(OVERLAP)
     which = tl.program_id(0) * _STRETCHES + tl.program_id(1)
     latest = contexts + tl.program_id(0) * stride + _CONTEXT - 1
     token = tl.load(latest)
@@ -62,10 +68,15 @@ def _match_stretches(text, stretches, contexts, stride, matches, BLOCK: tl.const
 
 
 @Kernel
-@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["tokens"])
-def _clues(embeddings, scale, tokens, stride, matches, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["state_stride", "stride"], do_not_specialize_on_alignment=["tokens"])
+def _clues(
+    states, embeddings, scale, tokens, matches, out, state_stride, stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, stretch, line = column < WIDTH, tl.arange(0, _STRETCHES), out + row * (2 * WIDTH + _KINDS)
+    inside, stretch, line = column < WIDTH, tl.arange(0, _STRETCHES), out + row * (3 * WIDTH + _KINDS) + WIDTH
+    wait_for_inputs(OVERLAP)
+    state = tl.load(states + row * state_stride + column, inside)
     found = tl.load(matches + row * _STRETCHES + stretch)
     lengths = found % _LENGTHS
     votes = (lengths * lengths).to(tl.float32)
@@ -73,6 +84,7 @@ def _clues(embeddings, scale, tokens, stride, matches, out, WIDTH: tl.constexpr,
     token = tl.maximum(tl.load(tokens + row * stride), 0).to(tl.int64)
     own = tl.load(embeddings + token * WIDTH + column, inside).to(tl.float32)
     suggested = tl.load(embeddings + (found // _LENGTHS).to(tl.int64)[:, None] * WIDTH + column[None], inside[None])
+    tl.store(line - WIDTH + column, state, inside)
     tl.store(line + column, own * tl.load(scale), inside)
     tl.store(line + WIDTH + column, tl.sum(suggested.to(tl.float32) * shares, 0) * tl.load(scale), inside)
     if tl.program_id(1) == 0:
@@ -83,23 +95,24 @@ def _clues(embeddings, scale, tokens, stride, matches, out, WIDTH: tl.constexpr,
 
 @Kernel
 @triton.jit(
-    do_not_specialize=["depth", "trust_stride", "seed_stride", "position_stride", "out_stride"],
-    do_not_specialize_on_alignment=["out"],
+    do_not_specialize=["depth", "stride", "trust_stride", "seed_stride", "position_stride", "out_stride"],
+    do_not_specialize_on_alignment=["logits", "out"],
 )
 def _guess(
     logits, trust, matches, words, bias, block_starts, sharpness, seeds, positions, out, depth,
-    trust_stride, seed_stride, position_stride, out_stride,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr,
+    stride, trust_stride, seed_stride, position_stride, out_stride,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, BLOCKS: tl.constexpr, PADDED_BLOCKS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row, lane, block = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, PADDED_BLOCKS)
     word = tl.load(words + lane, lane < SIZE, -1)
     votes, total = tl.zeros((PADDED,), tl.int32), 1
+    wait_for_inputs(OVERLAP)
     for stretch in tl.static_range(_STRETCHES):
         found = tl.load(matches + row * _STRETCHES + stretch)
         own_votes = (found % _LENGTHS) * (found % _LENGTHS)
         votes += tl.where(word == found // _LENGTHS, own_votes, 0)
         total += own_votes
-    scores = tl.load(logits + row * SIZE + lane, lane < SIZE, -_INF).to(tl.float32)
+    scores = tl.load(logits + row * stride + lane, lane < SIZE, -_INF).to(tl.float32)
     scores += tl.load(bias + lane, lane < SIZE, 0.0)
     scores += votes * (tl.load(trust + row * trust_stride).to(tl.float32) / total)
     scores *= tl.load(sharpness)

@@ -25,6 +25,7 @@ class HeadDrafter(Drafter):
     def __init__(self, ops: Any, text: GroupText, learner: Learner, tables: Tables, slots: int) -> None:
         super().__init__(ops, text)
         self._learner, self._tables, self._vocabulary = learner, tables, new_vocabulary(tables, DRAFT_WORDS)
+        self._last = learner.network.with_logits(self._vocabulary.weights)
         with torch.device(text.tokens.device):
             # For each slot, the hidden state that drew its row's last token. The padding rows share one more.
             self._states = torch.zeros(slots + 1, tables.output.size(1), dtype=DTYPE)
@@ -48,6 +49,7 @@ class HeadDrafter(Drafter):
         self._sharpness.fill_(_SHARPNESS / (sampling.temperature or _GREEDY))
         shares = learner.shares(text.tokens[: text.length])
         fill(self._vocabulary, self._tables, shares, learner.mean, learner.deviation)
+        torch._foreach_copy_(self._last, learner.network.with_logits(self._vocabulary.weights))
         if sampling.logit_bias:
             bias = torch.zeros_like(shares)
             bias[list(sampling.logit_bias)] = bias.new_tensor(list(sampling.logit_bias.values()))
@@ -60,9 +62,8 @@ class HeadDrafter(Drafter):
         for depth, residual in enumerate(learner.network.residuals(width - 1, rows)):
             context, draft = found[:, depth : depth + CONTEXT], found[:, depth + CONTEXT]
             matches = ops.match_stretches(text, self._stretches[:rows], context)
-            clues = ops.clues(self._tables.embeddings, learner.token_scale, context[:, -1], matches, DTYPE)
-            states, trust = learner.network.fused(ops, states, clues, residual)
-            logits = states @ vocabulary.weights.T
+            clues = ops.clues(states, self._tables.embeddings, learner.token_scale, context[:, -1], matches)
+            states, trust, logits = learner.network.fused(ops, clues, residual, self._last)
             ops.guess(logits, trust, matches, vocabulary, self._sharpness, seeds[:, 0], positions[:, 0], depth, draft)
         ops.write_drafts(found.flatten(), self._starts[:rows], queries)
 

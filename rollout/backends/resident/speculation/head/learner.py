@@ -77,7 +77,7 @@ class Learner:
         self._filled = torch.zeros_like(self.token_scale)
         self.tokens = self.steps = self._taught = 0
         self.pace = Pace(count_weights(hidden))
-        self.draft_bytes = sum(part.nbytes for part in self.network) + DRAFT_WORDS * hidden * DTYPE.itemsize
+        self.draft_bytes = sum(part.nbytes for part in self.network) + DRAFT_WORDS * self.network.ones.nbytes
 
     def affords(self, tokens: int, burst_seconds: float) -> bool:
         """Returns whether to teach the tokens of a burst."""
@@ -147,8 +147,9 @@ class Learner:
         for depth in range(_DEPTH):
             places = (places + 1) % _KEPT
             tokens, matches, wanted, drawn, later = (part[places] for part in kept)
-            clues = ops.clues(tables.embeddings, self.token_scale, tokens, matches, DTYPE)
-            states, trust = network(states, clues, depth)
+            clues = ops.clues(states.detach(), tables.embeddings, self.token_scale, tokens, matches)
+            clues[:, : states.size(1)] = states  # the kernel has no gradient
+            states, trust = network(clues, depth)
             logprobs = plain.scores_of(states @ vocabulary.weights.T, trust, matches, vocabulary).log_softmax(1)
             wanted, guessed = self.scaled(wanted), logprobs.exp()
             logits = wanted @ vocabulary.weights.T + vocabulary.bias

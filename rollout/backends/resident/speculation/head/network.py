@@ -3,6 +3,7 @@
 It has no attention and so no cache: the matches tell it what the text has had before.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,35 +24,41 @@ class Network(NamedTuple):
     """The weights as they are run. States are scaled, so that each channel has a mean of 0 and a deviation of 1."""
 
     start: Tensor  # a bias for a step's first draft, and one for the later ones
-    inputs: Tensor  # for a state and its clues, side by side
+    inputs: Tensor  # for the clues
     gate_up: Tensor
     down: Tensor
     out: Tensor
     out_bias: Tensor
     ones: Tensor  # its norms have no weights
 
-    def __call__(self, states: Tensor, clues: Tensor, depth: int) -> tuple[Tensor, Tensor]:
+    def __call__(self, clues: Tensor, depth: int) -> tuple[Tensor, Tensor]:
         """Returns the next states, and how far to trust the matches."""
-        hidden = F.linear(torch.cat([states, clues], 1), self.inputs, self.start[min(depth, 1)])
+        hidden = F.linear(clues, self.inputs, self.start[min(depth, 1)])
         gates, ups = F.linear(_norm(hidden), self.gate_up).chunk(2, 1)
-        return self._outputs(_norm(torch.addmm(hidden, F.silu(gates) * ups, self.down.T)))
+        out = F.linear(_norm(torch.addmm(hidden, F.silu(gates) * ups, self.down.T)), self.out, self.out_bias)
+        return out[:, :-_PADDING], out[:, -_PADDING]
 
-    def fused(self, ops: Any, states: Tensor, clues: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The same with the decoder's operations, which overlap but have no gradient. It changes `residual`."""
-        norm = ResidualNorm(self.ones, _EPS, states.dtype)
-        hidden = ops.add_norm(ops.project(torch.cat([states, clues], 1), Linear((self.inputs,))), residual, norm)
+    def with_logits(self, words: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns `out` and its bias, followed by lines that score `words`. That saves each draft a product."""
+        out, bias = (torch.cat([part, words @ part[:-_PADDING]]) for part in (self.out, self.out_bias))
+        return out, bias
+
+    def fused(self, ops: Any, clues: Tensor, residual: Tensor, last: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The same with the decoder's operations, which overlap but have no gradient. It changes `residual`.
+
+        `last` is from `with_logits`, and the logits are returned too.
+        """
+        norm, size = ResidualNorm(self.ones, _EPS, clues.dtype), len(self.out)
+        hidden = ops.add_norm(ops.project(clues, Linear((self.inputs,))), residual, norm)
         update = ops.project(ops.gate(hidden, Linear((self.gate_up,)), False), Linear((self.down,)))
-        return self._outputs(ops.add_norm(update, residual, norm))
+        out = F.linear(ops.add_norm(update, residual, norm), *last)
+        return out[:, : size - _PADDING], out[:, size - _PADDING], out[:, size:]
 
     def residuals(self, drafts: int, rows: int) -> Tensor:
         """Returns what `fused` starts from, for each of a step's drafts."""
         residuals = self.start.new_empty(drafts, rows, len(self.ones), dtype=torch.float32)
         residuals[0], residuals[1:] = self.start
         return residuals
-
-    def _outputs(self, normed: Tensor) -> tuple[Tensor, Tensor]:
-        out = F.linear(normed, self.out, self.out_bias)
-        return out[:, :-_PADDING], out[:, -_PADDING]
 
 
 class Parameters(NamedTuple):

@@ -43,13 +43,14 @@ def match_stretches(text: Tensor, stretches: Tensor, contexts: Tensor) -> Tensor
     return matches.int().view(-1, STRETCHES)
 
 
-def clues(embeddings: Tensor, scale: Tensor, tokens: Tensor, matches: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns what the head is told beside a state: the token after it, what the matches suggest, and their kinds."""
+def clues(states: Tensor, embeddings: Tensor, scale: Tensor, tokens: Tensor, matches: Tensor) -> Tensor:
+    """Returns what the head is told: a state, the token after it, what the matches suggest, and their kinds."""
     lengths, (votes, total) = matches % LENGTHS, _votes(matches)
     suggested = (embeddings[matches // LENGTHS].float() * votes[..., None]).sum(1) / total
     kinds = 3 * lengths + torch.arange(STRETCHES, device=matches.device).clamp(max=2)
     by_kind = votes.new_zeros(len(votes), KINDS).scatter_add_(1, kinds, votes) / total
-    return torch.cat([embeddings[tokens.clamp(min=0)].float() * scale, suggested * scale, by_kind], 1).to(dtype)
+    own = embeddings[tokens.clamp(min=0)].float()
+    return torch.cat([states, own * scale, suggested * scale, by_kind], 1).to(states.dtype)
 
 
 def scores_of(logits: Tensor, trust: Tensor, matches: Tensor, vocabulary: Vocabulary) -> Tensor:
