@@ -17,7 +17,7 @@ class Pace:
     def __init__(self, weights: int) -> None:
         self._step_seconds = _STEP_SECONDS + _SECONDS_A_WEIGHT * weights
         self._chain_seconds = _CHAIN_SECONDS + _CHAIN_SECONDS_A_WEIGHT * weights
-        self.share, self._credit = _LEAST_SHARE, 0.0
+        self.share, self._credit = _SHARE_IF_ALWAYS_RIGHT / 2, 0.0
         self._tokens, self._stage_end = 0, _FIRST_STAGE
         self._hits, self._tries, self._rates = 0, 0, [0.0, 0.0]
 
@@ -30,8 +30,9 @@ class Pace:
         """Returns whether to teach the tokens of this burst, which take so many steps of the optimizer."""
         cost = _TEACH_SECONDS + steps * (self._step_seconds + batch * self._chain_seconds)
         if self._tokens >= _FIRST_STAGE:
-            self._credit = min(self._credit + self.share * burst_seconds, 2 * cost)
-            if self._credit < cost:
+            # It pays afterwards. Saving up would let the short bursts at a rollout's end take all the credit.
+            self._credit = min(self._credit, 0) + self.share * burst_seconds
+            if self._credit < 0:
                 return False
             self._credit -= cost
         self._tokens += tokens
@@ -41,7 +42,9 @@ class Pace:
 
     def _end_stage(self) -> None:
         """A stage's rate depends on its prompts too, so it is compared with that of two stages before."""
-        rate = self._hits / max(self._tries, 1)
-        share = _SHARE_IF_ALWAYS_RIGHT * rate if rate > self._rates[-2] else self.share / 2
-        self.share, self._rates = max(share, _LEAST_SHARE), [self._rates[-1], rate]
+        if self._tries:
+            rate = self._hits / self._tries
+            most = _SHARE_IF_ALWAYS_RIGHT * rate
+            share = most if rate > self._rates[-2] else min(most, self.share / 2)
+            self.share, self._rates = max(share, _LEAST_SHARE), [self._rates[-1], rate]
         self._hits, self._tries, self._stage_end = 0, 0, 2 * self._tokens
