@@ -121,17 +121,18 @@ def episodes(arm: str, model: str, folder: str, args: argparse.Namespace) -> dic
         goes_on = middle not in array("i", prefix).tobytes()
         return {"role": "assistant", "content": ""} | ({"tool_calls": [call]} if goes_on else {})
 
-    tokenizer.chat_template = qwen3_chat_template
+    tokenizer.chat_template, batches = qwen3_chat_template, 2 if args.smoke or arm == "trl" else 3
     budget = workload.turns * (workload.completion_tokens + 8 * TOOL_TOKENS)  # room for the template's own tokens
     parts = {"processing_class": tokenizer}
     parts |= {"agent_func": agent} if arm == "endpoint" else {"environment_factory": Environment}
     trainer = _trainer(arm, model, folder, args, name, budget, workload.completion_tokens, reward, **parts)
     with replaced(vars(tokenizer), parse_response=parse_response):
-        # Volley captures a graph for each batch size as it first meets it, so its warm-up needs the delays too.
-        for is_timed in (False, True):
-            batch = [row | {"number": at} for at, row in enumerate(_rows(name, is_timed, as_chat=True))]
+        # Volley captures a graph for each batch size as it first meets it, so its warm-ups need the delays too.
+        for seed in range(batches):
+            is_timed = seed == batches - 1
+            batch = [row | {"number": at} for at, row in enumerate(_rows(name, seed, as_chat=True))]
             seconds = {f"episodes/{arm}": _time(trainer, "_generate", batch)}
-    assert len(calls) == 2 * rows * (workload.turns - 1)
+    assert len(calls) == batches * rows * (workload.turns - 1)
     if arm == "endpoint":
         assert {len(episode.prompts) for episode in trainer._rollouts.current.episodes} == {1}  # one row, as with tools
         trainer._rollouts.clear()

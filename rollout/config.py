@@ -147,8 +147,6 @@ class RolloutConfig:
     """"resident", "engine", "transformers", or "auto" for the first of these that can serve."""
     speculation: bool | str = "auto"
     """Whether the resident decoder checks guessed tokens beside each draw. "auto" does so while that pays."""
-    draft_head: bool | str = False
-    """Whether it also drafts with a small network that it trains as it samples. "auto" does so while that pays."""
     quantization: str | None = None
     """"fp8" runs the layers' products in FP8. With LoRA it quantises the model's frozen base, in place."""
     kv_cache_dtype: str = "auto"
@@ -172,11 +170,8 @@ class RolloutConfig:
             object.__setattr__(self, name, _as_dict(name, getattr(self, name)))
         if self.decoder not in DECODERS:
             raise ValueError(f"`decoder` must be one of {', '.join(DECODERS)}, not {self.decoder!r}.")
-        for name in ("speculation", "draft_head"):
-            if not isinstance(value := getattr(self, name), bool) and value != "auto":
-                raise ValueError(f'`{name}` must be "auto", True or False, not {value!r}.')
-        if self.draft_head is True and not self.speculation:
-            raise ValueError("`draft_head=True` cannot be honoured: `speculation=False` turns all drafts off.")
+        if not isinstance(self.speculation, bool) and self.speculation != "auto":
+            raise ValueError(f'`speculation` must be "auto", True or False, not {self.speculation!r}.')
         if self.quantization not in (None, "fp8"):
             raise ValueError(f'`quantization` must be "fp8" or None, not {self.quantization!r}.')
         if self.kv_cache_dtype not in ("auto", "fp8"):
@@ -208,7 +203,8 @@ def fp8_setting(config: Any) -> str | None:
 def needs_engine(config: RolloutConfig) -> str | None:
     """Returns the name of a setting that the Transformers decoder cannot honour, if one is set."""
     settings = {"engine_kwargs": config.engine_kwargs, "tensor_parallel_size": config.tensor_parallel_size > 1}
-    return next((name for name, is_set in settings.items() if is_set), None) or needs_drafts(config)
+    settings["speculation=True"] = config.speculation is True
+    return next((name for name, is_set in settings.items() if is_set), None)
 
 
 def needs_resident(config: RolloutConfig) -> str | None:
@@ -217,9 +213,4 @@ def needs_resident(config: RolloutConfig) -> str | None:
         return setting
     if config.decoder == "resident":
         return 'decoder="resident"'
-    return needs_drafts(config)
-
-
-def needs_drafts(config: RolloutConfig) -> str | None:
-    """Returns a setting that insists on drafts, if one is set."""
-    return next((f"{name}=True" for name in ("speculation", "draft_head") if getattr(config, name) is True), None)
+    return "speculation=True" if config.speculation is True else None

@@ -43,7 +43,7 @@ def draw(
             support = pack(scores > -math.inf)
         padded = torch.nn.functional.pad(scores, (0, -scores.shape[1] % BLOCK), value=-math.inf)
         blocks = padded.unflatten(1, (-1, BLOCK))
-        noise = gumbel(seeds, positions, BLOCK + blocks.shape[1])
+        noise = _gumbel(seeds, positions, BLOCK + blocks.shape[1])
         block = (blocks.logsumexp(-1) + noise[:, BLOCK:]).argmax(-1)
         inside = blocks[torch.arange(len(block), device=block.device), block]
         tokens = block * BLOCK + (inside + noise[:, :BLOCK]).argmax(-1)
@@ -93,7 +93,7 @@ def apply_filters(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     return cut_at_min_p() if sampling.min_p_last else scores
 
 
-def gumbel(seeds: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
+def _gumbel(seeds: torch.Tensor, positions: torch.Tensor, count: int) -> torch.Tensor:
     counters = (positions.long()[:, None] << 16) + torch.arange(count, device=seeds.device)
     state = seeds[:, None] + counters * GAMMA
     state = (state ^ (state >> 30 & (1 << 34) - 1)) * MIX_1  # the masks make torch's signed shifts logical ones

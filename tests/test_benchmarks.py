@@ -18,7 +18,7 @@ from benchmarks import decoding
 from benchmarks.common import checkpoints, linear_attention, random_weights
 from benchmarks.common.shapes import SHAPES, random_model, write_random_model, write_without_weights
 from benchmarks.common.workloads import WORKLOADS
-from benchmarks.experiments import acceptance, countdown
+from benchmarks.experiments import countdown
 from benchmarks.job import __main__ as job_command
 from benchmarks.job import data, lengths, loop, script, tuning, turns
 from benchmarks.job import report as job_report
@@ -231,21 +231,6 @@ def test_stale_steps_never_run_dry_and_replayed_drafts_are_taken_in_every_step(t
     assert figures["batch_tokens"] == sum(lengths.lengths(run.job))
     assert [step["staleness/unfinished_groups"] > 0 for step in figures["steps"]].count(True) >= 2
     assert all(step["rollout/tokens_per_step"] > 1.1 for step in figures["steps"] if step["staleness/drawn_tokens"])
-
-
-@pytest.mark.cpu
-def test_the_head_replays_a_record_of_its_own_which_has_the_published_gain(tmp_path, monkeypatch):
-    allow_resident(monkeypatch)
-    folder, records = save_tiny_model(tmp_path), ROOT / "benchmarks/results/drafts"
-    hits, published = (json.loads((records / name).read_text()) for name in ("head-hits.json", "head.json"))
-    assert acceptance.tokens_per_step(hits, 4) == pytest.approx(published["head"]["4"]["tokens_a_step"], abs=0.02)
-
-    def gain(**settings):
-        job = f"default:model={folder},prompt_tokens=6,tokens=200,group=32"  # the warm-up gives the head a lesson
-        run = run_of(job, "volley+replay", folder, speculation=True, **settings)
-        return figures_of(script.train, run, folder)["steps"][0]["rollout/tokens_per_step"]
-
-    assert gain(draft_head=True) > 1.15 * gain() > 1.15
 
 
 def test_a_random_model_in_4_bits_is_the_one_that_a_checkpoint_of_its_weights_gives(tmp_path):

@@ -13,7 +13,7 @@ from trainers.setup.staleness import max_staleness, refuse
 
 _SAMPLER_FIELDS = (
     "decoder", "speculation", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs",
-    "quantization", "kv_cache_dtype", "draft_head",
+    "quantization", "kv_cache_dtype",
 )  # fmt: skip
 
 
@@ -45,9 +45,6 @@ class SamplerArguments:
     )
     quantization: str | None = option(DEFAULTS["quantization"], "fp8 runs the layers' matrix products in FP8.")
     kv_cache_dtype: str = option(DEFAULTS["kv_cache_dtype"], "auto, or fp8 to halve the sampler's KV cache.")
-    draft_head: str = option(
-        DEFAULTS["draft_head"], "Also draft with a small network that learns during the run: auto, true or false."
-    )
 
     def __post_init__(self) -> None:
         if self.overlong_prompts not in POLICIES:

@@ -22,8 +22,7 @@ from benchmarks.experiments.data import add_data_arguments, read_questions
 from rollout import RolloutConfig, RolloutSampler, Sampling
 from rollout.backends.resident.ops import plain
 from rollout.backends.resident.queries import Queries
-from rollout.backends.resident.speculation.drafter import NgramDrafter
-from rollout.backends.resident.speculation.text import MAX_WIDTH, GroupText
+from rollout.backends.resident.speculation.drafter import MAX_WIDTH, Drafter
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ANSWERS = HITS.with_name("answers.json")
@@ -44,7 +43,7 @@ def hits_of(prompt: list[int], answers: list[list[int]]) -> list[str]:
 
     A group's rows go in step, so none drafts from text that a sibling has yet to write.
     """
-    drafter, siblings = NgramDrafter(plain, GroupText(torch.device("cpu"))), [array("i", prompt) for _ in answers]
+    drafter, siblings = Drafter(plain, torch.device("cpu")), [array("i", prompt) for _ in answers]
     rows: list[Any] = [SimpleNamespace(tokens=one, siblings=siblings, prompt_length=len(prompt)) for one in siblings]
     hits = [""] * len(answers)
     for at in range(max(map(len, answers))):
@@ -52,7 +51,7 @@ def hits_of(prompt: list[int], answers: list[list[int]]) -> list[str]:
         drafter.load([rows[number] for number in running], 1)
         positions = torch.full((len(running), MAX_WIDTH), len(prompt) + at - 1, dtype=torch.int32)
         drafts, last = torch.zeros_like(positions), positions + MAX_WIDTH
-        drafter.propose(Queries(positions, drafts, positions, last))  # n-grams read no seeds
+        drafter.propose(Queries(drafts, positions, last))
         for number, guesses in zip(running, drafts.masked_fill(positions < 0, -1)[:, 1:].tolist(), strict=True):
             # A right guess at the last token saves no step.
             is_right = [guess == token for guess, token in zip(guesses, answers[number][at:-1], strict=False)]

@@ -9,7 +9,6 @@ VARIANTS: dict[str, dict[str, Any]] = {  # with what each adds to the trainer's 
     "fp8": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
     "stale": {"max_staleness": 3},
     "no-drafts": {"speculation": False},
-    "head": {"draft_head": "auto"},
     "replay": {},
 }
 

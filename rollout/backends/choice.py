@@ -11,7 +11,7 @@ from rollout.backends.base import Backend
 from rollout.backends.resident import eligibility
 from rollout.backends.transformers import PolicyBackend
 from rollout.backends.turns import ResidentFirst
-from rollout.config import RolloutConfig, needs_drafts, needs_engine, needs_resident
+from rollout.config import RolloutConfig, needs_engine, needs_resident
 from rollout.errors import INSTALL_VLLM
 from rollout.model.policy import Policy
 from rollout.ranks.agreement import failing_together, of_ranks
@@ -30,8 +30,8 @@ def choose_decoder(policy: Policy, config: RolloutConfig, resident_failure: str 
     """Returns the first decoder that `config` allows and that may serve. All ranks get the same one."""
     if policy.has_virtual_tokens:
         raise ValueError("No decoder can sample under prompt or prefix tuning. Use another adapter, such as LoRA.")
-    if policy.spec.state_bytes and (setting := needs_drafts(config)):
-        raise ValueError(f"`{setting}` cannot be honoured: a recurrent state cannot take a wrong draft back.")
+    if config.speculation is True and policy.spec.state_bytes:
+        raise ValueError("`speculation=True` cannot be honoured: a recurrent state cannot take a wrong draft back.")
     eligibility.check_fp8(policy, config)
     if config.decoder == "transformers":
         return Choice("transformers")

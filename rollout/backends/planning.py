@@ -35,6 +35,8 @@ class Footprint(NamedTuple):
     """The bytes that it holds of the weights, or derives from them."""
     logit_rows: int
     prefill_tokens: int
+    graph_tokens: int = 0
+    """Of a prefill that runs as a CUDA graph, which keeps its activations' memory."""
     faster_weights: int = 0
     window_share: float = 1.0
     asleep: int = 0
@@ -161,6 +163,7 @@ def _demand(
     frozen = needs.frozen_weights() if needs.frozen_weights else []
     freed = (1 - footprint.window_share) * sum(one.kv_size for one in spec.layers if one.window) * cached.itemsize
     prefill = footprint.prefill_tokens * _prefill_bytes(spec, dtype) // config.tensor_parallel_size
+    in_graphs = footprint.graph_tokens * _prefill_bytes(spec, dtype)
     expanded = expanded_stack_bytes(modules_of(policy.module), dtype.itemsize)  # in the check against the policy
     return Demand(
         budget=sizes.budget_bytes(config.memory_budget, device, held),
@@ -169,7 +172,7 @@ def _demand(
         movable_frozen=int(_RECOVERED * sizes.bytes_of(weight for weight in frozen if weight.device == device)),
         weights=footprint.weights,
         faster_weights=footprint.faster_weights,
-        runtime=sizes.GIB // 2 + footprint.logit_rows * spec.vocab_size * 4,
+        runtime=sizes.GIB // 2 + footprint.logit_rows * spec.vocab_size * 4 + in_graphs,
         scratch=max(prefill, expanded),
         kv_least=least * token_bytes,
         kv_batch=max(least * token_bytes, int(batch * (token_bytes - freed))),

@@ -229,8 +229,8 @@ class OpenBatch:
 def _ctrl_c_deferred() -> Iterator[list[int]]:
     """Amid the batch's bookkeeping it could leave a lock held, or a job in no list. A second press is not deferred."""
     presses: list[int] = []
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    handler = signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+    if not callable(handler):
         yield presses
         return
 

@@ -33,14 +33,17 @@ def heap_frozen() -> Iterator[None]:
     if not gc.isenabled() or not _frozen.acquire(blocking=False):
         yield
         return
+    thresholds = gc.get_threshold()
     try:
         before, _collected_in = _collected_in, _period()
         gc.collect(1 if before == _collected_in else 2)
         gc.freeze()
+        gc.set_threshold(*thresholds[:2], 10 * thresholds[2])  # what is frozen no longer makes full collections rare
         yield
         if gc.isenabled():  # or the next freeze would keep this garbage, such as the sockets of episodes' clients
             gc.collect()
     finally:
+        gc.set_threshold(*thresholds)
         gc.unfreeze()
         _frozen.release()
 

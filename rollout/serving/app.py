@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -43,6 +44,7 @@ class HttpServer:
             ws="none",
             log_config=None,
             access_log=False,
+            proxy_headers=False,
         )
         config.load()
         self._server = uvicorn.Server(config)
@@ -79,13 +81,9 @@ def _make_app(policy: ServedPolicy, episodes: Mapping[str, Episode]) -> FastAPI:
             return Response(as_events(whole, body.stream_options.include_usage), media_type="text/event-stream")
         return JSONResponse(whole)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await answer(request, ChatRequest, policy.chat)
-
-    @app.post("/inference/v1/generate")
-    async def generate(request: Request) -> Response:
-        return await answer(request, GenerateRequest, policy.generate)
+    # These read their own bodies, so they do without what `app.post` adds to each request's time.
+    app.add_route("/v1/chat/completions", partial(answer, kind=ChatRequest, serve=policy.chat), ["POST"])
+    app.add_route("/inference/v1/generate", partial(answer, kind=GenerateRequest, serve=policy.generate), ["POST"])
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:

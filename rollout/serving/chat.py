@@ -19,6 +19,7 @@ from rollout.serving.episode import Message
 from rollout.serving.requests import ChatRequest, Refusal
 
 _PLACEHOLDER = "volleyreplyendshere"
+_MOST_CLOSINGS = 1024
 _NOT_FOR_TEMPLATES = (
     "chat_template", "conversation", "tools", "tokenize", "add_generation_prompt", "continue_final_message",
     "return_assistant_tokens_mask",
@@ -45,6 +46,7 @@ class ChatFormat:
         self._template_kwargs, self._max_model_len = template_kwargs, max_model_len
         # A group's episodes all begin with one text.
         self._encode = lru_cache(64)(partial(self.tokenizer.encode, add_special_tokens=False, verbose=False))
+        self._closings: dict[tuple[str, int, str], int] = {}
 
     def encode(self, request: ChatRequest, replies: Mapping[bytes, Completion]) -> Chat:
         """`replies` are the episode's earlier ones, by their `digests`."""
@@ -130,9 +132,8 @@ class ChatFormat:
         rest, last = tails[0], self.tokenizer.decode(drawn[-1:])
         has_end = reply.finish_reason == "stop" and not reply.stop_string and bool(last.strip())
         if calls:  # `rest` begins with the end of the last call, which the policy has written in its own way
-            closing = self._render(request, before, opens_turn=False).rpartition(_PLACEHOLDER)[2]
-            ends = [last] * has_end + [self.tokenizer.eos_token]
-            if not (end := next((end for end in ends if end and end in rest[: len(closing) + len(end)]), None)):
+            closing, ends = self._closing(request, before), [last] * has_end + [self.tokenizer.eos_token]
+            if not (end := next((end for end in ends if end and end in rest[: closing + len(end)]), None)):
                 return None
             rest = rest[rest.index(end) :]
         if not has_end:  # it was cut short, so the template ends its turn
@@ -144,6 +145,16 @@ class ChatFormat:
         # The template ends an earlier turn with another token, as OLMo's does. That one takes the drawn end's place.
         is_special = not self.tokenizer.decode(drawn[-1:], skip_special_tokens=True)
         return (drawn[:-1] if is_special else drawn) + self._tokenize(rest)
+
+    def _closing(self, request: ChatRequest, messages: list[Message]) -> int:
+        """Returns how many characters the template writes after the placeholder, in a chat that ends with that call."""
+        call = messages[-1]["tool_calls"][-1]
+        key = call["function"]["name"], len(call.get("id") or ""), json.dumps(request.chat_template_kwargs)
+        if key not in self._closings:
+            if len(self._closings) >= _MOST_CLOSINGS:
+                self._closings.clear()
+            self._closings[key] = len(self._render(request, messages, opens_turn=False).rpartition(_PLACEHOLDER)[2])
+        return self._closings[key]
 
     def _render(self, request: ChatRequest, messages: list[Message], opens_turn: bool = True) -> str:
         if self._templater is not self.tokenizer:  # a processor's template would drop a bare string

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from rollout.backends.resident.launching import between_launches
 from rollout.completion import Completion
 from rollout.config import Sampling
 from rollout.core import SamplerCore
@@ -33,8 +32,7 @@ class ServedPolicy:
             constraint = request.response_format.constraint()
         except ValueError as error:
             raise Refusal(str(error), "response_format") from error
-        with between_launches():
-            chat = self._format.encode(request, episode.replies)
+        chat = self._format.encode(request, episode.replies)
         limit = self._limit(chat.prompt, request.max_completion_tokens or request.max_tokens, "messages")
         prompt = Prompt(chat.prompt, constraint=constraint, max_tokens=limit)
         first, completions = await self._draw(episode, prompt, sampling, request.n)
@@ -73,8 +71,7 @@ class ServedPolicy:
         if first + n > MAX_REPLIES:
             raise Refusal(f"This episode has reached the limit of {MAX_REPLIES} replies.", code="too_many_replies")
         try:
-            with between_launches():
-                future = self._core.submit(prompt, sampling, n, (*episode.stream, first))
+            future = self._core.submit(prompt, sampling, n, (*episode.stream, first))
         except ValueError as error:
             raise Refusal(str(error).removeprefix("Row 0: ")) from error
         episode.asked += n

@@ -21,7 +21,6 @@ from rollout.backends.resident.layers import Attention, DeltaNet, Experts, Resid
 from rollout.backends.resident.linear import Adapter, Linear
 from rollout.backends.resident.ops import kernels
 from rollout.backends.resident.queries import Queries, Record, Text
-from rollout.backends.resident.speculation.head.plain import Vocabulary
 from rollout.model.fp8 import FP8
 from tests.helpers.linear import random_linear
 
@@ -80,13 +79,9 @@ def launch_everything():
     kernels.scan(half(16, 16, 128), half(16, 16, 128), half(16, 16, 128), floats, floats, state.matrix, ints)
     kernels.best_match(ints, ints, ints.long())
     for width in (1, 4):
-        queries, text = Queries(*[ints.view(-1, width)] * 4), Text(ints, ints.long()) if width > 1 else None
+        queries, text = Queries(*[ints.view(-1, width)] * 3), Text(ints, ints.long()) if width > 1 else None
         kernels.advance(ints.long(), floats, ints.bool(), queries, Record.new(2, 16), text)
     kernels.write_drafts(ints, ints.long(), queries)
-    matches = kernels.match_stretches(ints, ints, ints.view(2, 8))
-    kernels.clues(half(16, 576), half(8, 576), floats, ints, matches)
-    vocabulary = Vocabulary(ints, half(1), floats, torch.zeros(76, dtype=torch.int32))
-    kernels.guess(half(16, 4096), half(16), matches, vocabulary, floats, ints.long(), ints, 1, ints)
     kernels.squash(half(16, 4096), 1.0, 30.0)
     kernels.draw(half(16, 151936), DrawInputs(Sampling(top_p=0.5), floats, ints.long(), ints, ints, floats, ints, ints))
 

@@ -12,7 +12,6 @@ from rollout.backends.resident.cache import Cache, CacheSize
 from rollout.backends.resident.decoder import ResidentDecoder
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.ops import plain
-from rollout.backends.resident.speculation.head.learner import Learner
 from rollout.backends.resident.weights import Layout, Weights, derived_bytes
 from rollout.backends.transformers import TransformersDecoder
 from rollout.batching.groups import group_rows
@@ -31,7 +30,7 @@ def resident_decoder(
     page_size=4,
     speculation="auto",
     window_pages=0,
-    draft_head=False,
+    graph_tokens=0,
 ):
     """With pages and chunks far smaller than a sampler's, so that short rows meet all their edges."""
     policy = Policy(model)
@@ -49,8 +48,7 @@ def resident_decoder(
     config = policy.config.get_text_config()
     length = min(config.max_position_embeddings, size.longest_row)
     resident = Model(ops, stream.meta_model, config, weights.by_name, cache, length, dtype)
-    learner = Learner(resident.tables) if draft_head else None
-    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation, learner, draft_head is True)
+    return ResidentDecoder(resident, tiny_tokenizer(), None, prefill_tokens, speculation, graph_tokens)
 
 
 def allow_resident(monkeypatch):

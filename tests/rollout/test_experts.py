@@ -79,7 +79,8 @@ def test_an_expert_that_no_row_chose_is_not_read():
 def test_gpt_oss_through_the_kernels_with_its_sinks_and_biases():
     """All experts are active, so that rounding cannot change a choice."""
     model, prompt = family_model("gpt_oss", num_local_experts=2), random_prompt(12)
-    decoder = resident_decoder(copy.deepcopy(model).to(DEVICE, torch.float16), ops=kernels, pages=8, page_size=64)
+    half = copy.deepcopy(model).to(DEVICE, torch.float16)
+    decoder = resident_decoder(half, ops=kernels, pages=8, page_size=64, graph_tokens=128)  # so with padding
     (sample,), _ = decode(decoder, [prompt], Sampling(max_tokens=2, ignore_eos=True))
     assert sample.logprobs == pytest.approx(policy_logprobs(model, prompt, sample.token_ids).tolist(), abs=0.03)
 

@@ -324,7 +324,7 @@ def test_rows_draft_and_move_on_as_the_plain_ones(rows, width):
     places, is_no_stop = (8 + 40 * torch.arange(rows, device=DEVICE)) * (first[:, 0] >= 0), ints([1, 1, 0]).bool()
 
     def run(ops):
-        queries = Queries(*(part.repeat(1, width) for part in (first, 0 * first, first, last)))
+        queries = Queries(*(part.repeat(1, width) for part in (0 * first, first, last)))
         text = Text(source.new_full((40 * rows + 8,), -1), places.clone()) if width > 1 else None
         with torch.device(DEVICE):
             record, seen = Record.new(steps, size), []
@@ -332,7 +332,7 @@ def test_rows_draft_and_move_on_as_the_plain_ones(rows, width):
             if text:
                 ops.write_drafts(source, starts[step], queries)
             seen += [part.clone() for part in queries]
-            seen.append(ops.advance(draws[step], logprobs[step], is_no_stop, queries, record, text))
+            ops.advance(draws[step], logprobs[step], is_no_stop, queries, record, text)
         return record, seen, text
 
     found, expected = run(kernels), run(plain)

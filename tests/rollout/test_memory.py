@@ -282,12 +282,14 @@ def test_freezing_often_does_not_keep_the_callers_garbage(monkeypatch):
 
 @pytest.mark.usefixtures("real_freezing")
 def test_garbage_that_grew_old_in_a_frozen_heap_goes_as_that_ends():
+    thresholds = gc.get_threshold()
     with heap.heap_frozen():
+        assert gc.get_threshold()[2] > thresholds[2]
         client = torch.nn.Identity()
         client.cycle, watched = [client], weakref.ref(client)
         gc.collect(1)
         del client
-    assert watched() is None
+    assert (watched(), gc.get_threshold()) == (None, thresholds)
 
 
 @pytest.mark.usefixtures("real_freezing")

@@ -8,6 +8,7 @@ import torch
 from rollout import RolloutError, Sampling
 from rollout.backends.base import trial_draws
 from rollout.backends.resident.eligibility import why_not_this_model
+from rollout.backends.resident.graphs import Graphs
 from rollout.backends.resident.stepper import Stepper
 from rollout.model.check import LogprobCheck
 from rollout.model.families import RESIDENT
@@ -49,6 +50,8 @@ def test_each_family_matches_the_policys_forward_pass(family, overrides):
     prompts = [random_prompt(41)] * 3 + [[7], random_prompt(8), random_prompt(2)]
     sampling = Sampling(max_tokens=12, temperature=0.6, logit_bias={77: -100})  # Gemma 4's image token
     samples, _ = decode(resident_decoder(model), prompts, sampling)
+    if "qwen3_5" not in family:
+        assert_same(decode(resident_decoder(model, graph_tokens=32), prompts, sampling)[0], samples)
     for prompt, sample in zip(prompts, samples, strict=True):
         logits = (completion_logits(model, prompt, sample.token_ids) - 100 * (torch.arange(260) == 77)) / 0.6
         assert sample.logprobs == pytest.approx(logits.log_softmax(1)[range(12), sample.token_ids].tolist(), abs=1e-3)
@@ -65,9 +68,9 @@ def test_any_batch_under_any_schedule_gives_the_reference_draws(seed, family):
     limits = [rng.choice([1, 2, 9, 45]) for _ in prompts]
     settings = [{}, {"top_k": 9}, {"top_p": 0.7, "temperature": 0.8}, {"repetition_penalty": 1.7, "min_p": 0.05}]
     sampling = Sampling(stop_token_ids=rng.sample(range(260), 6), stop=["a", "Z!"], **settings[seed % 4])
-    decoder = resident_decoder(
-        model, max_rows=rng.choice([1, 5, 16]), prefill_tokens=rng.choice([5, 64]), pages=rng.choice([21, 30, 400])
-    )
+    sizes = {"max_rows": [1, 5, 16], "prefill_tokens": [5, 64], "pages": [21, 30, 400]}
+    sizes["graph_tokens"] = [0] if family == "qwen3_5_text" else [0, 8, 64]
+    decoder = resident_decoder(model, **{name: rng.choice(options) for name, options in sizes.items()})
     expected = reference(model, prompts, sampling, limits)
     for _ in ("cold", "with the first call's pages still cached"):
         assert_same(decode(decoder, prompts, sampling, limits)[0], expected)
@@ -81,7 +84,7 @@ def test_rows_give_up_the_pages_that_have_left_their_window(seed, family, overri
     """The window pages would hold only two of these rows whole."""
     model, sampling = family_model(family, **overrides), Sampling(max_tokens=50, ignore_eos=True, top_k=2 + 99 * seed)
     prompts = [random_prompt(60, seed)] * 3 + [random_prompt(60, seed)[:45], random_prompt(3)]
-    decoder = resident_decoder(model, window_pages=60, speculation=seed == 0)
+    decoder = resident_decoder(model, window_pages=60, speculation=seed == 0, graph_tokens=seed * 16)
     samples, prefilled = decode(decoder, prompts, sampling)
     assert_same(samples, reference(model, prompts, sampling))
     assert prefilled <= 60 + 2 + 45 + 3, "no row was preempted"
@@ -96,6 +99,21 @@ def test_rows_that_give_way_are_recomputed_and_not_cut_short(model):
     samples, prefilled = decode(resident_decoder(model, pages=45), prompts, sampling)
     assert prefilled > 50
     assert_same(samples, reference(model, prompts, sampling))
+
+
+def test_only_a_short_prefill_runs_in_graphs_of_a_few_sizes(model, monkeypatch):
+    keys, run = [], Graphs.run
+    monkeypatch.setattr(Graphs, "run", lambda self, key, *rest: (keys.append(key), run(self, key, *rest)))
+    decoder, sampling = resident_decoder(model, max_rows=80, graph_tokens=128), Sampling(max_tokens=1)
+
+    def sizes(prompts):
+        keys.clear()
+        assert_same(decode(decoder, prompts, sampling)[0], reference(model, prompts, sampling))
+        return [key[1] for key in keys if key[0] == "prefill"]
+
+    assert sizes([random_prompt(150)]) == [128, 32]
+    assert sizes([[token, 5] for token in range(10, 80)]) == [64, 16]  # more rows than a graph has room for
+    assert sizes([random_prompt(200, seed) for seed in range(1, 4)]) == []
 
 
 def test_a_system_prompt_is_prefilled_once(model):

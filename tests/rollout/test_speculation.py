@@ -161,10 +161,10 @@ def widths_chosen(rows, rate, bursts=40, cost=COST_AT_7B):
     batch = [SimpleNamespace(tokens=range(2000), matcher=None, job=SimpleNamespace(sampling=Sampling()))] * rows
     for _ in range(bursts):
         steps = speculation.choose(batch, np.full(rows, 200), min(64, max(16, rows)))
-        right = rng.random((rows, steps, speculation.drafts.width)) < rate
+        right = rng.random((rows, steps, speculation.width)) < rate
         right[..., 0] = True
         speculation.observe(right.cumprod(2) > 0)
-        widths += [speculation.drafts.width] * steps
+        widths += [speculation.width] * steps
     return np.array(widths)
 
 

@@ -62,7 +62,7 @@ def test_the_signature_is_trls_and_the_config_adds_only_the_samplers_fields():
     added = {one.name for one in fields(DistillationConfig)} - {one.name for one in fields(trl.DistillationConfig)}
     assert added == {
         "decoder", "memory_budget", "stall_timeout", "constraint", "constraint_column", "engine_kwargs",
-        "overlong_prompts", "speculation", "quantization", "kv_cache_dtype", "draft_head",
+        "overlong_prompts", "speculation", "quantization", "kv_cache_dtype",
     }  # fmt: skip
 
 

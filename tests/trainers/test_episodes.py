@@ -4,6 +4,7 @@ import asyncio
 import copy
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -17,7 +18,7 @@ from datasets import Dataset
 from trl.chat_template_utils import add_response_schema, qwen3_5_think_chat_template
 
 from rollout import Sampling
-from rollout.backends.resident.launching import between_launches, launching
+from rollout.backends.resident.launching import short_turns
 from rollout.model.responses import parser_prefix
 from tests.helpers.episodes import ROWS, WAIT, add, agent, any_calls, look
 from tests.helpers.models import EOS, tiny_model, tiny_tokenizer
@@ -239,15 +240,18 @@ def test_a_tools_result_is_encoded_as_trl_does_when_the_templates_date_changes(t
         assert encode(result) == trainer._get_tool_suffix_ids(result)
 
 
-def test_episodes_wait_while_kernels_are_launched():
-    order = []
-    episode = threading.Thread(target=between_launches()(order.append), args=["episode"])
-    with launching():
-        episode.start()
-        episode.join(0.05)
-        order.append("launch")
-    episode.join(WAIT)
-    assert order == ["launch", "episode"]
+@pytest.mark.parametrize("seconds", [0.005, 0.000249, 0.00001])
+def test_the_decoder_puts_back_how_long_a_thread_may_keep_the_gil(seconds):
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(seconds + 1e-7)
+    try:
+        before, first, second = sys.getswitchinterval(), short_turns(), short_turns()
+        first.__enter__(), second.__enter__()  # two decoders' steps, which overlap
+        assert sys.getswitchinterval() <= 0.001
+        first.__exit__(None, None, None), second.__exit__(None, None, None)
+        assert sys.getswitchinterval() == before
+    finally:
+        sys.setswitchinterval(usual + 1e-7)
 
 
 def test_tool_workers_is_a_count(tmp_path):

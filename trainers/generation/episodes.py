@@ -15,7 +15,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from rollout import Completion, Prompt
-from rollout.backends.resident.launching import between_launches
 from rollout.managed import ManagedSampler
 from trainers.compat.tool_loop import RowLoop, join_loops, tool_result_encoder
 from trainers.generation.record import Rollout
@@ -74,12 +73,11 @@ class Episodes:
         loop, turns = self._loops[row], self.turns[row]
         while loop.wants_tools:
             answers = await loop.call_tools(self._run_sync)
-            with between_launches():
-                if not loop.add_results(answers):
-                    return
-                limit = min(self._sampler.default_sampling.max_tokens, loop.room)
-                prompt = Prompt(loop.prompt_ids + loop.completion_ids, images=loop.images, max_tokens=limit)
-                turn = self._sampler.submit_in_stream(prompt, self._stream, row, len(turns) + 1)
+            if not loop.add_results(answers):
+                return
+            limit = min(self._sampler.default_sampling.max_tokens, loop.room)
+            prompt = Prompt(loop.prompt_ids + loop.completion_ids, images=loop.images, max_tokens=limit)
+            turn = self._sampler.submit_in_stream(prompt, self._stream, row, len(turns) + 1)
             turns += await asyncio.wrap_future(turn)
             loop.add_turn(turns[-1].token_ids, turns[-1].logprobs)
 

@@ -20,7 +20,6 @@ from trainers.setup.staleness import check_config, max_staleness, refuse
 DEFAULTS: dict[str, Any] = {
     "decoder": "auto",
     "speculation": "auto",
-    "draft_head": "false",
     "quantization": None,
     "kv_cache_dtype": "auto",
     "memory_budget": "auto",
@@ -56,7 +55,7 @@ def uses_server(args: Any) -> bool:
 
 
 def requires_vllm(args: Any) -> bool:
-    names_decoder = added(args, "decoder") in ("resident", "engine") or _insists_on_drafts(args)
+    names_decoder = added(args, "decoder") in ("resident", "engine") or _choice(args, "speculation") == "true"
     return bool(args.use_vllm) or names_decoder or args.vllm_tensor_parallel_size > 1
 
 
@@ -71,10 +70,6 @@ def autocast_dtype(args: Any) -> torch.dtype | None:
 
 def sharing_choice(args: Any) -> str:
     return _choice(args, "share_prompts")
-
-
-def _insists_on_drafts(args: Any) -> bool:
-    return "true" in (_choice(args, "speculation"), _choice(args, "draft_head"))
 
 
 def _choice(args: Any, name: str) -> str:
@@ -95,6 +90,7 @@ def translate(
         raise ValueError(f"`vllm_mode` must be 'colocate' or 'server', not {args.vllm_mode!r}.")
     check_config(args)
     decoder, notes = _decoder(args), []
+    speculation = _CHOICES[_choice(args, "speculation")]
     sampling, unapplied = _sampling(args, model)
     if sampling.extra:
         fp8.refuse(fp8_setting(args), f"`generation_kwargs` ({', '.join(sampling.extra)}) needs vLLM's engine decoder")
@@ -108,7 +104,7 @@ def translate(
     if decoder == "auto" and engine_problem and not (requires_vllm(args) or added(args, "engine_kwargs")):
         decoder = "transformers"
         notes.append(f"Going on without vLLM, which is slower. {engine_problem}")
-    elif decoder == "auto" and (has_resident_failed or sampling.extra) and not _insists_on_drafts(args):
+    elif decoder == "auto" and (has_resident_failed or sampling.extra) and speculation is not True:
         decoder = "engine"
 
     needs_trl = _why_trl_must_generate(args, unapplied, model)
@@ -139,8 +135,7 @@ def translate(
         engine_kwargs["logits_processors"] = list(dict.fromkeys(processors))
     config = RolloutConfig(
         decoder=decoder,
-        speculation=_CHOICES[_choice(args, "speculation")],
-        draft_head=_CHOICES[_choice(args, "draft_head")],
+        speculation=speculation,
         quantization=added(args, "quantization"),
         kv_cache_dtype=added(args, "kv_cache_dtype"),
         seed=args.seed,

@@ -22,9 +22,7 @@ from rollout.backends.resident.decoder import PAGE_SIZE, ResidentDecoder
 from rollout.backends.resident.eligibility import logits_dtype
 from rollout.backends.resident.launching import on_device
 from rollout.backends.resident.model import Model
-from rollout.backends.resident.speculation.head.learner import Learner, head_bytes
-from rollout.backends.resident.speculation.text import MAX_QUERIES, most_queries
-from rollout.backends.resident.stepper import MAX_STEPS
+from rollout.backends.resident.speculation.drafter import most_queries
 from rollout.backends.resident.vision import Vision
 from rollout.backends.resident.watch import WeightWatch
 from rollout.backends.resident.weights import Entry, Found, Layout, Weights, derived_bytes
@@ -64,8 +62,10 @@ class ResidentBackend:
             quantize_base(policy, policy.device)
         self._layout = Layout(stream, dtype, device, copies_to_fp8=bool(config.quantization) and not policy.has_lora)
         self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
+        # A recurrent layer's prefill has no fixed shapes, and 4-bit weights would be expanded again for each chunk.
+        is_four_bit = any(hasattr(weight, "quant_state") for weight in policy.module.parameters())
+        self._graph_tokens = 0 if policy.spec.state_bytes or is_four_bit else self._prefill_tokens // 8
 
-        self._has_head = bool(config.draft_head and config.speculation) and not policy.spec.state_bytes
         self.plan = plan = self._plan_memory()
         needs = plan.demand.training
         self._why_no_images = _why_no_images(policy, processing_class, needs)
@@ -84,7 +84,6 @@ class ResidentBackend:
         self.moves_policy = plan.placement.moves_frozen
         self._offload, self._not_read = HostOffload(), partial(_not_read, policy, dtype, policy.module.parameters)
         self._built: _Built | None = None
-        self._learner: Learner | None = None
 
     @property
     def sleeps(self) -> bool:
@@ -159,7 +158,6 @@ class ResidentBackend:
 
     def close(self) -> None:
         try:
-            self._learner = None
             self._drop()
         finally:
             self._offload.restore()
@@ -173,15 +171,12 @@ class ResidentBackend:
         lean, merged = (self._layout.entries(found, needs.is_sharded, one) for one in (False, True))
         if needs.frozen_weights:
             needs = replace(needs, frozen_weights=partial(_not_read, policy, self.dtype, needs.frozen_weights))
-        queries = most_queries(planning.step_rows(needs))
-        if self._has_head:
-            states = MAX_STEPS * min(queries, MAX_QUERIES)
-            needs = replace(needs, lasting=needs.lasting + head_bytes(policy.spec.hidden_size, states))
         footprint = planning.Footprint(
             weights=derived_bytes(lean),
             faster_weights=derived_bytes(merged) if _pays_to_merge(merged, needs) else 0,
-            logit_rows=queries,
+            logit_rows=most_queries(planning.step_rows(needs)),
             prefill_tokens=self._prefill_tokens,
+            graph_tokens=self._graph_tokens,
             window_share=planning.window_share(policy, self._config, needs),
         )
         return planning.plan_memory(policy, self._config, needs, self.device, self.dtype, footprint)
@@ -230,10 +225,8 @@ class ResidentBackend:
         )
         vision = None if self._why_no_images else Vision(policy, processor.image_processor, self.device, self.dtype)
         tokenizer = getattr(processor, "tokenizer", processor)
-        if self._has_head:
-            self._learner = self._learner or Learner(model.tables)
-        speculation, insists = self._config.speculation, self._config.draft_head is True
-        decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, speculation, self._learner, insists)
+        speculation = self._config.speculation
+        decoder = ResidentDecoder(model, tokenizer, vision, self._prefill_tokens, speculation, self._graph_tokens)
         rows = 1, self.plan.demand.training.rows or 1  # of the trial, and of a trainer's batch
         decoder.compile_ahead(Sampling(logit_bias=media_bans(policy.config)), sum(TRIAL_PROMPTS), rows)
         return _Built(block, weights, decoder)

@@ -33,6 +33,12 @@ def padded(queries: int) -> int:
     return -(-queries // band) * band
 
 
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copies an array to the device as int32, without waiting for the device."""
+    tensor = torch.from_numpy(values.astype(np.int32, order="C"))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 class StepBuffer:
     def __init__(self, tiling: Tiling, max_size: int, max_pages: int, device: torch.device) -> None:
         self._tiling = tiling

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollout.backends.resident.launching import launching, on_device
+from rollout.backends.resident.graphs import Graphs
+from rollout.backends.resident.launching import on_device, short_turns, wait_for
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
 from rollout.backends.resident.prefill import prefill, rehearse_prefill
+from rollout.backends.resident.prefill_graphs import PrefillGraphs
 from rollout.backends.resident.scheduler import PagedRow, Scheduler, by_prompt, common_prefixes
 from rollout.backends.resident.speculation.depth import Speculation
-from rollout.backends.resident.speculation.head.learner import Learner
 from rollout.backends.resident.stepper import MAX_STEPS, Burst, Stepper
 from rollout.backends.resident.vision import Vision
 from rollout.backends.resident.watch import WeightWatch
@@ -39,10 +40,9 @@ class ResidentDecoder(Decoder):
         vision: Vision | None,
         prefill_tokens: int,
         speculation: bool | str,
-        learner: Learner | None = None,
-        insists_on_head: bool = False,
+        graph_tokens: int = 0,
     ) -> None:
-        """With a `learner`, it teaches that draft head, and drafts with it where that pays."""
+        """A chunk of a prefill has at most `prefill_tokens`, or `graph_tokens` if it runs as a CUDA graph."""
         self._model, self._tokenizer, self.vision = model, tokenizer, vision
         self._prefill_tokens, size = prefill_tokens, model.cache.size
         self._tiling = model.ops.tiling(model.heads, model.device)
@@ -55,9 +55,10 @@ class ResidentDecoder(Decoder):
             self._pool = PagePool(size.pages, size.page_size, remembers)
         speculation = not model.cache.has_states and speculation  # a recurrent state cannot undo a wrong draft
         self._speculation = Speculation(speculation, model.step_cost, self._tiling.shared_rows)
-        self._learner, self._insists_on_head = learner, insists_on_head
         with torch.inference_mode(False):  # the first call may come in inference mode, and later ones outside it
-            self._stepper = Stepper(model, self._pool, self._tiling, bool(speculation), learner)
+            graphs = Graphs(model.device)
+            self._stepper = Stepper(model, self._pool, self._tiling, graphs, bool(speculation))
+            self._prefill_graphs = PrefillGraphs(model, graphs, self._tiling, graph_tokens) if graph_tokens else None
         self.reset()
 
     @property
@@ -69,7 +70,8 @@ class ResidentDecoder(Decoder):
         """Compiles, side by side, the kernels of such a prefill and of steps of so many rows, before any job."""
 
         def rehearse() -> None:
-            rehearse_prefill(self._model, prefill_tokens)
+            graphs = self._prefill_graphs
+            rehearse_prefill(self._model, graphs.padded(prefill_tokens) if graphs else prefill_tokens)
             self._stepper.rehearse(sampling, rows)
 
         with on_device(self._model.device):
@@ -83,7 +85,6 @@ class ResidentDecoder(Decoder):
         self._scheduler = Scheduler(self._pool, cache.size.slots, keeps_states)
         self._steps = _FIRST_STEPS
         self._bursts = self._last_arrival = 0
-        self._untaught: tuple[list[PagedRow], np.ndarray] | None = None  # the last burst's rows, and their kept draws
         self.forget_images()
 
     def forget_images(self) -> None:
@@ -103,11 +104,10 @@ class ResidentDecoder(Decoder):
     @torch.no_grad()
     def step(self) -> bool:
         scheduler, speculation = self._scheduler, self._speculation
-        with self.watch.steady() if self.watch else nullcontext(), on_device(self._model.device):
-            self._teach_head()
-            admission = scheduler.schedule(reach := self._steps * speculation.drafts.width)
-            with launching():
-                prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens)
+        with self.watch.steady() if self.watch else nullcontext(), on_device(self._model.device), short_turns():
+            admission = scheduler.schedule(reach := self._steps * speculation.width)
+            graphs = self._prefill_graphs
+            prefill(self._model, self.vision, admission, self._pool, self._tiling, self._prefill_tokens, graphs)
             self._stepper.fill_slots(admission.rows)
             # A graph draws with one set of settings, so rows with different ones take turns.
             kinds = list(dict.fromkeys(row.job.draws for row in scheduler.running))
@@ -116,14 +116,15 @@ class ResidentDecoder(Decoder):
             self._stepper.configure(rows[0].job)
             steps = speculation.choose(rows, common := common_prefixes(rows), self._steps)
             left = max(row.max_length - len(row.tokens) for row in rows)
-            steps = min(steps, reach // speculation.drafts.width, speculation.steps_for(left))
-            wait_for_burst = self._stepper.start(rows, common, steps, speculation.drafts, max(_FIRST_STEPS, len(rows)))
-        burst = wait_for_burst()  # the watch has looked at the weights while the device was busy
+            steps = min(steps, reach // speculation.width, speculation.steps_for(left))
+            read_burst = self._stepper.start(rows, common, steps, speculation.width, max(_FIRST_STEPS, len(rows)))
+        wait_for(self._model.device)  # the watch has looked at the weights while the device was busy
+        with short_turns():
+            burst = read_burst()
         speculation.observe(burst.kept)
         if self._stepper.routes:
             self._stepper.routes.collect(rows[0], burst.kept[0])
         _collect(rows, burst, rows[0].job.sampling)
-        self._keep_for_head(rows, burst.kept)
         scheduler.retire()
         activity.tick()
         if scheduler.done:
@@ -133,24 +134,6 @@ class ResidentDecoder(Decoder):
         most = MAX_STEPS if is_quiet else max(_FIRST_STEPS, len(scheduler.running))
         self._steps = min(2 * self._steps, most, MAX_STEPS)
         return any(row.finish_reason for row in rows)
-
-    def _keep_for_head(self, rows: list[PagedRow], kept: np.ndarray) -> None:
-        """The head learns only from rows that it could draft for."""
-        if not (learner := self._learner) or not (seconds := self._speculation.step_seconds):
-            return
-        if self._speculation.drafts.drafter == "head":
-            learner.pace.observe(kept)
-        if learner.affords(int(kept.sum()), kept.shape[1] * seconds):
-            self._untaught = rows, kept
-
-    def _teach_head(self) -> None:
-        """It reads the policy's embeddings, so it waits for the next step, which holds the weights steady."""
-        untaught, self._untaught = self._untaught, None
-        if untaught:
-            with launching():
-                self._stepper.teach_head(*untaught)
-        if self._learner and self._learner.steps:
-            self._speculation.offer_head(self._learner.draft_bytes, self._insists_on_head)
 
 
 def _collect(rows: Sequence[PagedRow], burst: Burst, sampling: Sampling) -> None:

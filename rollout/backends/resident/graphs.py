@@ -17,7 +17,7 @@ class Graphs:
         self._stream = _capture_stream(device) if device.type == "cuda" else None
         self._pool = torch.cuda.graph_pool_handle() if self._stream else None
 
-    def run(self, key: Hashable, function: Callable[[], object], times: int) -> None:
+    def run(self, key: Hashable, function: Callable[[], None], times: int) -> None:
         """Runs `function` so many times.
 
         Functions that launch different work need different keys, and may keep state only in tensors made before the
@@ -31,7 +31,7 @@ class Graphs:
         for _ in range(times):
             step()
 
-    def _run_and_capture(self, function: Callable[[], object], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
+    def _run_and_capture(self, function: Callable[[], None], stream: torch.cuda.Stream) -> torch.cuda.CUDAGraph:
         # `torch.cuda.graph` would also empty the allocator's cache, which the trainer would pay for.
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())

@@ -1,17 +1,12 @@
-"""Launching the decoder's kernels: on its device, and with other threads out of the way.
+"""Launching the decoder's kernels: on its device, and ahead of other threads."""
 
-Each launch lets go of the GIL, and getting it back from a busy thread takes up to 5 ms. A prefill is hundreds of
-launches, so a few busy threads would leave the GPU idle for most of the time.
-"""
-
-import threading
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-_not_launching, _one_at_a_time = threading.Event(), threading.Lock()
-_not_launching.set()
+_TURN_SECONDS = 1e-4
 
 
 @contextmanager
@@ -22,18 +17,22 @@ def on_device(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def launching() -> Iterator[None]:
-    """Marks the decoder as launching kernels, which holds back `between_launches`. It never waits itself."""
-    _not_launching.clear()
+def short_turns() -> Iterator[None]:
+    """Inside, a busy thread soon hands the GIL back.
+
+    Each of torch's calls lets go of it, and would otherwise wait 5 ms for it. A burst is some seventy calls, so a
+    thread of agents or rewards would leave the GPU idle for most of the time.
+    """
+    before = sys.getswitchinterval()
+    if is_long := before > 2 * _TURN_SECONDS:  # or else another decoder has shortened it, and will put it back
+        sys.setswitchinterval(_TURN_SECONDS)
     try:
         yield
     finally:
-        _not_launching.set()
+        if is_long:
+            sys.setswitchinterval(before + 1e-7)  # Python rounds it down to microseconds
 
 
-@contextmanager
-def between_launches() -> Iterator[None]:
-    """Runs a short piece of Python in one thread at a time, once the decoder is not launching kernels."""
-    with _one_at_a_time:
-        _not_launching.wait()
-        yield
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -21,7 +21,6 @@ from rollout.backends.resident.layers import (
 )
 from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.speculation.depth import StepCost
-from rollout.backends.resident.speculation.head.vocabulary import Tables
 from rollout.model.families import family_of
 from rollout.model.modules import backbone_of
 from rollout.model.spec import ModelSpec
@@ -59,8 +58,6 @@ class Model:
         self._embeddings = self._left.pop("embed_tokens.weight")
         self._head = self._left.pop("lm_head.weight", self._embeddings)
         self.device, self.dtype = self._head.device, self._head.dtype
-        logit_scale, logit_cap = 1 / getattr(config, "logits_scaling", 1), getattr(config, "final_logit_softcapping", 0)
-        self.tables = Tables(self._embeddings, self._head, logit_scale, logit_cap or 0)
         self._has_fp8 = any(isinstance(one, Linear) and one.fp8_scales is not None for one in weights.values())
         self._rotary = type(backbone.rotary_emb)(rotary_config).to(self.device)
         self._angles: dict[tuple[str, ...], Tensor] = {}
@@ -75,11 +72,8 @@ class Model:
         self.step_cost = self._step_cost(weights)
         assert not self._left, f"the model has weights that this forward pass does not use: {sorted(self._left)[:3]}"
 
-    def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> Tensor | None:
-        """Stores the batch's keys, values and states.
-
-        If `logits` is given, it also writes the next token's there, and returns the hidden states that gave them.
-        """
+    def forward(self, batch: ForwardBatch, logits: Tensor | None = None) -> None:
+        """Stores the batch's keys, values and states. If `logits` is given, it also writes the next token's there."""
         ops, update = self.ops, self._embeddings[batch.tokens]  # `embedding` is slow for few tokens
         if self._embedding_scale != 1:
             update *= self._embedding_scale
@@ -96,13 +90,13 @@ class Model:
             hidden = add_norm(update, residual, join)
             if logits is None and at == self._last_store:
                 part.store(ops, hidden, batch)
-                return None
+                return
             update = part(ops, hidden, batch)
         hidden = ops.add_norm(update, residual, self._last_join)
         ops.logits(hidden, self._head, logits)
-        if self.tables.logit_scale != 1 or self.tables.logit_cap:
-            ops.squash(logits, self.tables.logit_scale, self.tables.logit_cap)
-        return hidden
+        divisor, cap = getattr(self._config, "logits_scaling", 1), getattr(self._config, "final_logit_softcapping", 0)
+        if divisor != 1 or cap:
+            ops.squash(logits, 1 / divisor, cap or 0)
 
     def angles_at(self, positions: Tensor, *kind: str) -> Tensor:
         """Transformers' own, rounded as it rounds them. `positions` is `[tokens]`, or `[3, tokens]`."""

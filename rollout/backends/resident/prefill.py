@@ -7,14 +7,17 @@ import numpy as np
 import torch
 
 from rollout.backends.resident.batch import ForwardBatch, Spans
+from rollout.backends.resident.buffers import upload
 from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
+from rollout.backends.resident.prefill_graphs import MOST_SPANS, PrefillGraphs
 from rollout.backends.resident.scheduler import Admission, PagedRow, Prefill
 from rollout.backends.resident.segments import Tiling, plan_prefill
 from rollout.backends.resident.vision import ImageLayout, Vision
 
 _STATES_AT_ONCE = 64  # a chunk takes a copy of each of its rows' states
+_MOST_REPLAYS = 4  # a longer prefill keeps the device busy without graphs
 
 
 class _Span(NamedTuple):
@@ -25,8 +28,9 @@ class _Span(NamedTuple):
 
 
 def prefill(
-    model: Model, vision: Vision | None, admission: Admission, pool: PagePool, tiling: Tiling, chunk_tokens: int
-) -> None:
+    model: Model, vision: Vision | None, admission: Admission, pool: PagePool, tiling: Tiling, chunk_tokens: int,
+    graphs: PrefillGraphs | None,
+) -> None:  # fmt: skip
     """Runs an admission's prefills and copies.
 
     It needs no logits, as a row's last token goes in with its first step.
@@ -43,12 +47,20 @@ def prefill(
         return None if pool.window_pages is None else upload(pool.window_pages[pages], device)
 
     most_spans = _STATES_AT_ONCE if cache.has_states else chunk_tokens
+    if graphs and _is_short(prefills, _MOST_REPLAYS * graphs.most_tokens):
+        chunk_tokens, most_spans = graphs.most_tokens, MOST_SPANS
+    else:
+        graphs = None
     for spans in _chunks(_laid_out(prefills, vision), chunk_tokens, most_spans):
         starts, ends = np.array([(span.start, span.end) for span in spans]).T
         pages, tables = page_tables([span.row for span in spans])
         tokens = np.concatenate([row.tokens[start:end] for row, start, end, _ in spans])
         positions = np.concatenate([np.arange(start, end) for _, start, end, _ in spans])
-        arrays = tokens, positions, np.repeat(tables, ends - starts), pages, plan_prefill(starts, ends, tables, tiling)
+        plan = plan_prefill(starts, ends, tables, tiling)
+        arrays = [tokens, positions, np.repeat(tables, ends - starts), pages, plan]
+        if graphs:
+            graphs.run(arrays, None if pool.window_pages is None else pool.window_pages[pages])
+            continue
         tokens_at, positions_at, tables_at, pages_at, segments = (upload(values, device) for values in arrays)
         batch = ForwardBatch(tokens_at, positions_at, tables_at, pages_at, segments, window_pages=in_windows(pages))
         if cache.has_states:
@@ -103,10 +115,8 @@ def page_tables(rows: Sequence[PagedRow]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join(row.pages for row in rows), np.int32), counts.cumsum() - counts
 
 
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Copies an array to the device as int32, without waiting for the device."""
-    tensor = torch.from_numpy(values.astype(np.int32, order="C"))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def _is_short(prefills: Sequence[Prefill], tokens: int) -> bool:
+    return sum(row.stored - start for row, start in prefills) <= tokens and not any(row.images for row, _ in prefills)
 
 
 def _laid_out(prefills: Sequence[Prefill], vision: Vision | None) -> Iterator[_Span]:

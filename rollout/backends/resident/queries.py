@@ -12,7 +12,6 @@ from torch import Tensor
 class Queries(NamedTuple):
     """Each is `[rows, width]`: a row's last token, and then its drafts."""
 
-    seeds: Tensor
     tokens: Tensor
     positions: Tensor  # -1 for a row that has ended, and where there is no draft
     last: Tensor  # the last position that the row may feed in
@@ -41,7 +40,7 @@ class Record(NamedTuple):
 
 def write_drafts(source: Tensor, starts: Tensor, queries: Queries) -> None:
     """A row drafts the tokens that follow its start in `source`, up to the first gap."""
-    _, tokens, positions, last = queries
+    tokens, positions, last = queries
     ahead = torch.arange(1, tokens.size(1), device=tokens.device)
     drafts, later = source[starts[:, None] + ahead], positions[:, :1] + ahead
     is_void = (positions[:, :1] < 0) | (drafts.cummin(1).values < 0) | (later > last[:, :1])
@@ -50,13 +49,12 @@ def write_drafts(source: Tensor, starts: Tensor, queries: Queries) -> None:
 
 def advance(
     drawn: Tensor, logprobs: Tensor, is_no_stop: Tensor, queries: Queries, record: Record, text: Text | None
-) -> Tensor:
+) -> None:
     """Keeps each row's draws as far as its drafts were right, and makes the last of them its next query.
 
-    `drawn` and `logprobs` have an entry for each query, and `is_no_stop` for each token of the vocabulary. It returns
-    the index of the query that gave each row's last kept draw.
+    `drawn` and `logprobs` have an entry for each query, and `is_no_stop` for each token of the vocabulary.
     """
-    _, tokens, positions, last = queries
+    tokens, positions, last = queries
     (rows, width), size = tokens.shape, tokens.numel()
     drawn, columns = drawn[:size].view(rows, width), torch.arange(width, device=tokens.device)
     goes_on = (positions >= 0) & (positions < last) & is_no_stop[drawn]
@@ -73,4 +71,3 @@ def advance(
         text.places[:rows] = later.gather(1, right).where(following >= 0, 0)[:, 0]
     tokens.copy_(drawn.gather(1, right))
     positions.copy_(following)
-    return width * torch.arange(rows, device=tokens.device) + right[:, 0]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from rollout.backends.resident.layers import Experts
 from rollout.backends.resident.scheduler import PagedRow
-from rollout.backends.resident.speculation.text import MAX_WIDTH
+from rollout.backends.resident.speculation.drafter import MAX_WIDTH
 from rollout.model.routes import LONGEST_PROMPT, SAMPLED_TOKENS, sampled_layers
 
 

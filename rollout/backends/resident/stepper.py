@@ -10,22 +10,18 @@ import numpy as np
 import torch
 
 from rollout.backends.resident.batch import DrawInputs, ForwardBatch
-from rollout.backends.resident.buffers import StepBuffer, StepInputs, padded
+from rollout.backends.resident.buffers import StepBuffer, StepInputs, padded, upload
 from rollout.backends.resident.graphs import Graphs
 from rollout.backends.resident.guide import Guide
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.pages import PagePool
-from rollout.backends.resident.prefill import page_tables, upload
+from rollout.backends.resident.prefill import page_tables
 from rollout.backends.resident.queries import Queries, Record
 from rollout.backends.resident.ranking import rank
 from rollout.backends.resident.routes import RouteRecord
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.segments import Tiling, plan_step
-from rollout.backends.resident.speculation.depth import NO_DRAFTS, Drafts
-from rollout.backends.resident.speculation.drafter import Drafter, NgramDrafter
-from rollout.backends.resident.speculation.head.drafter import HeadDrafter
-from rollout.backends.resident.speculation.head.learner import Learner
-from rollout.backends.resident.speculation.text import MAX_QUERIES, GroupText, most_queries
+from rollout.backends.resident.speculation.drafter import MAX_QUERIES, Drafter, most_queries
 from rollout.batching.groups import Job
 from rollout.completion import TopLogprobs, as_top_logprobs
 from rollout.config import MAX_TOP_LOGPROBS, Sampling, is_filtered
@@ -55,9 +51,9 @@ def settings_of(sampling: Sampling) -> torch.Tensor:
 
 
 class Stepper:
-    def __init__(self, model: Model, pool: PagePool, tiling: Tiling, drafts: bool, learner: Learner | None) -> None:
-        self._model, self._pool, self._tiling, max_rows = model, pool, tiling, model.cache.size.slots
-        self._graphs = Graphs(model.device)
+    def __init__(self, model: Model, pool: PagePool, tiling: Tiling, graphs: Graphs, drafts: bool) -> None:
+        self._model, self._pool, self._tiling, self._graphs = model, pool, tiling, graphs
+        max_rows = model.cache.size.slots
         rows, words = padded(max_rows), -(-model.vocab_size // 32)
         size = padded(most_queries(max_rows) if drafts else max_rows)
         # A graph holds addresses, so each tensor that it touches is made once and then only written to.
@@ -73,15 +69,7 @@ class Stepper:
             self._seen = torch.zeros(rows, words, dtype=torch.int32)
         self._shape = rows, words
         self.routes = RouteRecord(model.mixtures, MAX_STEPS, model.device) if model.mixtures else None
-        self._drafters: dict[str, Drafter] = {}
-        self._head: HeadDrafter | None = None
-        if drafts:
-            text = GroupText(model.device)
-            self._drafters["ngrams"] = NgramDrafter(model.ops, text)
-            if learner:
-                self._drafters["head"] = self._head = HeadDrafter(model.ops, text, learner, model.tables, max_rows)
-                shape = MAX_STEPS, min(size, MAX_QUERIES), model.hidden_size
-                self._hidden = torch.zeros(shape, dtype=model.dtype, device=model.device)
+        self._drafter = Drafter(model.ops, model.device) if drafts else None
         self._job: Callable[[], Job | None] = lambda: None  # the job whose settings are on the device
 
     @cached_property
@@ -120,8 +108,6 @@ class Stepper:
 
     def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""
-        if self._head:
-            self._head.admit(rows)
         rows = [row for row in rows if row.job.sampling.repetition_penalty != 1]
         for at, row in enumerate(rows):
             if at == 0 or row.tokens != rows[at - 1].tokens:
@@ -133,27 +119,26 @@ class Stepper:
     def rehearse(self, sampling: Sampling, rows: Iterable[int]) -> None:
         """For `compile_ahead`: steps of so many rows, also with the one draft each that speculation tries first."""
         queries = {min(count, self._model.cache.size.slots) for count in rows}
-        if self._drafters:
+        if self._drafter:
             queries |= {2 * count for count in queries if 2 * count <= MAX_QUERIES}
         ops, least = self._model.ops, padded(1)
         for size in set(map(padded, queries)):
-            self._forward(size, NO_DRAFTS)
+            self._forward(size, 1)
             drawn, logprobs, _ = ops.draw(self._logits[:size], self._draw_inputs(sampling, size, None))
         ops.advance(drawn, logprobs, self._is_no_stop, self._queries(least, 1), self._record, None)
-        for drafter in self._drafters.values():
-            drafter.rehearse(self._queries(least, 2))
+        if drafter := self._drafter:
+            drafter.propose(self._queries(least, 2))
             ops.advance(drawn, logprobs, self._is_no_stop, self._queries(least, 2), self._record, drafter.text)
 
     def start(
-        self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, drafts: Drafts, stride: int
+        self, rows: Sequence[PagedRow], common: np.ndarray, steps: int, width: int, stride: int
     ) -> Callable[[], Burst]:
-        """Starts up to `steps` steps, in each of which a row feeds in its last token and its drafts.
+        """Starts up to `steps` steps, in each of which a row feeds in `width` tokens: its last one, and drafts.
 
         `common` is the length of the prefix that each row shares with the row before it. The host is free while the
-        device works. After each `stride` steps, it stops if a row has ended. It returns a function that waits for the
+        device works. After each `stride` steps, it stops if a row has ended. It returns a function that reads the
         draws.
         """
-        width = drafts.width
         sampling, size = self._sampling, padded(len(rows) * width)
         filtered, guided = is_filtered(sampling), any(row.matcher for row in rows)
         if guided or sampling.stop:  # only the host sees a stop string
@@ -161,15 +146,16 @@ class Stepper:
         if filtered or guided:
             steps = min(steps, len(self._support) // size)
         self._load(rows, common, steps, size, width)
-        if drafts.drafter:
-            self._drafters[drafts.drafter].load(rows, steps * width)
+        if self._drafter and width > 1:
+            self._drafter.load(rows, steps * width)
         changes = bool(sampling.logit_bias), sampling.repetition_penalty != 1
         kind = size, sampling.temperature == 0, filtered, changes, sampling.top_logprobs
-        forward = partial(self._forward, size, drafts)
-        draw = partial(self._draw, size, drafts, self._guide.masks[:size] if guided else None)
+        forward = partial(self._forward, size, width)
+        draw = partial(self._draw, size, width, self._guide.masks[:size] if guided else None)
 
         def step() -> None:
-            draw(forward())
+            forward()
+            draw()
 
         def guided_draw(number: int) -> torch.Tensor:
             self._graphs.run(("draw", kind), draw, 1)
@@ -184,16 +170,8 @@ class Stepper:
                 if done and positions.min().item() < 0:
                     steps = done
                     break
-                self._graphs.run(("step", kind, drafts), step, min(stride, steps - done))
+                self._graphs.run(("step", kind, width), step, min(stride, steps - done))
         return partial(self._collect, len(rows), steps, width, filtered or guided)
-
-    def teach_head(self, rows: Sequence[PagedRow], kept: np.ndarray) -> None:
-        """Gives the head the hidden states of the last burst, whose draws the rows have taken."""
-        assert self._head
-        kept = kept & np.array([not row.has_overrun for row in rows])[:, None, None]
-        row, step, column = kept.nonzero()
-        places = upload(step * self._hidden.size(1) + row * kept.shape[2] + column, self._model.device)
-        self._head.teach(rows, kept.sum((1, 2)), self._hidden.flatten(0, 1)[places])
 
     def _collect(self, rows: int, steps: int, width: int, has_support: bool) -> Burst:
         sampling, size = self._sampling, padded(rows * width)
@@ -224,25 +202,20 @@ class Stepper:
         self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
         self._record.step.zero_()
 
-    def _forward(self, size: int, drafts: Drafts) -> torch.Tensor:
-        """Writes the logits, and returns the hidden states that gave them."""
-        inputs, width = self._inputs.views(size), drafts.width
-        if drafts.drafter:
-            self._drafters[drafts.drafter].propose(self._queries(size, width))
+    def _forward(self, size: int, width: int) -> None:
+        inputs = self._inputs.views(size)
+        if self._drafter and width > 1:
+            self._drafter.propose(self._queries(size, width))
         batch = ForwardBatch(
             inputs.tokens, inputs.positions, inputs.tables, inputs.pages, inputs.segments, inputs.partials,
             self._tiling.capacity(size, width)[1], inputs.slots, shifts=inputs.shifts, window_pages=self._window_pages,
             router_scores=[],
         )  # fmt: skip
-        hidden = self._model.forward(batch, self._logits[:size])
-        assert hidden is not None
+        self._model.forward(batch, self._logits[:size])
         if self.routes and batch.router_scores:
             self.routes.write(batch.router_scores, self._record.step)
-        if self._head and size <= MAX_QUERIES:
-            self._hidden[:, :size].index_copy_(0, self._record.step, hidden[None])
-        return hidden
 
-    def _draw(self, size: int, drafts: Drafts, masks: torch.Tensor | None, hidden: torch.Tensor | None = None) -> None:
+    def _draw(self, size: int, width: int, masks: torch.Tensor | None) -> None:
         """Draw from the logits, record the draws, and move each row on or mark it finished."""
         ops, step, inputs = self._model.ops, self._record.step, self._draw_inputs(self._sampling, size, masks)
         count = self._sampling.top_logprobs
@@ -255,13 +228,12 @@ class Stepper:
                 record[:, :size, :count].index_copy_(0, step, values[None].to(record.dtype))
         if support is not None:
             self._bitmasks(size).index_copy_(0, step, support[None])
-        drafter, queries = self._drafters[drafts.drafter] if drafts.drafter else None, self._queries(size, drafts.width)
-        lasts = ops.advance(drawn, logprobs, self._is_no_stop, queries, self._record, drafter and drafter.text)
-        if drafter and hidden is not None:
-            drafter.remember(hidden, lasts)
+        text = self._drafter.text if self._drafter and width > 1 else None
+        ops.advance(drawn, logprobs, self._is_no_stop, self._queries(size, width), self._record, text)
 
     def _queries(self, size: int, width: int) -> Queries:
-        parts = self._inputs.views(size)[: len(Queries._fields)]
+        inputs = self._inputs.views(size)
+        parts = inputs.tokens, inputs.positions, inputs.last
         return Queries(*(part[: size // width * width].view(-1, width) for part in parts))
 
     def _draw_inputs(self, sampling: Sampling, size: int, masks: torch.Tensor | None) -> DrawInputs:

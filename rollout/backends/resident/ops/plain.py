@@ -17,9 +17,6 @@ from rollout.backends.resident.linear import Linear, Quantized, exact, inputs_fo
 from rollout.backends.resident.queries import advance as advance
 from rollout.backends.resident.queries import write_drafts as write_drafts
 from rollout.backends.resident.segments import Heads, Tiling
-from rollout.backends.resident.speculation.head.plain import clues as clues
-from rollout.backends.resident.speculation.head.plain import guess as guess
-from rollout.backends.resident.speculation.head.plain import match_stretches as match_stretches
 from rollout.backends.resident.speculation.match import best_match as best_match
 from rollout.model import fp8
 from rollout.model.fp8 import quantize as quantize

@@ -1,61 +1,71 @@
-"""Guessing a row's next tokens. Its draws are kept as far as the guesses were right.
+"""Guessing a row's next tokens from the text of its group. Its draws are kept as far as the guesses were right.
 
 A draw's noise depends on seed and position alone. So the draw after a right guess is the very one that the next
 step would have made, and no rejection sampler is needed.
 """
 
-from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rollout.backends.resident.queries import Queries, Text
 from rollout.backends.resident.scheduler import PagedRow
-from rollout.backends.resident.speculation.text import MAX_QUERIES, GroupText
+from rollout.backends.resident.speculation.match import CONTEXT
+
+MAX_QUERIES, MAX_WIDTH = 256, 8  # the most queries in a step with drafts: of all rows together, and of one row
+_SIBLINGS = 16  # finished rows are added to a group's text until it has this many rows
+_CAPACITY, _LONGEST_STRETCH = 1 << 22, 8192  # tokens of text: in all, and of one prompt or completion
+_GAP = array("i", [-1])  # matches nothing
 
 
-class Drafter(ABC):
-    """Only `load` runs on the host. The other methods are part of a step's graph."""
-
-    def __init__(self, ops: Any, text: GroupText) -> None:
-        self._ops, self._text = ops, text
-        self.text = Text(text.tokens, text.places)
-
-    @abstractmethod
-    def load(self, rows: Sequence[PagedRow], reach: int) -> None:
-        """Prepares a burst in which no row draws more than `reach` tokens."""
-
-    @abstractmethod
-    def propose(self, queries: Queries) -> None:
-        """Writes the drafts, going on from each row's first column."""
-
-    def rehearse(self, queries: Queries) -> None:  # noqa: B027
-        """Launches the kernels that `compile_ahead` should have."""
-
-    def remember(self, hidden: Tensor, lasts: Tensor) -> None:  # noqa: B027
-        """Is given the step's hidden states, and the index of the one that gave each row's last kept draw."""
+def most_queries(rows: int) -> int:
+    """Returns the most queries that a step with up to `rows` rows can have, drafts included."""
+    return max(rows, min(rows * MAX_WIDTH, MAX_QUERIES))
 
 
-class NgramDrafter(Drafter):
-    """Drafts what came next at the place in its group's text that best matches a row's last tokens."""
+class Drafter:
+    """Drafts from each group's text, which it keeps on the device.
 
-    def __init__(self, ops: Any, text: GroupText) -> None:
-        super().__init__(ops, text)
-        self._bounds = text.tokens.new_zeros(MAX_QUERIES, 3)  # as `best_match` takes them
+    That text is the prompt and then each row's completion, with a gap after each. A running row writes its draws into
+    its gap.
+    """
+
+    def __init__(self, ops: Any, device: torch.device) -> None:
+        self._ops = ops
+        with torch.device(device):
+            tokens = torch.full((_CAPACITY,), -1, dtype=torch.int32)
+            self.text = Text(tokens, torch.zeros(MAX_QUERIES, dtype=torch.long))
+            self._bounds = torch.zeros(MAX_QUERIES, 3, dtype=torch.int32)  # as `best_match` takes them
 
     def load(self, rows: Sequence[PagedRow], reach: int) -> None:
-        self._text.load(rows, reach)
-        bounds = np.zeros(self._bounds.shape)
-        for members, edges in self._text.groups:
-            bounds[members, ::2], bounds[members, 1] = (edges[0], edges[-1]), edges[-1 - len(members) : -1]
+        """Uploads the groups' text for a burst in which no row draws more than `reach` tokens."""
+        groups: dict[int, list[int]] = {}
+        for at, row in enumerate(rows):
+            groups.setdefault(id(row.siblings), []).append(at)
+        stretches = len(rows) + _SIBLINGS * len(groups)
+        most = min(_LONGEST_STRETCH, _CAPACITY // (stretches + 1) - reach - MAX_WIDTH)
+        text, bounds, places = _GAP * CONTEXT, np.zeros((MAX_QUERIES, 3)), np.zeros(MAX_QUERIES)
+        for members in groups.values():
+            first, start, running = rows[members[0]], len(text), {id(rows[at].tokens) for at in members}
+            prompt = first.prompt_length
+            text += first.tokens[max(0, prompt - most) : prompt] + _GAP
+            others = [tokens for tokens in first.siblings if id(tokens) not in running and len(tokens) > prompt]
+            for tokens in others[: max(0, _SIBLINGS - len(members))]:
+                text += tokens[max(prompt - 1, len(tokens) - most) :] + _GAP
+            for at in members:
+                tokens, bounds[at, 1] = rows[at].tokens, len(text)
+                text += tokens[max(prompt - 1, len(tokens) - most) :]
+                places[at] = len(text) - 1
+                text += _GAP * (reach + 1)
+            bounds[members, ::2] = start, len(text)
+        self.text.tokens[: len(text)].copy_(torch.frombuffer(text, dtype=torch.int32))
+        self.text.places.copy_(torch.from_numpy(places))
         self._bounds.copy_(torch.from_numpy(bounds))
 
-    def rehearse(self, queries: Queries) -> None:
-        self.propose(queries)
-
     def propose(self, queries: Queries) -> None:
+        """Drafts what came next where the text best matches each row's last tokens. It is part of a step's graph."""
         rows, (text, places) = len(queries.tokens), self.text
         self._ops.write_drafts(text, self._ops.best_match(text, self._bounds[:rows], places[:rows]), queries)

@@ -5,7 +5,6 @@ from rollout.backends.resident.ops.kernels.attention import attend, tiling
 from rollout.backends.resident.ops.kernels.delta_net import delta_step
 from rollout.backends.resident.ops.kernels.experts import through_experts
 from rollout.backends.resident.ops.kernels.fp8 import quantize
-from rollout.backends.resident.ops.kernels.head import clues, guess, match_stretches
 from rollout.backends.resident.ops.kernels.layers import add_norm, add_norm_and_quantize, rotate_and_store
 from rollout.backends.resident.ops.kernels.match import best_match
 from rollout.backends.resident.ops.kernels.matmul import gate, logits, project, squash
@@ -20,14 +19,11 @@ __all__ = [
     "advance",
     "attend",
     "best_match",
-    "clues",
     "compile_ahead",
     "delta_step",
     "draw",
     "gate",
-    "guess",
     "logits",
-    "match_stretches",
     "merge",
     "project",
     "quantize",

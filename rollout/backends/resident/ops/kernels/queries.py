@@ -1,34 +1,32 @@
 """`resident.queries` as kernels. In PyTorch they are dozens of launches in each step."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.queries import Queries, Record, Text
-from rollout.backends.resident.speculation.text import MAX_WIDTH
+from rollout.backends.resident.speculation.drafter import MAX_WIDTH
 
 _ROWS = 128  # at a time
 
 
 def write_drafts(source: Tensor, starts: Tensor, queries: Queries) -> None:
-    _, tokens, positions, last = queries
+    tokens, positions, last = queries
     rows, width = tokens.shape
     _write_drafts[(triton.cdiv(rows, _ROWS),)](source, starts, tokens, positions, last, rows, width, _ROWS, MAX_WIDTH)
 
 
 def advance(
     drawn: Tensor, logprobs: Tensor, is_no_stop: Tensor, queries: Queries, record: Record, text: Text | None
-) -> Tensor:
-    _, tokens, positions, last = queries
-    (rows, width), lasts = tokens.shape, tokens.new_empty(len(tokens), dtype=torch.long)
+) -> None:
+    tokens, positions, last = queries
+    rows, width = tokens.shape
     shape = (8 * _ROWS, 1) if width == 1 else (_ROWS, MAX_WIDTH)
     _advance[(1,)](
-        drawn, logprobs, is_no_stop, tokens, positions, last, *record, *(text or (None, None)), lasts,
+        drawn, logprobs, is_no_stop, tokens, positions, last, *record, *(text or (None, None)),
         rows, width, record.tokens.size(1), *shape, num_warps=8,
     )  # fmt: skip
-    return lasts
 
 
 @Kernel
@@ -48,7 +46,7 @@ def _write_drafts(source, starts, tokens, positions, last, rows, width, ROWS: tl
 @triton.jit(do_not_specialize=["rows", "width", "stride"])
 def _advance(
     draws, logprobs, is_no_stop, tokens, positions, last, step, kept_tokens, kept_logprobs, kept_positions,
-    text, places, lasts, rows, width, stride, ROWS: tl.constexpr, WIDTH: tl.constexpr,
+    text, places, rows, width, stride, ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """It is one program, so that `step` moves on only once every row has read it."""
     number, column = tl.load(step), tl.arange(0, WIDTH)[None]
@@ -76,5 +74,4 @@ def _advance(
             tl.store(places + row, tl.where(following >= 0, place + right + 1, 0), row < rows)
         tl.store(tokens + at, token, inside)
         tl.store(positions + at, following, inside)
-        tl.store(lasts + row, row * width + right, row < rows)
     tl.store(step, number + 1)

@@ -153,7 +153,7 @@ def _summarise(
 
 
 @triton.jit
-def gumbel(seed, position, index):
+def _gumbel(seed, position, index):
     state = seed.to(tl.uint64) + ((position.to(tl.int64) << 16) + index).to(tl.uint64) * _GAMMA
     state = (state ^ (state >> 30)) * _MIX_1
     state = (state ^ (state >> 27)) * _MIX_2
@@ -173,9 +173,9 @@ def _pick(
     seed, position = tl.load(seeds + row), tl.load(positions + row)
     summary = summaries + 2 * (row * BLOCKS + block)
     tops, masses = tl.load(summary, block < BLOCKS, -_INF), tl.load(summary + 1, block < BLOCKS, -_INF)
-    start = tl.argmax(tops if GREEDY else masses + gumbel(seed, position, BLOCK + block), 0) * BLOCK
+    start = tl.argmax(tops if GREEDY else masses + _gumbel(seed, position, BLOCK + block), 0) * BLOCK
     scores = _scores(logits, settings, bias, seen, slots, masks, cutoffs, start + lane, VOCAB)
-    winner = tl.argmax(scores if GREEDY else scores + gumbel(seed, position, lane), 0)
+    winner = tl.argmax(scores if GREEDY else scores + _gumbel(seed, position, lane), 0)
     token, top = tl.minimum(start + winner, VOCAB - 1), tl.max(masses)  # NaN logits must still give a valid id
     tl.store(tokens + row, token)
     tl.store(logprobs + row, tl.sum(tl.where(lane == winner, scores, 0.0)) - top - tl.log(tl.sum(tl.exp(masses - top))))

@@ -1,1 +1,0 @@
-"""How often the draft head is right, on a real model's recorded samples."""
