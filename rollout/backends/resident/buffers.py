@@ -56,7 +56,7 @@ class StepBuffer:
         for room, part in zip(rooms, parts, strict=True):
             room[: part.size], room[part.size :] = part.ravel(), -(part is inputs.positions)
         whole = np.concatenate([*rooms, pages], dtype=np.int32)
-        self._whole[: len(whole)].copy_(torch.from_numpy(whole))
+        self._whole[: len(whole)].copy_(upload(whole, self._whole.device))
 
     def _layout(self, size: int) -> list[int]:
         """Returns the size of each field except `pages`, which takes the rest of the buffer."""

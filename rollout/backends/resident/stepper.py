@@ -165,9 +165,8 @@ class Stepper:
             guided_forward = partial(self._graphs.run, ("forward", size), forward, 1)
             self._guide.run(rows, steps, set(sampling.stop_token_ids), guided_forward, guided_draw)
         else:
-            positions = self._inputs.views(size).positions[: len(rows) * width : width]
             for done in range(0, steps, stride):
-                if done and positions.min().item() < 0:
+                if done and self._queries(size, width).positions[: len(rows), 0].min().item() < 0:
                     steps = done
                     break
                 self._graphs.run(("step", kind, width), step, min(stride, steps - done))
@@ -196,7 +195,7 @@ class Stepper:
         passed = None
         if self._window_pages is not None and self._pool.window_pages is not None:
             passed = np.array([row.passed for row in rows])
-            self._window_pages[: len(pages)].copy_(torch.from_numpy(self._pool.window_pages[pages]))
+            self._window_pages[: len(pages)].copy_(upload(self._pool.window_pages[pages], self._model.device))
         plan = plan_step(common, lengths, tables, self._tiling, self._pool.page_size, width, passed)
         by_query = [np.repeat(part, width) for part in (seeds, tokens, positions, last, tables, slots, shifts)]
         self._inputs.load(size, StepInputs._make([*by_query, plan.partials, plan.segments, pages]))
