@@ -27,7 +27,7 @@ from tests.helpers.gpu import needs_fp8
 from tests.helpers.kernels import normal
 from tests.helpers.models import DEVICE, gaps, policy_logprobs, random_prompt, tiny_tokenizer
 from tests.helpers.resident import allow_resident, decode, resident_decoder, resident_sampler
-from tests.helpers.training import build_trainer, logged
+from tests.helpers.training import build_trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's
 PROMPTS, SHORT = [random_prompt(70), [5]], Sampling(max_tokens=5, ignore_eos=True)
@@ -158,4 +158,4 @@ def test_a_trainer_logs_how_often_routes_differ(monkeypatch, tmp_path):
     settings = {"max_steps": 2, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 22}}
     trainer = build_trainer(tmp_path, family_model("qwen3_moe"), trainer_options=options, **settings)
     trainer.train()
-    assert logged(trainer, "rollout/routes_differ") == [0, 0]
+    assert [entry.get("rollout/routes_differ") for entry in trainer.state.log_history[:2]] == [0, None]

@@ -22,6 +22,7 @@ from trainers.generation.sampling_masks import SamplingMasks, Span, find_spans, 
 from trainers.generation.several_rows import fold_episodes
 from trainers.setup.settings import autocast_dtype
 
+_STEPS_BETWEEN_ROUTES = 10  # measuring them takes an eager forward pass
 _OTHER_TOKENS = (
     "`rollout_func` returned tokens that the sampler did not draw after that row's prompt. They are trained on, but "
     "cannot be checked against the policy, and may be off-policy. `rollout/unchecked_rows` counts their rows."
@@ -115,7 +116,7 @@ def _check(trainer: Any, draws: list[Draw], scored: Sequence[ScoredDraw] = (), l
 def _log_routes(trainer: Any, draws: list[Draw]) -> None:
     """Each rank measures one row of its own. A sharded policy would need all ranks to have one."""
     policy, draw = Policy(trainer.model), next((draw for draw in draws if draw.routes), None)
-    if draw and not policy.is_sharded:
+    if draw and not policy.is_sharded and trainer.state.global_step % _STEPS_BETWEEN_ROUTES == 0:
         one, routes = draw.completion, torch.tensor(draw.routes)
         differs = differing_routes(policy, one.prompt_token_ids, one.token_ids, routes)
         metrics_of(trainer)["rollout/routes_differ"].append(differs.float().mean().item())
