@@ -43,7 +43,9 @@ class SamplerArguments:
     speculation: str = option(
         DEFAULTS["speculation"], "Check guessed tokens beside each draw: auto (while that pays), true or false."
     )
-    quantization: str | None = option(DEFAULTS["quantization"], "fp8 runs the layers' matrix products in FP8.")
+    quantization: str | None = option(
+        DEFAULTS["quantization"], "fp8 runs the layers' matrix products in FP8.", choices=["fp8"]
+    )
     kv_cache_dtype: str = option(DEFAULTS["kv_cache_dtype"], "auto, or fp8 to halve the sampler's KV cache.")
 
     def __post_init__(self) -> None:

@@ -27,7 +27,8 @@ def convert(setting: Setting, hint: Any, choices: Any = None) -> Any:
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kinds: dict[Any, Any] = {bool if get_origin(one) is Literal else get_origin(one) or one: one for one in options}
     value = setting.value
-    if NoneType in kinds and (value is None or (str(value).lower() in ("none", "null") and str not in kinds)):
+    could_be_text = str in kinds and (not choices or value in choices)
+    if NoneType in kinds and (value is None or (str(value).lower() in ("none", "null") and not could_be_text)):
         return None
     if setting.words == () and bool not in kinds:
         raise ValueError("needs a value.")

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from recipes.data.sources import looks_like_path
 from recipes.problems import suggest
 from recipes.run.folders import settings_of
 from trainers.checkpoints.files import find_broken_file
+from trainers.setup.fp8 import recorded_quantization
 
 logger = logging.getLogger(__name__)
 _IN_PEFTS_CONFIG = {"lora_r": "r"} | {key: key for key in ("lora_alpha", "lora_dropout", "use_rslora", "use_dora")}
@@ -61,9 +63,12 @@ def with_adapters_base(settings: dict[str, Setting]) -> dict[str, Setting]:
     The adapter has learned to fit that base's rounding. A key that the new recipe gives keeps its value.
     """
     name = getattr(settings.get("model_name_or_path"), "value", None)
-    if not (isinstance(name, str) and os.path.isdir(name)) or Path(name, "config.json").exists():
+    if not isinstance(name, str) or Path(name, "config.json").exists():
         return settings
-    before = settings_of(Path(name))
+    before = settings_of(Path(name)) if os.path.isdir(name) else {}
+    with suppress(OSError, ValueError):  # the check of the model says what is wrong with it
+        if base_of(name) != name and (quantization := recorded_quantization(name)):  # a script's adapter has only this
+            before = before | {"quantization": quantization}
     keys = [key for switch, more in _QUANTISED_BASE.items() if before.get(switch) for key in (switch, *more)]
     kept = {key: Setting(before[key], name) for key in keys if key in before and key not in settings}
     if kept:

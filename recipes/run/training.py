@@ -14,6 +14,7 @@ from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes.run import folders as runs
+from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
 from recipes.run.chart import series
 from recipes.run.checks import Run
 from recipes.run.diagnosis import Diagnosis
@@ -69,7 +70,11 @@ def _recipe_trainer(run: Run) -> Any:
         options |= {"quantization_config": get_quantization_config(model), "peft_config": get_peft_config(model)}
     if not run.adapter or recipe.reward_model_name_or_path:  # TRL loads one of them
         args.model_init_kwargs = model_options(run)
-    return build_trainer(TRAINERS[recipe.trainer], run, policy, **options)
+    with explaining_dropout():
+        trainer = build_trainer(TRAINERS[recipe.trainer], run, policy, **options)
+    if not run.adapter and args.should_save:
+        warn_of_idle_targets(trainer.model)
+    return trainer
 
 
 def _train(trainer: Any, run: Run, stop: StopOnSigterm) -> None:

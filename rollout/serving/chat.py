@@ -19,7 +19,6 @@ from rollout.serving.episode import Message
 from rollout.serving.requests import ChatRequest, Refusal
 
 _PLACEHOLDER = "volleyreplyendshere"
-_MOST_CLOSINGS = 1024
 _NOT_FOR_TEMPLATES = (
     "chat_template", "conversation", "tools", "tokenize", "add_generation_prompt", "continue_final_message",
     "return_assistant_tokens_mask",
@@ -46,7 +45,6 @@ class ChatFormat:
         self._template_kwargs, self._max_model_len = template_kwargs, max_model_len
         # A group's episodes all begin with one text.
         self._encode = lru_cache(64)(partial(self.tokenizer.encode, add_special_tokens=False, verbose=False))
-        self._closings: dict[tuple[str, int, str], int] = {}
 
     def encode(self, request: ChatRequest, replies: Mapping[bytes, Completion]) -> Chat:
         """`replies` are the episode's earlier ones, by their `digests`."""
@@ -71,11 +69,14 @@ class ChatFormat:
         parsed = self._parse(chat, text() if completion.stop_string else ids) or {}
         calls = parsed.get("tool_calls") or []
         wants_calls = request.tools and request.tool_choice != "none"
-        if not parsed or (calls and not wants_calls) or (request.continues and not calls):
-            return {"role": "assistant", "content": text(skip_special_tokens=True)}
         content = (parsed.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
+        thoughts = parsed.get("reasoning_content") or parsed.get("thinking") or ""
+        # gpt-oss's parser leaves out a call that it cannot read.
+        has_lost_call = not (calls or content) and "to=functions." in text().replace(thoughts, "", 1)
+        if not parsed or has_lost_call or (calls and not wants_calls) or (request.continues and not calls):
+            return {"role": "assistant", "content": text(skip_special_tokens=True)}
         reply: Message = {"role": "assistant", "content": content}
-        if thoughts := parsed.get("reasoning_content") or parsed.get("thinking"):
+        if thoughts:
             reply["reasoning_content"] = thoughts
         for at, call in enumerate(calls if request.parallel_tool_calls else calls[:1]):
             function = call.get("function", call)
@@ -132,8 +133,9 @@ class ChatFormat:
         rest, last = tails[0], self.tokenizer.decode(drawn[-1:])
         has_end = reply.finish_reason == "stop" and not reply.stop_string and bool(last.strip())
         if calls:  # `rest` begins with the end of the last call, which the policy has written in its own way
-            closing, ends = self._closing(request, before), [last] * has_end + [self.tokenizer.eos_token]
-            if not (end := next((end for end in ends if end and end in rest[: closing + len(end)]), None)):
+            closing = self._render(request, before, opens_turn=False).rpartition(_PLACEHOLDER)[2]
+            ends = [last] * has_end + [self.tokenizer.eos_token]
+            if not (end := next((end for end in ends if end and end in rest[: len(closing) + len(end)]), None)):
                 return None
             rest = rest[rest.index(end) :]
         if not has_end:  # it was cut short, so the template ends its turn
@@ -145,16 +147,6 @@ class ChatFormat:
         # The template ends an earlier turn with another token, as OLMo's does. That one takes the drawn end's place.
         is_special = not self.tokenizer.decode(drawn[-1:], skip_special_tokens=True)
         return (drawn[:-1] if is_special else drawn) + self._tokenize(rest)
-
-    def _closing(self, request: ChatRequest, messages: list[Message]) -> int:
-        """Returns how many characters the template writes after the placeholder, in a chat that ends with that call."""
-        call = messages[-1]["tool_calls"][-1]
-        key = call["function"]["name"], len(call.get("id") or ""), json.dumps(request.chat_template_kwargs)
-        if key not in self._closings:
-            if len(self._closings) >= _MOST_CLOSINGS:
-                self._closings.clear()
-            self._closings[key] = len(self._render(request, messages, opens_turn=False).rpartition(_PLACEHOLDER)[2])
-        return self._closings[key]
 
     def _render(self, request: ChatRequest, messages: list[Message], opens_turn: bool = True) -> str:
         if self._templater is not self.tokenizer:  # a processor's template would drop a bare string
@@ -210,7 +202,7 @@ def _ending_in_placeholder(reply: Message) -> Message:
         return {"role": "assistant", "content": _PLACEHOLDER}
     *calls, last = reply["tool_calls"]
     last = last | {"function": last["function"] | {"arguments": {"text": _PLACEHOLDER}}}
-    return reply | {"tool_calls": [*calls, last]}
+    return {"role": "assistant", "content": "", "tool_calls": [*calls, last]}  # Gemma 4 writes text after its calls
 
 
 def _thoughts(message: Message) -> bytes:

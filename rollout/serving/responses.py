@@ -90,7 +90,8 @@ def _for_clients(reply: Message) -> Message:
 
 def _logprobs(completion: Completion, spell: Callable[[int], str]) -> Json:
     def entry(token: int, logprob: float) -> Json:
-        return {"token": (text := spell(token)), "logprob": logprob, "bytes": list(text.encode())}
+        is_whole = "\N{REPLACEMENT CHARACTER}" not in (text := spell(token))  # or it is a part of a character
+        return {"token": text, "logprob": logprob, "bytes": list(text.encode()) if is_whole else None}
 
     likeliest = completion.top_logprobs or [{}] * len(completion.token_ids)
     draws = zip(completion.token_ids, completion.logprobs, likeliest, strict=True)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from recipes import __main__ as commands
 from recipes.config.settings import read_flags
 from recipes.run import exporting
+from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
 from recipes.run.checks import prepare
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
@@ -107,6 +108,27 @@ def test_a_second_stage_keeps_the_quantised_base_of_the_first_unless_it_says_oth
     kept, changed = (prepare(read_flags([*flags, *more]), Path()).config for more in ([], ["--load_in_4bit=false"]))
     assert (kept.model.load_in_4bit, kept.resolved["bnb_4bit_quant_type"]) == (True, "fp4")
     assert not changed.model.load_in_4bit
+
+
+def test_a_second_stage_keeps_the_fp8_base_of_a_scripts_adapter_unless_a_flag_says_none(model):  # noqa: F811
+    save_adapter(AutoModelForCausalLM.from_pretrained(model), "first", 0.01, r=4)
+    Path("first/volley_quantization.json").write_text('{"quantization": "fp8"}')
+    flags = ["--model_name_or_path=first", "--use_peft", "--dataset_name=sums", "--reward_funcs=sums_reward"]
+    for more, expected in ([], "fp8"), (["--quantization=None"], None), (["--quantization=null"], None):
+        assert prepare(read_flags([*flags, *more]), Path()).config.args.quantization == expected
+
+
+def test_an_adapter_on_experts_says_what_peft_does_not(caplog):
+    def adapt(**options):
+        with explaining_dropout():
+            warn_of_idle_targets(get_peft_model(family_model("qwen3_moe"), LoraConfig(r=2, **options)))
+        return [record.args[1] for record in caplog.records if record.name == "recipes.run.adapters"]
+
+    assert adapt(target_modules="all-linear") == adapt(target_modules=["q_proj", "gate_proj", "up_proj"]) == []
+    misspelt = adapt(target_modules=["q_proj", "v_prj"], target_parameters=["experts.gate_up_proj", "experts.down_prj"])
+    assert misspelt == ["v_prj", "experts.down_prj"]
+    with pytest.raises(ValueError, match="Set `lora_dropout: 0`"):
+        adapt(target_modules="all-linear", lora_dropout=0.05)
 
 
 @pytest.mark.parametrize(

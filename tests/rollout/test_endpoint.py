@@ -280,6 +280,50 @@ def test_tool_calls_are_parsed_and_their_results_follow_as_the_template_writes_t
     assert tokenizer.decode(row.token_ids) == f"{call}{end}{after_call}Two.{end}{after_answer}Bye.{end}"
 
 
+def prompts_after(monkeypatch, template, ends, *texts):
+    """For an episode that begins with each text: its next prompt, or the reply if that is no tool call."""
+    tokenizer, found = tiny_tokenizer(), []
+    tokenizer.chat_template = getattr(templates, f"{template}_chat_template")
+    tokenizer.add_special_tokens({"extra_special_tokens": ends, "eos_token": ends[-1]})
+    model = tiny_model(vocab_size=272, max_position_embeddings=4096)
+    sampler = RolloutSampler(model, templates.add_response_schema(tokenizer), RolloutConfig(decoder="transformers"))
+    with sampler, sampler.serve() as endpoint:
+        for text in texts:
+            write(monkeypatch, sampler, text, text)
+            with endpoint.episode() as episode:
+                reply = ask(episode, tools=TOOLS).choices[0].message
+                if not reply.tool_calls:
+                    found.append(reply)
+                    continue
+                chat = [*HELLO, reply, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": "RESULT"}]
+                answer = ask(episode, chat, tools=TOOLS, extra_body={"return_token_ids": True})
+                found.append(tokenizer.decode(answer.prompt_token_ids))
+    return found
+
+
+def test_text_before_a_call_stays_there_though_the_template_writes_it_after(monkeypatch):
+    call, ends = "<|tool_call>call:add{a:1}<tool_call|>", ["<|tool_response>", "<turn|>"]
+    words = "I will now use the calculator to work out this sum, as you asked me to do."
+    texts = call + ends[0], words + call + ends[0], "Adding." + call + ends[1]
+    bare, with_words, wrongly_ended = prompts_after(monkeypatch, "gemma4", ends, *texts)
+    assert with_words == bare.replace(call, words + call)
+    assert (bare.count("RESULT"), wrongly_ended.count("RESULT"), wrongly_ended.count("Adding.")) == (1, 1, 1)
+
+
+def test_a_call_that_the_parser_leaves_out_is_text(monkeypatch):
+    ends = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|call|>", "<|return|>"]
+    thought = "<|channel|>analysis<|message|>Try to=functions.add.<|end|>"
+    call = '<|start|>assistant<|channel|>commentary to=functions.add<|message|>{"a":1}<|call|>'
+    lost, only_thought = prompts_after(monkeypatch, "gptoss", ends, thought + call, thought)
+    assert lost.content.endswith('to=functions.add{"a":1}')
+    assert (only_thought.content, only_thought.reasoning_content) == ("", "Try to=functions.add.")
+
+
+def test_a_part_of_a_character_has_no_wrong_bytes(sampler, episode, monkeypatch):
+    write(monkeypatch, sampler, "aé")
+    assert [one.bytes for one in ask(episode, logprobs=True).choices[0].logprobs.content] == [[97], None, None]
+
+
 def test_a_turns_end_is_written_once(sampler, episode, monkeypatch):
     write(monkeypatch, sampler, "a<end>", "b<end>")
     ask(episode, [*HELLO, ask(episode).choices[0].message, *HELLO])

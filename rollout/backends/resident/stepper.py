@@ -70,7 +70,8 @@ class Stepper:
         self._shape = rows, words
         self.routes = RouteRecord(model.mixtures, MAX_STEPS, model.device) if model.mixtures else None
         self._drafter = Drafter(model.ops, model.device) if drafts else None
-        self._job: Callable[[], Job | None] = lambda: None  # the job whose settings are on the device
+        self._job: Callable[[], Job | None] = lambda: None
+        self._draws: str | None = None  # the settings that are on the device, as a job names them
 
     @cached_property
     def _support(self) -> torch.Tensor:
@@ -96,15 +97,16 @@ class Stepper:
             return Guide(*self._shape, self._model.device)
 
     def configure(self, job: Job) -> None:
-        if self._job() is job:
+        if self._job() is job and self._draws:
             return
-        self._job, sampling = lambda: None, job.sampling
-        self._sampling, self._table = sampling, SupportTable()
-        self._settings.copy_(settings_of(sampling))
-        self._is_no_stop.fill_(True)[list(sampling.stop_token_ids)] = False
-        if sampling.logit_bias:
-            self._bias.zero_()[list(sampling.logit_bias)] = self._bias.new_tensor(list(sampling.logit_bias.values()))
-        self._job = weakref.ref(job)
+        sampling = job.sampling
+        if self._draws != job.draws:  # these copies wait for the device
+            self._draws = None
+            self._settings.copy_(settings_of(sampling))
+            self._is_no_stop.fill_(True)[list(sampling.stop_token_ids)] = False
+            if bias := sampling.logit_bias:
+                self._bias.zero_()[list(bias)] = self._bias.new_tensor(list(bias.values()))
+        self._job, self._draws, self._sampling, self._table = weakref.ref(job), job.draws, sampling, SupportTable()
 
     def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollout.backends.resident.buffers import upload
 from rollout.backends.resident.queries import Queries, Text
 from rollout.backends.resident.scheduler import PagedRow
 from rollout.backends.resident.speculation.match import CONTEXT
@@ -61,9 +62,10 @@ class Drafter:
                 places[at] = len(text) - 1
                 text += _GAP * (reach + 1)
             bounds[members, ::2] = start, len(text)
-        self.text.tokens[: len(text)].copy_(torch.frombuffer(text, dtype=torch.int32))
-        self.text.places.copy_(torch.from_numpy(places))
-        self._bounds.copy_(torch.from_numpy(bounds))
+        device = self._bounds.device
+        self.text.tokens[: len(text)].copy_(upload(np.frombuffer(text, np.int32), device))
+        self.text.places.copy_(upload(places, device))
+        self._bounds.copy_(upload(bounds, device))
 
     def propose(self, queries: Queries) -> None:
         """Drafts what came next where the text best matches each row's last tokens. It is part of a step's graph."""
