@@ -39,6 +39,7 @@ from rollout.model.families import family_of
 from rollout.model.fp8_base import quantize_base
 from rollout.model.policy import Policy
 from rollout.model.rotary import FixedRotary
+from rollout.model.rounding import four_bit_dtypes
 from rollout.prompts import EncodedRow
 
 _FUSED_ROWS = 64  # with more, a step is bound by arithmetic, and is faster on a merged 16-bit copy
@@ -63,8 +64,7 @@ class ResidentBackend:
         self._layout = Layout(stream, dtype, device, copies_to_fp8=bool(config.quantization) and not policy.has_lora)
         self._prefill_tokens = planning.prefill_tokens(policy.spec, dtype)
         # A recurrent layer's prefill has no fixed shapes, and 4-bit weights would be expanded again for each chunk.
-        is_four_bit = any(hasattr(weight, "quant_state") for weight in policy.module.parameters())
-        self._graph_tokens = 0 if policy.spec.state_bytes or is_four_bit else self._prefill_tokens // 8
+        self._graph_tokens = 0 if policy.spec.state_bytes or four_bit_dtypes(policy) else self._prefill_tokens // 8
 
         self.plan = plan = self._plan_memory()
         needs = plan.demand.training

@@ -1,5 +1,6 @@
 """What a step reads, as named views of one tensor on the device, so that a burst's plan is sent in one copy."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,24 +40,35 @@ def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def parts_of(buffer: torch.Tensor, layout: list[int]) -> tuple[torch.Tensor, ...]:
+    """Returns a view of each size in `layout`, and one of the rest."""
+    return buffer.tensor_split(np.cumsum(layout).tolist())
+
+
+def load_parts(buffer: torch.Tensor, layout: list[int], parts: Sequence[np.ndarray], positions: np.ndarray) -> None:
+    """Writes what `parts_of` reads, in one copy. It pads with 0, but with -1 the part that is `positions`."""
+    *fixed, rest = parts
+    rooms = [np.zeros(entries, np.int32) for entries in layout]
+    for room, part in zip(rooms, fixed, strict=True):
+        room[: part.size], room[part.size :] = part.ravel(), -(part is positions)
+    whole = np.concatenate([*rooms, rest], dtype=np.int32)
+    buffer[: len(whole)].copy_(upload(whole, buffer.device))
+
+
 class StepBuffer:
     def __init__(self, tiling: Tiling, max_size: int, max_pages: int, device: torch.device) -> None:
         self._tiling = tiling
         self._whole = torch.zeros(sum(self._layout(max_size)) + max_pages, dtype=torch.int32, device=device)
 
     def views(self, size: int) -> StepInputs:
-        flat = StepInputs(*self._whole.tensor_split(np.cumsum(self._layout(size)).tolist()))
+        flat = StepInputs(*parts_of(self._whole, self._layout(size)))
         partials, segments = flat.partials.view(-1, 2), flat.segments.view(-1, COLUMNS)
         return flat._replace(seeds=flat.seeds.view(torch.long), partials=partials, segments=segments)
 
     def load(self, size: int, inputs: StepInputs) -> None:
         """Copies NumPy arrays to the device, padded to `size` queries."""
-        *parts, pages = inputs._replace(seeds=inputs.seeds.view(np.int32))
-        rooms = [np.zeros(entries, np.int32) for entries in self._layout(size)]
-        for room, part in zip(rooms, parts, strict=True):
-            room[: part.size], room[part.size :] = part.ravel(), -(part is inputs.positions)
-        whole = np.concatenate([*rooms, pages], dtype=np.int32)
-        self._whole[: len(whole)].copy_(upload(whole, self._whole.device))
+        parts = inputs._replace(seeds=inputs.seeds.view(np.int32))
+        load_parts(self._whole, self._layout(size), parts, inputs.positions)
 
     def _layout(self, size: int) -> list[int]:
         """Returns the size of each field except `pages`, which takes the rest of the buffer."""

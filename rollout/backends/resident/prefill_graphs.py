@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollout.backends.resident.batch import ForwardBatch
-from rollout.backends.resident.buffers import upload
+from rollout.backends.resident.buffers import load_parts, parts_of, upload
 from rollout.backends.resident.graphs import Graphs
 from rollout.backends.resident.model import Model
 from rollout.backends.resident.segments import COLUMNS, COUNT, FIRST, Tiling
@@ -34,23 +34,19 @@ class PrefillGraphs:
     def run(self, arrays: list[np.ndarray], window_pages: np.ndarray | None) -> None:
         """`arrays` are the first five fields of a `ForwardBatch`."""
         tokens, positions, tables, pages, segments = arrays
-        size, device = self.padded(len(tokens)), self._model.device
+        size = self.padded(len(tokens))
         # The padding attends to nothing. Without segments it would hold anything, which a router cannot take.
         firsts = np.arange(len(tokens), size, self._tile)
         padding = np.zeros((len(firsts), COLUMNS), int)
         padding[:, FIRST], padding[:, COUNT] = firsts, np.minimum(self._tile, size - firsts)
-        parts = tokens, positions, tables, np.concatenate([segments, padding]).ravel()
-        rooms = [np.full(room, -(part is positions)) for room, part in zip(self._layout(size), parts, strict=True)]
-        for room, part in zip(rooms, parts, strict=True):
-            room[: len(part)] = part
-        whole = np.concatenate([*rooms, pages])
-        self._inputs[: len(whole)].copy_(upload(whole, device))
+        parts = tokens, positions, tables, np.concatenate([segments, padding]), pages
+        load_parts(self._inputs, self._layout(size), parts, positions)
         if self._window_pages is not None and window_pages is not None:
-            self._window_pages[: len(pages)].copy_(upload(window_pages, device))
+            self._window_pages[: len(pages)].copy_(upload(window_pages, self._model.device))
         self._graphs.run(("prefill", size), partial(self._forward, size), 1)
 
     def _forward(self, size: int) -> None:
-        tokens, positions, tables, segments, pages = self._inputs.tensor_split(np.cumsum(self._layout(size)).tolist())
+        tokens, positions, tables, segments, pages = parts_of(self._inputs, self._layout(size))
         segments = segments.view(-1, COLUMNS)
         self._model.forward(ForwardBatch(tokens, positions, tables, pages, segments, window_pages=self._window_pages))
 

@@ -97,8 +97,6 @@ class Stepper:
             return Guide(*self._shape, self._model.device)
 
     def configure(self, job: Job) -> None:
-        if self._job() is job and self._draws:
-            return
         sampling = job.sampling
         if self._draws != job.draws:  # these copies wait for the device
             self._draws = None
@@ -106,7 +104,9 @@ class Stepper:
             self._is_no_stop.fill_(True)[list(sampling.stop_token_ids)] = False
             if bias := sampling.logit_bias:
                 self._bias.zero_()[list(bias)] = self._bias.new_tensor(list(bias.values()))
-        self._job, self._draws, self._sampling, self._table = weakref.ref(job), job.draws, sampling, SupportTable()
+            self._draws = job.draws
+        if self._job() is not job:
+            self._job, self._sampling, self._table = weakref.ref(job), sampling, SupportTable()
 
     def fill_slots(self, rows: Sequence[PagedRow]) -> None:
         """Set up the state that newly admitted rows keep on the device."""
