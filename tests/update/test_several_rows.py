@@ -44,6 +44,24 @@ def test_the_gradient_is_that_of_plain_rows_with_their_episodes_advantage(tmp_pa
     assert logged(trainer, "completions/mean_length") == [sum(sum(row[2]) for rows in episodes for row in rows) / 8]
 
 
+def test_the_auxiliary_loss_counts_each_plain_rows_tokens(tmp_path):
+    settings = {"max_steps": 1, "per_device_train_batch_size": 4, "router_aux_loss_coef": 0.1, "reward": by_row}
+    packed, plain = (
+        run(tmp_path, partial(family_model, "qwen3_moe"), rollout=rewriting([]), share_prompts=shares, **settings)
+        for shares in ("auto", "false")
+    )
+    assert is_packed(packed)
+    assert logged(packed, "aux_loss") == pytest.approx(logged(plain, "aux_loss"))
+    assert worst_error(packed.gradients, plain.gradients) < 1e-4
+
+
+def test_a_packed_token_stands_for_each_row_that_holds_it_and_a_mark_for_none():
+    folded, _ = fold([[5, 6, 7], [5, 6, 8]], [[11, 12], [13, 14]], is_recurrent=False)
+    packed = pack(Rows.padding([[5, 6, 7]], [folded]), torch.device("cpu"), counts_copies=True)
+    assert packed.ids.tolist() == [[5, 6, 7, 11, 12, 0, 8, 13, 14]]
+    assert packed.copies.tolist() == [2, 2, 1, 1, 1, 0, 1, 1, 1]
+
+
 def test_a_row_that_is_cut_or_that_begins_like_a_shorter_one_keeps_its_own_support(tmp_path):
     episodes = []
 

@@ -85,6 +85,7 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
         return None
     ids: list[np.ndarray] = []
     keys: list[np.ndarray] = []
+    unfolded: list[np.ndarray] = []  # the places of each plain row's tokens
     nothing = np.arange(0)
 
     def add(tokens: np.ndarray, behind: np.ndarray) -> np.ndarray:
@@ -97,7 +98,9 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
     def add_completion(tokens: np.ndarray, prompt: np.ndarray) -> np.ndarray:
         places = prompt
         for own, context in branches(tokens, len(prompt)):
-            places = np.concatenate([places, add(tokens[own], places[context])[len(context) :]])
+            seen = add(tokens[own], places[context])
+            unfolded.append(seen[:-1] if own.stop < len(tokens) else seen)  # without the mark
+            places = np.concatenate([places, seen[len(context) :]])
         return places
 
     lengths, first = rows.completion_lengths + counts_copies, rows.ids.shape[1] - rows.width
@@ -125,6 +128,6 @@ def pack(rows: Rows, device: torch.device, counts_copies: bool = False) -> Packe
         on_device(rows.ids[:, first:][rows.mask[:, first:]].clip(0)),
         on_device(np.flatnonzero(rows.mask[:, first:])),
         sum(map(len, prompts.values())) - sum(map(len, seen.values())),
-        on_device(np.bincount(np.concatenate(paths))) if counts_copies else None,
+        on_device(np.bincount(np.concatenate(unfolded))) if counts_copies else None,
         [(slice(seen[key][0], seen[key][-1] + 1), images) for key, images in shown.items() if images],
     )
