@@ -26,7 +26,8 @@ class RoutedLora(ParamWrapper):
     def forward(self, hidden: Tensor, *routes: Any, **options: Any) -> Tensor:  # type: ignore[override]
         chain = self.chain()
         experts = chain[-1].base_layer
-        if options or any(one.merged for one in chain) or not _may_bypass([*chain[1:], experts], hidden):
+        is_routed = all(is_on_experts(one) and not one.merged for one in chain)  # one may be on a bias
+        if options or not is_routed or not _may_bypass([*chain[1:], experts], hidden):
             return super().forward(hidden, *routes, **options)
 
         def multiply(inputs: Tensor, name: str, ends: Tensor) -> Tensor:

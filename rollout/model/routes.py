@@ -21,9 +21,11 @@ def sampled_layers(layers: Sequence[Any]) -> Sequence[Any]:
 
 
 def routers_of(policy: Policy) -> list[Any]:
-    """Returns the router of each layer that has experts."""
-    name, layers = family_of(policy.config).router, backbone_of(policy.base).layers
-    return [module for layer in layers for path, module in layer.named_modules() if path == name]
+    """Returns the router of each layer that has experts. Of `modules_to_save`, attributes lead to the copy in use."""
+    routers = list(backbone_of(policy.base).layers)
+    for name in family_of(policy.config).router.split("."):
+        routers = [getattr(module, name) for module in routers if hasattr(module, name)]
+    return routers
 
 
 def chosen_experts(outputs: tuple[Tensor, ...]) -> Tensor:

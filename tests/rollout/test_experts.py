@@ -106,6 +106,20 @@ def test_lora_on_experts_is_never_merged_and_gives_pefts_logprobs_and_gradients(
             assert gaps(stock, sampler.generate(PROMPTS, SHORT)).max() < 1e-3
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("stacks", [["gate_up_proj"], ["down_proj"], ["gate_up_proj", "down_proj"]], ids=str)
+def test_lora_on_the_experts_biases_counts_too(stacks, monkeypatch):
+    names = [f"experts.{name}" for name in (*stacks, "gate_up_proj_bias")]
+    stock = with_lora(family_model("gpt_oss"), target_modules=["q_proj"], target_parameters=names)
+    model, ids = copy.deepcopy(stock), torch.tensor(PROMPTS[:1])
+    with resident_sampler(model, tiny_tokenizer(), monkeypatch) as sampler:
+        assert gaps(stock, sampler.generate(PROMPTS, SHORT)).max() < 1e-3
+    for one in (model, stock):
+        one(ids, labels=ids).loss.backward()
+    for ours, theirs in zip(model.parameters(), stock.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
+
+
 def test_a_hook_on_the_experts_still_runs_under_an_adapter():
     model, calls = with_lora(family_model("mixtral"), **ON_EXPERTS), []
     route_adapters(model)
@@ -152,9 +166,12 @@ def test_the_recorded_routes_are_the_policys_until_a_router_changes(family, over
 
 
 @pytest.mark.cpu
-def test_a_trainer_logs_how_often_routes_differ(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "lora", [{"target_modules": "all-linear"}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}], ids=str
+)
+def test_a_trainer_logs_how_often_routes_differ(lora, monkeypatch, tmp_path):
     allow_resident(monkeypatch)
-    options = {"peft_config": LoraConfig(r=4, target_modules="all-linear")}
+    options = {"peft_config": LoraConfig(r=4, **lora)}
     settings = {"max_steps": 2, "engine_kwargs": {"kv_cache_memory_bytes": 1 << 22}}
     trainer = build_trainer(tmp_path, family_model("qwen3_moe"), trainer_options=options, **settings)
     trainer.train()
