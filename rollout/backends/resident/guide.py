@@ -36,6 +36,8 @@ class Guide:
         left = [row.max_length - len(row.tokens) for row in rows]
         live: list[tuple[Any, int]] = [(row.matcher, at) for at, row in enumerate(rows) if row.matcher is not None]
         stream = torch.cuda.current_stream() if self._uploads else None
+        if stream and self._uploads:
+            self._uploads.wait_stream(stream)  # which may have yet to fill new masks with zeros
         forward()
         fill_masks(live, words)
         for step in range(1, steps + 1):
