@@ -53,6 +53,6 @@ def series(history: History, key: str) -> dict[int, float]:
 
 
 def rewards_of(logs: dict[str, Any]) -> dict[str, float]:
-    """Returns each reward's mean, by its name."""
-    keys = [key for key in logs if key.startswith("rewards/") and key.endswith("/mean")]
-    return {key.removeprefix("rewards/").removesuffix("/mean"): number(logs[key]) for key in keys}
+    """Returns each reward's mean, by its name. One that scored no row has none, as an agent that returns nothing."""
+    means = {key: number(logs[key]) for key in logs if key.startswith("rewards/") and key.endswith("/mean")}
+    return {key[len("rewards/") : -len("/mean")]: mean for key, mean in means.items() if not math.isnan(mean)}

@@ -172,8 +172,9 @@ def test_a_run_can_be_watched_and_says_once_what_is_wrong(capsys, caplog, monkey
         "def lines(prompts): return [len(Path('run/metrics.jsonl').read_text().splitlines())] * len(prompts)\n"
         "charts, read = set(), lambda: tuple(map(Path.read_bytes, Path('run').glob('reward.png')))\n"
         "def drawn(prompts): return [charts.add(read()) or len(charts)] * len(prompts)\n"
+        "def never(prompts): return [None] * len(prompts)\n"
     )
-    launch("--reward_funcs", "watch.py:lines", "watch.py:drawn", "--max_steps", 6)
+    launch("--reward_funcs", "watch.py:lines", "watch.py:drawn", "watch.py:never", "--max_steps", 6)
     assert (metrics("rewards/lines/mean"), metrics("rewards/drawn/mean")) == ([0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6])
     line = r"step 3/6  reward 5.000 \(lines 2.000, drawn 3.000\)  length .*cut off +\d+%  entropy .*  "
     line += r"[\d.]+ s \(.*rollout .*reward .*update .*\)  \d\d:\d\d left"
