@@ -40,6 +40,37 @@ def test_the_gradient_of_episodes_that_rewrite_their_history_is_the_plain_one(tm
     assert logged(trainer, GAP)[0] < 1e-4
 
 
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 2}, {"repetition_penalty": 3.0}, {"top_k": 2, "vllm_importance_sampling_correction": False}]
+)
+def test_the_off_policy_mask_keeps_every_episode_of_the_current_policy(tmp_path, settings):
+    trainer = agent_trainer(tmp_path, agent := Chatting(), off_policy_mask_threshold=1e-3, **settings)
+    trainer.train()
+    episodes = [[row[:3] for row in agent.as_rows(episode)] for episode in agent.episodes]
+    rewards = map(agent.rewards.get, agent.episodes)
+    assert worst_error(trainer.gradients, plain_gradient(tiny_model(), episodes, rewards)) < 1e-4
+
+
+def test_an_episode_is_cut_short_if_its_last_reply_is_and_not_if_a_side_call_is(tmp_path):
+    agent, ending = Chatting(), {"stop": [chr(code) for code in range(32, 96)], "max_tokens": 64}
+
+    async def with_side_call(episode, prompt):
+        agent.episodes.append(episode)
+        options = [{"max_tokens": 1}, ending][:: 1 if episode.stream[1] % 4 else -1]
+        chat = await agent.say(episode, prompt, max_tokens=2)
+        await agent.say(episode, [{"role": "user", "content": "aside"}], **options[0])
+        await agent.say(episode, chat, **options[1])
+        return episode.stream[1]
+
+    trainer = agent_trainer(tmp_path, with_side_call, mask_truncated_completions=True, max_completion_length=64)
+    trainer.train()
+    ends = [[row.finish_reason for row in episode.rows] for episode in agent.episodes]
+    assert ends == [["length", "stop"], *[["stop", "length"]] * 3] * 2
+    assert logged(trainer, "completions/clipped_ratio") == [2 / 8]
+    kept = [agent.as_rows(episode) * (end[0] == "stop") for episode, end in zip(agent.episodes, ends, strict=True)]
+    assert worst_error(trainer.gradients, plain_gradient(tiny_model(), kept, map(float, range(8)))) < 1e-4
+
+
 def test_parallel_replies_that_begin_alike_keep_their_own_supports(tmp_path):
     agent, letters = Chatting(), {"type": "json_schema", "json_schema": {"name": "any", "schema": {"type": "string"}}}
 

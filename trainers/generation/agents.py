@@ -89,7 +89,7 @@ class Agents:
 
         end = [trl.end_token(trainer)]
         nothing = Row(end, end, [0.0], "stop", tool_mask=[0])
-        episodes = [(episode and episode.rows) or [nothing] for episode, _ in played]
+        episodes = [_rows_of(episode) if episode and episode.turns else [nothing] for episode, _ in played]
         rollout.turns = [row.turns for rows in episodes for row in rows]
         rollout.merge_calls(earlier, began, [turn for turns in rollout.turns for turn in turns])
         messages: list[list[Message]] = [episode.messages if episode else [] for episode, _ in played]
@@ -152,6 +152,17 @@ class Agents:
         if result is not None and (not hasattr(result, "__float__") or not math.isfinite(result)):
             raise ValueError(f"`{self.name}` returned {result!r:.60}, not a finite number or None.")
         return None if result is None else float(result)
+
+
+def _rows_of(episode: Episode) -> list[Row]:
+    """TRL tells by the last row whether an episode was cut short, though a side call may have begun that row.
+
+    So the last reply's row goes last, but only where that matters: a group shares the first row's prompt.
+    """
+    rows, last = episode.rows, max(episode.turns, key=lambda turn: turn.number).completion
+    if rows[-1].finish_reason != last.finish_reason:
+        rows.sort(key=lambda row: row.turns[-1] is last)
+    return rows
 
 
 def _as_completion(messages: list[Message], prompt: Any) -> Any:

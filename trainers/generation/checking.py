@@ -80,9 +80,10 @@ def check_rollout(
         check(checkable)
 
     # Without vLLM, TRL has no sampler's logprobs, and its off-policy mask goes by the old policy's.
-    uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func
-    if trainer.token_loss_func and not has_ratio:  # it gets them only if they are of the distribution that is scored
-        uses_logprobs = not any(gather_object([is_scored_otherwise]))
+    uses_logprobs = has_ratio or args.use_vllm or trainer.rollout_func or trainer.token_loss_func
+    if not has_ratio and (trainer.token_loss_func or args.off_policy_mask_threshold is not None):
+        # These set them against the policy's, so they must be of the distribution that is scored.
+        uses_logprobs = uses_logprobs and not any(gather_object([is_scored_otherwise]))
     return generated if uses_logprobs else generated._replace(logprobs=None)
 
 
