@@ -89,5 +89,15 @@ class Arguments(SamplerArguments):
         prefers_tokens = max_staleness(self) or (is_grpo(self) and fp8_settings(self))
         if prefers_tokens and mode not in named and getattr(self, mode) == trl_default(self, mode):
             setattr(self, mode, "token_truncate")
+        names_metric = any(vars(self)[name] is not None for name in ("metric_for_best_model", "greater_is_better"))
         sharing_choice(self)
         super().__post_init__()
+        if not names_metric and vars(self)["metric_for_best_model"]:
+            _judge_by_reward(self)
+
+
+def _judge_by_reward(args: Any) -> None:
+    """Transformers picks the best checkpoint, or lowers the rate, by the loss. That is near 0 for any model."""
+    args.metric_for_best_model, args.greater_is_better = "reward", True
+    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        args.lr_scheduler_kwargs = (args.lr_scheduler_kwargs or {}) | {"mode": "max"}

@@ -97,6 +97,13 @@ class Judge:
 
 def _as_data(case: dict[str, Any]) -> str:
     """JSON keeps a text in its quotes. The escapes keep a server from reading `<|im_end|>` or `[INST]` as a token."""
-    text = json.dumps(case, ensure_ascii=False, default=lambda value: f"({type(value).__name__})")
+    text = json.dumps(case, ensure_ascii=False, default=_as_json)
     text = re.sub(r"<(?=[^\s\d=])|\[(?=/?[A-Z_]+\])", lambda found: f"\\u{ord(found[0]):04x}", text)
     return text.encode(errors="backslashreplace").decode()
+
+
+def _as_json(value: Any) -> Any:
+    """For what JSON has no type for, such as a date, a decimal or an array."""
+    if hasattr(value, "getpixel") or isinstance(value, bytes):
+        return f"({type(value).__name__})"
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -14,6 +14,7 @@ from rollout.memory.needs import TrainingNeeds
 from rollout.model.policy import Policy
 from rollout.ranks.activity import activity
 from trainers.checkpoints.hooks import Resuming
+from trainers.checkpoints.hub_token import hide_hub_token
 from trainers.compat import backend, state
 from trainers.compat.arguments import Arguments
 from trainers.compat.batches import Examples, MicroBatch
@@ -68,6 +69,7 @@ class Trainer(Resuming):
             fp8.loading(arguments.config, arguments["model"], kwargs.get("peft_config")),
         ):
             super().__init__(*arguments.args, **arguments.kwargs)
+        hide_hub_token(self.args)
         choose_reward_tokenizers(self)
         if self.token_loss_func is not None:
             check_token_loss(self, self.token_loss_func)

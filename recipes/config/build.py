@@ -106,6 +106,8 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
     values = _typed(with_current_keys(settings), problems)
     context_is_derived = not values.get("vllm_max_model_length")
     _translate_older_keys(values)
+    if isinstance(options := values.get("model_init_kwargs"), dict) and "revision" in options:
+        values["model_revision"] = options.pop("revision")
     for key in values.keys() & _FILES:
         values[key] = _beside_recipe(values[key], folder)
     if "datasets" in values:
@@ -118,6 +120,8 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
     for key in sorted(values.keys() - defaults.keys() | {*filter(values.get, _ONLY_FOR_GRPO * (trainer != "grpo"))}):
         problems.append(f"`{key}` cannot be honoured with `trainer: {trainer}`.")
         del values[key]
+    if "use_peft" not in values and (idle := sorted(key for key in values if key.startswith("lora_"))):
+        logger.warning("`%s` is ignored, and all weights are trained. For LoRA, set `use_peft: true`.", idle[0])
     resolved = {name: value for name, value in (defaults | values).items() if name != "hub_token"}
     parts: list[Any] = [None] * len(classes)
     for at, kind in enumerate(classes):

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from peft.utils import ModulesToSaveWrapper
+
 logger = logging.getLogger(__name__)
 
 
@@ -31,3 +33,7 @@ def warn_of_idle_targets(model: Any) -> None:
         for name in () if isinstance(names, str) else sorted(names):  # one string is a pattern
             if not any(one.endswith(f".{name}") for one in adapted):
                 logger.warning("`lora_%s` names %r, which the model does not have. It gets no adapter.", key, name)
+    copied = [name for name, module in model.named_modules() if isinstance(module, ModulesToSaveWrapper)]
+    for name in config.modules_to_save or ():
+        if not any(one.endswith(name) for one in copied):
+            logger.warning("`lora_modules_to_save` names %r, which the model does not have. It is not trained.", name)

@@ -31,6 +31,7 @@ from recipes.data.rows import STREAM_ROWS_CHECKED, DataNeeds, prepare_rows
 from recipes.data.sources import Splits, find_splits
 from recipes.data.text import read_lines
 from recipes.problems import Findings, Problems
+from recipes.run.base_model import Base, find_base, find_base_to_resume
 from recipes.run.checkpoints import choose_checkpoint
 from recipes.run.environments import Environment, find_environment
 from recipes.run.folders import check_same_run, model_of_run
@@ -44,10 +45,11 @@ from recipes.run.functions import (
     guard_agent,
     guard_rollout,
     naming_errors,
+    numbered,
 )
-from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained
+from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained, recorded_size
 from recipes.run.models import (
-    base_of,
+    is_adapter,
     read_config,
     read_processor,
     settings_of_adapter,
@@ -94,13 +96,7 @@ class Run:
         return self.tools + [tool for environment in self.environments.values() for tool in environment.tools]
 
 
-def prepare(
-    settings: dict[str, Setting],
-    folder: Path,
-    trains: bool = True,
-    adapter: str | None = None,
-    baseline: str | None = None,
-) -> Run:
+def prepare(settings: dict[str, Setting], folder: Path, trains: bool = True, baseline: str | None = None) -> Run:
     """Checks and loads a run, or raises `Problems` with every mistake found. `folder` is the recipe's folder."""
     if not sys.stderr.isatty():
         disable_progress_bar()  # in a log file, loading the weights alone would fill a screen
@@ -109,7 +105,7 @@ def prepare(
         with problems.catching("The settings of the adapter's run", Exception):
             settings = with_adapters_base(settings)
     config = build_config(settings, folder, problems)
-    run = Run(config, trains, adapter, baseline)
+    run = Run(config, trains, baseline=baseline)
     _find_functions(run, problems)
     if config.args:
         if (column := config.args.constraint_column) or run_constraint(config.args):
@@ -122,12 +118,7 @@ def prepare(
         problems.append("No model is given. Set `model_name_or_path`.")
     elif config.model:
         with problems.catching(f"The model {config.model.model_name_or_path!r}", Exception):
-            if trains:
-                _find_adapter(run)
-            load_processor(run)
-        if run.checkpoint:
-            with problems.catching():
-                check_same_run(run.checkpoint, config.resolved)
+            load_model_files(run)
     if config.mixture and not (config.recipe.dataset_name or config.mixture.datasets):
         if not isinstance(config.recipe.environment_factory, str):
             problems.append("No data is given. Set `dataset_name` to a file, a folder or a dataset on the hub.")
@@ -138,6 +129,9 @@ def prepare(
         subject = "`datasets`" if config.mixture.datasets else f"The data {config.recipe.dataset_name!r}"
         with problems.catching(subject, Exception), only_first_rows():
             _load_data(run)
+    if run.checkpoint and config.model:  # after the data, which may decide `shuffle_dataset`
+        with problems.catching():
+            check_same_run(run.checkpoint, config.resolved)
     problems.raise_any()
     return run
 
@@ -172,6 +166,9 @@ def _find_functions(run: Run, problems: Findings) -> None:
             run.rewards.append(find_reward(name, recipe))
             if name in NEED_MATH and not find_spec("math_verify"):
                 raise ValueError("it needs math-verify. Install this package's `math` extra.")
+    for reward, name in zip(run.rewards, numbered([getattr(one, "__name__", one) for one in run.rewards]), strict=True):
+        if isinstance(reward, Reward):
+            reward.__name__ = name  # TRL would log one mean for all rewards of a name
     if recipe.token_loss_func:
         with problems.catching(f"The loss `{recipe.token_loss_func}`"):
             run.token_loss_func = find_function(recipe.token_loss_func, {})
@@ -203,21 +200,26 @@ def _find_checkpoint(run: Run) -> None:
             model.model_name_or_path = resolved["model_name_or_path"] = model_of_run(checkpoint, name)
 
 
-def _find_adapter(run: Run) -> None:
-    """If the model is an adapter, it is trained further, and its base becomes the config's model."""
-    model = run.config.model
-    if (base := base_of(name := model.model_name_or_path)) != name:
-        run.adapter, model.model_name_or_path = name, base
-        run.config.resolved.update(settings_of_adapter(name, run.config.resolved, run.config.given))
+def load_model_files(run: Run) -> None:
+    """Reads all but the weights. If the model is an adapter, its base becomes the config's model."""
+    config, model = run.config, run.config.model
+    base = Base(name := model.model_name_or_path, None)
+    run.adapter = name if is_adapter(name) else None
+    if run.adapter:
+        base = find_base(name)
+        if run.trains:
+            config.resolved.update(settings_of_adapter(name, config.resolved, config.given))
+    model.model_name_or_path, model.model_revision = base.name, base.revision or model.model_revision
+    if run.checkpoint:
+        base = find_base_to_resume(run.checkpoint, base.name)
+        model.model_name_or_path, model.model_revision = base.name, base.revision or model.model_revision
+    _load_processor(run)
 
 
-def load_processor(run: Run) -> None:
+def _load_processor(run: Run) -> None:
     recipe, args, model = run.config.recipe, run.config.args, run.config.model
     name = model.model_name_or_path
-    options = {
-        "revision": (getattr(args, "model_init_kwargs", None) or {}).get("revision", model.model_revision),
-        "trust_remote_code": run.config.resolved["trust_remote_code"],
-    }
+    options = {"revision": model.model_revision, "trust_remote_code": run.config.resolved["trust_remote_code"]}
     shape = read_config(name, options)
     processor = read_processor(name, run.adapter, shape, options)
     if recipe.chat_template:
@@ -260,7 +262,10 @@ def _load_data(run: Run) -> None:
         raise ValueError(f"it has no split {train!r}. Set `dataset_train_split` to one of: {', '.join(splits)}.")
     data = _read_split(run, splits[train], needs)
     if isinstance(data.rows, Dataset):
-        division = divide(data, run.config.resolved, _models_of(run), run.checkpoint)
+        settings, models = run.config.resolved, _models_of(run)
+        if not run.trains and run.config.given.isdisjoint(("test_split_size", "dataset_test_split")):
+            settings = settings | {"test_split_size": recorded_size(models, data.keys)}
+        division = divide(data, settings, models, run.checkpoint)
         run.train, run.test, run.is_split_certain = division.train, division.test, division.is_certain
         run.config.resolved[split.FILE] = division.split
         trained = division.split.trained if division.split else data.keys

@@ -16,16 +16,17 @@ from tqdm.auto import tqdm
 from recipes.config.settings import Setting
 from recipes.config.values import convert
 from recipes.problems import Findings
+from recipes.run.base_model import find_base
 from recipes.run.breakdown import labels_of
-from recipes.run.checks import Run, load_processor, prepare
-from recipes.run.evaluator import Evaluator, numbered
-from recipes.run.models import base_of
+from recipes.run.checks import Run, load_model_files, prepare
+from recipes.run.evaluator import Evaluator
+from recipes.run.functions import numbered
+from recipes.run.models import is_adapter, quantised_base_of
 from recipes.run.report import as_text
 from recipes.run.results import Options, write_report
 from recipes.run.scores import Sample
 from recipes.run.training import build_trainer, load_model
 from trainers.checkpoints.files import next_free
-from trainers.setup import fp8
 
 # Keys that matter only to training. Some would load a second model, start a tracker or need other processes.
 _FOR_TRAINING = (
@@ -44,16 +45,17 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     options = _take_options(settings)
     settings = {key: value for key, value in settings.items() if key not in _FOR_TRAINING}
     settings["do_eval"] = Setting("true", "eval")
-    name = options.model or getattr(settings.get("model_name_or_path"), "value", None) or ""
-    adapter = _choose_model(settings, name) if name else None
-    run = prepare(settings, folder, trains=False, adapter=adapter, baseline=options.baseline)
+    revisions = _choose_model(settings, options.model) if options.model else {}
+    run = prepare(settings, folder, trains=False, baseline=options.baseline)
     options.reward_among(_reward_names(run))
     runs = {"model": run}
     if options.baseline:
-        runs = {"baseline": _with_model(run, options.baseline)} | runs
+        runs = {"baseline": _with_model(run, options.baseline, revisions)} | runs
     rows, count, source = _prompts(run, options)
     labels = labels_of(islice(rows, count), options.by) if options.by else []
-    print(f"Evaluating on {count} {source}, with {options.samples} samples each.", flush=True)
+    print(
+        f"Evaluating on {count} {source}, with {options.samples} sample{'s' * (options.samples > 1)} each.", flush=True
+    )
     if only_check:
         return
 
@@ -83,22 +85,25 @@ def _take_options(settings: dict[str, Setting]) -> Options:
     return Options(**values)
 
 
-def _choose_model(settings: dict[str, Setting], name: str) -> str | None:
-    """Sets the base model of `name` in the settings. Returns `name` if it is an adapter, and otherwise None."""
-    if (base := base_of(name)) != getattr(settings.get("model_name_or_path"), "value", None):
-        settings.pop("model_revision", None)  # it is the recipe's model's
-    settings["model_name_or_path"] = Setting(base, "`--model`")
-    return name if name != base else None
+def _choose_model(settings: dict[str, Setting], name: str) -> dict[str, str]:
+    """A revision in the recipe is of the recipe's own model. If that is not the one chosen, it is returned."""
+    own, revision = settings.get("model_name_or_path"), settings.get("model_revision")
+    settings["model_name_or_path"] = Setting(name, "`--model`")
+    if own and revision and revision.words is None and own.value != _base_name(name):
+        return {own.value: settings.pop("model_revision").value}
+    return {}
 
 
-def _with_model(run: Run, name: str) -> Run:
-    model, base = run.config.model, base_of(name)
-    revision = model.model_revision if base == model.model_name_or_path else "main"
-    model = replace(model, model_name_or_path=base, model_revision=revision)
-    other = replace(run, config=replace(run.config, model=model), adapter=name if name != base else None)
-    problems = Findings()
+def _base_name(name: str) -> str:
+    return find_base(name).name if is_adapter(name) else name
+
+
+def _with_model(run: Run, name: str, revisions: dict[str, str]) -> Run:
+    model, problems = run.config.model, Findings()
     with problems.catching(f"The baseline {name!r}", Exception):
-        load_processor(other)
+        revision = (revisions | {model.model_name_or_path: model.model_revision}).get(_base_name(name), "main")
+        model = replace(model, model_name_or_path=name, model_revision=revision)
+        load_model_files(other := replace(run, config=replace(run.config, model=model)))
     problems.raise_any()
     return other
 
@@ -132,12 +137,16 @@ def _within_limit(prompts: int, options: Options) -> int:
 
 
 def _as_trained(run: Run) -> Run:
-    """An adapter that was trained on a base in FP8 is evaluated on one."""
-    if not (run.adapter and (quantization := fp8.recorded_quantization(run.adapter))):
+    """An adapter that was trained on a quantised base is evaluated on one."""
+    if not run.adapter:
         return run
-    args = copy.copy(run.config.args)
-    args.quantization = quantization
-    return replace(run, config=replace(run.config, args=args))
+    args, model = copy.copy(run.config.args), copy.copy(run.config.model)
+    for key, value in quantised_base_of(run.adapter).items():
+        if key == "quantization":
+            args.quantization = value
+        elif key not in run.config.given:
+            setattr(model, key, value)
+    return replace(run, config=replace(run.config, args=args, model=model))
 
 
 def _sample(run: Run, count: int, options: Options, path: Path) -> list[list[Sample]]:

@@ -7,16 +7,12 @@ from copy import deepcopy
 from itertools import islice
 from typing import Any
 
+from recipes.run.functions import numbered
 from recipes.run.scores import Sample
 from trainers import GRPOTrainer
 from trainers.compat.phases import Phases
 from trainers.compat.rewards import has_ended
 from trainers.generation.several_rows import without_folds
-
-
-def numbered(names: list[str]) -> list[str]:
-    """Tells rewards apart, as two files may each have a function of one name."""
-    return [f"{name}#{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
 
 
 class Evaluator(GRPOTrainer):

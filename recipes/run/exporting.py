@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel
 from safetensors.torch import save_file
 from trl import ModelConfig, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes.data import split
 from recipes.problems import Findings
+from recipes.run.base_model import find_base, with_adapter
 from recipes.run.folders import settings_of
-from recipes.run.models import base_of, read_config, read_processor
+from recipes.run.models import is_adapter, read_config, read_processor
 from rollout.errors import RolloutError
 from rollout.model.fp8_base import round_base
 from rollout.model.merging import round_stochastically
 from rollout.model.policy import Policy
-from rollout.model.weights import WeightStream
+from rollout.model.weights import WeightStream, trains_ties_apart, why_not_streamed
 from trainers.setup.fp8 import recorded_quantization
 
 _MOST_OFF = 0.05  # how far the share of the effect that is kept may be from the whole
@@ -40,17 +40,24 @@ class Kept(NamedTuple):
 def export(run: str, folder: Path, dtype: str, load_in_4bit: bool, trust_remote_code: bool) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} is not empty. Name a new folder.")
-    if (base := base_of(run)) == run:
+    if not is_adapter(run):
         with (problems := Findings()).catching(f"The run {run!r}"):
             read_config(run, {"trust_remote_code": trust_remote_code})  # which says if there is no such thing
         problems.raise_any()
         raise ValueError(f"{run} is a plain model already, with no adapter to merge.")
     options = _base_options(settings_of(Path(run)), load_in_4bit)
-    source = {"revision": options.pop("revision"), "trust_remote_code": trust_remote_code}
-    config = read_config(base, source)
+    base, revision = find_base(run)
+    source = {"revision": revision or "main", "trust_remote_code": trust_remote_code}
+    with (problems := Findings()).catching(f"The base {base!r} of {run}", Exception):
+        config = read_config(base, source)
+    problems.raise_any()
     processor = read_processor(base, run, config, source)
     print(f"Merging {run} into {base}{', in the 4 bits that it was trained on' * ('quantization_config' in options)}.")
-    model = PeftModel.from_pretrained(create_model_from_path(base, **options, **source), run)
+    model = with_adapter(create_model_from_path(base, **options, **source), run)
+    _untie_if_trained_apart(model)
+    if problem := why_not_streamed(Policy(model)):
+        cause = problem.partition(". ")[0]  # its cure is for a sampler
+        raise ValueError(f"{run} cannot be exported. {cause}. Try PEFT's `merge_and_unload`, in float32.")
     if recorded_quantization(run):
         print("The base is rounded to FP8, as it was in training.")
         round_base(Policy(model))
@@ -75,12 +82,19 @@ def _base_options(settings: dict[str, Any], load_in_4bit: bool) -> dict[str, Any
     """Returns how the run loaded its base. The file may be a stranger's, so it cannot ask to run remote code."""
     known = {own.name: settings[own.name] for own in fields(ModelConfig) if own.name in settings}
     model = ModelConfig(**known | ({"load_in_4bit": True, "dtype": "auto"} if load_in_4bit and not known else {}))
-    given = settings.get("model_init_kwargs") or {}
-    options = {"revision": given.get("revision", model.model_revision), "dtype": given.get("dtype", model.dtype)}
+    options = {"dtype": (settings.get("model_init_kwargs") or {}).get("dtype", model.dtype)}
     if quantization := get_quantization_config(model):
         return options | {"quantization_config": quantization}
     # Float32 holds the checkpoint's own type exactly, in up to twice the memory.
     return options | {"dtype": "auto" if options["dtype"] == "float32" else options["dtype"], "device_map": "cpu"}
+
+
+def _untie_if_trained_apart(model: Any) -> None:
+    """The plain model then has an output layer of its own."""
+    if trains_ties_apart(Policy(model)):
+        head = model.get_output_embeddings()
+        head = head.get_base_layer() if hasattr(head, "get_base_layer") else getattr(head, "original_module", head)
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
 
 
 def _choose_type(model: Any, stream: WeightStream, asked: str, own: torch.dtype) -> torch.dtype:

@@ -18,7 +18,7 @@ from trainers.setup import fp8
 
 logger = logging.getLogger(__name__)
 
-CONFIG = "resolved_config.yaml"
+CONFIG, BASE = "resolved_config.yaml", "base_checksum.json"
 # A run writes files of these names.
 _MODEL = (
     *WEIGHTS, "config.json", "adapter_config.json", "generation_config.json", "training_args.bin", "tokenizer*.json",
@@ -30,7 +30,7 @@ _MODEL_PARTS = (
     "vocab.json", "vocab.txt", "merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer.model*",
     "spiece.model", "*.tiktoken", "tekken.json", "chat_template.json", "params.json", "consolidated*.safetensors*",
     "quantiz*_config.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py", "processing_*.py",
-    "image_processing_*.py", "ref/adapter_config.json", fp8.RECORD,
+    "image_processing_*.py", "ref/adapter_config.json", fp8.RECORD, BASE,
 )  # fmt: skip
 # The optimizer's saved state holds these, so Transformers would ignore new values.
 _IN_OPTIMIZER = ("learning_rate", "optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -136,20 +136,37 @@ def set_earlier_run_aside(folder: Path, resumed: Path | None, models: list[str])
         others = [checkpoint for checkpoint in others if step_of(checkpoint) > step]
         if is_model_kept and not others:
             return models
-    others += matching(folder, (*_MODEL, *_LOGS))
-    if matching(folder, WEIGHTS):
-        others += [folder / path.relative_to(folder).parts[0] for path in matching(folder, _MODEL_PARTS)]
-    others = [path for path in dict.fromkeys(others) if not _is_empty_log(path)]
-    if not others:
+    others += (*_model_files(folder), *matching(folder, _LOGS))
+    if not (others := [path for path in others if not _is_empty_log(path)]):
         return models
-    aside = next_free(folder, "previous")
-    aside.mkdir()
-    for path in others:
-        path.rename(aside / path.name)
+    aside = _move_aside(folder, others)
     if (aside / "completions").is_dir():
         (folder / "completions").mkdir()
     logger.warning("%s held files of an earlier run. They are now in %s.", folder, aside)
     return [_moved_model(model, folder, aside) for model in models]
+
+
+def set_final_model_aside(folder: Path, resumed: Path) -> None:
+    """For a finished run that is trained on. If it were stopped, its earlier model would pass for its result."""
+    if matching(folder, WEIGHTS):
+        aside = _move_aside(folder, _model_files(folder))
+        for record in matching(resumed, (CONFIG, split.FILE)):
+            shutil.copy(record, aside)
+        logger.warning("The model that the run had ended with is now in %s.", aside)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    parts = matching(folder, _MODEL_PARTS) if matching(folder, WEIGHTS) else []
+    return list(
+        dict.fromkeys([*matching(folder, _MODEL), *(folder / one.relative_to(folder).parts[0] for one in parts)])
+    )
+
+
+def _move_aside(folder: Path, paths: list[Path]) -> Path:
+    (aside := next_free(folder, "previous")).mkdir()
+    for path in paths:
+        path.rename(aside / path.name)
+    return aside
 
 
 def _moved_model(model: str, folder: Path, aside: Path) -> str:

@@ -61,6 +61,11 @@ def find_callable(name: str, shipped: Mapping[str, str]) -> Callable[..., Any]:
     return function
 
 
+def numbered(names: list[str]) -> list[str]:
+    """Tells rewards apart, as two files may each have a function of one name."""
+    return [f"{name}#{at}" if names.count(name) > 1 else name for at, name in enumerate(names, 1)]
+
+
 def check_call(function: Callable[..., Any], arguments: int, problem: str) -> None:
     """Raises `ValueError(problem)` unless the function can be called with so many positional arguments."""
     try:

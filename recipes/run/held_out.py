@@ -73,6 +73,12 @@ def has_record(folder: Path) -> bool:
     return (folder / FILE).is_file()
 
 
+def recorded_size(models: list[str], keys: np.ndarray) -> float | None:
+    """Returns the `test_split_size` of a model's run, if this data has most of the prompts that it held out."""
+    splits = (Split.read(Path(name, FILE)) for name in models if has_record(Path(name)))
+    return next((one.size for one in splits if one.size and np.isin(one.held_out, keys).mean() > 0.5), None)
+
+
 def _is_of_a_run(folder: Path) -> bool:
     is_checkpoint = re.fullmatch(r"checkpoint-\d+", folder.name)
     return (folder / CONFIG).is_file() or bool(is_checkpoint and (folder.parent / CONFIG).is_file())

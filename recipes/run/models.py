@@ -28,16 +28,16 @@ _QUANTISED_BASE = {
 }
 
 
-def base_of(name: str) -> str:
-    """Returns the model that an adapter was trained on. Any other model is its own base."""
+def is_adapter(name: str) -> bool:
+    """Raises `ValueError` for a folder with neither a whole model nor a whole adapter."""
     if _is_missing_folder(name):
-        return name  # `read_config` says that there is no such folder
+        return False  # `read_config` says that there is no such folder
     if Path(name, "adapter_config.json").exists() or Path(name, "config.json").exists():
         if damage := find_broken_file(Path(name), only_model=True):
             raise ValueError(f"{name} cannot be loaded: {damage}.")
     elif Path(name).is_dir():
         raise ValueError(f"{name} holds no model or adapter. If its run has not finished, name a `checkpoint-N` in it.")
-    return str(PeftConfig.from_pretrained(name).base_model_name_or_path) if find_adapter_config_file(name) else name
+    return bool(find_adapter_config_file(name))
 
 
 def settings_of_adapter(adapter: str, settings: dict[str, Any], given: frozenset[str]) -> dict[str, Any]:
@@ -65,16 +65,21 @@ def with_adapters_base(settings: dict[str, Setting]) -> dict[str, Setting]:
     name = getattr(settings.get("model_name_or_path"), "value", None)
     if not isinstance(name, str) or Path(name, "config.json").exists():
         return settings
-    before = settings_of(Path(name)) if os.path.isdir(name) else {}
-    with suppress(OSError, ValueError):  # the check of the model says what is wrong with it
-        if base_of(name) != name and (quantization := recorded_quantization(name)):  # a script's adapter has only this
-            before = before | {"quantization": quantization}
-    keys = [key for switch, more in _QUANTISED_BASE.items() if before.get(switch) for key in (switch, *more)]
-    kept = {key: Setting(before[key], name) for key in keys if key in before and key not in settings}
+    kept = {key: Setting(value, name) for key, value in quantised_base_of(name).items() if key not in settings}
     if kept:
         listed = ", ".join(f"`{key}: {setting.value}`" for key, setting in kept.items())
         logger.info("The base is loaded as it was for %s, with %s.", name, listed)
     return kept | settings
+
+
+def quantised_base_of(adapter: str) -> dict[str, Any]:
+    """Returns the settings with which the adapter's run quantised its base."""
+    before = settings_of(Path(adapter)) if os.path.isdir(adapter) else {}
+    with suppress(OSError, ValueError):  # the check of the model says what is wrong with it
+        if is_adapter(adapter) and (quantization := recorded_quantization(adapter)):  # a script's has only this
+            before = before | {"quantization": quantization}
+    keys = [key for switch, more in _QUANTISED_BASE.items() if before.get(switch) for key in (switch, *more)]
+    return {key: before[key] for key in keys if key in before}
 
 
 def read_config(name: str, options: dict[str, Any]) -> Any:

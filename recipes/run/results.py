@@ -59,7 +59,7 @@ def write_report(
     if options.by:
         table = [[options.by, "prompts", "", *columns]]
         for label, own in parts.items():
-            heading = [" ".join(printable(label).split())[:40], str(labels.count(label))]
+            heading = [" ".join(printable(label).split())[:40] or "(empty)", str(labels.count(label))]
             table += [[*(["", ""] if at else heading), *row] for at, row in enumerate(_rows(own))]
         print()
         _print_table(table)

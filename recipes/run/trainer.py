@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 from recipes.problems import printable
 from recipes.run import folders as runs
+from recipes.run.base_model import save_checksum
 from recipes.run.checkpoints import publish_model
 from recipes.run.scores import estimate_mean
 from trainers import GRPOTrainer, RLOOTrainer
@@ -26,6 +27,7 @@ class RecipeTrainer(Trainer):
 
     resolved: dict[str, Any]
     """The run's settings, of which each checkpoint gets a copy."""
+    base_checksum: str | None = None
 
     def check_resume(self, checkpoint: Path) -> None:
         """Raises what `train` would, before anything in the folder is moved."""
@@ -63,6 +65,10 @@ class RecipeTrainer(Trainer):
         if self.args.should_save:
             runs.save_config(checkpoint, self.resolved)
 
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        save_checksum(Path(output_dir or self.args.output_dir), self.base_checksum)
+
     def save_final_model(self) -> None:
         folder = Path(self.args.output_dir)
         with saving("The model", folder):
@@ -81,6 +87,17 @@ class _Rloo(RecipeTrainer, RLOOTrainer):
 
 
 TRAINERS = {"grpo": _Grpo, "rloo": _Rloo}
+
+
+class SetFinalModelAside(TrainerCallback):
+    """Only once training begins is it known whether a resumed run has steps left."""
+
+    def __init__(self, resumed: Path) -> None:
+        self._resumed = resumed
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if args.should_save and state.global_step < state.max_steps:
+            runs.set_final_model_aside(Path(args.output_dir), self._resumed)
 
 
 class StopOnSigterm(TrainerCallback):

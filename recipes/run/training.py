@@ -8,19 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
 from transformers import PrinterCallback, ProgressCallback
 from trl import get_peft_config, get_quantization_config
 from trl.trainer.utils import create_model_from_path
 
 from recipes.run import folders as runs
 from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
+from recipes.run.base_model import record_base, with_adapter
 from recipes.run.chart import series
 from recipes.run.checks import Run
 from recipes.run.diagnosis import Diagnosis
 from recipes.run.functions import FunctionError
 from recipes.run.report import Report, held_out_reward, last_text
-from recipes.run.trainer import TRAINERS, StopOnSigterm
+from recipes.run.trainer import TRAINERS, SetFinalModelAside, StopOnSigterm
 from trainers.checkpoints import files as checkpoints
 from trainers.compat.state import latest_samples
 from trainers.setup.fp8 import loads_on_host
@@ -85,10 +85,10 @@ def _train(trainer: Any, run: Run, stop: StopOnSigterm) -> None:
     if args.should_save:
         models = [resolved["model_name_or_path"], run.config.model.model_name_or_path]
         resolved["model_name_or_path"], base = runs.set_earlier_run_aside(folder, run.checkpoint, models)
-        for adapter in getattr(trainer.model, "peft_config", {}).values():
-            adapter.base_model_name_or_path = base
+        record_base(trainer, base)
         runs.save_config(folder, resolved)
     if run.checkpoint:
+        trainer.add_callback(SetFinalModelAside(run.checkpoint))
         state = checkpoints.read_state(run.checkpoint)
         done = " No steps are left: raise `max_steps` to train on." * (0 < args.max_steps <= state["global_step"])
         trainer.accelerator.print(f"Resuming from {run.checkpoint}, after step {state['global_step']}.{done}")
@@ -123,7 +123,7 @@ def load_model(run: Run) -> Any:
     if args.world_size > 1 or loads_on_host(args):  # the trainer places it
         options["device_map"] = None
     model = create_model_from_path(run.config.model.model_name_or_path, **options)
-    return PeftModel.from_pretrained(model, run.adapter, is_trainable=run.trains) if run.adapter else model
+    return with_adapter(model, run.adapter, run.trains) if run.adapter else model
 
 
 def build_trainer(kind: type, run: Run, model: Any, **options: Any) -> Any:

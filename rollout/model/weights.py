@@ -219,11 +219,18 @@ def dequantised(parameter: Any) -> torch.Tensor:
     return parameter
 
 
+def trains_ties_apart(policy: Policy) -> bool:
+    """Whether the base ties its embeddings to its output layer, and PEFT adds to each or copies each by itself."""
+    ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
+    first, last = (getattr(end, "original_module", end).weight for end in ends)
+    return first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends))
+
+
 def why_not_streamed(policy: Policy) -> str | None:
     for name, config in getattr(policy.module, "peft_config", {}).items():
         if not is_a(config, "LoraConfig"):
             return (
-                f"Adapter {name!r} is a {type(config).__name__}, and only LoRA can be merged for the engine. "
+                f"Adapter {name!r} is a {type(config).__name__}, and only LoRA can be merged. "
                 'Use `LoraConfig`, or `decoder="transformers"`.'
             )
         for option in ("lora_bias", "trainable_token_indices", "layer_replication", "alora_invocation_tokens"):
@@ -232,9 +239,7 @@ def why_not_streamed(policy: Policy) -> str | None:
     if (method := getattr(policy.base, "quantization_method", None)) not in (None, "bitsandbytes"):
         name = getattr(method, "value", method)
         return f"Weights quantised with {name} cannot be sent to the engine. Use 16 bits, or bitsandbytes."
-    ends = [policy.base.get_input_embeddings(), policy.base.get_output_embeddings()]
-    first, last = (getattr(end, "original_module", end).weight for end in ends)
-    if first is last and (not policy.is_tied or any(is_a(end, "LoraLayer") for end in ends)):
+    if trains_ties_apart(policy):
         return (
             "The model ties its embeddings to its output layer, but PEFT trains them apart. Take them out of "
             "`target_modules`; for `modules_to_save`, set `ensure_weight_tying=True` or take them out too."
@@ -246,7 +251,7 @@ def why_not_streamed(policy: Policy) -> str | None:
             is_dora = all(type(variant).__name__ == "DoraLinearVariant" for variant in variants.values())
             if not is_dora or module.fan_in_fan_out or len(module.active_adapters) > 1:
                 return (
-                    "Of LoRA's variants, only DoRA can be merged for the engine, on linear layers and as the one "
+                    "Of LoRA's variants, only DoRA can be merged, on linear layers and as the one "
                     'active adapter. Use that or plain LoRA, or `decoder="transformers"`.'
                 )
         if is_a(module, "Linear8bitLt"):

@@ -358,10 +358,10 @@ def test_a_model_that_another_script_saved_in_the_folder_is_kept_whole(base):
 def test_resuming_keeps_a_model_that_no_checkpoint_holds():
     flags = ("--save_strategy", "steps", "--resume_from_checkpoint", "auto", "--max_steps")
     launch(*flags, 1)
-    launch(*flags, 2)
+    launch(*flags, 1)
     assert not Path("run/previous-1").exists()
     shutil.copy(Path(save_tiny_model(Path("theirs"), seed=1), "model.safetensors"), "run")
-    launch(*flags, 3)
+    launch(*flags, 1)
     assert files_in("run/previous-1")["model.safetensors"] == files_in("theirs")["model.safetensors"]
 
 

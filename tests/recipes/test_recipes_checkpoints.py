@@ -12,11 +12,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from datasets import Dataset
 
 from recipes.run.trainer import RecipeTrainer
-from tests.helpers.recipes import launch, metrics, model, project, refusal  # noqa: F401
+from tests.helpers.recipes import checked, launch, metrics, model, project, refusal  # noqa: F401
 from trainers.checkpoints.files import find_damage, list_checkpoints
 
 # An epoch has four steps.
@@ -260,6 +261,35 @@ def test_a_model_that_is_newer_than_the_last_checkpoint_is_kept():
     assert (weights("run/previous-1"), metrics("reward", "run/previous-1"), names()) == (first, rewards, ["2"])
 
 
+def test_a_finished_run_that_is_trained_on_has_no_model_until_it_finishes_again(unbroken, finished):
+    launch(*SAVING, RESUME, "auto")
+    assert (weights("run"), Path("run/previous-1").exists()) == (weights(finished), False)
+    stop_at(9, *SAVING, "--max_steps", 10, RESUME)
+    assert "If its run has not finished" in refusal("--model_name_or_path", "run", "--output_dir", "next")
+    assert (weights("run/previous-1"), names()[-1], metrics("reward")[:7]) == (weights(finished), "8", unbroken)
+    assert Path("run/previous-1/prompt_split.json").exists()
+
+
+def test_a_resumed_run_has_the_reference_that_it_began_with(unbroken, finished):
+    flags = (*SAVING, "--max_steps", 3, "--beta", 0.1, "--model_name_or_path", "run", "--output_dir")
+    launch(*flags, "unbroken")
+    stop_at(2, *flags, "resumed")
+    launch("--learning_rate", 0.1)  # another model in `run`
+    launch(*flags, "resumed", RESUME)
+    assert metrics("kl", "resumed") == metrics("kl", "unbroken")
+
+
+def test_the_hubs_token_is_in_no_file_of_a_run():
+    launch(*SAVING, "--max_steps", 1, "--hub_token", "hf_mine")
+    assert [file for file in Path("run").rglob("*") if file.is_file() and b"hf_mine" in file.read_bytes()] == []
+    assert torch.load("run/training_args.bin", weights_only=False).hub_token is None
+
+
+def test_a_scheduler_that_follows_the_evaluation_wants_more_reward():
+    args = checked("--lr_scheduler_type", "reduce_lr_on_plateau", "--eval_strategy", "steps", "--test_split_size", 2)
+    assert (args.config.args.metric_for_best_model, args.config.args.lr_scheduler_kwargs) == ("reward", {"mode": "max"})
+
+
 def test_a_second_run_cannot_enter_a_folder_in_use():
     Path("run").mkdir()
     hold = "import fcntl; fcntl.lockf(file := open('run/.lock', 'w'), fcntl.LOCK_EX); print(flush=True); input()"
@@ -290,7 +320,7 @@ def test_sigterm_saves_at_the_end_of_the_step_and_the_same_command_goes_on(unbro
 
 def test_the_best_checkpoint_outlives_the_limit(capsys):
     Path("falling.py").write_text("def down(prompts, trainer_state): return [-trainer_state.global_step] * 4")
-    best = "--eval_strategy steps --eval_steps 1 --metric_for_best_model reward --load_best_model_at_end"
+    best = "--eval_strategy steps --eval_steps 1 --load_best_model_at_end"
     flags = "--max_steps 3 --save_total_limit 2 --test_split_size 2 --reward_funcs falling.py:down"
     launch(*SAVING, *best.split(), *flags.split())
     assert names() == ["1", "3"]

@@ -239,3 +239,10 @@ def test_ctrl_c_says_how_to_go_on(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="130"):
         commands.console()
     assert "--resume_from_checkpoint auto" in capsys.readouterr().err
+
+
+def test_two_rewards_of_one_name_are_logged_apart():
+    Path("other.py").write_text("def one(completions): return [3] * len(completions)")
+    launch("--reward_funcs", "rewards.py:one", "other.py:one", "--max_steps", 1)
+    assert (metrics("rewards/one#1/mean"), metrics("rewards/one#2/mean")) == ([1], [3])
+    assert json.loads(Path("run/samples.jsonl").read_text().split("\n")[0])["rewards"] == {"one#1": 1, "one#2": 3}

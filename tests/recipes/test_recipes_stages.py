@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,17 +12,19 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from recipes import __main__ as commands
-from recipes.config.settings import read_flags
-from recipes.run import exporting
+from recipes.config.settings import read_flags, read_yaml
+from recipes.run import evaluation, exporting
 from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
 from recipes.run.checks import prepare
+from recipes.run.training import load_model
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
 from tests.helpers.images import processor
 from tests.helpers.models import random_prompt, tiny_model, tiny_tokenizer
-from tests.helpers.recipes import evaluate, launch, metrics, model, project, refusal  # noqa: F401
+from tests.helpers.recipes import checked, evaluate, launch, metrics, model, project, refusal  # noqa: F401
 
 LORA = "--use_peft", "--lora_r", 4, "--lora_target_modules", "all-linear"
+SAVING = "--save_strategy", "steps", "--save_steps", 2
 IDS = torch.tensor([random_prompt(60, seed) for seed in range(8)])
 
 
@@ -193,3 +196,123 @@ def test_an_export_overwrites_nothing_and_leaves_nothing_when_it_fails(model):  
     assert "no such folder" in export_refusal("./missing", "plain")
     assert "not finite" in export_refusal("adapter", "plain")
     assert set(Path().iterdir()) == before
+
+
+def test_an_adapter_follows_its_base_and_is_put_on_no_other(model, monkeypatch, tmp_path):  # noqa: F811
+    launch("--output_dir", "full")
+    launch(*LORA, *SAVING, "--model_name_or_path", "full")
+    expected = logprobs(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("full"), "run"))
+    launch("--output_dir", "full", "--learning_rate", 0.1)  # which sets the base aside
+    export("run/checkpoint-2", "plain")
+    Path("elsewhere").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir("elsewhere")
+        shutil.copytree(model, "full")
+        export("../run", "plain")
+    for folder in ("plain", "elsewhere/plain"):
+        torch.testing.assert_close(logprobs(AutoModelForCausalLM.from_pretrained(folder)), expected, atol=1e-4, rtol=0)
+    resume = *LORA, *SAVING, "--model_name_or_path", "full", "--resume_from_checkpoint"
+    for flags in (resume, ("--use_peft", "--model_name_or_path", "run")):
+        assert checked(*flags).config.model.model_name_or_path == "full/previous-1"
+
+    shutil.rmtree("full/previous-1")
+    message = f"was trained on the model in {tmp_path / 'full'}, which has other weights now"
+    assert message in export_refusal("run", "other")
+    assert message in refusal(*resume)
+    with pytest.raises(SystemExit, match="has other weights now"):
+        evaluate("--model", "run")
+
+
+def test_an_adapter_keeps_the_commit_of_a_base_on_the_hub(model, tmp_path, monkeypatch):  # noqa: F811
+    """The hub is its cache, as it is offline."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository, first, second = Path("hub/models--us--tiny"), "a" * 40, "b" * 40
+    for commit in (first, second):
+        shutil.copytree(model, repository / "snapshots" / commit)
+    other = AutoModelForCausalLM.from_pretrained(model)
+    other.model.norm.weight.data *= 2
+    other.save_pretrained(repository / "snapshots" / second)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(first)
+    launch(*LORA, *SAVING, "--model_name_or_path", "us/tiny")
+    (repository / "refs/main").write_text(second)
+
+    export("run", "plain")
+    expected = logprobs(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "run"))
+    torch.testing.assert_close(logprobs(AutoModelForCausalLM.from_pretrained("plain")), expected, atol=1e-4, rtol=0)
+    resume = *LORA, *SAVING, "--model_name_or_path", "us/tiny", "--resume_from_checkpoint"
+    for flags in (resume, ("--use_peft", "--model_name_or_path", "run")):
+        assert checked(*flags).config.model.model_revision == first
+    loaded = []
+    monkeypatch.setattr(evaluation, "load_model", lambda run: loaded.append(load_model(run)) or loaded[-1])
+    evaluate("--model", "run", "--baseline", "us/tiny", "--samples", 1)
+    evaluate("--model", "us/tiny", "--model_revision", first, "--samples", 1)
+    evaluate("--model", "us/tiny", "--samples", 1)
+    assert [one.config._commit_hash for one in loaded] == [first, first, first, second]
+
+
+def test_an_evaluation_needs_no_flag_of_the_run_again(capsys):
+    launch(*LORA, "--test_split_size", 3)
+    assert evaluate("--model", "run", "--samples", 1)[0]["prompts"] == 3
+    assert "3 held-out prompts, with 1 sample each" in capsys.readouterr().out
+    assert evaluate("--model", "run", "--samples", 1, "--test_split_size", 0)[0]["prompts"] == 8
+    Path("other.csv").write_text("prompt,answer\nOne?,1\nTwo?,2\n")
+    assert evaluate("--model", "run", "--samples", 1, "--dataset_name", "other.csv")[0]["prompts"] == 2
+
+    Path("run/resolved_config.yaml").write_text("load_in_4bit: true\n")
+    for flags, expected in ([], True), (["--load_in_4bit=false"], False):
+        settings = read_yaml(Path("recipe.yaml")) | read_flags(["--model_name_or_path=run", *flags])
+        assert evaluation._as_trained(prepare(settings, Path(), trains=False)).config.model.load_in_4bit == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head", "q_proj"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_tied_embeddings_are_exported_as_peft_trained_them(options):
+    adapted = save_adapter(saved_base(torch.float32, tie_word_embeddings=True), "adapter", 0.01, **options)
+    export("adapter", "plain")
+    plain = AutoModelForCausalLM.from_pretrained("plain")
+    torch.testing.assert_close(logprobs(plain), logprobs(adapted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_with_added_tokens_is_exported(is_tied):
+    base = saved_base(torch.float32, tie_word_embeddings=is_tied)
+    base.resize_token_embeddings(base.config.vocab_size + 3)
+    adapted = save_adapter(base, "adapter", 0.01)
+    export("adapter", "plain")
+    plain = AutoModelForCausalLM.from_pretrained("plain")
+    torch.testing.assert_close(logprobs(plain), logprobs(adapted), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lora_bias": True}, "`lora_bias` cannot be merged. Try PEFT's"),
+        ({"init_lora_weights": "pissa_niter_4"}, "PiSSA"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_that_cannot_be_exported_says_why(options, cause):
+    save_adapter(saved_base(torch.float32), "adapter", 0.01, **options)
+    assert cause in export_refusal("adapter", "plain")
+
+
+def test_lora_settings_that_do_nothing_are_named(caplog):
+    checked("--lora_r", 4)
+    assert "`lora_r` is ignored, and all weights are trained" in caplog.text
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["norm", "lm_haed"])
+    warn_of_idle_targets(get_peft_model(tiny_model(), config))
+    assert [record.args[0] for record in caplog.records if record.name == "recipes.run.adapters"] == ["lm_haed"]

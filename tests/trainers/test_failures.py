@@ -4,6 +4,8 @@ import asyncio
 import json
 import threading
 import time
+from datetime import date
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -187,6 +189,14 @@ def test_the_judge_reads_only_a_last_line_that_is_a_score_and_gets_a_completion_
     assert json.loads(data) == {"prompt": "p", "completion": hostile, "answer": 7}
     assert not any(part in data for part in ("<|", "[INST]", "\n"))
     assert ("Be {strict}." in rules, request["max_tokens"]) == (True, 9)
+
+
+def test_a_judge_sees_the_values_that_json_has_no_type_for(server):
+    columns = {"price": [Decimal("1.50")], "due": [date(2026, 3, 4)], "parts": [torch.arange(2)]}
+    judge = Judge("Any.", model="m", base_url=server.url, columns=list(columns))
+    asyncio.run(judge(prompts=["p"], completions=["Score: 1"], **columns))
+    seen = json.loads(server.requests[0]["messages"][1]["content"])
+    assert [seen[name] for name in columns] == ["1.50", "2026-03-04", [0, 1]]
 
 
 def test_only_the_rows_without_a_verdict_are_judged_again(server):
