@@ -43,6 +43,8 @@ def launch_fp8():
     batch = ForwardBatch(ints, ints, ints, ints, ints, None, 16)
     layer = Attention(None, None, cache, 4, 1.0, None, 1e-6, query_dtype=torch.bfloat16)
     kernels.attend(kernels.rotate_and_store(half(1, 16, 1), layer, half(1, 128), batch), cache, batch, 1.0, 0)
+    kernels.attend_and_quantize(half(16, 28, 128), cache, batch._replace(partials=ints), 1.0, 0, half(28))
+    kernels.gate_and_quantize(half(512, 256), random_linear((96, 96), 256, torch.bfloat16, bits="fp8"), False)
 
 
 def launch_experts():

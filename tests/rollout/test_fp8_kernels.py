@@ -113,3 +113,30 @@ def test_attention_over_a_cache_in_fp8(lengths, common, size):
 
     assert errors(rounded.to(DTYPE)).max() < 2e-3
     assert errors(cache).max() < 2**-4
+
+
+def assert_quantises_its_result(fused, unfused):
+    assert_close(fused.exact, unfused)
+    rounded, scales = plain.quantize(fused.exact)
+    assert_rounded_alike(fused.rounded, rounded)
+    torch.testing.assert_close(fused.scales, scales, atol=0, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("heads", "has_sinks"), [(4, False), (7, True)])
+def test_attention_quantises_its_own_result(heads, has_sinks):
+    lengths, common = [330, 301, 1, 700], [0, 300, 0, 0]
+    cache, pages, tables = paged_cache(lengths, common, 1, 32)
+    tiling = kernels.tiling([(heads, 1, 32)], DEVICE)._replace(shared_segments=2, own_segments=32, min_piece=64)
+    plan = plan_step(np.array(common), np.array(lengths) + 20, tables, tiling, PAGE)
+    positions, room = ints([329, 300, -1, 699]), tiling.capacity(len(lengths))[1]
+    batch = ForwardBatch(None, positions, ints(tables), pages, *map(ints, plan), room)
+    assert batch.partials[:, 1].max() > 8  # more pieces than the merge reads at once
+    arguments = normal(4, heads, 32), cache, batch, 32**-0.5, 0, normal(heads) if has_sinks else None
+    assert_quantises_its_result(kernels.attend_and_quantize(*arguments), plain.attend(*arguments).flatten(1))
+
+
+@pytest.mark.parametrize(("rows", "rank"), [(3, 0), (300, 0), (300, 16)])
+def test_a_gate_quantises_its_own_result(rows, rank):
+    inputs, linear = normal(rows, 128) / 2, random_linear([48, 48], 128, DTYPE, rank, "fp8")
+    given = Quantized(inputs, *plain.quantize(inputs))
+    assert_quantises_its_result(kernels.gate_and_quantize(given, linear, False), kernels.gate(given, linear, False))

@@ -50,11 +50,15 @@ class Attention:
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         qkv, queries = self.store(ops, hidden, batch)
-        attended = ops.attend(queries, self.cache, self._on_own_pages(batch), self.scale, self.window, self.sinks)
+        arguments = queries, self.cache, self._on_own_pages(batch), self.scale, self.window, self.sinks
         if self.is_gated:
             gates = qkv.unflatten(2, (-1, queries.size(2)))[:, :, 1 : 2 * self.heads : 2]
-            attended *= gates.sum(0, dtype=torch.float32).sigmoid_()
-        update = ops.project(attended.flatten(1), self.output)
+            attended = ops.attend(*arguments).mul_(gates.sum(0, dtype=torch.float32).sigmoid_()).flatten(1)
+        elif self.output.fp8_scales is not None:
+            attended = ops.attend_and_quantize(*arguments)
+        else:
+            attended = ops.attend(*arguments).flatten(1)
+        update = ops.project(attended, self.output)
         if self.output_bias is not None:
             update[0].add_(self.output_bias)
         return update
@@ -149,7 +153,8 @@ class Mlp:
     is_gelu: bool
 
     def __call__(self, ops: Any, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        return ops.project(ops.gate(hidden, self.gate_up, self.is_gelu), self.down)
+        gate = ops.gate if self.down.fp8_scales is None else ops.gate_and_quantize
+        return ops.project(gate(hidden, self.gate_up, self.is_gelu), self.down)
 
 
 @dataclass

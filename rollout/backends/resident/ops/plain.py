@@ -5,6 +5,7 @@ A projection returns `[parts, rows, width]`. The operation that reads it next su
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -52,6 +53,10 @@ def project(inputs: torch.Tensor | Quantized, linear: Linear) -> torch.Tensor:
 def gate(inputs: torch.Tensor | Quantized, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     gates, ups = project(inputs, gate_up).float().sum(0).chunk(2, -1)
     return ((F.gelu(gates, approximate="tanh") if is_gelu else F.silu(gates)) * ups).to(inputs.dtype)
+
+
+def gate_and_quantize(inputs: torch.Tensor | Quantized, gate_up: Linear, is_gelu: bool) -> Quantized:
+    return _quantized(gate(inputs, gate_up, is_gelu))
 
 
 def through_experts(inputs: torch.Tensor, scores: torch.Tensor, layer: Experts) -> torch.Tensor:
@@ -110,8 +115,11 @@ def add_norm(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) 
 
 
 def add_norm_and_quantize(update: torch.Tensor, residual: torch.Tensor, norms: ResidualNorm) -> Quantized:
-    normed = add_norm(update, residual, norms)
-    return Quantized(normed, *quantize(normed))
+    return _quantized(add_norm(update, residual, norms))
+
+
+def _quantized(rows: torch.Tensor) -> Quantized:
+    return Quantized(rows, *quantize(rows))
 
 
 def _norm(vectors: torch.Tensor, weight: torch.Tensor | None, offset: float, eps: float) -> torch.Tensor:
@@ -172,6 +180,10 @@ def attend(
                 weights *= (scores.logsumexp(-1) - sinks.view(len(keys), -1)).sigmoid()[..., None]
             output[query] = (weights @ values).flatten(0, 1)
     return output
+
+
+def attend_and_quantize(*arguments: Any) -> Quantized:
+    return _quantized(attend(*arguments).flatten(1))
 
 
 def scan(

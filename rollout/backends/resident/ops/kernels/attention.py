@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 
 from rollout.backends.resident.batch import ForwardBatch
+from rollout.backends.resident.linear import Quantized
 from rollout.backends.resident.ops.kernels.ahead import Kernel
-from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
+from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, quantized, store_quantized
+from rollout.backends.resident.ops.kernels.launch import gpu, overlap, row_warps, wait_for_inputs
 from rollout.backends.resident.segments import Heads, Tiling
 
 _QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
@@ -39,9 +41,41 @@ def attend(
     queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int,
     sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:  # fmt: skip
-    (rows, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
-    out = results = torch.empty_like(queries)
-    weights, height, keys = None, _QUERIES, min(_KEYS, _TILE // size)
+    results, weights = _attend_to_segments(queries, cache, batch, scale, window, sinks)
+    if weights is None:
+        return results
+    (rows, heads, size), out = queries.shape, torch.empty_like(queries)
+    _merge[rows, heads](
+        results, weights, batch.partials, sinks, out, heads, size, 8, num_warps=1, **overlap(out.device)
+    )
+    return out
+
+
+def attend_and_quantize(
+    queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int,
+    sinks: torch.Tensor | None = None,
+) -> Quantized:  # fmt: skip
+    """A row's scale needs all its heads, so one program merges them all. A prefill has no merge to do it in."""
+    results, weights = _attend_to_segments(queries, cache, batch, scale, window, sinks)
+    if weights is None:
+        return quantized(results.flatten(1))
+    (rows, heads, size), exact = queries.shape, torch.empty_like(queries).flatten(1)
+    out, block = Quantized(exact, *empty_quantized(exact)), triton.next_power_of_2(heads)
+    # Left to itself, the assembler would take 32 registers, too few to have all the loads in flight.
+    _merge_and_quantize[(rows,)](
+        results, weights, batch.partials, sinks, *out, heads, block, size, 8,
+        num_warps=row_warps(block * size), maxnreg=64, **overlap(exact.device),
+    )  # fmt: skip
+    return out
+
+
+def _attend_to_segments(
+    queries: torch.Tensor, cache: torch.Tensor, batch: ForwardBatch, scale: float, window: int,
+    sinks: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:  # fmt: skip
+    """Returns each segment's result, and in a decoding step the weights by which those are to be merged."""
+    (_, heads, size), (_, kv_heads, page_size, _) = queries.shape, cache.shape
+    results, weights, height, keys = torch.empty_like(queries), None, _QUERIES, min(_KEYS, _TILE // size)
     if batch.partials is not None:
         height = _step_queries(heads // kv_heads, size)
         if size == 128 and cache.itemsize == 2 and gpu(queries.device).hopper:
@@ -55,11 +89,7 @@ def attend(
         keys, num_warps=4 if height * size <= _TILE else 8,
         num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
-    if batch.partials is not None:
-        _merge[rows, heads](
-            results, weights, batch.partials, sinks, out, heads, size, 8, num_warps=1, **overlap(queries.device)
-        )
-    return out
+    return results, weights
 
 
 @Kernel
@@ -155,3 +185,30 @@ def _merge(
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - top)
     tl.store(out + (row * HEADS + head) * SIZE + lane, total / tl.where(mass == 0, 1.0, mass))
+
+
+@Kernel
+@triton.jit
+def _merge_and_quantize(
+    partials, weights, places, sinks, out, rounded, scales,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, SIZE: tl.constexpr, PIECES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Here the warps divide a row's heads among them, so the pieces are added one by one."""
+    row, head, lane = tl.program_id(0), tl.arange(0, BLOCK)[:, None], tl.arange(0, SIZE)[None]
+    first, count, is_head = tl.load(places + 2 * row), tl.load(places + 2 * row + 1), head < HEADS
+    top, mass = tl.full((BLOCK, 1), -1e30, tl.float32), tl.zeros((BLOCK, 1), tl.float32)
+    total = tl.zeros((BLOCK, SIZE), tl.float32)
+    wait_for_inputs(OVERLAP, HOLDS_NEXT=True)
+    for at in range(0, count, PIECES):
+        for piece in tl.static_range(PIECES):  # unrolled, so that the loads are in flight together
+            place, used = (first + at + piece) * HEADS + head, is_head & (at + piece < count)
+            weight = tl.load(weights + place, used, -float("inf"))
+            new_top = tl.maximum(top, weight)
+            fade, share = tl.exp2(top - new_top), tl.exp2(weight - new_top)
+            top, mass = new_top, mass * fade + share
+            total = total * fade + share * tl.load(partials + place * SIZE + lane, used, 0.0)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head, is_head, 0.0).to(tl.float32) * _LOG2_E - top)
+    merged, own = (total / tl.where(mass == 0, 1.0, mass)).to(out.dtype.element_ty), (row * HEADS + head) * SIZE + lane
+    tl.store(out + own, merged, is_head)
+    store_quantized(merged, rounded + own, is_head, scales + row)

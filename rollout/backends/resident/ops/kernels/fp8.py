@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rollout.backends.resident.linear import Quantized
 from rollout.backends.resident.ops.kernels.ahead import Kernel
 from rollout.backends.resident.ops.kernels.launch import overlap, row_warps, wait_for_inputs
 from rollout.model import fp8
@@ -19,6 +20,10 @@ def quantize(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows, rounded, scales, rows.size(1), block, num_warps=row_warps(block), **overlap(rows.device)
     )
     return rounded, scales
+
+
+def quantized(rows: torch.Tensor) -> Quantized:
+    return Quantized(rows, *quantize(rows))
 
 
 def empty_quantized(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -49,7 +54,9 @@ def saturated(values):
     if _IS_INTERPRETED:
         bits = (tl.minimum(tl.abs(values), _LARGEST) * 2.0**-60 * 2.0**-60).to(tl.int32, bitcast=True)
         nearest = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20
-        rounded = tl.where(values < 0, nearest + 128, nearest).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+        rounded = (
+            (nearest + (values.to(tl.int32, bitcast=True) >> 24 & 128)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+        )
     else:
         rounded = values.to(tl.float8e4nv)
     return rounded

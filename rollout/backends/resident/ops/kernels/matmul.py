@@ -20,8 +20,8 @@ from rollout.backends.resident.ops.kernels.four_bit import (
     reading_order,
     words_of,
 )
-from rollout.backends.resident.ops.kernels.fp8 import quantize
-from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_inputs
+from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, quantize, quantized, store_quantized
+from rollout.backends.resident.ops.kernels.launch import gpu, overlap, row_warps, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, sum_parts
 from rollout.backends.resident.ops.kernels.tuning import fastest
 from rollout.model import fp8
@@ -60,6 +60,17 @@ def project(inputs: Inputs, linear: Linear) -> torch.Tensor:
 def gate(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     run = partial(_project_and_gate, inputs_for(gate_up, inputs, quantize), gate_up, is_gelu)
     return run(_tile(_GATE_TILES if gate_up.fp8_scales is None else _FP8_GATE_TILES, exact(inputs), gate_up, run))
+
+
+def gate_and_quantize(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> Quantized:
+    """With few rows, the product gates its own tiles. None of those sees a whole row, whose scale is needed."""
+    rows, width = len(exact(inputs)), gate_up.columns // 2
+    if rows <= _MOST_ROWS:
+        return quantized(gate(inputs, gate_up, is_gelu))
+    both, gated = _by_cublas(inputs_for(gate_up, inputs, quantize), gate_up), exact(inputs).new_empty(rows, width)
+    out, block = Quantized(gated, *empty_quantized(gated)), triton.next_power_of_2(width)
+    _gate[rows, 1](both, *out, width, len(both), block, is_gelu, num_warps=row_warps(block), **overlap(both.device))
+    return out
 
 
 def _project(inputs: Inputs, linear: Linear, tile: Tile | None) -> torch.Tensor:
@@ -130,7 +141,7 @@ def project_by_cublas(inputs: Inputs, linear: Linear) -> torch.Tensor:
 def gate_by_cublas(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
     rows, width = len(exact(inputs)), gate_up.columns // 2
     both, out = _by_cublas(inputs, gate_up), exact(inputs).new_empty(rows, width)
-    _gate[rows, triton.cdiv(width, 2048)](both, out, width, len(both), 2048, is_gelu, **overlap(out.device))
+    _gate[rows, triton.cdiv(width, 2048)](both, out, None, None, width, len(both), 2048, is_gelu, **overlap(out.device))
     return out
 
 
@@ -209,13 +220,17 @@ def _squash(logits, scale, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.con
 @Kernel
 @triton.jit
 def _gate(
-    both, out, WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr
-):
+    both, out, rounded, scales,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     row, column = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     mask, gates, stride = column < WIDTH, both + row * 2 * WIDTH + column, tl.num_programs(0) * 2 * WIDTH
     wait_for_inputs(OVERLAP)
     ups = sum_parts(gates + WIDTH, mask, PARTS, stride, PARTS)
-    tl.store(out + row * WIDTH + column, _gated(sum_parts(gates, mask, PARTS, stride, PARTS), ups, GELU), mask)
+    gated = _gated(sum_parts(gates, mask, PARTS, stride, PARTS), ups, GELU).to(out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, gated, mask)
+    if rounded is not None:
+        store_quantized(gated, rounded + row * WIDTH + column, mask, scales + row)
 
 
 @triton.jit
