@@ -202,6 +202,8 @@ class Trainer(Resuming):
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         self._rollouts.finish_open_requests()
+        if getattr(self, "log_completions", False):
+            state.make_calls_printable(self)
         super().log(*args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:

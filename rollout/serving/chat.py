@@ -7,6 +7,7 @@ template may rewrite earlier turns, so the policy would be trained on a row of i
 import copy
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from rollout.completion import Completion
+from rollout.constraints.constraint import Constraint
 from rollout.model.responses import parser_prefix
 from rollout.serving.episode import Message
 from rollout.serving.requests import ChatRequest, Refusal
@@ -58,7 +60,14 @@ class ChatFormat:
                 return Chat(request, messages, prompt, messages[at + 1 :])
         return Chat(request, messages, self._tokenize(self._render(request, messages)), [])
 
-    def decode(self, chat: Chat, completion: Completion, number: int) -> Message:
+    def after_thoughts(self, chat: Chat, constraint: Constraint | None) -> Constraint | None:
+        """Where the template opens a thought, a schema is for the answer that follows it."""
+        if constraint is None or constraint.json is None or constraint.after:
+            return constraint
+        is_thinking = self.tokenizer.decode(chat.prompt[-16:]).rstrip().endswith("<think>")
+        return replace(constraint, after="</think>") if is_thinking else constraint
+
+    def decode(self, chat: Chat, completion: Completion, number: int, constraint: Constraint | None) -> Message:
         """Returns the episode's reply of that `number`, without any stop string."""
         request, ids = chat.request, completion.token_ids
 
@@ -69,11 +78,14 @@ class ChatFormat:
         parsed = self._parse(chat, text() if completion.stop_string else ids) or {}
         calls = parsed.get("tool_calls") or []
         wants_calls = request.tools and request.tool_choice != "none"
-        content = (parsed.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
+        end = "" if self.tokenizer.decode(ids[-1:], skip_special_tokens=True) else self.tokenizer.decode(ids[-1:])
+        content = (parsed.get("content") or "").removesuffix(end or self.tokenizer.eos_token or "")
         thoughts = parsed.get("reasoning_content") or parsed.get("thinking") or ""
         # gpt-oss's parser leaves out a call that it cannot read.
         has_lost_call = not (calls or content) and "to=functions." in text().replace(thoughts, "", 1)
-        if not parsed or has_lost_call or (calls and not wants_calls) or (request.continues and not calls):
+        is_only_json = constraint and constraint.json is not None and not constraint.after
+        is_unwanted = not wants_calls if calls else request.continues
+        if not parsed or is_only_json or has_lost_call or is_unwanted:
             return {"role": "assistant", "content": text(skip_special_tokens=True)}
         reply: Message = {"role": "assistant", "content": content}
         if thoughts:
@@ -98,6 +110,12 @@ class ChatFormat:
     def _check(self, request: ChatRequest) -> None:
         if request.tools and request.tool_choice != "none" and not self._can_parse:
             raise Refusal(_NO_PARSER, "tools")
+        if request.tools and request.tool_choice != "none" and request.response_format.type != "text":
+            raise Refusal(
+                "`response_format` would bar the policy from calling `tools`. Leave it out while tools may be called, "
+                'or set `tool_choice="none"`.',
+                "response_format",
+            )
         if request.continues and request.messages[-1].role != "assistant":
             raise Refusal("Only a message of the assistant's can be continued.", "messages")
         if request.add_generation_prompt == request.continues:
@@ -179,9 +197,12 @@ class ChatFormat:
         prefix = parser_prefix(self.tokenizer, chat.prompt)
         try:
             parsed = self.tokenizer.parse_response(response, prefix=prefix, tools=chat.request.tools or None)
-            names = [call.get("function", call)["name"] for call in parsed.get("tool_calls") or []]
+            functions = [call.get("function", call) for call in parsed.get("tool_calls") or []]
+            names = [function["name"] for function in functions]
             from_json(json.dumps(parsed))  # which refuses what a client could not send back, such as half a character
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return None
+        if not all(isinstance(function.get("arguments") or {}, dict) for function in functions):
             return None
         return parsed if all(isinstance(text, str) for text in [parsed.get("content") or "", *names]) else None
 

@@ -33,12 +33,13 @@ class ServedPolicy:
         except ValueError as error:
             raise Refusal(str(error), "response_format") from error
         chat = self._format.encode(request, episode.replies)
+        constraint = self._format.after_thoughts(chat, constraint or sampling.constraint)
         limit = self._limit(chat.prompt, request.max_completion_tokens or request.max_tokens, "messages")
         prompt = Prompt(chat.prompt, constraint=constraint, max_tokens=limit)
         first, completions = await self._draw(episode, prompt, sampling, request.n)
         replies = []
         for number, completion in enumerate(completions, first):
-            replies.append(reply := self._format.decode(chat, completion, number))
+            replies.append(reply := self._format.decode(chat, completion, number, constraint))
             episode.replies |= dict.fromkeys(self._format.digests(chat, reply), completion)
             episode.turns.append(Turn(number, completion, [*(chat.added if number == first else []), reply]))
         return chat_answer(request, self.name, completions, replies, self._format.tokenizer)

@@ -23,6 +23,7 @@ TRAINER = [
     "ranks_share_an_engine", "agents_take_different_numbers_of_turns@zero2", "resumes_inside_torch_compile@fsdp2",
     "trains_an_adapter_beside_a_sleeping_engine@zero3", "ranks_give_up_the_resident_decoder_together",
     "resumes_in_a_batch_with_several_rows_on_one_rank@fsdp2",
+    "trains_an_adapter_whose_reference_is_idle_in_the_update@zero3",
     *(f"trains_with_the_resident_decoder@{config}" for config in ("ddp", "fsdp2", "zero2", "zero3")),
 ]  # fmt: skip
 CHECKS = [f"tests.ranks.working.{one}" for one in SAMPLER] + [f"tests.ranks.training.{one}" for one in TRAINER]

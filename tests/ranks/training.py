@@ -145,6 +145,10 @@ def update_of_an_adapter(folder):
     update(folder, lora=True)
 
 
+def trains_an_adapter_whose_reference_is_idle_in_the_update(folder):
+    assert "ref" in update(folder, lora=True, beta=0.1).model.peft_config
+
+
 def update_compiled(folder):
     assert update(folder, torch_compile=True)._update.budget.compiler.is_on
 

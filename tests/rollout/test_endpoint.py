@@ -319,6 +319,26 @@ def test_a_call_that_the_parser_leaves_out_is_text(monkeypatch):
     assert (only_thought.content, only_thought.reasoning_content) == ("", "Try to=functions.add.")
 
 
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_schema_is_for_the_answer_and_bars_neither_a_thought_nor_a_call(monkeypatch, opening):
+    tokenizer, asked = tiny_tokenizer(), []
+    tokenizer.chat_template = templates.qwen3_chat_template
+    templates.add_response_schema(tokenizer).chat_template += "{% if add_generation_prompt %}" + opening + "{% endif %}"
+    with start(tokenizer, 2048) as other, other.serve() as endpoint, endpoint.episode() as own:
+        write(monkeypatch, other, "Hm.\n</think>\n\n" * bool(opening) + '{"a": 1}')
+        submit, as_json = other._core.submit, {"response_format": {"type": "json_object"}}
+        monkeypatch.setattr(other._core, "submit", lambda prompt, *_: asked.append(prompt) or submit(prompt))
+        assert ask(own, **as_json).choices[0].message.content == '{"a": 1}'
+        with pytest.raises(openai.BadRequestError, match="would bar the policy from calling"):
+            ask(own, tools=TOOLS, **as_json)
+    assert [prompt.constraint.after for prompt in asked] == ["</think>" if opening else None]
+
+
+def test_any_token_that_ends_a_reply_is_not_shown(monkeypatch):
+    (reply,) = prompts_after(monkeypatch, "qwen3", ["<|endoftext|>", "<|im_end|>"], "Two.<|endoftext|>")
+    assert reply.content == "Two."
+
+
 def test_a_part_of_a_character_has_no_wrong_bytes(sampler, episode, monkeypatch):
     write(monkeypatch, sampler, "aé")
     assert [one.bytes for one in ask(episode, logprobs=True).choices[0].logprobs.content] == [[97], None, None]
@@ -362,7 +382,9 @@ def test_replies_that_differ_only_in_their_thoughts_are_told_apart(monkeypatch):
     assert ideas == [["0", "2"], ["1", "3"], ["4"]]
 
 
-@pytest.mark.parametrize("arguments", ['{"a', '{"a": "\\ud800"}', "[" * 300 + "]" * 300], ids=["cut", "half", "deep"])
+@pytest.mark.parametrize(
+    "arguments", ['{"a', '{"a": "\\ud800"}', "[" * 300 + "]" * 300, "[1, 2]", '"1 + 2"'], ids=lambda text: text[:8]
+)
 def test_a_malformed_call_is_text(monkeypatch, arguments):
     tokenizer, broken = tiny_tokenizer(), QWEN_CALL.replace('{"a": 1}', arguments)
     tokenizer.chat_template = templates.qwen3_chat_template

@@ -212,6 +212,7 @@ def test_what_an_agent_cannot_go_with_is_refused_by_name(tmp_path):
         (Chatting(), {}, {"generation_kwargs": {"num_beams": 2}}, "TRL's own code generates"),
         (needy, {}, {}, "`needy` does not fit the data's columns.*'answer'"),
         (Chatting(), {"train_dataset": CHATS.add_column("image", [None] * 8)}, {}, "takes only text"),
+        (Chatting(), {"train_dataset": CHATS.rename_column("prompt", "task")}, {}, "no `prompt` column"),
     ]:
         with pytest.raises(ValueError, match=problem):
             agent_trainer(tmp_path, agent, options=options, **settings).train()

@@ -61,6 +61,11 @@ def test_transcripts_masks_limits_and_errors_are_those_of_trls_loop(tmp_path, se
     assert settings or max(map(len, found[2])) == 400
 
 
+def test_a_call_whose_arguments_are_no_object_can_be_logged(tmp_path, capsys):
+    agent(tmp_path, lambda *_: [("add", 7)], tools=[add], log_completions=True, max_tool_calling_iterations=1).train()
+    assert "add(arguments=7)" in capsys.readouterr().out
+
+
 def test_a_seed_repeats_a_run_whatever_the_tools_take(tmp_path):
     def run():
         trainer = agent(tmp_path, any_calls, tools=[add, look], max_steps=2)

@@ -66,6 +66,14 @@ def latest_samples(trainer: Any) -> list[tuple[Any, Any, dict[str, float]]]:
     return [(prompt, completion, {name: own[at] for name, own in scores.items()}) for at, (prompt, completion) in rows]
 
 
+def make_calls_printable(trainer: Any) -> None:
+    """TRL's table of completions raises at a tool call whose arguments are not an object, which a policy may write."""
+    for messages in filter(lambda one: isinstance(one, list), trainer._logs["completion"]):
+        for function in (call.get("function", {}) for one in messages for call in one.get("tool_calls") or ()):
+            if not isinstance(function.get("arguments", {}), dict):
+                function["arguments"] = {"arguments": function["arguments"]}
+
+
 def micro_batches(trainer: Any) -> list[Any] | None:
     """Returns those that the latest batch was cut into. It is another list after each rollout."""
     return trainer._buffered_inputs

@@ -66,7 +66,10 @@ def _needs_cast(module: Any) -> bool:
 
     One whose weight ZeRO-3, FSDP or a device map has yet to fetch does not count.
     """
-    if type(module) is not torch.nn.Linear or (weight := module.weight).dtype != torch.float32:
+    if type(module) is not torch.nn.Linear:
+        return False
+    # ZeRO-3 would take `module.weight` for a use, and expect one in each pass, even of an adapter that is off.
+    if (weight := dict.get(module._parameters, "weight")) is None or weight.dtype != torch.float32:
         return False
     is_here = type(weight) is torch.nn.Parameter and not hasattr(weight, "ds_id") and "forward" not in vars(module)
     return is_here and torch.is_autocast_enabled(weight.device.type)

@@ -21,6 +21,8 @@ class Prompts:
     def __init__(self, trainer: Any, has_sampler: bool, first_row: dict[str, Any]) -> None:
         """Fits the trainer's datasets to the context. `first_row` is that of a stream."""
         args, policy, asked = trainer.args, Policy(trainer.model), trainer.args.vllm_max_model_length
+        if trainer.agent_func and "prompt" not in (first_row or trainer.train_dataset[0]):
+            raise ValueError("The data has no `prompt` column. TRL needs one, even for an agent that does not read it.")
         self._limits: dict[str, list[PromptLimit]] = {"train": [], "eval": []}
         self.context: int | None = None
         self.fit_datasets(
