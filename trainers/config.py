@@ -92,12 +92,14 @@ class Arguments(SamplerArguments):
         names_metric = any(vars(self)[name] is not None for name in ("metric_for_best_model", "greater_is_better"))
         sharing_choice(self)
         super().__post_init__()
-        if not names_metric and vars(self)["metric_for_best_model"]:
-            _judge_by_reward(self)
+        if vars(self)["metric_for_best_model"]:
+            _judge_by_reward(self, names_metric)
 
 
-def _judge_by_reward(args: Any) -> None:
-    """Transformers picks the best checkpoint, or lowers the rate, by the loss. That is near 0 for any model."""
-    args.metric_for_best_model, args.greater_is_better = "reward", True
-    if args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
-        args.lr_scheduler_kwargs = (args.lr_scheduler_kwargs or {}) | {"mode": "max"}
+def _judge_by_reward(args: Any, names_metric: bool) -> None:
+    """Transformers picks the best checkpoint by the loss, which is near 0 for any model. Its schedulers want less."""
+    if not names_metric:
+        args.metric_for_best_model, args.greater_is_better = "reward", True
+    if args.greater_is_better and args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        given = args.lr_scheduler_kwargs or {}
+        args.lr_scheduler_kwargs = {"mode": "max"} | given if names_metric else given | {"mode": "max"}

@@ -123,6 +123,8 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
     if "use_peft" not in values and (idle := sorted(key for key in values if key.startswith("lora_"))):
         logger.warning("`%s` is ignored, and all weights are trained. For LoRA, set `use_peft: true`.", idle[0])
     resolved = {name: value for name, value in (defaults | values).items() if name != "hub_token"}
+    if isinstance(options, dict):
+        resolved["model_init_kwargs"] = {key: value for key, value in options.items() if key != "token"}
     parts: list[Any] = [None] * len(classes)
     for at, kind in enumerate(classes):
         with problems.catching("The settings are refused", Exception):

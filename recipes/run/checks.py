@@ -31,7 +31,7 @@ from recipes.data.rows import STREAM_ROWS_CHECKED, DataNeeds, prepare_rows
 from recipes.data.sources import Splits, find_splits
 from recipes.data.text import read_lines
 from recipes.problems import Findings, Problems
-from recipes.run.base_model import Base, find_base, find_base_to_resume
+from recipes.run.base_model import Base, find_base, find_base_to_resume, find_start
 from recipes.run.checkpoints import choose_checkpoint
 from recipes.run.environments import Environment, find_environment
 from recipes.run.folders import check_same_run, model_of_run
@@ -47,7 +47,7 @@ from recipes.run.functions import (
     naming_errors,
     numbered,
 )
-from recipes.run.held_out import KeyedRows, divide, has_record, leave_out_trained, recorded_size
+from recipes.run.held_out import KeyedRows, divide, divide_as_recorded, has_record, leave_out_trained
 from recipes.run.models import (
     is_adapter,
     read_config,
@@ -203,7 +203,8 @@ def _find_checkpoint(run: Run) -> None:
 def load_model_files(run: Run) -> None:
     """Reads all but the weights. If the model is an adapter, its base becomes the config's model."""
     config, model = run.config, run.config.model
-    base = Base(name := model.model_name_or_path, None)
+    name = find_start(run.checkpoint, model.model_name_or_path) if run.checkpoint else model.model_name_or_path
+    base = Base(name, None)
     run.adapter = name if is_adapter(name) else None
     if run.adapter:
         base = find_base(name)
@@ -211,7 +212,7 @@ def load_model_files(run: Run) -> None:
             config.resolved.update(settings_of_adapter(name, config.resolved, config.given))
     model.model_name_or_path, model.model_revision = base.name, base.revision or model.model_revision
     if run.checkpoint:
-        base = find_base_to_resume(run.checkpoint, base.name)
+        base = find_base_to_resume(run.checkpoint, base.name, config.args.beta and not config.args.sync_ref_model)
         model.model_name_or_path, model.model_revision = base.name, base.revision or model.model_revision
     _load_processor(run)
 
@@ -221,7 +222,7 @@ def _load_processor(run: Run) -> None:
     name = model.model_name_or_path
     options = {"revision": model.model_revision, "trust_remote_code": run.config.resolved["trust_remote_code"]}
     shape = read_config(name, options)
-    processor = read_processor(name, run.adapter, shape, options)
+    processor = read_processor(name, str(run.checkpoint) if run.checkpoint else run.adapter, shape, options)
     if recipe.chat_template:
         template = _read_template(recipe.chat_template)
         processor.chat_template = getattr(processor, "tokenizer", processor).chat_template = template
@@ -263,9 +264,9 @@ def _load_data(run: Run) -> None:
     data = _read_split(run, splits[train], needs)
     if isinstance(data.rows, Dataset):
         settings, models = run.config.resolved, _models_of(run)
-        if not run.trains and run.config.given.isdisjoint(("test_split_size", "dataset_test_split")):
-            settings = settings | {"test_split_size": recorded_size(models, data.keys)}
-        division = divide(data, settings, models, run.checkpoint)
+        is_left_open = not run.trains and run.config.given.isdisjoint(("test_split_size", "dataset_test_split"))
+        recorded = divide_as_recorded(data, models) if is_left_open else None
+        division = recorded or divide(data, settings, models, run.checkpoint)
         run.train, run.test, run.is_split_certain = division.train, division.test, division.is_certain
         run.config.resolved[split.FILE] = division.split
         trained = division.split.trained if division.split else data.keys

@@ -20,6 +20,7 @@ from recipes.run.base_model import find_base
 from recipes.run.breakdown import labels_of
 from recipes.run.checks import Run, load_model_files, prepare
 from recipes.run.evaluator import Evaluator
+from recipes.run.folders import settings_of
 from recipes.run.functions import numbered
 from recipes.run.models import is_adapter, quantised_base_of
 from recipes.run.report import as_text
@@ -33,7 +34,7 @@ _FOR_TRAINING = (
     "resume_from_checkpoint", "do_train", "eval_strategy", "evaluation_strategy", "eval_on_start", "beta", "report_to",
     "load_best_model_at_end", "save_strategy", "push_to_hub", "sync_ref_model", "deepspeed", "fsdp", "fsdp_config",
     "vllm_tensor_parallel_size", "dynamic_sampling", "max_staleness", "log_completions", "trainer",
-    "normalize_advantages", "reward_clip_range", "callbacks", "token_loss_func",
+    "normalize_advantages", "reward_clip_range", "callbacks", "token_loss_func", "lr_scheduler_type",
 )  # fmt: skip
 _STREAMED_PROMPTS = 1000
 MAX_SAMPLES, MAX_TOTAL_SAMPLES = 1 << 14, 1 << 24  # for one prompt, whose samples are one batch, and for all prompts
@@ -46,6 +47,8 @@ def evaluate(settings: dict[str, Setting], folder: Path, only_check: bool = Fals
     settings = {key: value for key, value in settings.items() if key not in _FOR_TRAINING}
     settings["do_eval"] = Setting("true", "eval")
     revisions = _choose_model(settings, options.model) if options.model else {}
+    for name in filter(None, (options.model, options.baseline)):
+        _prompt_as_in_training(settings, name)
     run = prepare(settings, folder, trains=False, baseline=options.baseline)
     options.reward_among(_reward_names(run))
     runs = {"model": run}
@@ -92,6 +95,15 @@ def _choose_model(settings: dict[str, Setting], name: str) -> dict[str, str]:
     if own and revision and revision.words is None and own.value != _base_name(name):
         return {own.value: settings.pop("model_revision").value}
     return {}
+
+
+def _prompt_as_in_training(settings: dict[str, Setting], name: str) -> None:
+    """The model's run may have been given these as flags. Without them, it would be scored on other prompts."""
+    before = settings_of(Path(name)) if os.path.isdir(name) else {}
+    for key in ("system_prompt", "chat_template_kwargs"):
+        if key not in settings and before.get(key) is not None:
+            settings[key] = Setting(before[key], name)
+            print(f"`{key}` is taken from the run of {name}.")
 
 
 def _base_name(name: str) -> str:

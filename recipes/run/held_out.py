@@ -73,10 +73,14 @@ def has_record(folder: Path) -> bool:
     return (folder / FILE).is_file()
 
 
-def recorded_size(models: list[str], keys: np.ndarray) -> float | None:
-    """Returns the `test_split_size` of a model's run, if this data has most of the prompts that it held out."""
-    splits = (Split.read(Path(name, FILE)) for name in models if has_record(Path(name)))
-    return next((one.size for one in splits if one.size and np.isin(one.held_out, keys).mean() > 0.5), None)
+def divide_as_recorded(data: KeyedRows, models: list[str]) -> Division | None:
+    """Holds out what the models' runs did. None if they held out none of this data, or most of it is new to them."""
+    history = History.of(models, data, {"test_split_size": None})
+    is_held = np.isin(data.keys, history.split.held_out)
+    if not len(test := data.select(is_held)) or np.mean(is_held | np.isin(data.keys, history.split.trained)) <= 0.5:
+        return None
+    is_certain = all(has_record(folder) or not _is_of_a_run(folder) for folder in map(Path, models))
+    return Division(data.select(~is_held), test, None, is_certain)
 
 
 def _is_of_a_run(folder: Path) -> bool:

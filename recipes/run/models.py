@@ -95,12 +95,12 @@ def read_config(name: str, options: dict[str, Any]) -> Any:
         raise ValueError(f"there is no such folder.{_suggest_folder(path)} As a model on the hub: {error}") from error
 
 
-def read_processor(name: str, adapter: str | None, config: Any, options: dict[str, Any]) -> Any:
-    """Loads the tokenizer or processor. An adapter's own is preferred, as it has the chat template used in training."""
+def read_processor(name: str, trained: str | None, config: Any, options: dict[str, Any]) -> Any:
+    """Loads the tokenizer or processor. That of an adapter or checkpoint is preferred, for its chat template."""
     has_images = "vision_config" in config.sub_configs
     files = ("processor_config.json", "preprocessor_config.json") if has_images else ("tokenizer_config.json",)
-    if adapter and any(has_file(adapter, file) for file in files):
-        name, options = adapter, options | {"revision": "main", "config": config}
+    if trained and any(has_file(trained, file) for file in files):
+        name, options = trained, options | {"revision": "main", "config": config}
     kind = AutoProcessor if has_images else AutoTokenizer
     # For a folder with `tekken.json`, the default class would tokenize a rendered `[INST]` as plain text.
     return kind.from_pretrained(name, truncation_side="left", padding_side="left", mistral_format=False, **options)

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from recipes.problems import printable
 from recipes.run import folders as runs
-from recipes.run.base_model import save_checksum
+from recipes.run.base_model import Record
 from recipes.run.checkpoints import publish_model
 from recipes.run.scores import estimate_mean
 from trainers import GRPOTrainer, RLOOTrainer
@@ -27,7 +27,7 @@ class RecipeTrainer(Trainer):
 
     resolved: dict[str, Any]
     """The run's settings, of which each checkpoint gets a copy."""
-    base_checksum: str | None = None
+    started_from = Record()
 
     def check_resume(self, checkpoint: Path) -> None:
         """Raises what `train` would, before anything in the folder is moved."""
@@ -67,7 +67,7 @@ class RecipeTrainer(Trainer):
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super()._save(output_dir, *args, **kwargs)
-        save_checksum(Path(output_dir or self.args.output_dir), self.base_checksum)
+        self.started_from.write(Path(output_dir or self.args.output_dir))
 
     def save_final_model(self) -> None:
         folder = Path(self.args.output_dir)

@@ -14,7 +14,7 @@ from trl.trainer.utils import create_model_from_path
 
 from recipes.run import folders as runs
 from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
-from recipes.run.base_model import record_base, with_adapter
+from recipes.run.base_model import checksum, record_base, with_adapter
 from recipes.run.chart import series
 from recipes.run.checks import Run
 from recipes.run.diagnosis import Diagnosis
@@ -83,9 +83,10 @@ def _train(trainer: Any, run: Run, stop: StopOnSigterm) -> None:
     if run.checkpoint:
         trainer.check_resume(run.checkpoint)
     if args.should_save:
+        adapter_checksum = run.adapter and checksum(run.adapter)  # before it may be set aside
         models = [resolved["model_name_or_path"], run.config.model.model_name_or_path]
         resolved["model_name_or_path"], base = runs.set_earlier_run_aside(folder, run.checkpoint, models)
-        record_base(trainer, base)
+        record_base(trainer, base, adapter_checksum)
         runs.save_config(folder, resolved)
     if run.checkpoint:
         trainer.add_callback(SetFinalModelAside(run.checkpoint))

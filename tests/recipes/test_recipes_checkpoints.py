@@ -16,6 +16,7 @@ import torch
 import yaml
 from datasets import Dataset
 
+from recipes import __main__ as commands
 from recipes.run.trainer import RecipeTrainer
 from tests.helpers.recipes import checked, launch, metrics, model, project, refusal  # noqa: F401
 from trainers.checkpoints.files import find_damage, list_checkpoints
@@ -280,14 +281,40 @@ def test_a_resumed_run_has_the_reference_that_it_began_with(unbroken, finished):
 
 
 def test_the_hubs_token_is_in_no_file_of_a_run():
-    launch(*SAVING, "--max_steps", 1, "--hub_token", "hf_mine")
+    launch(*SAVING, "--max_steps", 1, "--hub_token", "hf_mine", "--model_init_kwargs", '{"token": "hf_mine"}')
     assert [file for file in Path("run").rglob("*") if file.is_file() and b"hf_mine" in file.read_bytes()] == []
     assert torch.load("run/training_args.bin", weights_only=False).hub_token is None
 
 
-def test_a_scheduler_that_follows_the_evaluation_wants_more_reward():
-    args = checked("--lr_scheduler_type", "reduce_lr_on_plateau", "--eval_strategy", "steps", "--test_split_size", 2)
-    assert (args.config.args.metric_for_best_model, args.config.args.lr_scheduler_kwargs) == ("reward", {"mode": "max"})
+@pytest.mark.parametrize(("metric", "mode"), [(None, "max"), ("eval_reward", "max"), ("loss", None)])
+def test_a_scheduler_that_follows_the_evaluation_wants_more_reward(metric, mode):
+    flags = "--lr_scheduler_type", "reduce_lr_on_plateau", "--eval_strategy", "steps", "--test_split_size", 2
+    args = checked(*flags, *("--metric_for_best_model", metric) * bool(metric)).config.args
+    assert args.metric_for_best_model == (metric or "reward")
+    assert (args.lr_scheduler_kwargs or {}).get("mode") == mode
+    commands.main(["eval", "--config", "recipe.yaml", *map(str, flags), "--check"])
+
+
+@pytest.mark.parametrize("lora", [(), ("--use_peft", "--lora_target_modules", "all-linear")], ids=["full", "lora"])
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_a_second_stage_resumes_while_the_first_is_trained_on(lora, beta):
+    launch(*SAVING, *lora, "--max_steps", 1)
+    flags = (*SAVING, *lora, "--max_steps", 3, "--beta", beta, "--model_name_or_path", "run", "--output_dir")
+    launch(*flags, "unbroken")
+    stop_at(2, *flags, "resumed")
+    stop_at(3, *SAVING, *lora, RESUME)
+    launch(*flags, "resumed", RESUME)
+    for key in ("kl", "grad_norm"):
+        assert metrics(key, "resumed") == metrics(key, "unbroken")
+
+
+def test_a_resumed_run_keeps_its_chat_template(model):  # noqa: F811
+    shutil.copytree(model, "base")
+    flags = (*SAVING, "--max_steps", 1, "--model_name_or_path", "base", "--system_prompt", "")
+    launch(*flags)
+    template = Path("base/chat_template.jinja").read_text()
+    Path("base/chat_template.jinja").write_text("Another. " + template)
+    assert checked(*flags, RESUME).processor.chat_template == template
 
 
 def test_a_second_run_cannot_enter_a_folder_in_use():

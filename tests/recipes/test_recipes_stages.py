@@ -15,6 +15,7 @@ from recipes import __main__ as commands
 from recipes.config.settings import read_flags, read_yaml
 from recipes.run import evaluation, exporting
 from recipes.run.adapters import explaining_dropout, warn_of_idle_targets
+from recipes.run.base_model import checksum, find_base
 from recipes.run.checks import prepare
 from recipes.run.training import load_model
 from tests.helpers.families import family_model
@@ -223,6 +224,24 @@ def test_an_adapter_follows_its_base_and_is_put_on_no_other(model, monkeypatch, 
         evaluate("--model", "run")
 
 
+def test_a_checksum_sees_one_changed_weight_and_not_how_they_are_stored():
+    weights = saved_base(torch.bfloat16, tie_word_embeddings=False)
+    weights.save_pretrained("sharded", max_shard_size=50_000)
+    Path("pickled").mkdir()
+    torch.save(weights.state_dict(), "pickled/pytorch_model.bin")
+    assert (before := checksum("base")) == checksum("sharded") == checksum("pickled") is not None
+    weights.lm_head.weight.data[7, 3] += 1
+    weights.save_pretrained("base")
+    assert checksum("base") != before
+
+
+def test_a_renamed_run_finds_the_base_in_its_own_folder():
+    launch()
+    launch(*LORA, "--model_name_or_path", "run")
+    Path("run").rename("renamed")
+    assert find_base("renamed").name == "renamed/previous-1"
+
+
 def test_an_adapter_keeps_the_commit_of_a_base_on_the_hub(model, tmp_path, monkeypatch):  # noqa: F811
     """The hub is its cache, as it is offline."""
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -236,13 +255,14 @@ def test_an_adapter_keeps_the_commit_of_a_base_on_the_hub(model, tmp_path, monke
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(first)
     launch(*LORA, *SAVING, "--model_name_or_path", "us/tiny")
+    launch(*(full := (*SAVING, "--model_name_or_path", "us/tiny", "--beta", 0.1, "--output_dir", "full")))
     (repository / "refs/main").write_text(second)
 
     export("run", "plain")
     expected = logprobs(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), "run"))
     torch.testing.assert_close(logprobs(AutoModelForCausalLM.from_pretrained("plain")), expected, atol=1e-4, rtol=0)
     resume = *LORA, *SAVING, "--model_name_or_path", "us/tiny", "--resume_from_checkpoint"
-    for flags in (resume, ("--use_peft", "--model_name_or_path", "run")):
+    for flags in (resume, ("--use_peft", "--model_name_or_path", "run"), (*full, "--resume_from_checkpoint")):
         assert checked(*flags).config.model.model_revision == first
     loaded = []
     monkeypatch.setattr(evaluation, "load_model", lambda run: loaded.append(load_model(run)) or loaded[-1])
@@ -253,12 +273,17 @@ def test_an_adapter_keeps_the_commit_of_a_base_on_the_hub(model, tmp_path, monke
 
 
 def test_an_evaluation_needs_no_flag_of_the_run_again(capsys):
-    launch(*LORA, "--test_split_size", 3)
-    assert evaluate("--model", "run", "--samples", 1)[0]["prompts"] == 3
+    launch(*LORA, "--test_split_size", 3, "--system_prompt", "Be brief.")
+    report, held_out = evaluate("--model", "run", "--samples", 1)
+    assert (report["prompts"], held_out[0]["prompt"][0]["content"]) == (3, "Be brief.")
     assert "3 held-out prompts, with 1 sample each" in capsys.readouterr().out
     assert evaluate("--model", "run", "--samples", 1, "--test_split_size", 0)[0]["prompts"] == 8
-    Path("other.csv").write_text("prompt,answer\nOne?,1\nTwo?,2\n")
-    assert evaluate("--model", "run", "--samples", 1, "--dataset_name", "other.csv")[0]["prompts"] == 2
+    prompts = [*(one["prompt"][1]["content"] for one in held_out), "One?", "Two?", "Three?", "Four?"]
+    Path("other.csv").write_text("prompt,answer\n" + "".join(f"{prompt},1\n" for prompt in prompts))
+    assert evaluate("--model", "run", "--samples", 1, "--dataset_name", "other.csv")[0]["prompts"] == 7
+    launch(*LORA, "--model_name_or_path", "run", "--output_dir", "second", "--system_prompt", "Be brief.")
+    evaluate("--model", "second", "--baseline", "run", "--samples", 1)
+    assert "8 training prompts" in capsys.readouterr().out
 
     Path("run/resolved_config.yaml").write_text("load_in_4bit: true\n")
     for flags, expected in ([], True), (["--load_in_4bit=false"], False):

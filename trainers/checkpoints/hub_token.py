@@ -1,4 +1,4 @@
-"""Keeps `hub_token` out of `training_args.bin`, which Transformers pickles beside the model and uploads with it."""
+"""Keeps the hub's token out of `training_args.bin`, which Transformers pickles beside the model and uploads with it."""
 
 from typing import Any, Self
 
@@ -16,3 +16,5 @@ class _Unsaved(str):
 def hide_hub_token(args: Any) -> None:
     if args.hub_token:
         args.hub_token = _Unsaved(args.hub_token)
+    if isinstance(token := (getattr(args, "model_init_kwargs", None) or {}).get("token"), str):
+        args.model_init_kwargs = args.model_init_kwargs | {"token": _Unsaved(token)}
