@@ -87,6 +87,18 @@ def test_the_phases_together_make_trls_batch(tmp_path):
     assert [prompt for prompt, *_ in state.latest_samples(trainer)] == [row["prompt"] for row in INPUTS]
 
 
+def test_trl_prints_a_call_with_odd_arguments_only_once_it_is_made_printable(tmp_path, capsys):
+    trainer = stock(tmp_path, log_completions=True)
+    make_batch(trainer)
+    call = {"type": "function", "function": {"name": "add", "arguments": 7}}
+    trainer._logs["completion"].extend([[{"role": "assistant", "content": "", "tool_calls": [call]}]] * len(INPUTS))
+    with pytest.raises(AttributeError, match="items"):
+        trainer.log({})
+    state.make_calls_printable(trainer)
+    trainer.log({})
+    assert "add(arguments=7)" in capsys.readouterr().out
+
+
 def test_tokenizing_alone_gives_trls_ids_and_samples_nothing(tmp_path):
     trainer, texts, calls = stock(tmp_path, {}), [row["prompt"] for row in INPUTS], []
     expected = trainer._tokenize_prompts(texts)
