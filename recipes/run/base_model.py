@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file, extract_commit_hash
 from xxhash import xxh3_128_hexdigest
 
 from recipes.run.folders import BASE, settings_of
@@ -107,8 +108,10 @@ def _digests(file: Path, _changed_at: int) -> list[str]:
     return [name + xxh3_128_hexdigest(one.detach().flatten().view(torch.uint8).numpy()) for name, one in tensors]
 
 
-def record_base(trainer: Any, name: str, adapter_checksum: str | None) -> None:
-    commit = trainer.model.config._commit_hash
+def record_base(trainer: Any, name: str, options: dict[str, Any], adapter_checksum: str | None) -> None:
+    """`options` are those that the base was loaded with, which left its commit in the hub's cache."""
+    place = {key: options[key] for key in ("revision", "cache_dir", "subfolder") if key in options}
+    commit = extract_commit_hash(cached_file(name, "config.json", local_files_only=True, **place), None)
     for adapter in getattr(trainer.model, "peft_config", {}).values():
         adapter.base_model_name_or_path, adapter.revision = name, commit
     trainer.started_from = Record(checksum(name), commit, adapter_checksum)

@@ -86,7 +86,7 @@ def _train(trainer: Any, run: Run, stop: StopOnSigterm) -> None:
         adapter_checksum = run.adapter and checksum(run.adapter)  # before it may be set aside
         models = [resolved["model_name_or_path"], run.config.model.model_name_or_path]
         resolved["model_name_or_path"], base = runs.set_earlier_run_aside(folder, run.checkpoint, models)
-        record_base(trainer, base, adapter_checksum)
+        record_base(trainer, base, model_options(run), adapter_checksum)
         runs.save_config(folder, resolved)
     if run.checkpoint:
         trainer.add_callback(SetFinalModelAside(run.checkpoint))

@@ -92,7 +92,7 @@ def test_trl_prints_a_call_with_odd_arguments_only_once_it_is_made_printable(tmp
     make_batch(trainer)
     call = {"type": "function", "function": {"name": "add", "arguments": 7}}
     trainer._logs["completion"].extend([[{"role": "assistant", "content": "", "tool_calls": [call]}]] * len(INPUTS))
-    with pytest.raises(AttributeError, match="items"):
+    with pytest.raises(TypeError, match="not int"):
         trainer.log({})
     state.make_calls_printable(trainer)
     trainer.log({})

@@ -269,7 +269,8 @@ def test_an_adapter_keeps_the_commit_of_a_base_on_the_hub(model, tmp_path, monke
     evaluate("--model", "run", "--baseline", "us/tiny", "--samples", 1)
     evaluate("--model", "us/tiny", "--model_revision", first, "--samples", 1)
     evaluate("--model", "us/tiny", "--samples", 1)
-    assert [one.config._commit_hash for one in loaded] == [first, first, first, second]
+    norms = [next(weight for name, weight in one.named_parameters() if "model.norm" in name) for one in loaded]
+    assert [torch.equal(norm, other.model.norm.weight) for norm in norms] == [False, False, False, True]
 
 
 def test_an_evaluation_needs_no_flag_of_the_run_again(capsys):
