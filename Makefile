@@ -27,7 +27,7 @@ test-fast: $(READY)
 # other libraries' insides and can do without an engine.
 NEWEST := update update_images update_recognition recognition rounding trl_helpers trl_trainers scoring scorer \
 	token_loss same_loss same_draws resident_loop resident_weights resident_backend customised rloo distillation families episodes planner \
-	released resuming streams data recipes_split
+	released resuming streams data recipes_split recipes_stages
 test-newest: $(READY)
 	$(UV) venv --quiet --clear --python $(BIN)/python .newest/readme
 	$(UV) pip install --quiet --compile-bytecode --python .newest/readme/bin/python -e ".[cuda,math,agents]" --group dev

@@ -14,7 +14,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from t
 import pytest
 import torch
 
-from tests.helpers.heap import FREEZING, collect_seldom, collecting_only_new_objects, freeze_survivors
+from tests.helpers.heap import FREEZING, Survivors, collect_seldom, collecting_only_new_objects, freeze_survivors
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, which some tests press
 
@@ -53,7 +53,14 @@ def skipping_engines(request):
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     with nullcontext() if torch.cuda.is_available() else collecting_only_new_objects():
-        yield
+        yield (survivors := Survivors())
+    survivors.release()
+
+
+@pytest.fixture(autouse=True)
+def few_survivors(quick_collections):
+    if not torch.cuda.is_available():
+        quick_collections.freeze_if_many()
 
 
 @pytest.fixture

@@ -24,6 +24,22 @@ def collecting_only_new_objects(thaw=False):
             gc.unfreeze()
 
 
+class Survivors:
+    """Freezes what a module's tests leave, such as the compiler's caches, which each training step would walk again."""
+
+    has_frozen = False
+
+    def freeze_if_many(self):
+        if len(gc.get_objects()) > 100_000:
+            gc.collect()
+            FREEZING["freeze"]()
+            self.has_frozen = True
+
+    def release(self):
+        if self.has_frozen:  # the module's engines are among them
+            FREEZING["unfreeze"]()
+
+
 def collect_seldom():
     """Imports, the compiler and Triton's interpreter make millions of small objects."""
     gc.set_threshold(50_000)
