@@ -77,14 +77,13 @@ class ChatFormat:
 
         parsed = self._parse(chat, text() if completion.stop_string else ids) or {}
         calls = parsed.get("tool_calls") or []
-        wants_calls = request.tools and request.tool_choice != "none"
         end = "" if self.tokenizer.decode(ids[-1:], skip_special_tokens=True) else self.tokenizer.decode(ids[-1:])
         content = (parsed.get("content") or "").removesuffix(end or self.tokenizer.eos_token or "")
         thoughts = parsed.get("reasoning_content") or parsed.get("thinking") or ""
         # gpt-oss's parser leaves out a call that it cannot read.
         has_lost_call = not (calls or content) and "to=functions." in text().replace(thoughts, "", 1)
         is_only_json = constraint and constraint.json is not None and not constraint.after
-        is_unwanted = not wants_calls if calls else request.continues
+        is_unwanted = not request.may_call_tools if calls else request.continues
         if not parsed or is_only_json or has_lost_call or is_unwanted:
             return {"role": "assistant", "content": text(skip_special_tokens=True)}
         reply: Message = {"role": "assistant", "content": content}
@@ -108,9 +107,9 @@ class ChatFormat:
         return [digest + _thoughts(reply), digest]
 
     def _check(self, request: ChatRequest) -> None:
-        if request.tools and request.tool_choice != "none" and not self._can_parse:
+        if request.may_call_tools and not self._can_parse:
             raise Refusal(_NO_PARSER, "tools")
-        if request.tools and request.tool_choice != "none" and request.response_format.type != "text":
+        if request.may_call_tools and request.response_format.type != "text":
             raise Refusal(
                 "`response_format` would bar the policy from calling `tools`. Leave it out while tools may be called, "
                 'or set `tool_choice="none"`.',

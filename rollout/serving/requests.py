@@ -175,6 +175,10 @@ class ChatRequest(Settings):
         """Whether the reply goes on with the last message."""
         return self.continue_final_message or bool(self.messages[-1].prefix)
 
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
 
 class GenerateSettings(Settings):
     logprobs: TopCount | None = None
