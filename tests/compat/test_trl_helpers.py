@@ -97,6 +97,9 @@ def test_trl_prints_a_call_with_odd_arguments_only_once_it_is_made_printable(tmp
     state.make_calls_printable(trainer)
     trainer.log({})
     assert "add(arguments=7)" in capsys.readouterr().out
+    call["function"]["arguments"] = as_json = '{"a": 1}'
+    state.make_calls_printable(trainer)
+    assert call["function"]["arguments"] == as_json
 
 
 def test_tokenizing_alone_gives_trls_ids_and_samples_nothing(tmp_path):

@@ -1,5 +1,6 @@
 """What TRL's trainers keep in private attributes: their logs, and their place in a batch."""
 
+import json
 from typing import Any
 
 from trl.trainer.callbacks import SyncRefModelCallback
@@ -70,8 +71,16 @@ def make_calls_printable(trainer: Any) -> None:
     """TRL's table of completions raises at a tool call whose arguments are not an object, which a policy may write."""
     for messages in filter(lambda one: isinstance(one, list), trainer._logs["completion"]):
         for function in (call.get("function", {}) for one in messages for call in one.get("tool_calls") or ()):
-            if not isinstance(function.get("arguments", {}), dict):
+            if not _is_object(function.get("arguments", {})):
                 function["arguments"] = {"arguments": function["arguments"]}
+
+
+def _is_object(arguments: Any) -> bool:
+    """TRL takes a dict, or the JSON of one."""
+    try:
+        return isinstance(arguments, dict) or isinstance(json.loads(arguments), dict)
+    except (TypeError, ValueError, RecursionError):
+        return False
 
 
 def micro_batches(trainer: Any) -> list[Any] | None:
