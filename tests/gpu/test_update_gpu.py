@@ -37,7 +37,9 @@ REAL_HEADS = {
     "qwen3_5": DELTA_NET,
     "gemma3_text": {"head_dim": 256, "sliding_window": 100},
     "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "num_key_value_heads": 1, "sliding_window": 100},
-    "gpt_oss": {"sliding_window": 100, "num_experts_per_tok": 4},  # all of them, so that rounding changes no choice
+    # A token takes all experts, so that rounding changes no choice. With only four, or four heads, the error of a
+    # router's bias or of the sinks varies threefold by chance, in TRL too.
+    "gpt_oss": {"sliding_window": 100, "num_local_experts": 32, "num_experts_per_tok": 32, "num_attention_heads": 32},
 }
 
 
