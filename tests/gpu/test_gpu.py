@@ -15,7 +15,7 @@ from rollout import Constraint, Prompt, RolloutError, Sampling
 from rollout.backends.resident.layers import ResidualNorm
 from tests.helpers.families import family_model
 from tests.helpers.four_bit import in_four_bits
-from tests.helpers.gpu import BF16_GAP, RAGGED, as_an_older_gpu, free, gpu_model, mean_gap, sampling_from
+from tests.helpers.gpu import BF16_GAP, RAGGED, as_an_older_gpu, free, gpu_model, mean_gap, needs_fp8, sampling_from
 from tests.helpers.launching import train_quickstart
 from tests.helpers.linear import random_linear
 from tests.helpers.models import EOS, completion_logits, gaps, random_prompt, randomise
@@ -95,9 +95,9 @@ def test_rows_go_on_after_the_pages_behind_their_window_have_been_used_again():
         assert mean_gap(model, completions[::4]) < BF16_GAP
 
 
-@pytest.mark.parametrize("bits", [None, "nf4"])
-def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, monkeypatch):
-    """A race would show only now and then, and not in a mean gap."""
+@pytest.mark.parametrize(("bits", "rows"), [(None, 16), ("nf4", 16), pytest.param("fp8", 256, marks=needs_fp8)])
+def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, rows, monkeypatch):
+    """A race would show only now and then, and not in a mean gap. So would one for an adapter's first product."""
     from rollout.backends.resident.ops import kernels
 
     gate_up, down = (
@@ -105,7 +105,7 @@ def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, monke
         random_linear([1024], 2048, torch.bfloat16, 64, bits),
     )
     first, norm = (
-        torch.randn(1, 16, 1024, device="cuda"),
+        torch.randn(1, rows, 1024, device="cuda"),
         ResidualNorm(torch.ones(1024, device="cuda"), 1e-6, torch.bfloat16),
     )
 
@@ -118,7 +118,7 @@ def test_kernels_that_overlap_give_the_bits_of_those_that_take_turns(bits, monke
     layers()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         overlapped = layers()
-    for module in (kernels.matmul, kernels.layers):
+    for module in (kernels.matmul, kernels.layers, kernels.fp8):
         monkeypatch.setattr(module, "overlap", lambda _: {"OVERLAP": False})
     expected = layers()
     for _ in range(200):

@@ -101,7 +101,7 @@ if __name__ == "__main__":
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(kernels.launch, "_describe", return_value=properties),
-        mock.patch.object(kernels.matmul, "fastest", lambda ways, *_: ways[2]),  # which every card has room for
+        mock.patch.object(kernels.tiles, "fastest", lambda ways, *_: ways[2]),  # which every card has room for
     ):
         launch_everything()
         launch_experts()

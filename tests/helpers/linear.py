@@ -21,4 +21,4 @@ def random_linear(widths, depth, dtype, rank=0, bits=None):
         pieces = tuple(Params4bit(piece, quant_type=bits).to(DEVICE) for piece in pieces)
         scales = torch.cat(list(map(four_bit_scales, pieces))).half()
     adapter = Adapter(weight(len(widths) * rank, depth), weight(sum(widths), rank)) if rank else None
-    return Linear(pieces, adapter, scales, fp8_scales)
+    return Linear(pieces, adapter, scales, fp8_scales, torch.zeros(1, dtype=torch.int32, device=DEVICE))

@@ -14,7 +14,7 @@ from rollout.backends.resident.batch import DrawInputs, ForwardBatch
 from rollout.backends.resident.cache import PENDING, TAPS, State
 from rollout.backends.resident.layers import Attention, DeltaNet, ResidualNorm
 from rollout.backends.resident.ops import kernels, plain
-from rollout.backends.resident.ops.kernels import four_bit, matmul, tuning
+from rollout.backends.resident.ops.kernels import four_bit, matmul, tiles, tuning
 from rollout.backends.resident.prefill import write_pending
 from rollout.backends.resident.queries import Queries, Record, Text
 from rollout.backends.resident.segments import COUNT, plan_prefill, plan_step
@@ -78,10 +78,20 @@ def test_products_of_several_pieces_in_4_bits_and_with_adapters(rows, widths, de
     assert_close(kernels.gate(inputs / 2, linear, False), plain.gate(inputs / 2, linear, False))
 
 
-@pytest.mark.parametrize(("bits", "others"), [(None, matmul._OTHER_TILES), ("nf4", matmul._OTHER_FOUR_BIT_TILES)])
+@pytest.mark.parametrize("tile", [tiles.Tile(16, 128, 3), tiles.Tile(16, 128, 6), tiles.Tile(32, 128, 4, columns=128)])
+def test_an_adapter_waits_for_its_first_product_anew_in_each_launch(tile):
+    """The depth is no multiple of a leader's, and the parts are uneven."""
+    linear = random_linear([64, 32, 32], 1408, DTYPE, 32)
+    for rows in (16, 40, 3):
+        inputs = normal(rows, 1408)
+        assert_close(matmul._project(inputs, linear, tile).sum(0), plain.project(inputs, linear).float().sum(0))
+        assert linear.counter.item() == 0
+
+
+@pytest.mark.parametrize(("bits", "others"), [(None, tiles.OTHER_TILES), ("nf4", tiles.OTHER_FOUR_BIT_TILES)])
 def test_each_tile_that_another_gpu_may_choose(bits, others):
     inputs, linear = normal(20, 384), random_linear([64, 64], 384, DTYPE, 16, bits)
-    for tile in (matmul.Tile(16, *other) for other in others):
+    for tile in (tiles.Tile(16, *other) for other in others):
         assert_close(matmul._project(inputs, linear, tile).sum(0), plain.project(inputs, linear).float().sum(0))
         assert_close(matmul._project_and_gate(inputs / 2, linear, False, tile), plain.gate(inputs / 2, linear, False))
 

@@ -38,6 +38,8 @@ class Linear(NamedTuple):
     """For 4-bit pieces, `[columns, blocks]` in float16: each block's scale, with any double quantisation undone."""
     fp8_scales: Tensor | None = None
     """For pieces that hold the bytes of FP8, `[columns]` in float32. Those of a stack broadcast to it."""
+    counter: Tensor | None = None
+    """With an adapter, one int32 by which a kernel's programs wait for each other. It is 0 between launches."""
 
     @property
     def widths(self) -> list[int]:
@@ -46,6 +48,10 @@ class Linear(NamedTuple):
     @property
     def columns(self) -> int:
         return sum(self.widths)
+
+    @property
+    def is_one_tensor(self) -> bool:
+        return len(self.pieces) == 1 and self.adapter is None and self.scales is None
 
     @property
     def nbytes(self) -> int:

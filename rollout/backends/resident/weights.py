@@ -39,12 +39,14 @@ class Entry(NamedTuple):
     fp8_scales: Piece | None = None
     down: Piece | None = None
     up: Piece | None = None
+    counter: Piece | None = None
     merged: Piece | None = None
     """What is read in place, as one 16-bit weight. A step then reads only this."""
 
     @property
     def derived(self) -> list[Piece]:
-        return [piece for piece in (self.copy, self.scales, self.fp8_scales, self.down, self.up, self.merged) if piece]
+        pieces = self.copy, self.scales, self.fp8_scales, self.down, self.up, self.counter, self.merged
+        return [piece for piece in pieces if piece]
 
 
 class Layout:
@@ -96,7 +98,7 @@ class Layout:
             if is_stack:  # which may be transposed
                 downs, ups, _ = next(_loras(weights[0]))
                 down, up, merges = (len(downs), rank, downs.size(2)), (*ups.shape[:2], rank), False
-            entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
+            entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype), counter=((1,), torch.int32))
         return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
     def _format(self, weight: Weight, shape: torch.Size) -> str | None:
@@ -131,7 +133,7 @@ class Weights:
             scales = next(rooms) if entry.scales else None
             fp8_scales = next(rooms) if entry.fp8_scales else None
             adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
-            linear = Linear(pieces, adapter, scales, fp8_scales)
+            linear = Linear(pieces, adapter, scales, fp8_scales, next(rooms) if entry.counter else None)
             self.by_name[entry.name] = linear if entry.is_linear else pieces[0]
             if scales is not None or adapter:
                 self._linears.append((linear, entry))
@@ -183,6 +185,7 @@ class Weights:
         if pairs:
             down_rooms, downs, up_rooms, ups, scalings = map(list, zip(*pairs, strict=True))
             torch._foreach_zero_([tensor for linear, _ in linears for tensor in linear.adapter])
+            torch._foreach_zero_([linear.counter for linear, _ in linears])
             torch._foreach_copy_(down_rooms, downs)
             torch._foreach_copy_(up_rooms, torch._foreach_mul(ups, scalings))
 

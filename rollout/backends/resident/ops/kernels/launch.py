@@ -51,3 +51,9 @@ def wait_for_inputs(OVERLAP: tl.constexpr, HOLDS_NEXT: tl.constexpr = False):
         gdc_wait()
         if HOLDS_NEXT:
             gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses):
+    """Starts to bring the 128 bytes at each address into the L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
