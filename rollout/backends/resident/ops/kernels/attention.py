@@ -9,12 +9,12 @@ import triton.language as tl
 from rollout.backends.resident.batch import ForwardBatch
 from rollout.backends.resident.linear import Quantized
 from rollout.backends.resident.ops.kernels.ahead import Kernel
-from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, quantized, store_quantized
+from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, load_in_pairs, quantized, store_quantized
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, row_warps, wait_for_inputs
 from rollout.backends.resident.segments import Heads, Tiling
 
 _QUERIES = 64  # tokens x query heads of one KV head: the height of Hopper's tensor core instruction
-_FEW_QUERIES = 16  # enough for a row's own segment
+_FEW_QUERIES = tl.constexpr(16)  # enough for a row's own segment
 _KEYS, _TILE = 64, 64 * 128  # the most keys in a tile, and the most numbers
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -85,7 +85,7 @@ def _attend_to_segments(
     # Triton spends two stages on each tile of keys in flight, as a tile's address needs a page number first.
     _attend[(len(batch.segments) * kv_heads,)](
         queries, cache, batch.pages, batch.positions, batch.segments, batch.partials, sinks, results, weights,
-        _LOG2_E.value * scale, heads, kv_heads, size, page_size, window, height, _FEW_QUERIES,
+        _LOG2_E.value * scale, heads, kv_heads, size, page_size, window, height,
         keys, num_warps=4 if height * size <= _TILE else 8,
         num_stages=5 if gpu(queries.device).hopper else 3 if size <= 256 else 1, **overlap(queries.device),
     )  # fmt: skip
@@ -97,16 +97,16 @@ def _attend_to_segments(
 def _attend(
     queries, cache, pages, positions, segments, places, sinks, out, weights, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    QUERIES: tl.constexpr, FEW_QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Computes one segment for the query heads of one KV head. `places` is None in a prefill, which needs no merge."""
     segment = segments + tl.program_id(0) // KV_HEADS * 6
     count = tl.load(segment + 1)
     arguments = queries, cache, pages, positions, segment, places, sinks, out, weights, scale
-    if places is None or count * (HEADS // KV_HEADS) > FEW_QUERIES:
+    if places is None or count * (HEADS // KV_HEADS) > _FEW_QUERIES:
         _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, QUERIES, KEYS, OVERLAP)
     elif count > 0:
-        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, FEW_QUERIES, KEYS, OVERLAP)
+        _attend_segment(*arguments, HEADS, KV_HEADS, SIZE, PAGE, WINDOW, _FEW_QUERIES, KEYS, OVERLAP)
 
 
 @triton.jit
@@ -116,6 +116,7 @@ def _attend_segment(
     QUERIES: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    IS_FP8: tl.constexpr = cache.dtype.element_ty == tl.float8e4nv
     first, count, table = tl.load(segment), tl.load(segment + 1), pages + tl.load(segment + 2)
     start, end, piece = tl.load(segment + 3), tl.load(segment + 4), tl.load(segment + 5)
     kv_head, entry, lane, key = (
@@ -136,16 +137,22 @@ def _attend_segment(
 
     wait_for_inputs(OVERLAP)
     query = tl.load(queries + (token * HEADS + head)[:, None] * SIZE + lane[None], used[:, None], 0.0)
-    if cache.dtype.element_ty == tl.float8e4nv:  # FP8 products lose long sums, and float16 is its cheapest conversion
+    if IS_FP8:  # FP8 products lose long sums, and float16 is its cheapest conversion
         query = query.to(tl.float16)
     top = tl.full((QUERIES,), -1e30, tl.float32)
-    mass, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
+    # With few queries the warps divide the keys, and would have to wait for each other to sum the shares of a tile.
+    mass = tl.zeros((QUERIES, KEYS if QUERIES == _FEW_QUERIES else 1), tl.float32)
+    total = tl.zeros((QUERIES, SIZE // 2 if IS_FP8 else SIZE), tl.float32)
+    odd_total = total
     for at in range(start // KEYS * KEYS, end, KEYS):
         page = tl.load(table + at // PAGE).to(tl.int64)
         tile_start = cache + ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * 2 * SIZE
         entries, stored = tile_start + (key[:, None] * 2 * SIZE + lane[None]), (at + key >= start) & (at + key < end)
-        keys, values = tl.load(entries, stored[:, None], 0.0), tl.load(entries + SIZE, stored[:, None], 0.0)
-        keys, values = keys.to(query.dtype), values.to(query.dtype)
+        keys = tl.load(entries, stored[:, None], 0.0).to(query.dtype)
+        if IS_FP8:
+            values, odd_values = load_in_pairs(tile_start + key[:, None] * 2 * SIZE + SIZE, stored[:, None], SIZE)
+        else:
+            values = tl.load(entries + SIZE, stored[:, None], 0.0)
         visible = key[None] <= position[:, None] - at
         if places is not None:
             visible &= stored[None]
@@ -153,9 +160,14 @@ def _attend_segment(
             visible &= key[None] > position[:, None] - at - WINDOW
         scores = tl.where(visible, tl.dot(query, tl.trans(keys)), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        fade, shares = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
-        total = tl.dot(shares.to(values.dtype), values, total * fade[:, None])
-        top, mass = new_top, mass * fade + tl.sum(shares, 1)
+        fade, shares = tl.exp2(top - new_top)[:, None], tl.exp2(scores * scale - new_top[:, None])
+        total = tl.dot(shares.to(values.dtype), values, total * fade)
+        if IS_FP8:
+            odd_total = tl.dot(shares.to(values.dtype), odd_values, odd_total * fade)
+        top, mass = new_top, mass * fade + (shares if mass.shape[1] > 1 else tl.sum(shares, 1, keep_dims=True))
+    mass = tl.sum(mass, 1)
+    if IS_FP8:
+        total = tl.interleave(total, odd_total)
     if places is None and sinks is not None:
         mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * _LOG2_E - top)
     mass = tl.where(mass == 0, 1.0, mass)

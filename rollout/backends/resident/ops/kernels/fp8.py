@@ -11,6 +11,10 @@ from rollout.model import fp8
 
 _LARGEST, _LEAST_SCALE = tl.constexpr(fp8.LARGEST), tl.constexpr(fp8.LEAST_SCALE)
 _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_UNPAIR = tl.constexpr(
+    "{ .reg .b32 sorted; .reg .b16 evens, odds; prmt.b32 sorted, $2, 0, 0x3120; mov.b32 {evens, odds}, sorted; "
+    "cvt.rn.f16x2.e4m3x2 $0, evens; cvt.rn.f16x2.e4m3x2 $1, odds; }"
+)
 
 
 def quantize(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -60,3 +64,20 @@ def saturated(values):
     else:
         rounded = values.to(tl.float8e4nv)
     return rounded
+
+
+@triton.jit
+def load_in_pairs(lines, mask, WIDTH: tl.constexpr):
+    """Returns the even and the odd columns of some lines of FP8, in float16.
+
+    A tensor core's loader can transpose only 16-bit numbers. Any others would be read from shared memory one by one.
+    """
+    pairs = tl.load(lines.to(tl.pointer_type(tl.int16)) + tl.arange(0, WIDTH // 2)[None], mask, 0)
+    if _IS_INTERPRETED:
+        evens = pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        odds = (pairs >> 8).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        evens, odds = tl.inline_asm_elementwise(
+            _UNPAIR, "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2
+        )
+    return evens, odds
