@@ -4,6 +4,7 @@ Only the weights are rounded. An expert gets few rows in a decoding step, so its
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -94,10 +95,16 @@ def _expanded(stack: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return stack.view(fp8.FP8).to(dtype).mul_(scales)
 
 
+def _expanded_quickly(stack: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    if not stack.is_cuda:
+        return _expanded(stack, scales, dtype)
+    return import_module("rollout.model.fp8_kernels").expand(stack.view(fp8.FP8), scales, dtype)
+
+
 @torch.library.custom_op("volley::grouped_fp8_product", mutates_args=())
 def _grouped_product(inputs: Tensor, stack: Tensor, scales: Tensor, ends: Tensor, transposes: bool) -> Tensor:
     """It is an operator of its own, or the compiler could keep each expanded stack until the backward pass."""
-    weight = _expanded(stack, scales, inputs.dtype)
+    weight = _expanded_quickly(stack, scales, inputs.dtype)
     return F.grouped_mm(inputs.contiguous(), weight.mT if transposes else weight, offs=ends)
 
 

@@ -12,6 +12,8 @@ from rollout.backends.resident.linear import Quantized
 from rollout.backends.resident.ops import kernels, plain
 from rollout.backends.resident.segments import plan_step
 from rollout.model import fp8
+from rollout.model.fp8_experts import quantize_stack
+from rollout.model.fp8_kernels import expand
 from tests.helpers.gpu import needs_fp8
 from tests.helpers.kernels import DTYPE, PAGE, assert_close, ints, normal, paged_cache
 from tests.helpers.linear import random_linear
@@ -140,3 +142,10 @@ def test_a_gate_quantises_its_own_result(rows, rank):
     inputs, linear = normal(rows, 128) / 2, random_linear([48, 48], 128, DTYPE, rank, "fp8")
     given = Quantized(inputs, *plain.quantize(inputs))
     assert_quantises_its_result(kernels.gate_and_quantize(given, linear, False), kernels.gate(given, linear, False))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("shape", [(3, 48, 272), (2, 64, 64)])
+def test_a_stack_of_experts_is_expanded_in_one_pass(shape, is_transposed):
+    stack, scales = quantize_stack(normal(*shape), is_transposed)
+    assert expand(stack.view(fp8.FP8), scales, DTYPE).equal(fp8.dequantize(stack, scales).to(DTYPE))

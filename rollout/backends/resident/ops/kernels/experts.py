@@ -18,7 +18,8 @@ from rollout.backends.resident.ops.kernels.launch import gpu, overlap, wait_for_
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, part_limit, sum_parts
 from rollout.model.fp8 import FP8
 
-_COLUMNS, _STEP = 128, 64  # a tile of an expert's weight
+# A tile's most rows, its columns and its depth. With more rows, FP8 would be expanded by way of shared memory.
+_TILE, _FP8_TILE = (64, 128, 64), (16, 64, 128)
 
 
 class _Routes(NamedTuple):
@@ -53,11 +54,12 @@ def _project(
 
     def launch(weight: Tensor, width: int, *ends: Tensor | None, gates: bool = False) -> Tensor:
         (experts, columns, depth), (_, rows) = weight.shape, routes.shares.shape
-        out, tile = inputs.new_empty(layer.active, rows, width), min(_COLUMNS, max(16, triton.next_power_of_2(columns)))
+        height, tile, step = _FP8_TILE if weight.dtype == FP8 else _TILE
+        out, tile = inputs.new_empty(layer.active, rows, width), min(tile, max(16, triton.next_power_of_2(columns)))
         _products[triton.cdiv(columns, tile), experts](
             inputs, routes.places, routes.counts, weight, *ends, out, rows, *(layer.clamp or (None, None)),
             columns, depth, *weight.stride()[1:], linear.adapter.up.size(2) if linear.adapter else 0,
-            inputs.ndim == 2, gates, 16 if rows <= 32 else 64, tile, _STEP,
+            inputs.ndim == 2, gates, 16 if rows <= 32 else height, tile, step,
             num_warps=4, num_stages=4 if gpu(inputs.device).hopper else 3, **overlap(inputs.device),
         )  # fmt: skip
         return out
