@@ -187,7 +187,8 @@ def _finished(entry: Figures) -> dict[str, float]:
 
 def _label(job: Figures) -> str:
     model = job["model"].title() + " with LoRA" * bool(job["lora"])
-    batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {job['tokens']:,} tokens"
+    tokens = f"{'up to ' * bool(job['median'])}{job['tokens']:,}"
+    batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {tokens} tokens"
     return f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
 
 
