@@ -56,7 +56,7 @@ def test_the_decoder_is_within_fp8s_own_error(family, adapts, quantization, cach
     """That error is about 0.2 on these models. Reading one wrong page gives about 1."""
     exact = copy.deepcopy(model := with_lora(gpu_model(family)).eval() if adapts else gpu_model(family))
     with fp8_sampler(model, quantization, 2048, 1 << 28, kv_cache_dtype=cache) as sampler:
-        for prompts, n in ((RAGGED, 2), (RAGGED[:2], 100), (RAGGED[:1], 300)):  # small tiles, large ones, and torch's
+        for prompts, n in ((RAGGED, 2), (RAGGED[:2], 100), (RAGGED[:1], 300), (RAGGED[:1], 600)):  # tiles, then torch
             rows = sampler.generate(prompts, free(20), n=n)[:: -(-n // 8)]
             gap, own = mean_gap(exact, rows), fp8s_own_error(exact, rows)
             print(f"gap with {n} rows for a prompt: {gap}. FP8's own: {own}")

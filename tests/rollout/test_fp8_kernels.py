@@ -65,6 +65,7 @@ def test_a_norm_quantises_its_own_result():
         (64, [32, 32], 512, 0),
         (200, [32, 32], 128, 32),
         (300, [96, 32, 32], 128, 16),
+        (520, [96, 32, 32], 128, 16),
     ],
 )
 def test_products(rows, widths, depth, rank):
@@ -137,7 +138,7 @@ def test_attention_quantises_its_own_result(heads, has_sinks):
     assert_quantises_its_result(kernels.attend_and_quantize(*arguments), plain.attend(*arguments).flatten(1))
 
 
-@pytest.mark.parametrize(("rows", "rank"), [(3, 0), (300, 0), (300, 16)])
+@pytest.mark.parametrize(("rows", "rank"), [(3, 0), (300, 0), (520, 16)])
 def test_a_gate_quantises_its_own_result(rows, rank):
     inputs, linear = normal(rows, 128) / 2, random_linear([48, 48], 128, DTYPE, rank, "fp8")
     given = Quantized(inputs, *plain.quantize(inputs))

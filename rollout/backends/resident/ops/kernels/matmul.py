@@ -23,7 +23,7 @@ from rollout.backends.resident.ops.kernels.four_bit import (
 from rollout.backends.resident.ops.kernels.fp8 import empty_quantized, quantize, quantized, store_quantized
 from rollout.backends.resident.ops.kernels.launch import gpu, overlap, prefetch, row_warps, wait_for_inputs
 from rollout.backends.resident.ops.kernels.layers import MAX_PARTS, sum_parts
-from rollout.backends.resident.ops.kernels.tiles import MOST_ROWS, Tile, choose_tile
+from rollout.backends.resident.ops.kernels.tiles import Tile, choose_tile, most_rows
 from rollout.model import fp8
 
 Inputs = torch.Tensor | Quantized
@@ -42,7 +42,7 @@ def gate(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> torch.Tensor:
 def gate_and_quantize(inputs: Inputs, gate_up: Linear, is_gelu: bool) -> Quantized:
     """With few rows, the product gates its own tiles. None of those sees a whole row, whose scale is needed."""
     rows, width = len(exact(inputs)), gate_up.columns // 2
-    if rows <= MOST_ROWS:
+    if rows <= most_rows(gate_up):
         return quantized(gate(inputs, gate_up, is_gelu))
     both, gated = _by_cublas(inputs_for(gate_up, inputs, quantize), gate_up), exact(inputs).new_empty(rows, width)
     out, block = Quantized(gated, *empty_quantized(gated)), triton.next_power_of_2(width)

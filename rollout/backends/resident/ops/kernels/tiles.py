@@ -10,8 +10,6 @@ from rollout.backends.resident.linear import Linear
 from rollout.backends.resident.ops.kernels.launch import gpu
 from rollout.backends.resident.ops.kernels.tuning import fastest
 
-MOST_ROWS = 256  # with more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it
-
 
 class Tile(NamedTuple):
     rows: int
@@ -33,13 +31,7 @@ class Tile(NamedTuple):
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 3), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
 _FP8_PROJECT_TILES = Tile(16, 256, 6), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 256, 4)
-_FP8_GATE_TILES = (
-    Tile(16, 256, 3),
-    Tile(32, 256, 3),
-    Tile(64, 128, 4),
-    Tile(128, 128, 3),
-    Tile(128, 128, 6, columns=128),
-)
+_FP8_GATE_TILES = Tile(16, 256, 3), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3), Tile(128, 128, 6, 1, 128)
 _FOUR_BIT_TILES = Tile(16, 128, 4, 4), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
 _WIDE_TILE = Tile(256, 64, 5)  # slower than cuBLAS, but it takes all pieces in one launch
 _FP8_WIDE_TILE = Tile(256, 128, 5)
@@ -48,12 +40,20 @@ OTHER_TILES, OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128
 _OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
 
 
+def most_rows(linear: Linear) -> int:
+    """With more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it.
+
+    In FP8 it copies each piece's result. With an adapter's launches too, it takes nearly twice as long at 256 rows.
+    """
+    return 512 if linear.fp8_scales is not None and linear.adapter else 256
+
+
 def choose_tile(
     inputs: torch.Tensor, linear: Linear, is_gate: bool, run: Callable[[Tile | None], torch.Tensor]
 ) -> Tile | None:
     """Returns the tile to use, or None for cuBLAS. That takes a launch for each piece, and knows no 4 bits."""
     device, rows = gpu(inputs.device), len(inputs)
-    if rows > MOST_ROWS:
+    if rows > most_rows(linear):
         return None
     is_four_bit, is_fp8 = linear.scales is not None, linear.fp8_scales is not None
     by_kind = (_FP8_PROJECT_TILES, _FP8_GATE_TILES) if is_fp8 else (_PROJECT_TILES, _GATE_TILES)
