@@ -96,6 +96,7 @@ def _expanded(stack: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _expanded_quickly(stack: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """For training, whose GPU has FP8. A merge or an export may run on one that Triton cannot convert it on."""
     if not stack.is_cuda:
         return _expanded(stack, scales, dtype)
     return import_module("rollout.model.fp8_kernels").expand(stack.view(fp8.FP8), scales, dtype)

@@ -23,6 +23,7 @@ from rollout.model.policy import is_a
 from rollout.model.weights import Weight, WeightStream, checksum, total_checksum
 
 Found = Mapping[str, Weight]
+_COUNTER: Piece = (1,), torch.int32  # each adapter has one
 
 
 class Entry(NamedTuple):
@@ -39,13 +40,12 @@ class Entry(NamedTuple):
     fp8_scales: Piece | None = None
     down: Piece | None = None
     up: Piece | None = None
-    counter: Piece | None = None
     merged: Piece | None = None
     """What is read in place, as one 16-bit weight. A step then reads only this."""
 
     @property
     def derived(self) -> list[Piece]:
-        pieces = self.copy, self.scales, self.fp8_scales, self.down, self.up, self.counter, self.merged
+        pieces = self.copy, self.scales, self.fp8_scales, self.down, self.up, self.down and _COUNTER, self.merged
         return [piece for piece in pieces if piece]
 
 
@@ -98,7 +98,7 @@ class Layout:
             if is_stack:  # which may be transposed
                 downs, ups, _ = next(_loras(weights[0]))
                 down, up, merges = (len(downs), rank, downs.size(2)), (*ups.shape[:2], rank), False
-            entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype), counter=((1,), torch.int32))
+            entry = entry._replace(down=(down, self._dtype), up=(up, self._dtype))
         return entry._replace(merged=(shape, self._dtype)) if merges and entry.derived else entry
 
     def _format(self, weight: Weight, shape: torch.Size) -> str | None:
@@ -133,7 +133,7 @@ class Weights:
             scales = next(rooms) if entry.scales else None
             fp8_scales = next(rooms) if entry.fp8_scales else None
             adapter = Adapter(next(rooms), next(rooms)) if entry.down else None
-            linear = Linear(pieces, adapter, scales, fp8_scales, next(rooms) if entry.counter else None)
+            linear = Linear(pieces, adapter, scales, fp8_scales, next(rooms) if adapter else None)
             self.by_name[entry.name] = linear if entry.is_linear else pieces[0]
             if scales is not None or adapter:
                 self._linears.append((linear, entry))

@@ -64,8 +64,8 @@ def choose_tile(
         ways = [None, *(Tile(tile.rows, *other) for other in others)]
         size = triton.cdiv(rows, tile.rows), inputs.size(1), *linear.widths, linear.adapter and len(linear.adapter.down)
         return fastest(ways, run, (*size, is_four_bit, is_gate), inputs.device)
-    fits = tile.tiles_in(rows, linear) <= device.processors
-    if is_fp8 and rows > tile.rows and not is_gate and not fits:
+    sharing = triton.cdiv(tile.tiles_in(rows, linear), device.processors)  # the programs of one multiprocessor
+    if is_fp8 and rows > tile.rows and not is_gate and sharing > 1:
         return _FP8_WIDE_TILE
     if is_four_bit or is_fp8:
         return tile
@@ -73,5 +73,4 @@ def choose_tile(
         joining = [] if linear.is_one_tensor else [tile, _WIDE_TILE] if rows > 128 else [tile]
         return next((way for way in joining if way.tiles_in(rows, linear) <= device.processors), None)
     # A gate's programs should all run at once. The fewer share a multiprocessor, the further ahead each can read.
-    sharing = triton.cdiv(tile.tiles_in(rows, linear), device.processors)
     return tile._replace(stages={1: 6, 2: 4}.get(sharing, tile.stages)) if is_gate else tile
