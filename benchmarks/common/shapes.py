@@ -30,6 +30,7 @@ _QWEN_3 = {"max_position_embeddings": 40960}
 _QWEN_3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "max_position_embeddings": 131072}
 SHAPES: dict[str, tuple[Any, ...]] = {
+    "qwen2.5-0.5b": ("qwen2", 896, 4864, 24, 14, 2, 151936, True, {"head_dim": 64}),
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 151936, True, {}),
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 152064, False, {}),
     "qwen3-0.6b": ("qwen3", 1024, 3072, 28, 16, 8, 151936, True, {}),

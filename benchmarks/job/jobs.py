@@ -68,6 +68,9 @@ _SMALL_CARD = Job(
 _EXPERTS = replace(_SHORT, model="qwen3-30b-a3b-8-layers", lora=16, attention_only=True, prompts=8, gib=34, kv_gib=2)
 JOBS = {
     "default": Job(model="qwen3-0.6b", dtype="float32", prompt_tokens=100, tokens=512, gib=18, kv_gib=1),
+    "word-problems": Job(
+        model="qwen2.5-0.5b", dtype="float32", prompts=16, prompt_tokens=64, tokens=192, gib=23, kv_gib=1
+    ),
     "notebook": Job(model="qwen3-4b", lora=32, prompt_tokens=128, tokens=1024, gib=28, kv_gib=2),
     "qlora": replace(_SHORT, model="qwen2.5-7b", quantization="nf4", lora=16, prompts=2, group=8, gib=23, kv_gib=1),
     "short": _SHORT,
