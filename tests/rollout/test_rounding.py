@@ -94,12 +94,13 @@ def test_a_small_step_of_float32_weights_reaches_the_sampler_as_far_as_it_moves_
     assert float(((in_sampler().float() - start) * step).sum() / step.square().sum()) == pytest.approx(share, abs=0.15)
 
 
-@pytest.mark.parametrize(
-    "decoder", [pytest.param("engine", marks=pytest.mark.cpu), pytest.param("resident", marks=pytest.mark.gpu)]
-)
+@pytest.mark.parametrize("decoder", [pytest.param("engine", marks=pytest.mark.cpu), "resident"])
 def test_a_merged_copy_holds_the_stochastically_rounded_sum(decoder, monkeypatch):
     monkeypatch.setattr("rollout.backends.resident.weights._has_plain_lora", lambda _: False)  # as for DoRA
-    model, config = adapted(torch.bfloat16, 1e-5).to(DEVICE), RolloutConfig(decoder=decoder, max_model_len=64)
+    allow_resident(monkeypatch)
+    options = {"kv_cache_memory_bytes": 1 << 22} if decoder == "resident" else {}
+    config = RolloutConfig(decoder=decoder, max_model_len=64, engine_kwargs=options)
+    model = adapted(torch.bfloat16, 1e-5).to(DEVICE)
     with RolloutSampler(model, tiny_tokenizer(), config) as sampler:
 
         def logprobs():
@@ -112,10 +113,13 @@ def test_a_merged_copy_holds_the_stochastically_rounded_sum(decoder, monkeypatch
         merged = dict(stream)
         with model.disable_adapter():
             assert logprobs() != with_adapter
-            for name, layer in model.base_model.model.named_modules():
-                if hasattr(layer, "base_layer"):
-                    layer.base_layer.weight.data.copy_(merged[f"{name}.weight"])
-            assert logprobs() == with_adapter
+        # The adapter stays on, as a GPU has other kernels for the weights that it reads in place.
+        for name, layer in model.base_model.model.named_modules():
+            if hasattr(layer, "base_layer"):
+                layer.base_layer.weight.data.copy_(merged[f"{name}.weight"])
+                layer.lora_B["default"].weight.data.zero_()
+        sampler.sync_weights()
+        assert logprobs() == with_adapter
 
 
 def draws_of(model, rows=4, tokens=48):

@@ -29,7 +29,7 @@ def padded(queries: int) -> int:
 
     Matrix products cost nearly the same within a band.
     """
-    # There is none of 96, at which a 7B model's step on an H200 takes a third longer than at 128.
+    # There is none of 96, whose products would take the tiles of 128.
     band = 16 if queries <= 32 else 32 if 128 < queries <= 256 else 64
     return -(-queries // band) * band
 

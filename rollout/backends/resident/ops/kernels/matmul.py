@@ -206,7 +206,9 @@ def _matmul(
     if third is not None:
         lines = tl.where(source < third_start, lines, third + (source - third_start) * width)
     start, end = part * span, tl.minimum(part * span + span, depth)
-    values = inputs + tl.minimum(row, rows - 1)[None] * depth + lane[:, None]
+    # A tile's spare rows wrap around. If all of them read the last row, a product would take up to twice as long.
+    taken = row % rows
+    values = inputs + taken[None] * depth + lane[:, None]
 
     if OVERLAP:  # the first rounds of weights come into the L2 cache while the kernel before is still running
         if scales is None:
@@ -222,7 +224,7 @@ def _matmul(
     if OVERLAP:
         gdc_wait()
     if fp8_scales is not None and ROWS <= 32:
-        row_scales = tl.load(input_scales + tl.minimum(row, rows - 1))
+        row_scales = tl.load(input_scales + taken)
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for at in range(start, end, DEPTH):
         if scales is None:
@@ -238,12 +240,12 @@ def _matmul(
         gdc_launch_dependents()
     if fp8_scales is not None:
         if ROWS > 32:  # more would take too many registers during the loop
-            row_scales = tl.load(input_scales + tl.minimum(row, rows - 1))
+            row_scales = tl.load(input_scales + taken)
         total *= own_scales[:, None] * row_scales[None]
     if RANK:
         source = _source(column, columns, GATED, EVEN)
         piece = (source >= second_start).to(tl.int32) + (source >= third_start).to(tl.int32)
-        own_ranks = ranks + (part * rows + tl.minimum(row, rows - 1)) * PIECES * RANK
+        own_ranks = ranks + (part * rows + taken) * PIECES * RANK
         total = add_second_product(total, up + source * RANK, piece, own_ranks, counter, leaders, PIECES, RANK)
     if GATED:
         gates, ups = tl.split(tl.reshape(tl.trans(total), (ROWS, COLUMNS // 2, 2)))

@@ -31,10 +31,10 @@ class Tile(NamedTuple):
 _PROJECT_TILES = Tile(16, 128, 6), Tile(32, 128, 6), Tile(64, 128, 6)
 _GATE_TILES = Tile(16, 128, 3), Tile(32, 128, 3), Tile(64, 64, 4), Tile(128, 64, 3)
 _FP8_PROJECT_TILES = Tile(16, 256, 6), Tile(32, 256, 6), Tile(64, 256, 5), Tile(128, 256, 4)
-_FP8_GATE_TILES = Tile(16, 256, 3), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3), Tile(128, 128, 6, 1, 128)
+_FP8_LARGE_TILE = Tile(128, 128, 6, columns=128)
+_FP8_GATE_TILES = Tile(16, 256, 3), Tile(32, 256, 3), Tile(64, 128, 4), Tile(128, 128, 3), _FP8_LARGE_TILE
 _FOUR_BIT_TILES = Tile(16, 128, 4, 4), Tile(32, 128, 4, 3), Tile(64, 128, 3, 2)  # `expanded` sets their depth
 _WIDE_TILE = Tile(256, 64, 5)  # slower than cuBLAS, but it takes all pieces in one launch
-_FP8_WIDE_TILE = Tile(256, 128, 5)
 # Other GPUs time these depths, stages and programs against cuBLAS.
 OTHER_TILES, OTHER_FOUR_BIT_TILES = ((128, 3, 1), (64, 4, 2), (64, 4, 4)), ((128, 3, 2), (128, 3, 4))
 _OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
@@ -43,7 +43,7 @@ _OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
 def most_rows(linear: Linear) -> int:
     """With more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it.
 
-    In FP8 it copies each piece's result. With an adapter's launches too, it takes nearly twice as long at 256 rows.
+    In FP8 it copies each piece's result. With an adapter's launches too, it is slower up to 512 rows.
     """
     return 512 if linear.fp8_scales is not None and linear.adapter else 256
 
@@ -66,7 +66,7 @@ def choose_tile(
         return fastest(ways, run, (*size, is_four_bit, is_gate), inputs.device)
     sharing = triton.cdiv(tile.tiles_in(rows, linear), device.processors)  # the programs of one multiprocessor
     if is_fp8 and rows > tile.rows and not is_gate and sharing > 1:
-        return _FP8_WIDE_TILE
+        return _FP8_LARGE_TILE
     if is_four_bit or is_fp8:
         return tile
     if rows > tile.rows:
