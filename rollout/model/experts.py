@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor
 
-from rollout.model.grouped import grouped_product
+from rollout.model.grouped import grouped_product, has_grouped_product
 from rollout.model.modules import modules_of
 from rollout.model.structure import BACKWARD_HOOKS, FORWARD_HOOKS, is_known
 
@@ -29,12 +29,7 @@ class RoutedLora(ParamWrapper):
         is_routed = all(is_on_experts(one) and not one.merged for one in chain)  # one may be on a bias
         if options or not is_routed or not _may_bypass([*chain[1:], experts], hidden):
             return super().forward(hidden, *routes, **options)
-
-        def multiply(inputs: Tensor, name: str, ends: Tensor) -> Tensor:
-            stack = getattr(experts, name)
-            return grouped_product(inputs, stack if experts.is_transposed else stack.mT, ends)
-
-        return through_experts(experts, chain, multiply, hidden.to(experts.down_proj.dtype), *routes).to(hidden.dtype)
+        return grouped_experts(experts, hidden, *routes, wrappers=chain)
 
     def chain(self) -> list[Any]:
         """Returns this wrapper and those inside it."""
@@ -55,6 +50,19 @@ class RouterLora(ParamWrapper):
         for down, up, scaling in loras_of(self, self.active_adapters):
             weight = weight + (up @ down * scaling).to(weight.dtype)
         return torch.func.functional_call(router, {"weight": weight}, (hidden,))
+
+
+def grouped_experts(
+    experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, wrappers: Sequence[Any] = ()
+) -> Tensor:
+    """The forward pass of Transformers' experts, in their own type."""
+
+    def multiply(inputs: Tensor, name: str, ends: Tensor) -> Tensor:
+        stack = getattr(experts, name)
+        return grouped_product(inputs, stack if experts.is_transposed else stack.mT, ends)
+
+    inputs = hidden.to(experts.down_proj.dtype)
+    return through_experts(experts, wrappers, multiply, inputs, top_k_index, top_k_weights).to(hidden.dtype)
 
 
 def through_experts(
@@ -89,7 +97,7 @@ def through_experts(
 def route_adapters(model: Any) -> None:
     """Changes PEFT's wrappers in place. Their weights, and the files that they are saved in, stay as they are."""
     for module in modules_of(model):
-        if type(module) is ParamWrapper and is_on_experts(module) and hasattr(F, "grouped_mm"):
+        if type(module) is ParamWrapper and is_on_experts(module):
             experts: Any = module.get_base_layer()
             if is_known(type(experts).forward) and experts.config._experts_implementation == "grouped_mm":
                 module.__class__ = RoutedLora
@@ -129,4 +137,4 @@ def _may_bypass(modules: list[Any], hidden: Tensor) -> bool:
         if "forward" in vars(module) or any(getattr(module, kind) for kind in (*FORWARD_HOOKS, *BACKWARD_HOOKS)):
             return False
     is_stock = type(modules[-1]).forward.__module__.startswith("transformers.")
-    return is_stock and (hidden.is_cpu or (hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] >= 8))
+    return is_stock and has_grouped_product(hidden.device)

@@ -10,6 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def has_grouped_product(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
 @torch.library.custom_op("volley::grouped_product", mutates_args=(), tags=(torch.Tag.needs_exact_strides,))
 def grouped_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Multiplies each group's rows of `left` by its own matrix of the stack `right`. Rows are multiples of 16 bytes.

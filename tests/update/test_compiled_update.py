@@ -87,6 +87,22 @@ def test_layers_share_one_graph_under_the_routers_loss_and_with_an_adapter_on_th
     assert_compiles_once_and_matches_trl(tmp_path, 3, model=model, router_aux_loss_coef=1.0)
 
 
+def test_inductor_gives_trained_experts_their_gradient_at_any_length(tmp_path):
+    """Left to itself, it lays their inputs out along the tokens, which a grouped product takes only in eights."""
+
+    def train(dtype, **settings):
+        every = {"num_local_experts": 3, "num_experts_per_tok": 3}  # so that rounding changes no choice
+        model = family_model("gpt_oss", torch.bfloat16, num_hidden_layers=1, layer_types=["full_attention"], **every)
+        trainer = run(tmp_path, model.to(dtype).requires_grad_, reward=by_row, max_steps=1, **settings)
+        return trainer, [{name: one for name, one in trainer.gradients[0].items() if ".experts." in name}]
+
+    ours, gradients = train(torch.bfloat16, torch_compile=True, room=(90, 0))
+    (_, stock), (_, exact) = (train(dtype, stock=True) for dtype in (torch.bfloat16, torch.float32))
+    assert ours._update.scorer.layer_compiler.is_on
+    assert any(shape.numel() % 8 for shape in ours.tokens)
+    assert 0 < worst_error(gradients, exact) < 1.5 * worst_error(stock, exact) < 0.3
+
+
 def test_experts_that_cannot_be_compiled_are_named_with_the_cure(tmp_path):
     trainer = build_trainer(tmp_path, family_model("mixtral"), torch_compile=True, decoder="transformers")
     assert not trainer._update.scorer.layer_compiler.is_on

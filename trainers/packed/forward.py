@@ -22,6 +22,7 @@ from trainers.packed.budget import Budget, Load
 from trainers.packed.casts import Casts
 from trainers.packed.chunks import in_chunks
 from trainers.packed.compiler import CompileFailed, Compiler
+from trainers.packed.experts import compilable
 from trainers.packed.packing import PackedBatch
 from trainers.replacing import replaced
 
@@ -113,6 +114,8 @@ class _LayerCall:
                     stack.enter_context(replaced(vars(module), gradient_checkpointing=False, forward=forward))
                 elif self.compiler and is_a(module, "LoraLayer"):  # the compiler notes which of them share one list
                     stack.enter_context(replaced(vars(module), _active_adapter=[*module.active_adapters]))
+                elif self.compiler and vars(module).get("has_gate"):
+                    stack.enter_context(compilable(module))
             yield
 
     def _chunking(self, mlp: Any) -> AbstractContextManager[None]:
