@@ -8,15 +8,20 @@ import torch
 import trl
 from datasets import Dataset
 from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from rollout.memory.sizes import bytes_of
+from rollout.model.policy import Policy
 from rollout.model.structure import changes_no_value
 from tests.helpers.families import family_model
-from tests.helpers.images import processor, rollout, with_images
+from tests.helpers.images import picture, processor, rollout, with_images
 from tests.helpers.parity import assert_same_training, by_row, compare, is_packed, run, with_lora, worst_error
+from tests.helpers.peaks import peak_bytes
 from tests.helpers.training import arguments, build_trainer, logged
 from trainers import GRPOTrainer
 from trainers.generation.dynamic_sampling import DynamicSampling
+from trainers.packed.budget import Load, PassMemory, Savings
+from trainers.setup.memory import measure_lengths, pass_settings
 
 
 @pytest.mark.parametrize(
@@ -150,3 +155,28 @@ def test_the_loss_sees_the_images_that_were_sampled_from_whatever_a_reward_draws
         return run(tmp_path, model, trainer_options=options, reward=reward, max_steps=1).gradients
 
     assert worst_error(gradients(True), gradients(False)) == 0
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("recomputes", [True, False])
+def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, recomputes):
+    """SmolVLM cuts an image into 17 tiles, and their activations are most of its memory."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    config, images = AutoConfig.from_pretrained(name), AutoProcessor.from_pretrained(name)
+    config.text_config.update({"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1})
+    config.text_config.update({"num_hidden_layers": 1, "intermediate_size": 64})
+    config.vision_config.update({"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 1})
+    config.vision_config.update({"num_hidden_layers": 4, "patch_size": 32})
+    model, image = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).train(), picture(64, 64, 0)
+    if recomputes:
+        model.gradient_checkpointing_enable()
+    args = arguments(tmp_path, gradient_checkpointing=recomputes)
+    lengths = measure_lengths(args, [{"prompt": "what?", "image": image}], images, 2048)
+
+    def estimate(lengths):
+        memory = PassMemory(pass_settings(args, None), Policy(model), False, 2000, lengths)
+        return memory.peak(Load(2000), Savings(0, False, 0, False))
+
+    (pixels,) = images.image_processor([image], return_tensors="pt")["pixel_values"]
+    measured = peak_bytes(lambda: model.model.vision_model(pixels).last_hidden_state.sum().backward())
+    assert measured < estimate(lengths) - estimate(lengths._replace(pixel_values=0)) < 2 * measured

@@ -13,6 +13,7 @@ from trainers.packed.chunks import MLP_CHUNKS
 from trainers.packed.compiler import Compiler
 from trainers.packed.four_bit import expanded_bytes
 from trainers.packed.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
+from trainers.packed.images import trains_encoder
 from trainers.packed.packing import PackedBatch
 
 # The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
@@ -23,6 +24,7 @@ PASS_COST = 400  # of the loss and of adding up gradients, in tokens
 _LAUNCH_SECONDS, _LORA_LAUNCHES, _SCAN_LAUNCHES = 6e-3, 2.0, 2.6
 _HOST_BYTES_A_SECOND = 15e9  # between the device and pinned memory
 _CHUNK_COST = 0.7  # a guess at what it adds to a layer's time, in forward passes
+_PACKED_PATCHES = 4  # of a token, if all were an image's. Only Qwen's images are packed.
 _OFFLOADING_DEVICES = ("cuda",)
 PassLayout = Literal[
     "padded", "packed", "split"
@@ -35,6 +37,7 @@ class Lengths(NamedTuple):
     completion: int
     has_images: bool = False
     pixel_bytes: int = 0  # of a mean row's images, as the processor prepares them
+    pixel_values: int = 0  # how many numbers the encoder gets of them
 
 
 class PassSettings(NamedTuple):
@@ -109,9 +112,8 @@ class PassMemory:
             heads = fmean((one.heads + one.kv_heads) * one.head_size * (one.mixer != "linear") for one in spec.layers)
             has_head_norms = any("q_norm" in module._modules for module in modules)
             self.kept_layer += size * (int(heads) * has_head_norms - 2 * hidden - mlp)
-        self._vision = (
-            size * _vision_activations(policy.config, settings.may_recompute) * (lengths.has_images and not padded_row)
-        )
+        patches = _patches(policy.config, lengths.pixel_values) / padded_row if padded_row else _PACKED_PATCHES
+        self._vision = size * patches * _patch_activations(policy, settings.may_recompute) if lengths.has_images else 0
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -151,11 +153,20 @@ def _state_dtype(policy: Policy) -> torch.dtype:
     return next(norms, policy.dtype)
 
 
-def _vision_activations(config: Any, recomputes: bool) -> int:
-    """How many numbers Qwen's image encoder keeps for one token, which is four patches."""
+def _patches(config: Any, pixel_values: int) -> float:
+    """0 for an image encoder that takes no patches."""
     vision = getattr(config, "vision_config", None)
-    depth, width = getattr(vision, "depth", 0), getattr(vision, "hidden_size", 0)
-    return 4 * width * (depth + 40 if recomputes else 20 * depth)
+    side = getattr(vision, "patch_size", None)
+    return pixel_values / (3 * side**2 * getattr(vision, "temporal_patch_size", 1)) if isinstance(side, int) else 0
+
+
+def _patch_activations(policy: Policy, recomputes: bool) -> int:
+    """How many numbers the image encoder holds for one patch."""
+    vision = getattr(policy.config, "vision_config", None)
+    depth = getattr(vision, "depth", 0) or getattr(vision, "num_hidden_layers", 0)
+    width = getattr(vision, "embed_dim", 0) or getattr(vision, "hidden_size", 0)
+    # Gradient checkpointing takes a gradient through a frozen encoder too.
+    return width * (20 * depth if not recomputes and trains_encoder(policy.base) else depth + 40)
 
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:

@@ -30,18 +30,19 @@ def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengt
     if isinstance(data, Dataset):
         data = data.select(range(0, len(data), max(1, len(data) // _SAMPLED_PROMPTS)))
     tokenizer, lengths, has_images = getattr(processor, "tokenizer", processor), [1], False
-    pixels: list[int] = []
+    pixels: list[tuple[int, int]] = []
     for row in itertools.islice(data, _SAMPLED_PROMPTS):
         prompt = row.get("prompt") or ""
         text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
         images = [image for image in [*(row.get("images") or []), row.get("image")] if image is not None]
         has_images |= bool(images) or (not isinstance(prompt, str) and any(map(_holds_image, prompt)))
         if len(pixels) < _SAMPLED_IMAGE_ROWS:
-            pixels.append(_pixel_bytes(processor, images))
+            pixels.append(_pixel_sizes(processor, images))
         length = len(tokenizer(text, verbose=False)["input_ids"])
         lengths.append(min(length + 1024 * len(images), context))
     completion = min(args.max_completion_length or context, context)
-    return Lengths(int(fmean(lengths)), max(lengths), completion, has_images, int(fmean(pixels or [0])))
+    mean_pixels = (int(fmean(sizes)) for sizes in zip(*pixels, strict=True))
+    return Lengths(int(fmean(lengths)), max(lengths), completion, has_images, *mean_pixels)
 
 
 def stream_lengths(args: Any, first_row: dict[str, Any], processor: Any, context: int) -> Lengths:
@@ -57,12 +58,14 @@ def stream_lengths(args: Any, first_row: dict[str, Any], processor: Any, context
     )
 
 
-def _pixel_bytes(processor: Any, images: list[Any]) -> int:
-    """Of the images that are already loaded. A path or a URL is not opened for an estimate."""
+def _pixel_sizes(processor: Any, images: list[Any]) -> tuple[int, int]:
+    """Returns the bytes and the number of values of the images that are loaded. A path or a URL is not opened."""
     images = [image for image in images if is_valid_image(image)]
     if not images or not hasattr(processor, "image_processor"):
-        return 0
-    return bytes_of(filter(torch.is_tensor, processor.image_processor([images], return_tensors="pt").values()))
+        return 0, 0
+    prepared = processor.image_processor([images], return_tensors="pt")
+    tensors = {name: one for name, one in prepared.items() if torch.is_tensor(one)}
+    return bytes_of(tensors.values()), tensors["pixel_values"].numel() if "pixel_values" in tensors else 0
 
 
 def _holds_image(message: Any) -> bool:
@@ -128,7 +131,7 @@ def training_needs(
     if micro_steps_per_batch(args) % args.gradient_accumulation_steps:
         lasting, gradients = lasting + gradients, 0  # some rollouts come in the middle of an accumulation
 
-    mean_prompt, prompt, completion, has_images, pixel_bytes = budget.lengths
+    mean_prompt, prompt, completion, has_images, pixel_bytes, _ = budget.lengths
     own_rows = max(args.per_device_train_batch_size * args.steps_per_generation, args.per_device_eval_batch_size)
     rows = own_rows * args.vllm_tensor_parallel_size
     movable = state_ranks == 1 and not zero and not fsdp
