@@ -91,7 +91,8 @@ def through_experts(
 
     gated = experts._apply_gate(project(hidden[order // chosen.size(1)], "gate_up_proj"))
     weighed = project(gated, "down_proj") * shares.flatten()[order, None]
-    return weighed[order.argsort()].unflatten(0, (-1, chosen.size(1))).sum(1)
+    places = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=order.device))
+    return weighed[places].unflatten(0, (-1, chosen.size(1))).sum(1)
 
 
 def route_adapters(model: Any) -> None:
