@@ -1,4 +1,4 @@
-# Pictures of two shapes: name the colour of one, in a word. For one GPU.
+# Pictures of two shapes: name the colour of one, in a word. For one 24 GiB GPU.
 model_name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
 dataset_name: shapes
 reward_funcs: [colour_reward]

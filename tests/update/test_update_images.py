@@ -158,8 +158,9 @@ def test_the_loss_sees_the_images_that_were_sampled_from_whatever_a_reward_draws
 
 
 @pytest.mark.cpu
+@pytest.mark.parametrize("trains", [True, False])
 @pytest.mark.parametrize("recomputes", [True, False])
-def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, recomputes):
+def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, recomputes, trains):
     """SmolVLM cuts an image into 17 tiles, and their activations are most of its memory."""
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     config, images = AutoConfig.from_pretrained(name), AutoProcessor.from_pretrained(name)
@@ -168,6 +169,7 @@ def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, 
     config.vision_config.update({"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 1})
     config.vision_config.update({"num_hidden_layers": 4, "patch_size": 32})
     model, image = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).train(), picture(64, 64, 0)
+    model.requires_grad_(trains)
     if recomputes:
         model.gradient_checkpointing_enable()
     args = arguments(tmp_path, gradient_checkpointing=recomputes)
@@ -178,5 +180,6 @@ def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, 
         return memory.peak(Load(2000), Savings(0, False, 0, False))
 
     (pixels,) = images.image_processor([image], return_tensors="pt")["pixel_values"]
-    measured = peak_bytes(lambda: model.model.vision_model(pixels).last_hidden_state.sum().backward())
+    scale = torch.ones(1, requires_grad=True)  # which stands for the language model
+    measured = peak_bytes(lambda: (scale * model.model.vision_model(pixels).last_hidden_state).sum().backward())
     assert measured < estimate(lengths) - estimate(lengths._replace(pixel_values=0)) < 2 * measured

@@ -165,8 +165,9 @@ def _patch_activations(policy: Policy, recomputes: bool) -> int:
     vision = getattr(policy.config, "vision_config", None)
     depth = getattr(vision, "depth", 0) or getattr(vision, "num_hidden_layers", 0)
     width = getattr(vision, "embed_dim", 0) or getattr(vision, "hidden_size", 0)
-    # Gradient checkpointing takes a gradient through a frozen encoder too.
-    return width * (20 * depth if not recomputes and trains_encoder(policy.base) else depth + 40)
+    if recomputes:  # Transformers then takes a gradient through a frozen encoder too
+        return width * (depth + 40)
+    return width * (20 * depth if trains_encoder(policy.base) else 16)
 
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
