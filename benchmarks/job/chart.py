@@ -26,7 +26,7 @@ def draw(pairs: dict[str, Pair], path: Path) -> None:
     labels = [f"Volley: {one.seconds:.3g} s, {one.gain:.1f}x as fast" for one in pairs.values()]
     axis.bar_label(bars, labels, padding=3)
     axis.set_yticks(places, list(pairs))
-    width = max(1.0, max(shares) + 0.55)  # with room for a label
+    width = max(1.0, max(shares) + 0.7)  # with room for a label
     axis.set(xlabel="A whole training step", xticks=[], xlim=(0, width), ylim=(len(pairs) - 0.5, -0.5))
     axis.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=110)

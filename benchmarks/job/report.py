@@ -186,7 +186,7 @@ def _finished(entry: Figures) -> dict[str, float]:
 
 
 def _label(job: Figures) -> str:
-    model = job["model"].title() + " with LoRA" * bool(job["lora"])
+    model = job["model"].title().replace("Gpt-Oss", "gpt-oss") + " with LoRA" * bool(job["lora"])
     tokens = f"{'up to ' * bool(job['median'])}{job['tokens']:,}"
     batch = f"{job['prompts']} x {job['group']} rows, {job['prompt_tokens']:,} + {tokens} tokens"
     return f"{model}\n{batch}" + " and an image" * bool(job["image_tokens"])
