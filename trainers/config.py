@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from rollout.config import fp8_settings
+from trainers.checkpoints.hub_token import without_inner_tokens
 from trainers.compat.configs import is_grpo, trl_default
 from trainers.setup.constraints import as_arguments, as_constraint
 from trainers.setup.overlong import POLICIES
@@ -65,6 +66,10 @@ class SamplerArguments:
             refuse('`vllm_mode="server"` leaves generation to TRL')
         elif changed := [name for name in _SAMPLER_FIELDS if getattr(self, name) != DEFAULTS[name]]:
             raise ValueError(f'`{changed[0]}` cannot be honoured with `vllm_mode="server"`, which stays TRL\'s.')
+
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers are sent. Transformers hides only `hub_token`."""
+        return without_inner_tokens(super().to_dict())  # type: ignore[misc]
 
 
 @dataclass

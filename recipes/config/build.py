@@ -19,6 +19,7 @@ from recipes.config.values import convert
 from recipes.problems import Findings, nearest, suggest
 from recipes.tasks.open_r1 import OpenR1Rewards
 from trainers import GRPOConfig, RLOOConfig
+from trainers.checkpoints.hub_token import without_inner_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -122,9 +123,7 @@ def build_config(settings: dict[str, Setting], folder: Path, problems: Findings)
         del values[key]
     if "use_peft" not in values and (idle := sorted(key for key in values if key.startswith("lora_"))):
         logger.warning("`%s` is ignored, and all weights are trained. For LoRA, set `use_peft: true`.", idle[0])
-    resolved = {name: value for name, value in (defaults | values).items() if name != "hub_token"}
-    if isinstance(options, dict):
-        resolved["model_init_kwargs"] = {key: value for key, value in options.items() if key != "token"}
+    resolved = without_inner_tokens({name: value for name, value in (defaults | values).items() if name != "hub_token"})
     parts: list[Any] = [None] * len(classes)
     for at, kind in enumerate(classes):
         with problems.catching("The settings are refused", Exception):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pickle
 import re
 import resource
 import shutil
@@ -19,7 +20,9 @@ from datasets import Dataset
 from recipes import __main__ as commands
 from recipes.run.trainer import RecipeTrainer
 from tests.helpers.recipes import checked, launch, metrics, model, project, refusal  # noqa: F401
+from trainers import DistillationConfig
 from trainers.checkpoints.files import find_damage, list_checkpoints
+from trainers.checkpoints.hub_token import hide_hub_token
 
 # An epoch has four steps.
 SAVING = ("--max_steps", 7, "--save_strategy", "steps", "--save_steps", 1)
@@ -284,6 +287,15 @@ def test_the_hubs_token_is_in_no_file_of_a_run():
     launch(*SAVING, "--max_steps", 1, "--hub_token", "hf_mine", "--model_init_kwargs", '{"token": "hf_mine"}')
     assert [file for file in Path("run").rglob("*") if file.is_file() and b"hf_mine" in file.read_bytes()] == []
     assert torch.load("run/training_args.bin", weights_only=False).hub_token is None
+
+
+def test_no_tracker_or_pickle_gets_a_token_among_a_loaders_options_and_the_next_trainer_still_does():
+    options = {"model_init_kwargs": {"token": "hf_mine", "revision": "one"}, "engine_kwargs": {"hf_token": "hf_mine"}}
+    args = DistillationConfig("run", bf16=False, teacher_model_init_kwargs={"token": "hf_mine"}, **options)
+    hide_hub_token(args)
+    assert args.to_dict()["model_init_kwargs"] == {"revision": "one"}
+    assert "hf_mine" not in f"{args.to_json_string()}{args.to_sanitized_dict()}{pickle.dumps(args)}"
+    assert args.model_init_kwargs["token"] == args.teacher_model_init_kwargs["token"] == "hf_mine"
 
 
 @pytest.mark.parametrize(("metric", "mode"), [(None, "max"), ("eval_reward", "max"), ("loss", None)])

@@ -43,7 +43,7 @@ _OTHER_FP8_TILES = (256, 3, 1), (128, 4, 2), (128, 4, 4)
 def most_rows(linear: Linear) -> int:
     """With more, cuBLAS is faster, even if a 4-bit weight must first be expanded for it.
 
-    In FP8 it copies each piece's result. With an adapter's launches too, it is slower up to 512 rows.
+    In FP8 it copies each piece's result. With an adapter's launches too, it is still slower at 448 rows.
     """
     return 512 if linear.fp8_scales is not None and linear.adapter else 256
 
