@@ -21,6 +21,7 @@ from tests.helpers.training import arguments, build_trainer, logged
 from trainers import GRPOTrainer
 from trainers.generation.dynamic_sampling import DynamicSampling
 from trainers.packed.budget import Load, PassMemory, Savings
+from trainers.packed.encoder_size import count_patches
 from trainers.setup.memory import measure_lengths, pass_settings
 
 
@@ -169,17 +170,23 @@ def test_the_budget_of_trls_own_passes_has_room_for_the_image_encoder(tmp_path, 
     config.vision_config.update({"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 1})
     config.vision_config.update({"num_hidden_layers": 4, "patch_size": 32})
     model, image = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).train(), picture(64, 64, 0)
-    model.requires_grad_(trains)
+    model.model.vision_model.requires_grad_(trains)  # the projector after it trains in any case
     if recomputes:
         model.gradient_checkpointing_enable()
     args = arguments(tmp_path, gradient_checkpointing=recomputes)
-    lengths = measure_lengths(args, [{"prompt": "what?", "image": image}], images, 2048)
+    lengths = measure_lengths(args, [{"prompt": "what?"}] * 50 + [{"prompt": "what?", "image": image}], images, 2048)
 
-    def estimate(lengths):
+    def estimates(lengths):
         memory = PassMemory(pass_settings(args, None), Policy(model), False, 2000, lengths)
-        return memory.peak(Load(2000), Savings(0, False, 0, False))
+        return torch.tensor([memory.peak(Load(2000), Savings(0, False, 0, False)), 2000 * memory.scoring])
 
     (pixels,) = images.image_processor([image], return_tensors="pt")["pixel_values"]
     scale = torch.ones(1, requires_grad=True)  # which stands for the language model
-    measured = peak_bytes(lambda: (scale * model.model.vision_model(pixels).last_hidden_state).sum().backward())
-    assert measured < estimate(lengths) - estimate(lengths._replace(pixel_values=0)) < 2 * measured
+    training = peak_bytes(lambda: (scale * model.model.vision_model(pixels).last_hidden_state).sum().backward())
+    scoring = peak_bytes(torch.no_grad()(lambda: model.model.vision_model(pixels)))
+    shares = (estimates(lengths) - estimates(lengths._replace(pixel_values=0))) / torch.tensor([training, scoring])
+    assert 1 < shares.min() <= shares.max() < 2
+
+
+def test_a_patch_may_be_given_by_both_its_sides():
+    assert count_patches(AutoConfig.for_model("internvl"), 3 * 448 * 448) == 32 * 32

@@ -2,7 +2,7 @@
 
 import math
 from statistics import fmean
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -11,9 +11,9 @@ from rollout.model.policy import Policy
 from trainers.compat.kernels import TREE_CHUNK
 from trainers.packed.chunks import MLP_CHUNKS
 from trainers.packed.compiler import Compiler
+from trainers.packed.encoder_size import count_patches, patch_activations
 from trainers.packed.four_bit import expanded_bytes
 from trainers.packed.head import CHUNK_LOGITS, EAGER_CHUNK_LOGITS
-from trainers.packed.images import trains_encoder
 from trainers.packed.packing import PackedBatch
 
 # The usual tokens of a pass, and the most: it grows to hold a whole group, or to last as long as launching it does.
@@ -36,7 +36,7 @@ class Lengths(NamedTuple):
     longest_prompt: int
     completion: int
     has_images: bool = False
-    pixel_bytes: int = 0  # of a mean row's images, as the processor prepares them
+    pixel_bytes: int = 0  # the mean over rows with images, as the processor prepares them
     pixel_values: int = 0  # how many numbers the encoder gets of them
 
 
@@ -112,8 +112,11 @@ class PassMemory:
             heads = fmean((one.heads + one.kv_heads) * one.head_size * (one.mixer != "linear") for one in spec.layers)
             has_head_norms = any("q_norm" in module._modules for module in modules)
             self.kept_layer += size * (int(heads) * has_head_norms - 2 * hidden - mlp)
-        patches = _patches(policy.config, lengths.pixel_values) / padded_row if padded_row else _PACKED_PATCHES
-        self._vision = size * patches * _patch_activations(policy, settings.may_recompute) if lengths.has_images else 0
+        patches = count_patches(policy.config, lengths.pixel_values) / padded_row if padded_row else _PACKED_PATCHES
+        training, scoring = patch_activations(policy, settings.may_recompute) if lengths.has_images else (0, 0)
+        self._vision = size * patches * training
+        # Of a token, in a pass without a gradient. A packed one encodes a group's image once, which adds little.
+        self.scoring = self.layer + int(size * patches * scoring) * bool(padded_row)
         self._working = 2 if is_compiled else 1.5  # layers' worth, for the one in its backward pass
 
         head = policy.base.get_output_embeddings().weight
@@ -151,23 +154,6 @@ def _state_dtype(policy: Policy) -> torch.dtype:
         one.dtype for name, one in named if name.endswith(("input_layernorm.weight", "attention_layernorm.weight"))
     )
     return next(norms, policy.dtype)
-
-
-def _patches(config: Any, pixel_values: int) -> float:
-    """0 for an image encoder that takes no patches."""
-    vision = getattr(config, "vision_config", None)
-    side = getattr(vision, "patch_size", None)
-    return pixel_values / (3 * side**2 * getattr(vision, "temporal_patch_size", 1)) if isinstance(side, int) else 0
-
-
-def _patch_activations(policy: Policy, recomputes: bool) -> int:
-    """How many numbers the image encoder holds for one patch."""
-    vision = getattr(policy.config, "vision_config", None)
-    depth = getattr(vision, "depth", 0) or getattr(vision, "num_hidden_layers", 0)
-    width = getattr(vision, "embed_dim", 0) or getattr(vision, "hidden_size", 0)
-    if recomputes:  # Transformers then takes a gradient through a frozen encoder too
-        return width * (depth + 40)
-    return width * (20 * depth if trains_encoder(policy.base) else 16)
 
 
 def launch_tokens(policy: Policy, device: torch.device) -> float:
@@ -234,7 +220,7 @@ class Budget:
         self.least = self._peak(self._smallest, self._levels[-1])
         self.preferred_bytes = self._peak(self._full, 0) if 0 in self._levels else self.least
         tokens = settings.eval_rows * row
-        self.scoring = tokens * self._memory[False].layer + self._memory[False].chunk(tokens)
+        self.scoring = tokens * self._memory[False].scoring + self._memory[False].chunk(tokens)
 
     def savings(self, load: Load) -> Savings:
         """Returns the fewest with which a pass fits, or else all that there are."""

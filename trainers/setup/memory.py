@@ -36,7 +36,7 @@ def measure_lengths(args: Any, data: Any, processor: Any, context: int) -> Lengt
         text = prompt if isinstance(prompt, str) else "".join(f"<{m['role']}>{m.get('content')}\n" for m in prompt)
         images = [image for image in [*(row.get("images") or []), row.get("image")] if image is not None]
         has_images |= bool(images) or (not isinstance(prompt, str) and any(map(_holds_image, prompt)))
-        if len(pixels) < _SAMPLED_IMAGE_ROWS:
+        if images and len(pixels) < _SAMPLED_IMAGE_ROWS:
             pixels.append(_pixel_sizes(processor, images))
         length = len(tokenizer(text, verbose=False)["input_ids"])
         lengths.append(min(length + 1024 * len(images), context))
@@ -165,8 +165,8 @@ def with_teachers(needs: TrainingNeeds, args: Any, teachers: list[Any], budget: 
     def one_pass(teacher: Policy, rows: int) -> int:
         # Autocast keeps its copy of each weight that requires a gradient, even in a pass that computes none.
         cast = [one for one in teacher.module.parameters() if one.requires_grad and one.element_size() > 2]
-        layer = PassMemory(budget.settings, teacher, False, row, lengths).layer
-        return rows * row * layer + 2 * sum(map(_numel, cast)) * bool(args.bf16 or args.fp16)
+        token = PassMemory(budget.settings, teacher, False, row, lengths).scoring
+        return rows * row * token + 2 * sum(map(_numel, cast)) * bool(args.bf16 or args.fp16)
 
     def added(rows: int) -> int:
         passes = (one_pass(Policy(teacher), rows) for teacher in teachers)
